@@ -1,0 +1,41 @@
+"""A tile language and compiler for NVIDIA tensor cores.
+
+Names load on first use, so that simulating PTX or running a saved kernel never imports TVM.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "ArgumentError": "errors",
+    "CompileError": "errors",
+    "Error": "errors",
+    "KernelError": "errors",
+    "PerformanceWarning": "errors",
+    "Launch": "launch",
+    "TensorMap": "launch",
+    "Kernel": "runtime",
+    "load": "runtime",
+    "compile": "compiler",
+    "jit": "compiler",
+}
+_SUBMODULES = ("language", "layout", "sim")
+
+__all__ = [*_HOMES, *_SUBMODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
