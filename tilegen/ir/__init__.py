@@ -1,0 +1,1 @@
+"""Tile IR: what the front end produces and the passes rewrite."""

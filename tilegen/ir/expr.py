@@ -1,0 +1,106 @@
+"""Building, reading and rewriting TVM's scalar expressions.
+
+Tile IR uses variables, constants, loads, casts, `call`, and TVM's arithmetic, bitwise, comparison
+and logical nodes. Both operands of a node have one dtype. `Select`, `And` and `Or` evaluate only
+what they need. `Min` and `Max` of floats skip NaN. `Div` and `Mod` of integers truncate.
+
+TVM's operators and simplifier treat floats as reals (`x * 0.0` becomes 0), so floats are built
+with the node constructors and never simplified.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import tvm_ffi
+from tvm import ir, tirx
+
+Expr: TypeAlias = Any
+Var: TypeAlias = Any
+
+Load = ir.TensorLoad
+
+
+def dtype_of(expr: Expr) -> str:
+    return str(expr.ty.dtype)
+
+
+def variable(name: str, dtype: str = "int32") -> Var:
+    return tirx.Var(name, dtype)
+
+
+def const(value: float, dtype: str = "int32") -> Expr:
+    if "float" in dtype:
+        return tirx.FloatImm(dtype, float(value))
+    return tirx.const(int(value), dtype)
+
+
+TRUE, FALSE = const(True, "bool"), const(False, "bool")
+
+
+def as_expr(value: int | Expr, dtype: str = "int32") -> Expr:
+    if isinstance(value, bool):
+        return TRUE if value else FALSE
+    if isinstance(value, int):
+        return const(value, "int64" if dtype == "int32" and abs(value) >= 2**31 else dtype)
+    return value
+
+
+def constant(value: int | Expr) -> int | None:
+    """The value of an integer or boolean literal, else None."""
+    if isinstance(value, int):
+        return value
+    return int(value.value) if isinstance(value, tirx.IntImm) else None
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
+
+
+def call(name: str, dtype: str, *args: Expr) -> Expr:
+    """One of `tilegen.ir.intrinsics.FUNCTIONS`."""
+    return tirx.call_pure_extern(dtype, name, *args)
+
+
+def called(expr: Expr) -> tuple[str, list[Expr]]:
+    """The name and the arguments of a `call`."""
+    name, *args = expr.args
+    return str(name.value), args
+
+
+def conjunction(conditions: Iterable[Expr]) -> Expr:
+    result = TRUE
+    for condition in conditions:
+        if constant(condition) == 0:
+            return FALSE
+        if constant(condition) is None:
+            result = condition if result is TRUE else tirx.And(result, condition)
+    return result
+
+
+def loads_in(expr: Expr) -> list[Expr]:
+    found: list[Expr] = []
+    tvm_ffi.structural_walk(expr, (Load, found.append))
+    return found
+
+
+def variables_in(expr: Expr) -> set[Var]:
+    found: list[Var] = []
+    tvm_ffi.structural_walk(expr, (ir.Var, found.append))
+    return {var for var in found if isinstance(var.ty, ir.PrimType)}
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    if not values:
+        return expr
+    return tvm_ffi.structural_map(expr, (ir.Var, lambda var: values.get(var, var)))
+
+
+def map_loads(expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
+    """Replace each load, innermost first."""
+    return tvm_ffi.structural_map(expr, (Load, rewrite))
+
+
+def same(a: Expr, b: Expr) -> bool:
+    return bool(tvm_ffi.structural_equal(a, b))

@@ -1,0 +1,84 @@
+"""The thread-level operations that an `Intrinsic` can name, and the pure functions of `call`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`roles` has a letter for each argument; a final `*` repeats the letter before it.
+
+    e  an expression         t  text          b  one mbarrier
+    r  a region read         w  one written   x  one read and written
+    a  one element, accessed atomically       v  an expression, or a region read and written
+    """
+
+    roles: str = ""
+    #: It hands data to or from other threads, so the author is scheduling by hand.
+    signals: bool = False
+    #: The least compute capability, times ten.
+    capability: int = 80
+
+    def role(self, position: int) -> str:
+        letters = self.roles.rstrip("*")
+        return letters[min(position, len(letters) - 1)]
+
+
+INTRINSICS = {
+    # operation (add, min, max, and, or, xor, exch), memory order, place, value -> the old value
+    "atomic": Signature("ttae"),
+    "atomic_load": Signature("ta"),
+    "atomic_store": Signature("tae"),
+    # A printf format and its values; a message and the condition that must hold.
+    "print": Signature("te*"),
+    "assert": Signature("te"),
+    "assume": Signature("e"),
+    # The name of a CUDA function and its arguments; a region passes its first element's address.
+    "extern": Signature("tv*"),
+    # mode (idx, bfly, up, down), value, lane or distance, width -> the other lane's value
+    "shuffle": Signature("teee"),
+    # No arguments for the enclosing threads; else a barrier number, and perhaps a thread count.
+    "sync_threads": Signature("e*"),
+    "named_arrive": Signature("ee", signals=True),
+    "sync_warp": Signature(),
+    "sync_grid": Signature(),
+    "sync_cluster": Signature(capability=90),
+    "cluster_rank": Signature(capability=90),
+    # The barrier, and perhaps the rank of the block whose copy is meant.
+    "mbarrier_arrive": Signature("be", signals=True),
+    "mbarrier_arrive_expect": Signature("be", signals=True, capability=90),
+    "mbarrier_expect": Signature("be", signals=True, capability=90),
+    "mbarrier_wait": Signature("be", signals=True),
+    "fence_proxy_async": Signature(capability=90),
+    # destination, source, bytes, predicate (zeros if false)
+    "cp_async": Signature("wree"),
+    "cp_async_commit": Signature(),
+    "cp_async_wait": Signature("e"),
+    "cp_async_arrive": Signature("b", signals=True),
+    # groups that may stay pending, whether only their reads are waited for
+    "bulk_wait": Signature("ee", capability=90),
+    "wgmma_wait": Signature("e", capability=90),
+    # registers, whether that is an increase
+    "set_max_nreg": Signature("ee", capability=90),
+    # barrier, whether both blocks of the pair get the arrival
+    "tcgen05_commit": Signature("be", signals=True, capability=100),
+    # shared words, the tensor-memory tile, its first column, whether for a pair
+    "tcgen05_copy_scales": Signature("rwee", capability=100),
+    # Reorders each run of 128 shared words for `tcgen05_copy_scales`.
+    "transpose_scales": Signature("x", capability=100),
+    # Cluster launch control: the 16 shared bytes of the answer, and its barrier.
+    "clc_try_cancel": Signature("wb", signals=True, capability=100),
+    "clc_is_canceled": Signature("r", capability=100),
+    "clc_first_block": Signature("r", capability=100),
+}
+
+#: Functions of floats, with the meaning of their C namesakes. All arguments have one dtype.
+FLOAT_FUNCTIONS = frozenset(
+    {"exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "erf"}
+    | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"}
+    | {"floor", "ceil", "trunc", "round", "nearbyint", "copysign", "fmod", "fma"}
+)
+#: Other pure functions: `abs` of any number, `isnan`, `isinf`, `popcount`, `clz`, `reinterpret`
+#: to a dtype of the same width, and `dp4a(a, b, c)` of two words of four signed bytes.
+FUNCTIONS = FLOAT_FUNCTIONS | {"abs", "isnan", "isinf", "popcount", "clz", "reinterpret", "dp4a"}

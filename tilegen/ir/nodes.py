@@ -1,0 +1,300 @@
+"""Tile IR: immutable statements over TVM's scalar expressions.
+
+A kernel's body means what it would mean if the block ran its statements one after another, each
+finished by all threads before the next begins. Tile operations (`Parallel`, `Copy`, `Gemm`,
+`Reduce`) run once per block, or once per thread range under a condition on the thread index that
+selects whole warps. Other statements run once per thread, except that a `Store` whose place,
+value and enclosing conditions are the same in all threads happens once.
+
+Loads outside a global tensor give zero, and stores and atomics there are dropped.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Literal, TypeAlias
+
+from tvm import tirx
+
+from tilegen.errors import Span
+from tilegen.ir.expr import Expr, Var, as_expr, const, constant
+from tilegen.layout import Layout
+
+#: A `local` buffer is private to each thread; a mutable scalar is one of shape (1,).
+Scope: TypeAlias = Literal["global", "shared", "fragment", "local", "tmem", "barrier"]
+Size: TypeAlias = int | Expr
+
+_BUFFERS: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor, a tile or an array of mbarriers. Only global buffers have run-time shapes."""
+
+    name: str
+    shape: tuple[Size, ...]
+    dtype: str
+    scope: Scope
+    span: Span | None = None
+    #: Global buffers: the step of each dimension in elements, or None if dense and row-major.
+    strides: tuple[Size, ...] | None = None
+    #: A view: the buffer (never a view itself) whose row-major bits this one reads anew.
+    base: Buffer | None = None
+    #: A global buffer over an address computed on the device: a uint64 variable.
+    address: Var | None = None
+    #: Barriers: the arrivals that end a phase, for each element.
+    arrivals: tuple[int, ...] = ()
+    #: What expressions refer to this buffer by; see `buffer_of`.
+    handle: Expr = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        rank = (1,) * len(self.shape)
+        handle = tirx.decl_buffer(rank, self.dtype, self.name, scope="local", layout=None)
+        object.__setattr__(self, "handle", handle)
+        _BUFFERS[handle.__chandle__()] = self
+
+    @property
+    def size(self) -> int:
+        """The number of elements of a buffer with a fixed shape."""
+        return prod(int(extent) for extent in self.shape)
+
+    def load(self, indices: Sequence[Size]) -> Expr:
+        return tirx.BufferLoad(self.handle, [as_expr(index) for index in indices])
+
+    def whole(self) -> Region:
+        return Region(self, (const(0),) * len(self.shape), tuple(map(int, self.shape)))
+
+
+def buffer_of(load: Expr) -> Buffer:
+    """The buffer that a load reads. Its `Function` keeps it alive."""
+    return _BUFFERS[load.source.__chandle__()]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A box in a buffer, with one start and one fixed extent for each of its dimensions."""
+
+    buffer: Buffer
+    starts: tuple[Expr, ...]
+    extents: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The extents other than 1, which are the ones that pair up between regions."""
+        return tuple(extent for extent in self.extents if extent != 1)
+
+    @property
+    def is_whole(self) -> bool:
+        return all(
+            constant(start) == 0 and constant(size) == extent
+            for start, size, extent in zip(
+                self.starts, self.buffer.shape, self.extents, strict=True
+            )
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Stmt:
+    span: Span | None = field(default=None, kw_only=True)
+
+
+Block: TypeAlias = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Stmt):
+    """Evaluates `value` once. `var` is bound nowhere else, and lasts to the end of the block."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stmt):
+    """`value` already has the buffer's dtype."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Intrinsic(Stmt):
+    """A thread-level operation with an effect; `tilegen.ir.intrinsics` lists them."""
+
+    name: str
+    args: tuple[Expr | Region | str, ...] = ()
+    #: Bound like a `Let`'s variable.
+    result: Var | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class If(Stmt):
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True, eq=False)
+class For(Stmt):
+    """`var` counts from 0 to `extent`, which is evaluated once and may be zero or negative."""
+
+    var: Var
+    extent: Expr
+    body: Block
+    kind: Literal["serial", "unroll", "vectorized"] = "serial"
+    #: How many versions of a tile may be loaded ahead; 0 for a loop that is not pipelined.
+    stages: int = 0
+    #: The author's schedule: for each statement of the body but `Let`s, its place and its lag.
+    order: tuple[int, ...] | None = None
+    stage: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class While(Stmt):
+    """`condition` is evaluated anew before each trip."""
+
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Break(Stmt):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Continue(Stmt):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Parallel(Stmt):
+    """Independent iterations, spread over the threads. The body holds no tile operation."""
+
+    vars: tuple[Var, ...]
+    extents: tuple[int, ...]
+    body: Block
+    #: Which thread runs which iteration; inferred if None.
+    layout: Layout | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Stmt):
+    """Copies between regions of equal `shape`, converting to the destination's dtype."""
+
+    src: Region
+    dst: Region
+    #: Add atomically instead of overwriting.
+    add: bool = False
+    allow_tma: bool = True
+    #: An explicit bulk copy that one elected thread issues and nobody waits for. A load adds its
+    #: bytes to `barrier` without arriving; a store commits a bulk group.
+    asynchronous: bool = False
+    barrier: Region | None = None
+    #: The cluster ranks that a load is multicast to, as a bit mask.
+    multicast: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Scales:
+    """Block scales: each covers a run of `block` elements along K of one row of A or B.
+
+    Portable scales are plain [rows, K / block] tiles in shared memory or fragments. Scales in
+    tensor memory are already in the hardware's layout, and `k_start` picks their byte.
+    """
+
+    a: Region
+    b: Region
+    block_a: int
+    block_b: int
+    k_start: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Stmt):
+    """`c = (0 if clear else c) + a @ b`, with c being m x n.
+
+    `dims` names, for a, b and c in turn, the two dimensions of the buffer that hold the matrix;
+    every other dimension of the region has extent 1. Those of a are (m, k), or (k, m) if
+    transposed; those of b are (k, n), or (n, k).
+    """
+
+    a: Region
+    b: Region
+    c: Region
+    dims: tuple[tuple[int, int], tuple[int, int], tuple[int, int]]
+    clear: Expr
+    transpose_a: bool = False
+    transpose_b: bool = False
+    policy: Literal["square", "full_row", "full_col"] = "square"
+    negate_a: bool = False
+    negate_b: bool = False
+    scales: Scales | None = None
+    #: The name of the emitter that must run it.
+    emitter: str | None = None
+    #: Return after issuing. The author waits, with `wgmma_wait` or on `barrier`.
+    asynchronous: bool = False
+    #: Gets one arrival when the product is complete.
+    barrier: Region | None = None
+    #: Two blocks share the MMA: each holds its own m rows of a and c, and half of b's n.
+    pair: bool = False
+
+
+ReduceKind: TypeAlias = Literal["sum", "max", "min", "and", "or", "xor"]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Stmt):
+    """Reduces dimension `dim` of `src`, in the dtype of `dst`, whose `shape` is what is left."""
+
+    src: Region
+    dst: Region
+    dim: int
+    kind: ReduceKind
+    #: If False, the old value of `dst` takes part, once.
+    clear: bool = True
+    #: Reduce magnitudes.
+    absolute: bool = False
+    #: By default `max` and `min` skip NaN.
+    propagate_nan: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One launch. The extents of `grid` depend on sizes and scalar parameters alone."""
+
+    name: str
+    grid: tuple[Expr, Expr, Expr]
+    blocks: tuple[Var, Var, Var]
+    threads: int
+    #: The thread's index in its block, flattened.
+    thread: Var
+    body: Block
+    cluster: tuple[int, int, int] = (1, 1, 1)
+    #: The author's layouts for shared tiles and fragments.
+    layouts: tuple[tuple[Buffer, Layout], ...] = ()
+    #: Visit blocks in panels of this many rows or columns of the grid.
+    panel: tuple[int, Literal["row", "column"]] | None = None
+    #: Whether the compiler may rebalance registers between warp roles.
+    rebalance_registers: bool = True
+    #: CUDA text that precedes the kernel.
+    prelude: str = ""
+    span: Span | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """Launches in order. Any other free variable is a size, read from a parameter's shape."""
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    kernels: tuple[Kernel, ...]
+    #: Global buffers that the runtime allocates for each call.
+    workspaces: tuple[Buffer, ...] = ()
+    #: Every buffer that the function mentions.
+    buffers: tuple[Buffer, ...] = ()
+    span: Span | None = None

@@ -1,0 +1,1 @@
+"""The passes that take tile IR to thread-level TIR."""
