@@ -1,0 +1,152 @@
+"""From CUDA text to PTX and a cubin by NVRTC, with what ptxas reports. Needs no driver."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilegen.errors import CompileError, Error
+from tilegen.hardware.targets import find_target
+
+#: The name that line information gives to lines that no `#line` directive covers.
+SOURCE_NAME = "tilegen.cu"
+_MOST_ERROR_LINES = 8
+
+
+class Usage(NamedTuple):
+    """What each thread of one entry needs. `spill_bytes` counts the stores."""
+
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+
+
+@dataclass(frozen=True)
+class Assembly:
+    ptx: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    entries: Mapping[str, Usage]
+    #: ptxas's C75xx lines: it serialised an MMA pipeline or dropped an instruction, and went on.
+    notes: tuple[str, ...]
+
+
+def version() -> tuple[int, int]:
+    """NVRTC's major and minor version."""
+    major, minor = _call("nvrtcVersion")
+    return int(major), int(minor)
+
+
+def assemble(source: str, target: object, flags: Iterable[str] = ()) -> Assembly:
+    """Compile `source` for a target, given in any of its spellings."""
+    name = find_target(target).name
+    options = [
+        f"-arch={name}",
+        "-std=c++17",
+        "-lineinfo",
+        "--ptxas-options=-v",
+        # Beside a driver NVRTC would start it and use its cache, whose hits skip ptxas's report.
+        "--no-cache",
+        *(f"-I{folder}" for folder in wheel_folders("include") + wheel_folders("include/cccl")),
+        *flags,
+    ]
+    (program,) = _call("nvrtcCreateProgram", source.encode(), SOURCE_NAME.encode(), 0, [], [])
+    try:
+        encoded = [os.fsencode(option) for option in options]
+        (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
+        log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise CompileError(f"NVRTC cannot compile this for {name}\n{_essentials(log, status)}")
+        ptx = _read(program, "PTX").rstrip(b"\0").decode(errors="replace")
+        cubin = _read(program, "CUBIN")
+    finally:
+        _call("nvrtcDestroyProgram", program)
+    notes = tuple(line.strip() for line in log.splitlines() if re.search(r"\(C75\d\d\)", line))
+    return Assembly(ptx, cubin, _usage(log), notes)
+
+
+def disassemble(cubin: bytes) -> str:
+    """The SASS of a cubin."""
+    # cuobjdump runs nvdisasm, which it looks for on PATH.
+    path = os.pathsep.join([*map(str, wheel_folders("bin")), os.environ.get("PATH", os.defpath)])
+    tool = shutil.which("cuobjdump", path=path)
+    if tool is None or shutil.which("nvdisasm", path=path) is None:
+        raise Error(
+            "reading SASS needs cuobjdump and nvdisasm\n"
+            "Run `pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm`, or put them on PATH."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "kernel.cubin")
+        file.write_bytes(cubin)
+        done = subprocess.run(
+            [tool, "-sass", file], capture_output=True, text=True, env={**os.environ, "PATH": path}
+        )
+    if done.returncode:
+        raise Error(f"cuobjdump failed\n{done.stderr.strip()}")
+    return done.stdout
+
+
+def wheel_folders(name: str) -> list[Path]:
+    """The folders of that name, such as `include`, that NVIDIA's CUDA 13 wheels have installed."""
+    folders = (Path(entry, "nvidia", "cu13", name) for entry in sys.path if entry)
+    return [folder for folder in folders if folder.is_dir()]
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise CompileError(
+            f"NVRTC cannot be loaded: {str(error).partition(os.linesep)[0]}\n"
+            "Run `pip install cuda-python nvidia-cuda-nvrtc`."
+        ) from error
+    return nvrtc
+
+
+def _call(name: str, *args: object) -> list[Any]:
+    status, *results = getattr(_nvrtc(), name)(*args)
+    if status:
+        raise CompileError(f"{name} failed with {status.name}")
+    return results
+
+
+def _read(program: object, what: str) -> bytes:
+    (size,) = _call(f"nvrtcGet{what}Size", program)
+    # NVRTC writes into this object, so it must be a new one, never an interned one-byte string.
+    buffer = bytes(size + 2)
+    _call(f"nvrtcGet{what}", program, buffer)
+    return buffer[:size]
+
+
+def _essentials(log: str, status: Any) -> str:
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    errors = [line for line in lines if re.search(r"\b(error|fatal)\s*(#[\w-]+)?:", line)]
+    errors = list(dict.fromkeys(errors or lines or [status.name]))
+    hidden = len(errors) - _MOST_ERROR_LINES
+    return "\n".join(errors[:_MOST_ERROR_LINES] + [f"... and {hidden} more"] * (hidden > 0))
+
+
+def _usage(log: str) -> dict[str, Usage]:
+    entries = {}
+    for name, report in re.findall(
+        r"Compiling entry function '([^']+)'(.*?)(?=Compiling entry function|\Z)", log, re.DOTALL
+    ):
+        registers = re.search(r"Used (\d+) registers", report)
+        # The entry's own frame comes first, then those of the functions that it calls.
+        frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+        if not registers or not frames:
+            raise CompileError(f"cannot read ptxas's report on {name}\n{report.strip()}")
+        spill_bytes = sum(int(spills) for _, spills in frames)
+        entries[name] = Usage(int(registers[1]), spill_bytes, int(frames[0][0]))
+    return entries

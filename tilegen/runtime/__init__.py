@@ -1,0 +1,1 @@
+"""Runs compiled kernels, on a GPU or in the simulator. Never imports TVM or NVRTC."""
