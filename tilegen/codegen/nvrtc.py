@@ -118,7 +118,7 @@ def _call(name: str, *args: object) -> list[Any]:
     status, *results = getattr(_nvrtc(), name)(*args)
     if status:
         raise CompileError(f"{name} failed with {status.name}")
-    return results
+    return list(results)
 
 
 def _read(program: object, what: str) -> bytes:

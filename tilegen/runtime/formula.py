@@ -9,7 +9,7 @@ Python's: exact, with `//` and `%` rounding down. Comparisons and logic give 0 o
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
@@ -127,3 +127,7 @@ def show(formula: Formula, nested: bool = False) -> str:
     else:
         text = f" {name} ".join(parts) or str(int(name == "and"))
     return f"({text})" if nested else text
+
+
+def show_all(formulas: Sequence[Formula]) -> str:
+    return f"({', '.join(map(show, formulas))}{',' * (len(formulas) == 1)})"

@@ -151,3 +151,8 @@ class Program:
     explanation: str = field(default="", repr=False)
     #: For the compiler to repeat on a cache hit; the runtime only stores them.
     warnings: tuple[str, ...] = ()
+
+    @property
+    def output_parameters(self) -> list[TensorParameter]:
+        chosen = [self.parameters[index] for index in self.outputs]
+        return [parameter for parameter in chosen if isinstance(parameter, TensorParameter)]

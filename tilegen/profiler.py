@@ -1,0 +1,332 @@
+"""Makes inputs for a kernel, checks its results, and times work on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from tilegen.errors import ArgumentError, Error
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.runtime import Kernel, driver
+from tilegen.runtime.arrays import (
+    PACKED_FLOAT4,
+    Array,
+    Format,
+    hand_over,
+    host_empty,
+    torch_empty,
+    view_of,
+)
+from tilegen.runtime.backend import forced_backend, gpu_at, gpu_for, simulated_sms, why_no_gpu
+from tilegen.runtime.program import Program, ScalarParameter
+from tilegen.runtime.runner import Runner
+from tilegen.runtime.signature import Signature, Sizes
+
+__all__ = ["Profiler", "TensorSupplyType", "do_bench"]
+
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "mean": statistics.fmean,
+    "median": statistics.median,
+    "min": min,
+    "max": max,
+}
+_ESTIMATE_RUNS = 5
+
+
+class TensorSupplyType(Enum):
+    """What generated inputs hold. Unless it is Zero or One, integer tensors get small integers."""
+
+    #: From -2 to 2, so that products and short sums are exact.
+    Integer = 1
+    #: From -1 to 1, as is Auto.
+    Uniform = 2
+    #: The standard normal distribution, as is Randn.
+    Normal = 3
+    Randn = 4
+    Zero = 5
+    One = 6
+    Auto = 7
+
+
+def do_bench(
+    fn: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    _n_warmup: int = 0,
+    _n_repeat: int = 0,
+    quantiles: Sequence[float] | None = None,
+    backend: str = "event",
+    return_mode: str = "mean",
+    device: Any = None,
+    cache_size: int = 256,
+    early_stop_baseline: float | None = None,
+) -> Any:
+    """The milliseconds that `fn` keeps the current stream busy; a list for several `quantiles`.
+
+    `warmup` and `rep` are budgets in milliseconds, which the two counts override. `cache_size` MiB
+    are overwritten before each run, to flush L2. Every `backend` times with CUDA events. If a first
+    estimate is above `early_stop_baseline`, it is the result.
+    """
+    if return_mode not in _SUMMARIES:
+        raise ArgumentError(f"return_mode is {return_mode!r}\nUse {', '.join(_SUMMARIES)}.")
+    if backend not in ("event", "cupti", "cudagraph"):
+        raise ArgumentError(f"backend is {backend!r}\nUse event, cupti or cudagraph.")
+    gpu = _timed_gpu(device)
+    simulated = Runner.simulated_calls
+    fn()
+    if Runner.simulated_calls != simulated:
+        raise _cannot_time("the function ran a kernel in the simulator")
+    flush = gpu.empty(Format("uint8", (cache_size << 20,), (1,), 1))
+    times, total = _measure(fn, _ESTIMATE_RUNS, gpu, flush)
+    if early_stop_baseline is None or min(times) <= early_stop_baseline:
+        # The flush counts towards the budgets, or a short kernel would run for many times as long.
+        each = max(total / _ESTIMATE_RUNS, 1e-3)
+        for _ in range(_n_warmup or int(warmup / each)):
+            fn()
+        times, _ = _measure(fn, _n_repeat or max(1, int(rep / each)), gpu, flush)
+    if quantiles is None:
+        return _SUMMARIES[return_mode](times)
+    found = np.quantile(times, quantiles).tolist()
+    return found[0] if len(found) == 1 else found
+
+
+def _cannot_time(reason: str) -> Error:
+    return Error(
+        f"timing needs a GPU, but {reason}\n"
+        "The simulator's time says nothing of a GPU's; kernel.explain() shows the slow paths."
+    )
+
+
+def _timed_gpu(device: Any) -> driver.Gpu:
+    if forced_backend() == "sim":
+        raise _cannot_time("TILEGEN_BACKEND is sim")
+    if not (gpus := driver.gpus_by_preference()):
+        raise _cannot_time(driver.survey().reason)
+    # An ordinal, "cuda:1" or a torch.device.
+    ordinal = str(device).rpartition(":")[2]
+    return gpu_at(int(ordinal)) if ordinal.isdecimal() else gpus[0]
+
+
+def _stream(gpu: driver.Gpu) -> int:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return 0
+    return int(torch.cuda.current_stream(gpu.ordinal).cuda_stream)
+
+
+def _measure(
+    fn: Callable[[], object], runs: int, gpu: driver.Gpu, flush: Array
+) -> tuple[list[float], float]:
+    """The milliseconds of each run, and from the first run's start to the last one's end."""
+    stream = _stream(gpu)
+    with gpu.current(), _events(runs) as starts, _events(runs) as ends:
+        for start, end in zip(starts, ends, strict=True):
+            gpu.fill(flush, 0, stream)
+            driver.call("cuEventRecord", start, stream)
+            fn()
+            driver.call("cuEventRecord", end, stream)
+        gpu.synchronize(stream)
+        times = [driver.call("cuEventElapsedTime", *e) for e in zip(starts, ends, strict=True)]
+        return times, driver.call("cuEventElapsedTime", starts[0], ends[-1])
+
+
+@contextlib.contextmanager
+def _events(count: int) -> Iterator[list[Any]]:
+    with contextlib.ExitStack() as stack:
+        events = []
+        for _ in range(count):
+            events.append(driver.call("cuEventCreate", 0))
+            stack.callback(driver.call, "cuEventDestroy", events[-1])
+        yield events
+
+
+class Profiler:
+    """Its inputs are PyTorch tensors where PyTorch is installed, and NumPy arrays otherwise."""
+
+    def __init__(
+        self, kernel: Kernel, supply_type: TensorSupplyType = TensorSupplyType.Auto
+    ) -> None:
+        self.kernel = kernel
+        self.supply_type = supply_type
+        self._runner = Runner(kernel.program, kernel.sources)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.kernel(*args)
+
+    def make_inputs(self, sizes: Mapping[str, float] | None = None) -> list[Any]:
+        """Seeded arguments for the kernel. `sizes` gives its dynamic sizes and its scalars."""
+        sizes = sizes or {}
+        gpu = gpu_for(self._runner.target)
+        evaluator = Sizes(Signature(Program(self.kernel.program.name, "")), (), (), simulated_sms())
+        evaluator.values.update({name: int(value) for name, value in sizes.items()})
+        random = np.random.default_rng(0)
+        inputs: list[Any] = []
+        for parameter in self._runner.signature.passed:
+            try:
+                if isinstance(parameter, ScalarParameter):
+                    inputs.append(sizes[parameter.name])
+                    continue
+                array = host_empty(evaluator.format_of(parameter))
+            except (KeyError, ArgumentError) as error:
+                raise ArgumentError(
+                    f"cannot make up argument {parameter.name}\nPass input_tensors, or give every "
+                    "dynamic size and scalar in dynamic_symbolic_constraints."
+                ) from error
+            array.numpy()[...] = _supply(self.supply_type, array.format, random)
+            inputs.append(_as_input(array, gpu))
+        return inputs
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        return (func or self.kernel)(*self.make_inputs())
+
+    def assert_allclose(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        atol: float = 0.01,
+        rtol: float = 0.01,
+        max_mismatched_ratio: float = 0.01,
+    ) -> None:
+        """Raise AssertionError unless the kernel's outputs are the reference's.
+
+        A kernel with no outputs is judged by the arguments that it writes. A NaN where the
+        reference has none always fails, since that is what an element left unwritten looks like.
+        """
+        inputs = list(self.make_inputs() if input_tensors is None else input_tensors)
+        copies = [_copy(value) for value in inputs]
+        expected = _as_list(reference_program(*copies))
+        actual = _as_list(self.kernel(*inputs))
+        names = [parameter.name for parameter in self.kernel.program.output_parameters]
+        if not names:
+            passed = self._runner.signature.passed
+            written = [i for i, p in enumerate(passed) if getattr(p, "written", False)]
+            names, actual = [passed[i].name for i in written], [inputs[i] for i in written]
+            expected = expected or [copies[i] for i in written]
+        if len(actual) != len(expected):
+            raise AssertionError(f"{len(actual)} results, but the reference has {len(expected)}")
+        for name, ours, theirs in zip(names, actual, expected, strict=True):
+            if theirs is not None:
+                _compare(name, _values(ours), _values(theirs), atol, rtol, max_mismatched_ratio)
+
+    def do_bench(
+        self,
+        func: Callable[..., Any] | None = None,
+        warmup: float = 25,
+        rep: float = 100,
+        n_warmup: int = 0,
+        n_repeat: int = 0,
+        input_tensors: Sequence[Any] | None = None,
+        backend: str = "event",
+        quantiles: Sequence[float] | None = None,
+        return_mode: str = "mean",
+        dynamic_symbolic_constraints: Mapping[str, float] | None = None,
+        device: Any = None,
+        early_stop_baseline: float | None = None,
+    ) -> Any:
+        """The milliseconds of the kernel alone, or of `func` on the same kind of inputs."""
+        gpu = gpu_for(self._runner.target)
+        if gpu is None:
+            raise _cannot_time(why_no_gpu(self._runner.target))
+        if input_tensors is None:
+            input_tensors = self.make_inputs(dynamic_symbolic_constraints)
+        inputs = list(input_tensors)
+        if func is None or func is self.kernel:
+            # Copying, checking and allocating happen once, outside the timed part.
+            invocation = self._runner.prepare(inputs)
+            assert invocation.gpu is not None
+            gpu, arrays = invocation.gpu, invocation.arrays
+            arrays = arrays if invocation.home else [gpu.copy_of(array) for array in arrays]
+            device, stream = gpu.ordinal, _stream(gpu)
+            func, inputs = self._runner.enqueue, [invocation, gpu, arrays, stream]
+        return do_bench(
+            lambda: func(*inputs),
+            warmup,
+            rep,
+            n_warmup,
+            n_repeat,
+            quantiles,
+            backend,
+            return_mode,
+            device,
+            early_stop_baseline=early_stop_baseline,
+        )
+
+
+def _supply(supply: TensorSupplyType, form: Format, random: np.random.Generator) -> np.ndarray:
+    if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
+        # 0x22 is two 4-bit ones.
+        one = 0x22 if form.dtype == PACKED_FLOAT4 else 1
+        return np.array(one if supply is TensorSupplyType.One else 0)
+    if form.dtype == PACKED_FLOAT4:
+        return random.integers(0, 256, form.shape)
+    if form.dtype == "float8_e8m0fnu":
+        return np.exp2(random.integers(-2, 2, form.shape))
+    kind = DTYPES[form.dtype].kind
+    if supply is TensorSupplyType.Integer or kind != "float":
+        low, high = {"bool": (0, 1), "uint": (0, 2)}.get(kind, (-2, 2))
+        return random.integers(low, high, form.shape, endpoint=True)
+    if supply in (TensorSupplyType.Normal, TensorSupplyType.Randn):
+        return random.standard_normal(form.shape)
+    return random.uniform(-1, 1, form.shape)
+
+
+def _as_input(array: Array, gpu: driver.Gpu | None) -> Any:
+    if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
+        return array.numpy()
+    import torch
+
+    tensor = torch_empty(array.format, None)
+    np.copyto(tensor.raw(), array.raw())
+    return tensor.owner.cuda(gpu.ordinal) if gpu and torch.cuda.is_available() else tensor.owner
+
+
+def _as_list(results: Any) -> list[Any]:
+    if isinstance(results, list | tuple):
+        return list(results)
+    return [] if results is None else [results]
+
+
+def _on_host(value: Any) -> Array:
+    array = view_of(value.detach().cpu() if hasattr(value, "detach") else value)
+    if array.device is None:
+        return array
+    with (gpu := gpu_at(array.device)).current():
+        driver.call("cuCtxSynchronize")
+    return gpu.download(array)
+
+
+def _copy(value: Any) -> Any:
+    if hasattr(value, "clone") or hasattr(value, "copy"):
+        return value.clone() if hasattr(value, "clone") else value.copy()
+    if not hasattr(value, "__dlpack__"):
+        return value
+    array, copy = view_of(value), view_of(_on_host(value).numpy().copy())
+    return hand_over(copy if array.device is None else gpu_at(array.device).copy_of(copy), array)
+
+
+def _values(result: Any) -> np.ndarray:
+    array = _on_host(result).numpy() if hasattr(result, "__dlpack__") else np.asarray(result)
+    return array.astype(np.float64)
+
+
+def _compare(
+    name: str, actual: np.ndarray, expected: np.ndarray, atol: float, rtol: float, ratio: float
+) -> None:
+    if actual.shape != expected.shape:
+        raise AssertionError(f"{name} has shape {actual.shape}, the reference {expected.shape}")
+    wrong = ~np.isclose(actual, expected, rtol, atol, equal_nan=True)
+    nans = np.isnan(actual) & wrong
+    if nans.any() or wrong.sum() > ratio * wrong.size:
+        first = tuple(np.argwhere(nans if nans.any() else wrong)[0].tolist())
+        raise AssertionError(
+            f"{wrong.sum()} of the {wrong.size} elements of {name} differ from the reference "
+            f"(atol {atol}, rtol {rtol}), {nans.sum()} of them NaN; "
+            f"{name}{list(first)} is {actual[first]}, not {expected[first]}"
+        )

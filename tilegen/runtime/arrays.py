@@ -1,0 +1,218 @@
+"""One view of the arrays of NumPy, PyTorch and any library with DLPack."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tilegen.errors import ArgumentError
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.runtime import dlpack
+
+PACKED_FLOAT4 = "float4_e2m1fn_x2"
+#: What cuMemAlloc gives, and so what host allocations get too.
+ALLOCATION_ALIGNMENT_BYTES = 256
+#: NaN in every float type that has one.
+POISON = 0xFF
+
+
+class Format(NamedTuple):
+    """How an array lies in memory. Strides count stored elements, of `itemsize` bytes each."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def span_bytes(self) -> int:
+        """From the first element to the end of the last."""
+        if 0 in self.shape:
+            return 0
+        axes = zip(self.shape, self.strides, strict=True)
+        return self.itemsize * (1 + sum((size - 1) * stride for size, stride in axes))
+
+
+@dataclass(slots=True, eq=False)
+class Array:
+    """An array's memory, kept alive by `owner`. Other libraries take it with `from_dlpack`."""
+
+    owner: Any = field(repr=False)
+    library: Literal["numpy", "torch", "dlpack"] = field(repr=False)
+    address: int
+    format: Format
+    #: The GPU's ordinal, or None for host memory.
+    device: int | None = None
+    writable: bool = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.format.shape
+
+    def data_ptr(self) -> int:
+        return self.address
+
+    def raw(self) -> np.ndarray:
+        """The elements as unsigned integers. For a device array, only the addresses are of use."""
+        _, shape, strides, itemsize = self.format
+        if 0 in shape:
+            return np.empty(shape, f"u{itemsize}")
+        return self._overlay(shape, tuple(stride * itemsize for stride in strides), itemsize)
+
+    def span(self) -> np.ndarray:
+        """Every byte of a host array from the first element to the last, with the gaps."""
+        size = self.format.span_bytes
+        return self._overlay((size,), (1,), 1) if size else np.empty(0, np.uint8)
+
+    def numpy(self) -> np.ndarray:
+        """A host array as NumPy sees it, with no copy."""
+        assert self.device is None
+        if self.library == "numpy":
+            return np.asarray(self.owner)
+        return self.raw().view(numpy_dtype(self.format.dtype))
+
+    def _overlay(self, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> np.ndarray:
+        data = (self.address, not self.writable)
+        interface = {"data": data, "shape": shape, "strides": strides, "typestr": f"<u{size}"}
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if self.device is None else (dlpack.CUDA, self.device)
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **options: Any) -> object:
+        # The consumer's stream needs no ordering: a call that returns an Array waits for its work.
+        if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
+            raise BufferError("this array can only be exported where it is, without a copy")
+        raw = self.raw()
+        capsule = raw.__dlpack__(max_version=max_version) if max_version else raw.__dlpack__()
+        return dlpack.relabel(capsule, self.format.dtype, self.device)
+
+
+def view_of(value: Any) -> Array:
+    """Borrow an argument's memory. The message of an ArgumentError speaks of it as "it"."""
+    if isinstance(value, np.ndarray):
+        return _numpy_view(value)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _torch_view(value, torch)
+    if isinstance(value, Array):
+        return value
+    if not hasattr(value, "__dlpack__"):
+        raise ArgumentError(
+            f"it is {'None' if value is None else 'a ' + type(value).__name__}, not an array\n"
+            "Pass a NumPy array, a PyTorch tensor, or any array with DLPack."
+        )
+    device = dlpack.device_of(value)
+    found = dlpack.describe(value, None if device is None else _stream_of(value, device))
+    strides = row_major(found.shape) if found.strides is None else found.strides
+    form = Format(found.dtype, found.shape, strides, numpy_dtype(found.dtype).itemsize)
+    return Array((value, found.capsule), "dlpack", found.address, form, device, found.writable)
+
+
+def _numpy_view(value: np.ndarray) -> Array:
+    itemsize = value.itemsize or 1
+    axes = zip(value.shape, value.strides, strict=True)
+    if value.size and any(size > 1 and stride % itemsize for size, stride in axes):
+        raise ArgumentError(
+            f"its strides of {value.strides} bytes are not whole {itemsize}-byte elements\n"
+            "Pass a contiguous copy."
+        )
+    strides = tuple(stride // itemsize for stride in value.strides)
+    form = Format(_name_of(value.dtype), value.shape, strides, itemsize)
+    return Array(value, "numpy", value.ctypes.data, form, None, value.flags.writeable)
+
+
+def _torch_view(value: Any, torch: Any) -> Array:
+    if value.layout is not torch.strided or value.is_nested or value.is_neg():
+        raise ArgumentError("it is sparse, nested or lazily negated\nPass a plain dense tensor.")
+    if value.is_cuda:
+        device = value.get_device()
+    elif value.is_cpu:
+        device = None
+    else:
+        raise ArgumentError(f"it is on device {value.device}\nMove it to the CPU or CUDA.")
+    form = Format(_name_of(value.dtype), tuple(value.shape), value.stride(), value.element_size())
+    return Array(value, "torch", value.data_ptr(), form, device)
+
+
+@cache
+def _name_of(dtype: object) -> str:
+    # `str`, not `.name`, so that a foreign byte order gives a name that matches nothing.
+    return str(dtype).removeprefix("torch.")
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return DTYPES["uint8" if name == PACKED_FLOAT4 else name].numpy
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def current_stream(arrays: Iterable[Array], device: int) -> int | None:
+    """The stream that the arrays' library is working on, or None if it does not say."""
+    for array in arrays:
+        source = array.owner[0] if isinstance(array.owner, tuple) else array.owner
+        if array.library == "torch" or _package_of(source) == "cupy":
+            return _stream_of(source, device)
+    return None
+
+
+def _stream_of(value: object, device: int) -> int:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return int(torch.cuda.current_stream(device).cuda_stream)
+    if _package_of(value) == "cupy":
+        with value.device:  # type: ignore[attr-defined]
+            return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+    return 0
+
+
+def _package_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def host_empty(form: Format) -> Array:
+    """A NumPy array of that format, aligned as device memory is."""
+    storage = np.empty(form.span_bytes + ALLOCATION_ALIGNMENT_BYTES, np.uint8)
+    offset = -storage.ctypes.data % ALLOCATION_ALIGNMENT_BYTES
+    strides = [stride * form.itemsize for stride in form.strides]
+    value = np.ndarray(form.shape, numpy_dtype(form.dtype), storage.data, offset, strides)
+    return Array(value, "numpy", storage.ctypes.data + offset, form)
+
+
+def torch_dtype(name: str) -> Any:
+    """PyTorch's type of that name; bytes for the narrow floats that it lacks."""
+    torch = sys.modules["torch"]
+    return getattr(torch, name, torch.uint8)
+
+
+def torch_empty(form: Format, device: int | None) -> Array:
+    torch = sys.modules["torch"]
+    place = "cpu" if device is None else torch.device("cuda", device)
+    value = torch.empty_strided(
+        form.shape, form.strides, dtype=torch_dtype(form.dtype), device=place
+    )
+    return Array(value, "torch", value.data_ptr(), form, device)
+
+
+def hand_over(array: Array, like: Array | None) -> Any:
+    """An array that we allocated, as the kind of array that the caller passed `like` as."""
+    if like is not None and isinstance(like.owner, tuple):
+        source = like.owner[0]
+        if hasattr(source, "__array_namespace__"):
+            library = source.__array_namespace__()
+        else:
+            library = sys.modules.get(_package_of(source))
+        if hasattr(library, "from_dlpack"):
+            return library.from_dlpack(array)
+    return array if array.library == "dlpack" else array.owner

@@ -1,0 +1,125 @@
+"""Chooses between a GPU and the simulator, and the target to compile for."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from functools import cache
+from typing import Any
+
+from tilegen.errors import ArgumentError, CompileError
+from tilegen.hardware.targets import TARGETS, Target, find_target
+from tilegen.launch import TensorMap
+from tilegen.runtime.arrays import view_of
+from tilegen.runtime.driver import Gpu, gpus_by_preference, survey
+
+#: An H100's.
+_SIMULATED_SMS = 132
+
+
+def default_target(*args: Any) -> Target:
+    """`TILEGEN_TARGET`, else the GPU's target, else sm_90a.
+
+    The GPU is that of the first device array among `args`, or else the current one.
+    """
+    if spelling := os.environ.get("TILEGEN_TARGET"):
+        try:
+            return find_target(spelling)
+        except CompileError as error:
+            raise CompileError(f"TILEGEN_TARGET: {error.message}") from None
+    gpus = gpus_by_preference()
+    for value in args if len(gpus) > 1 else ():
+        with contextlib.suppress(ArgumentError):
+            if (device := view_of(value).device) is not None:
+                gpus = [gpu_at(device)]
+                break
+    return next(filter(None, map(target_of, gpus)), TARGETS["sm_90a"])
+
+
+def target_of(gpu: Gpu) -> Target | None:
+    """The newest target whose cubins the GPU loads."""
+    fitting = [target for target in TARGETS.values() if target.runs_on(gpu.capability)]
+    return max(fitting, key=lambda target: target.capability, default=None)
+
+
+def forced_backend() -> str:
+    """`cuda`, `sim`, or nothing."""
+    choice = os.environ.get("TILEGEN_BACKEND", "")
+    if choice not in ("", "cuda", "sim"):
+        raise ArgumentError(f"TILEGEN_BACKEND is {choice!r}\nSet it to cuda or sim, or unset it.")
+    return choice
+
+
+def gpu_at(ordinal: int) -> Gpu:
+    gpus, reason = survey()
+    if not 0 <= ordinal < len(gpus):
+        reason = reason or f"the driver reports {len(gpus)} GPUs"
+        raise ArgumentError(f"the arrays are on GPU {ordinal}, but {reason}")
+    return gpus[ordinal]
+
+
+def gpu_for(target: Target) -> Gpu | None:
+    """The GPU that would run this target's kernels on host arrays, if one would."""
+    if forced_backend() == "sim":
+        return None
+    return next((gpu for gpu in gpus_by_preference() if target.runs_on(gpu.capability)), None)
+
+
+def why_no_gpu(target: Target) -> str:
+    gpus, reason = survey()
+    if forced_backend() == "sim":
+        return "TILEGEN_BACKEND is sim"
+    return reason or f"{target} does not run on {' or '.join(map(str, gpus))}"
+
+
+def choose(name: str, target: Target, device: int | None) -> Gpu | None:
+    """The GPU for a call whose arrays are on `device` (None: the host); None for the simulator."""
+    forced = forced_backend()
+    if forced == "sim":
+        return None
+    if device is not None:
+        gpu = gpu_at(device)
+        if not target.runs_on(gpu.capability):
+            own = target_of(gpu)
+            raise ArgumentError(
+                f"{name} was compiled for {target}, but its arrays are on {gpu}\n"
+                + (f'Compile it with target="{own}".' if own else "tilegen has no target for it.")
+            )
+        return gpu
+    found = gpu_for(target)
+    if found is None and forced == "cuda":
+        raise ArgumentError(
+            f"TILEGEN_BACKEND is cuda, but {why_no_gpu(target)}\n"
+            f"Unset it to run {name} in the simulator."
+        )
+    return found
+
+
+def announce_simulator(target: Target) -> None:
+    """Say why a kernel is simulated, once for each reason, unless the user asked for it."""
+    if not forced_backend():
+        _say_once(why_no_gpu(target))
+
+
+@cache
+def _say_once(reason: str) -> None:
+    logging.getLogger("tilegen").warning(
+        "tilegen: running in the simulator, because %s. Set TILEGEN_BACKEND=sim to hide this note.",
+        reason,
+    )
+
+
+def simulated_sms() -> int:
+    text = os.environ.get("TILEGEN_SIM_SMS") or str(_SIMULATED_SMS)
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentError(f"TILEGEN_SIM_SMS is {text!r}\nSet it to a positive integer.")
+    return int(text)
+
+
+def encode_tensor_map(tensor_map: TensorMap) -> bytes:
+    """The 128 bytes of a `CUtensorMap` over a device array, from that GPU's driver."""
+    device = view_of(tensor_map.array).device
+    if device is None:
+        raise ArgumentError("only a tensor map over a device array can be encoded")
+    return gpu_at(device).encode(tensor_map)

@@ -1,0 +1,315 @@
+"""The CUDA driver, through cuda.bindings. Every return code is checked here."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilegen.errors import KernelError
+from tilegen.launch import TensorMap
+from tilegen.runtime.arrays import Array, Format, host_empty, view_of
+from tilegen.runtime.program import Step
+
+_LIBRARY = "libcuda.so.1"
+#: NVRTC 13's cubins need a driver of the same major version, which is 580 or later.
+_OLDEST_DRIVER = 13000
+_PORTABLE_CLUSTER_BLOCKS = 8
+#: Both the size of a CUtensorMap and its alignment.
+_MAP_BYTES = 128
+_MAP_FORMAT = Format("uint8", (_MAP_BYTES,), (1,), 1)
+#: Up to this driver, Blackwell maps over small tensors can fault unless bit 85 is cleared (known
+#: issues of NVIDIA's release 595.71.05).
+_BIT_85_LAST_DRIVER = 13030
+_BIT_85_TENSOR_BYTES = 128 * 1024
+_REMEDIES = {
+    "CUDA_ERROR_OUT_OF_MEMORY": "Free some device memory, or use smaller tensors.",
+    "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "All blocks must fit at once: use a smaller grid.",
+}
+_KERNEL_FAULTS = ("ILLEGAL", "MISALIGNED", "ASSERT", "LAUNCH_FAILED")
+
+
+class Survey(NamedTuple):
+    gpus: tuple[Gpu, ...]
+    #: Why there are none.
+    reason: str = ""
+
+
+@cache
+def api() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def call(name: str, *args: object) -> Any:
+    """Call the driver, and return its first result if it has one."""
+    status, *results = getattr(api(), name)(*args)
+    if status:
+        raise failure(name, status)
+    return results[0] if results else None
+
+
+def failure(action: str, status: int) -> KernelError:
+    code = api().CUresult(status)
+    text = api().cuGetErrorString(code)[1] or b"no description"
+    lines = [f"{action} failed with {code.name}: {text.decode()}"]
+    if code.name in _REMEDIES:
+        lines.append(_REMEDIES[code.name])
+    elif any(word in code.name for word in _KERNEL_FAULTS):
+        lines.append("This kernel or an earlier one faulted, and the process cannot use the GPU.")
+        lines.append("Run again with TILEGEN_BACKEND=sim to find the line.")
+    return KernelError("\n".join(lines))
+
+
+_survey_lock = threading.Lock()
+
+
+def survey() -> Survey:
+    """The machine's GPUs. Looking at them creates no context."""
+    with _survey_lock:
+        return _survey()
+
+
+@cache
+def _survey() -> Survey:
+    # Importing cuda.bindings takes 0.1 s, which a machine with no driver need not spend.
+    try:
+        ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return Survey((), f"there is no NVIDIA driver ({_LIBRARY})")
+    try:
+        version = call("cuDriverGetVersion")
+        if version < _OLDEST_DRIVER:
+            found = f"{version // 1000}.{version % 1000 // 10}"
+            return Survey((), f"the driver supports CUDA {found}, not 13 (release 580 or later)")
+        call("cuInit", 0)
+        gpus = tuple(Gpu(ordinal, version) for ordinal in range(call("cuDeviceGetCount")))
+    except (ImportError, RuntimeError) as error:
+        return Survey((), f"cuda.bindings cannot be used: {error}")
+    except KernelError as error:
+        return Survey((), error.message)
+    return Survey(gpus, "" if gpus else "the driver reports no GPU")
+
+
+def gpus_by_preference() -> list[Gpu]:
+    """All GPUs, with that of this thread's current context first."""
+    gpus = survey().gpus
+    if len(gpus) < 2 or not int(call("cuCtxGetCurrent")):
+        return list(gpus)
+    current = int(call("cuCtxGetDevice"))
+    return sorted(gpus, key=lambda gpu: int(gpu.handle) != current)
+
+
+class Packet:
+    """One launch with its parameters laid out for the driver. It never changes once made."""
+
+    __slots__ = ("_config", "_entry", "_function", "_memory", "_pointers")
+
+    def __init__(
+        self, function: Any, step: Step, grid: Sequence[int], values: Sequence[bytes], stream: int
+    ) -> None:
+        self._function, self._entry = function, step.entry
+        self._config = _config(step, grid, stream)
+        # Each value gets a tensor map's size and alignment, and the pointers to them come last.
+        count = len(values)
+        self._memory = ctypes.create_string_buffer((_MAP_BYTES + 8) * count + _MAP_BYTES)
+        start = ctypes.addressof(self._memory)
+        start += -start % _MAP_BYTES
+        addresses = [start + _MAP_BYTES * index for index in range(count)]
+        data = b"".join(value.ljust(_MAP_BYTES, b"\0") for value in values)
+        data += bytes((ctypes.c_void_p * count)(*addresses))
+        ctypes.memmove(start, data, len(data))
+        self._pointers = start + _MAP_BYTES * count if count else 0
+
+    def launch(self) -> None:
+        (status,) = api().cuLaunchKernelEx(self._config, self._function, self._pointers, 0)
+        if status:
+            raise failure(f"launching {self._entry}", status)
+
+
+def _config(step: Step, grid: Sequence[int], stream: int) -> Any:
+    cuda = api()
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = step.block
+    config.sharedMemBytes = step.shared_bytes
+    config.hStream = cuda.CUstream(stream)
+    attributes = []
+    if step.cluster != (1, 1, 1):
+        attributes.append(attribute := cuda.CUlaunchAttribute())
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        sizes = attribute.value.clusterDim
+        sizes.x, sizes.y, sizes.z = step.cluster
+    if step.cooperative:
+        attributes.append(attribute := cuda.CUlaunchAttribute())
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+class _Scope:
+    """Makes a context current, and restores the thread's own afterwards."""
+
+    __slots__ = ("_context", "_pushed")
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._pushed = int(call("cuCtxGetCurrent")) != int(self._context)
+        if self._pushed:
+            call("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._pushed:
+            call("cuCtxPopCurrent")
+
+
+class _Allocation:
+    """Device memory that is freed with this object."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        with gpu.current():
+            self.address = int(call("cuMemAlloc", max(size, 1)))
+        # At exit the driver may be gone, and it frees everything anyway.
+        weakref.finalize(self, _free, gpu, self.address).atexit = False
+
+
+def _free(gpu: Gpu, address: int) -> None:
+    # This fails only in a context that a kernel has broken, which other calls report.
+    with contextlib.suppress(KernelError), gpu.current():
+        call("cuMemFree", address)
+
+
+class Gpu:
+    """One device and its primary context, which PyTorch, CuPy and JAX use too."""
+
+    def __init__(self, ordinal: int, driver_version: int) -> None:
+        self.ordinal = ordinal
+        self.handle = call("cuDeviceGet", ordinal)
+        major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
+        self.capability: int = 10 * major + self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.sms: int = self._attribute("MULTIPROCESSOR_COUNT")
+        self._clears_bit_85 = 10 <= major <= 12 and driver_version <= _BIT_85_LAST_DRIVER
+        self._context: Any = None
+        # Reentrant, because the garbage collector may free an allocation at any point.
+        self._lock = threading.RLock()
+        # Modules are never unloaded: a captured graph may launch from one long after its Kernel.
+        self._modules: dict[bytes, Any] = {}
+        self._shared_limits: dict[int, int] = {}
+
+    def __str__(self) -> str:
+        name = call("cuDeviceGetName", 256, self.handle).partition(b"\0")[0].decode()
+        return f"GPU {self.ordinal} ({name}, sm_{self.capability})"
+
+    def _attribute(self, name: str) -> int:
+        code = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", code, self.handle))
+
+    def current(self) -> _Scope:
+        if self._context is None:
+            with self._lock:
+                if self._context is None:
+                    self._context = call("cuDevicePrimaryCtxRetain", self.handle)
+        return _Scope(self._context)
+
+    def function(self, cubin: bytes, step: Step) -> Any:
+        """The step's entry, allowed the shared memory and the cluster that it asks for."""
+        codes = api().CUfunction_attribute
+        with self.current(), self._lock:
+            if cubin not in self._modules:
+                self._modules[cubin] = call("cuModuleLoadData", cubin)
+            function = call("cuModuleGetFunction", self._modules[cubin], step.entry.encode())
+            # Static shared memory counts against the 48 KiB default, so small sizes opt in too.
+            if step.shared_bytes > self._shared_limits.get(int(function), 0):
+                code = codes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                call("cuFuncSetAttribute", function, code, step.shared_bytes)
+                self._shared_limits[int(function)] = step.shared_bytes
+            if np.prod(step.cluster) > _PORTABLE_CLUSTER_BLOCKS:
+                code = codes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                call("cuFuncSetAttribute", function, code, 1)
+        return function
+
+    def encode(self, tensor_map: TensorMap) -> bytes:
+        """The 128 bytes that a kernel takes as a `CUtensorMap` parameter."""
+        encoded = host_empty(_MAP_FORMAT)
+        with self.current():
+            # Five entries always, since the driver wants strides to point somewhere at rank 1.
+            status = _encoder()(
+                encoded.address,
+                tensor_map.data_type,
+                tensor_map.rank,
+                view_of(tensor_map.array).address,
+                (ctypes.c_uint64 * 5)(*tensor_map.global_dim),
+                (ctypes.c_uint64 * 5)(*tensor_map.global_strides),
+                (ctypes.c_uint32 * 5)(*tensor_map.box_dim),
+                (ctypes.c_uint32 * 5)(*tensor_map.element_strides),
+                tensor_map.interleave,
+                tensor_map.swizzle,
+                tensor_map.l2_promotion,
+                tensor_map.oob_fill,
+            )
+        if status:
+            raise failure(f"cuTensorMapEncodeTiled of {tensor_map}", status)
+        if self._clears_bit_85 and _span_bytes(tensor_map) < _BIT_85_TENSOR_BYTES:
+            encoded.numpy()[85 // 8] &= 0xFF ^ 1 << 85 % 8
+        return encoded.numpy().tobytes()
+
+    def empty(self, form: Format) -> Array:
+        memory = _Allocation(self, form.span_bytes)
+        return Array(memory, "dlpack", memory.address, form, self.ordinal)
+
+    def fill(self, array: Array, byte: int, stream: int) -> None:
+        if size := array.format.span_bytes:
+            with self.current():
+                call("cuMemsetD8Async", array.address, byte, size, stream)
+
+    def synchronize(self, stream: int) -> None:
+        with self.current():
+            call("cuStreamSynchronize", stream)
+
+    def upload(self, source: Array, destination: Array) -> None:
+        """Copy an array's whole span, gaps included, and wait until any stream can read it."""
+        if size := source.format.span_bytes:
+            with self.current():
+                call("cuMemcpyHtoD", destination.address, source.address, size)
+                # From pageable memory the copy returns once it is staged, not once it has landed.
+                call("cuStreamSynchronize", 0)
+
+    def download(self, source: Array) -> Array:
+        """A host copy of an array's whole span. Work on other streams must have been waited for."""
+        copy = host_empty(source.format)
+        if size := source.format.span_bytes:
+            with self.current():
+                call("cuMemcpyDtoH", copy.address, source.address, size)
+        return copy
+
+    def copy_of(self, source: Array) -> Array:
+        copy = self.empty(source.format)
+        self.upload(source, copy)
+        return copy
+
+
+@cache
+def _encoder() -> Any:
+    """cuTensorMapEncodeTiled itself: cuda.bindings gives it storage that is only 16-aligned."""
+    function = ctypes.CDLL(_LIBRARY).cuTensorMapEncodeTiled
+    pointer, code = ctypes.c_void_p, ctypes.c_int
+    function.argtypes = [pointer, code, ctypes.c_uint32, *[pointer] * 5, *[code] * 4]
+    function.restype = code
+    return function
+
+
+def _span_bytes(tensor_map: TensorMap) -> int:
+    row, *sizes = tensor_map.global_dim
+    axes = zip(sizes, tensor_map.global_strides, strict=True)
+    return row * tensor_map.data_type.bits // 8 + sum((size - 1) * stride for size, stride in axes)

@@ -1,0 +1,140 @@
+"""A compiled kernel, as its user sees it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tilegen.errors import ArgumentError
+from tilegen.hardware.targets import find_target
+from tilegen.launch import Launch
+from tilegen.runtime import backend, listing, storage
+from tilegen.runtime.program import Program, Resources
+from tilegen.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from tilegen.profiler import Profiler, TensorSupplyType
+
+
+class Kernel:
+    """Call it with the parameters that are not outputs. It returns one output, a list, or None.
+
+    `sources` maps the base names in the PTX's line information to the author's files.
+    """
+
+    def __init__(self, program: Program, sources: Mapping[str, str] | None = None) -> None:
+        self.program = program
+        self.sources = dict(sources or {})
+        self._runner = Runner(program, self.sources)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.program.name} for {self.target}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The runner's caches hold driver handles, which mean nothing in another process.
+        return type(self), (self.program, self.sources)
+
+    def __call__(self, *args: Any) -> Any:
+        invocation = self._runner.prepare(args)
+        self._runner.run(invocation)
+        if not self.program.outputs:
+            return None
+        outputs = self._runner.outputs(invocation)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def bind(self, *args: Any) -> list[Launch]:
+        """The launches that a call would make, without making them.
+
+        Host arrays appear in them as NumPy views. Outputs and workspaces are newly allocated.
+        """
+        invocation = self._runner.prepare(args)
+        if gpu := invocation.home:
+            for tensor, array in zip(invocation.plan.tensors, invocation.arrays, strict=True):
+                if tensor.zeroed and tensor not in self._runner.signature.tensors:
+                    gpu.fill(array, 0, invocation.stream or 0)
+        return self._runner.launches(invocation, invocation.arrays)
+
+    @property
+    def target(self) -> str:
+        return self._runner.target.name
+
+    @property
+    def ptx(self) -> str:
+        return self.program.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self.program.cubin
+
+    @property
+    def resources(self) -> Resources:
+        return self.program.resources
+
+    def explain(self) -> str:
+        """Instructions, layouts and schedule, and every slow path with its cause."""
+        return self.program.explanation
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        """The CUDA text, and unless `kernel_only`, the host side in a comment after it."""
+        if kernel_only:
+            return self.program.cuda_source
+        host = "".join(f"// {line}\n" for line in self.get_host_source().splitlines())
+        return f"{self.program.cuda_source}\n{host}"
+
+    def get_host_source(self) -> str:
+        """What a call checks, allocates and launches, as pseudocode."""
+        return listing.host_source(self.program)
+
+    def export_ptx(self, path: str | os.PathLike[str]) -> None:
+        _export(Path(path), self.ptx)
+
+    def export_sass(self, path: str | os.PathLike[str]) -> None:
+        """Write the disassembly, which needs cuobjdump and nvdisasm."""
+        from tilegen.codegen.nvrtc import disassemble
+
+        _export(Path(path), disassemble(self.cubin))
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
+        """An object that makes inputs for this kernel, checks its results and times it."""
+        from tilegen.profiler import Profiler, TensorSupplyType
+
+        return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `tilegen.load` runs with neither TVM nor NVRTC."""
+        try:
+            storage.write(Path(path), [self.program], self.sources)
+        except OSError as error:
+            raise ArgumentError(f"cannot write {path}: {error.strerror}") from error
+
+
+def load(path: str | os.PathLike[str], target: object = None) -> Kernel:
+    """The kernel that `Kernel.save` wrote.
+
+    From a file with several targets it takes `target`, else the default one, else one that a GPU
+    here runs, else the first.
+    """
+    try:
+        programs, sources = storage.read(Path(path))
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
+    held = {find_target(program.target): program for program in programs}
+    if target is not None:
+        if (chosen := find_target(target)) not in held:
+            names = ", ".join(map(str, held))
+            raise ArgumentError(f"{path} holds {names}, not {chosen}\nCompile for {chosen}.")
+    elif len(held) == 1:
+        (chosen,) = held
+    elif (chosen := backend.default_target()) not in held:
+        chosen = min(held, key=lambda candidate: backend.gpu_for(candidate) is None)
+    return Kernel(held[chosen], sources)
+
+
+def _export(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from error

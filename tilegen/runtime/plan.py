@@ -1,0 +1,179 @@
+"""A program's recipe worked out for one set of sizes: all that does not depend on addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilegen.errors import ArgumentError
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.launch import DataType, TensorMap
+from tilegen.runtime.arrays import Format, host_empty
+from tilegen.runtime.formula import show
+from tilegen.runtime.program import (
+    Argument,
+    PointerArgument,
+    Program,
+    ScalarArgument,
+    Step,
+    TensorMapArgument,
+    TensorParameter,
+)
+from tilegen.runtime.signature import Signature, Sizes, integer_range
+
+#: The most blocks along x, y and z (PTX ISA, "Special Registers: %nctaid").
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+#: Holds the smallest legal row of any data type, and is a legal stride for all of them.
+_SCRATCH = Format("uint8", (128,), (1,), 1)
+_SMALLEST_ROW = {DataType.U4_ALIGN8B: 2, DataType.U4_ALIGN16B: 128, DataType.U6_ALIGN16B: 128}
+
+
+class Pointer(NamedTuple):
+    """The address of one of the plan's tensors."""
+
+    tensor: int
+
+
+class Float(NamedTuple):
+    """One of the call's float arguments. Those often change, so no plan depends on them."""
+
+    position: int
+    dtype: np.dtype[Any]
+
+
+class Map(NamedTuple):
+    """A tensor map that lacks only its address."""
+
+    tensor: int
+    recipe: TensorMapArgument
+    dims: tuple[int, ...]
+    strides_bytes: tuple[int, ...]
+
+    def over(self, array: object) -> TensorMap:
+        try:
+            return TensorMap(
+                array,
+                self.recipe.data_type,
+                self.dims,
+                self.strides_bytes,
+                self.recipe.box,
+                swizzle=self.recipe.swizzle,
+                l2_promotion=self.recipe.l2_promotion,
+                allow_overlap=True,
+            )
+        except ArgumentError as error:
+            raise ArgumentError(
+                f"argument {self.recipe.tensor} cannot be moved by TMA: {error.message}\n"
+                "Pass a copy whose address and rows are multiples of 16 bytes."
+            ) from None
+
+
+Slot: TypeAlias = Pointer | Float | Map | np.generic
+
+
+class Call(NamedTuple):
+    step: Step
+    grid: tuple[int, int, int]
+    slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Its tensors are those passed, then the outputs, then workspaces and scratch."""
+
+    tensors: tuple[TensorParameter, ...]
+    formats: tuple[Format, ...]
+    spans: tuple[int, ...]
+    passed: int
+    calls: tuple[Call, ...]
+
+
+class Planner:
+    """Makes one plan, or raises the ArgumentError that says why the sizes will not do."""
+
+    def __init__(
+        self,
+        program: Program,
+        signature: Signature,
+        formats: Sequence[Format],
+        integers: Sequence[int],
+        sms: int,
+    ) -> None:
+        self._program = program
+        self._floats = [parameter.name for parameter in signature.floats]
+        self._sizes = Sizes(signature, formats, integers, sms)
+        allocated = [*program.output_parameters, *program.workspaces]
+        self._tensors = [*signature.tensors, *allocated]
+        self._formats = [*formats, *map(self._sizes.format_of, allocated)]
+        self._positions = {tensor.name: index for index, tensor in enumerate(self._tensors)}
+        self._passed = len(formats)
+
+    def plan(self) -> Plan:
+        program, sizes = self._program, self._sizes
+        for formula, message in program.requirements:
+            if not sizes.evaluate(formula):
+                raise ArgumentError(f"{program.name}: {message}{sizes.explain(formula)}")
+        calls = []
+        for step in program.steps:
+            if sizes.evaluate(step.condition) and min(grid := self._grid(step)) > 0:
+                calls.append(Call(step, grid, tuple(map(self._slot, step.arguments))))
+        spans = tuple(form.span_bytes for form in self._formats)
+        return Plan(tuple(self._tensors), tuple(self._formats), spans, self._passed, tuple(calls))
+
+    def _grid(self, step: Step) -> tuple[int, int, int]:
+        x, y, z = grid = [max(self._sizes.evaluate(formula), 0) for formula in step.grid]
+        if 0 in grid:
+            return x, y, z
+        if any(size > most for size, most in zip(grid, _MAX_GRID, strict=True)):
+            rule = f"The most is {_MAX_GRID}: put the longest axis first, or use larger tiles."
+        elif any(size % blocks for size, blocks in zip(grid, step.cluster, strict=True)):
+            rule = f"It must be a whole number of clusters of {step.cluster}."
+        else:
+            return x, y, z
+        raise ArgumentError(
+            f"{self._program.name}: the grid would be {(x, y, z)}"
+            f"{self._sizes.explain(*step.grid)}\n{rule}"
+        )
+
+    def _slot(self, argument: Argument) -> Slot:
+        if isinstance(argument, PointerArgument):
+            return Pointer(self._positions[argument.tensor])
+        if isinstance(argument, ScalarArgument):
+            return self._scalar(argument)
+        return self._map(argument)
+
+    def _scalar(self, argument: ScalarArgument) -> Slot:
+        dtype = DTYPES[argument.dtype]
+        if isinstance(argument.value, str) and argument.value in self._floats:
+            return Float(self._floats.index(argument.value), dtype.numpy)
+        value = self._sizes.evaluate(argument.value)
+        if dtype.kind != "float" and value not in integer_range(dtype.name):
+            raise ArgumentError(
+                f"{self._program.name}: {show(argument.value)} is {value}, which does not fit "
+                f"{dtype.name}{self._sizes.explain(argument.value)}\nDeclare it as int64."
+            )
+        scalar: np.generic = dtype.numpy.type(value)
+        return scalar
+
+    def _map(self, recipe: TensorMapArgument) -> Map:
+        position = self._positions[recipe.tensor]
+        dims = tuple(map(self._sizes.evaluate, recipe.dims))
+        data_type = DataType(recipe.data_type)
+        if min(dims) <= 0 or 0 in self._formats[position].shape:
+            position = len(self._tensors)
+            self._tensors.append(TensorParameter("scratch", "uint8", _SCRATCH.shape, zeroed=True))
+            self._formats.append(_SCRATCH)
+            dims = (_SMALLEST_ROW.get(data_type, 1), *(1 for _ in dims[1:]))
+        strides = []
+        # cuda.h wants each stride to cover the dimension before it, used or not.
+        covered = -(-dims[0] * data_type.bits // 8)
+        for size, formula in zip(dims[1:], recipe.strides_bytes, strict=True):
+            strides.append(self._sizes.evaluate(formula) if size > 1 else -(-covered // 32) * 32)
+            covered = max(covered, strides[-1] * size)
+        result = Map(position, recipe, dims, tuple(strides))
+        # The rules that do not depend on the address are met here, once.
+        result.over(host_empty(_SCRATCH))
+        return result

@@ -1,0 +1,166 @@
+"""The saved-kernel file: programs for one or more targets, as data only.
+
+    magic (8 bytes) | version (u32) | body size (u64) | SHA-256 of the body | body
+    body: index size (u32) | index (JSON) | the programs' cubins, PTX and CUDA text
+
+Integers are little-endian. The index gives each long field as an offset and a size.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilegen.errors import ArgumentError
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.targets import TARGETS
+from tilegen.runtime.formula import compiled
+from tilegen.runtime.program import (
+    PointerArgument,
+    Program,
+    Resources,
+    ScalarArgument,
+    ScalarParameter,
+    Step,
+    TensorMapArgument,
+    TensorParameter,
+)
+
+VERSION = 1
+_MAGIC = b"tilegen\0"
+_HEADER = struct.Struct("<8sIQ32s")
+_INDEX_SIZE = struct.Struct("<I")
+_BLOBS = ("cubin", "ptx", "cuda_source")
+#: The only classes that a file can name. These names and their fields' are part of the format.
+_RECORDS: dict[str, type] = {
+    "program": Program,
+    "resources": Resources,
+    "step": Step,
+    "tensor": TensorParameter,
+    "scalar": ScalarParameter,
+    "pointer_argument": PointerArgument,
+    "scalar_argument": ScalarArgument,
+    "tensor_map_argument": TensorMapArgument,
+}
+_KINDS = {record: kind for kind, record in _RECORDS.items()}
+
+
+def write(path: Path, programs: Sequence[Program], sources: Mapping[str, str]) -> None:
+    """Replace `path` at once, so that readers see the old file or the new one. Raises OSError."""
+    blobs = bytearray()
+    records = []
+    for program in programs:
+        records.append(record := _encode(dataclasses.replace(program, cubin=b"")))
+        for name in _BLOBS:
+            value = getattr(program, name)
+            data = value.encode() if isinstance(value, str) else value
+            record[name] = (len(blobs), len(data))
+            blobs += data
+    index = json.dumps({"programs": records, "sources": dict(sources)}).encode()
+    body = _INDEX_SIZE.pack(len(index)) + index + blobs
+    header = _HEADER.pack(_MAGIC, VERSION, len(body), hashlib.sha256(body).digest())
+    partial = path.parent / f".{os.urandom(8).hex()}.partial"
+    try:
+        partial.write_bytes(header + body)
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def read(path: Path) -> tuple[list[Program], dict[str, str]]:
+    """A file's programs and source paths. Raises OSError, or ArgumentError for its content."""
+    body = _checked_body(path)
+    try:
+        start = _INDEX_SIZE.size + _INDEX_SIZE.unpack_from(body)[0]
+        index = json.loads(body[_INDEX_SIZE.size : start])
+        programs = [_program(record, body[start:]) for record in index["programs"]]
+        if not programs:
+            raise ValueError("it holds no program")
+        return programs, dict(index["sources"])
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, struct.error) as e:
+        raise _refusal(path, f"is malformed: {e}") from e
+
+
+def _refusal(path: Path, fault: str, remedy: str = "Save the kernel again.") -> ArgumentError:
+    return ArgumentError(f"{path} {fault}\n{remedy}")
+
+
+def _checked_body(path: Path) -> bytes:
+    with path.open("rb") as file:
+        header = file.read(_HEADER.size)
+        if not _MAGIC.startswith(header[: len(_MAGIC)]):
+            raise _refusal(path, "is not a saved kernel", "Pass a file that kernel.save wrote.")
+        if len(header) < _HEADER.size:
+            raise _refusal(path, f"is truncated: it has only {len(header)} bytes")
+        _, version, size, digest = _HEADER.unpack(header)
+        if version > VERSION:
+            fault = f"has format version {version}, newer than this tilegen's {VERSION}"
+            raise _refusal(path, fault, "Upgrade tilegen, or save the kernel with this release.")
+        found = os.fstat(file.fileno()).st_size - _HEADER.size
+        if found != size:
+            fault = "is truncated" if found < size else "is damaged"
+            raise _refusal(path, f"{fault}: its body has {found} bytes, not {size}")
+        body = file.read()
+    if version < 1 or hashlib.sha256(body).digest() != digest:
+        raise _refusal(path, "is damaged: its checksum does not match")
+    return body
+
+
+def _encode(value: Any) -> Any:
+    if type(value) in _KINDS:
+        fields = {f.name: _encode(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {"kind": _KINDS[type(value)], **fields}
+    return [_encode(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, dict):
+        fields = {name: _decode(item) for name, item in value.items() if name != "kind"}
+        return _RECORDS[value["kind"]](**fields)
+    return tuple(map(_decode, value)) if isinstance(value, list) else value
+
+
+def _program(record: dict[str, Any], blobs: bytes) -> Program:
+    for name in _BLOBS:
+        offset, size = record[name]
+        data = blobs[offset : offset + size]
+        if len(data) != size:
+            raise ValueError(f"its {name} lies outside the file")
+        record[name] = data if name == "cubin" else data.decode()
+    program: Program = _decode(record)
+    _check_names(program)
+    return program
+
+
+def _check_names(program: Program) -> None:
+    """Meet at load what a release with more targets, dtypes or operators may have written."""
+    named = [*program.parameters, *program.workspaces]
+    unknown = {program.target} - TARGETS.keys() | {p.dtype for p in named} - DTYPES.keys()
+    formulas = [formula for formula, _ in program.requirements]
+    for tensor in named:
+        if isinstance(tensor, TensorParameter):
+            formulas += [*tensor.shape, *(tensor.strides or ())]
+    for step in program.steps:
+        formulas += [step.condition, *step.grid]
+        for argument in step.arguments:
+            if isinstance(argument, ScalarArgument):
+                formulas.append(argument.value)
+                unknown |= {argument.dtype} - DTYPES.keys()
+            else:
+                unknown |= {argument.tensor} - {p.name for p in named}
+            if isinstance(argument, TensorMapArgument):
+                formulas += [*argument.dims, *argument.strides_bytes]
+    if unknown:
+        raise ValueError(f"it names {', '.join(sorted(unknown))}, unknown to this release")
+    if len(program.output_parameters) != len(program.outputs):
+        raise ValueError("an output is not a tensor")
+    for formula in formulas:
+        compiled(formula)
