@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+WORKERS ?= 2
+# PyTorch lives beside the environment, not in it: TVM imports it wherever it finds it, which costs
+# every process about 2 s.
+TORCH := .venv/torch
+TORCH_REQUIREMENT ?= torch==2.13.0
+# A host with no network cannot make .venv; it brings its own packages, and TVM comes packed.
+OFFLINE := $(if $(wildcard .venv),,$(wildcard packed/tvm.tar.xz))
+
+export OPENBLAS_NUM_THREADS ?= 1
+
+.PHONY: demo test test-torch lint gpu-check gpu-pack
+
+demo: $(INSTALLED)
+	$(BIN)/tilegen demo
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -n $(WORKERS)
+
+test-torch: $(INSTALLED) $(TORCH)/installed
+	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python -c "import torch"
+	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python -m pytest -m torch
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+gpu-check: $(if $(OFFLINE),,$(INSTALLED))
+	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check
+
+gpu-pack:
+	$(PYTHON) -m benchmarks.gpu_pack
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+$(TORCH)/installed: | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(TORCH) \
+		'$(TORCH_REQUIREMENT)'
+	touch $@
