@@ -246,7 +246,9 @@ def mma_sync_atoms() -> tuple[MmaSyncAtom, ...]:
     ]
     for kind in (KINDS[name] for name in ("f8f6f4", "mxf4", "mxf4nvf4", "mxf8f6f4")):
         types = product(kind.type_codes, kind.type_codes, kind.accumulators)
-        for (a, b, d), scaling in product(types, kind.scalings or (None,)):
+        # ue8m0 scales for blocks of 16 are left out: they need PTX ISA 9.1, which NVRTC 13.0 lacks.
+        scalings = [scaling for scaling in kind.scalings if scaling in (MX, NVFP4)]
+        for (a, b, d), scaling in product(types, scalings or (None,)):
             atoms.append(MmaSyncAtom(16, 8, kind.k, a, b, d, "sm_120a", kind.name, scaling))
     return tuple(atoms)
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral
-from typing import ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from tilegen.errors import ArgumentError
 from tilegen.hardware.atoms import E4M3, E8M0, F16, F32, KINDS, S32, Kind, Tcgen05Atom
@@ -233,7 +233,7 @@ class _InstructionDescriptor:
         return _pack(self._FIELDS, a=codes[self.a], b=codes[self.b], **shape, **flags, **others)
 
     @classmethod
-    def _rebuild(cls, kind: str, field: Mapping[str, int], **others: object) -> Self:
+    def _rebuild(cls, kind: str, field: Mapping[str, int], **others: Any) -> Self:
         codes = cls._kind(kind).type_codes
         a, b = (_by_code(f"kind::{kind} {name} type", field[name], codes) for name in "ab")
         flags = {flag: bool(field[flag]) for flag in cls._FLAGS}

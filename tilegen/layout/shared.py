@@ -54,6 +54,8 @@ def scale_chunks(rows: int, scales: int) -> Layout:
 
     A chunk holds 128 rows of 4 scales. Chunks follow one another along the scales, as in CUTLASS.
     """
+    if rows < 1 or scales < 1:
+        raise ArgumentError(f"cannot lay out {rows} x {scales} scales\nGive at least 1 x 1.")
     across = -(-scales // 4)
     row = [(-(-rows // 128), 512 * across, OFFSET), (4, 4, OFFSET), (32, 16, OFFSET)]
     return Layout([row, [(across, 512, OFFSET), (4, 1, OFFSET)]], shape=(rows, scales))
