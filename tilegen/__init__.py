@@ -20,10 +20,14 @@ _HOMES = {
     "TensorMap": "launch",
     "Kernel": "runtime",
     "load": "runtime",
-    "compile": "compiler",
-    "jit": "compiler",
+    "compile": "compiler.api",
+    "jit": "compiler.jit",
+    "PassConfigKey": "compiler.configs",
+    "TensorSupplyType": "profiler",
+    "cdiv": "math",
+    "next_power_of_2": "math",
 }
-_SUBMODULES = ("language", "layout", "sim")
+_SUBMODULES = ("language", "layout", "math", "profiler", "sim")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 

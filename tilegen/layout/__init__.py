@@ -1,5 +1,21 @@
 """The layout type, the layouts that the hardware dictates, and their pictures."""
 
+from tilegen.layout.automatic import make_swizzled_layout
 from tilegen.layout.core import Digit, Layout, Swizzle
 
-__all__ = ["Digit", "Layout", "Swizzle"]
+make_wgmma_swizzled_layout = make_tcgen05mma_swizzled_layout = make_swizzled_layout
+make_full_bank_swizzled_layout = make_half_bank_swizzled_layout = make_swizzled_layout
+make_quarter_bank_swizzled_layout = make_linear_layout = make_swizzled_layout
+
+__all__ = [
+    "Digit",
+    "Layout",
+    "Swizzle",
+    "make_full_bank_swizzled_layout",
+    "make_half_bank_swizzled_layout",
+    "make_linear_layout",
+    "make_quarter_bank_swizzled_layout",
+    "make_swizzled_layout",
+    "make_tcgen05mma_swizzled_layout",
+    "make_wgmma_swizzled_layout",
+]

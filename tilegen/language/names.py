@@ -1,0 +1,234 @@
+"""What rewritten code calls: one `Names` for each running call of a rewritten function.
+
+A run-time branch or loop is traced once, whatever the device will do. So a name assigned inside
+one has no single value afterwards, nor on the loop's next trip. `Names` remembers in which block
+each name was bound, and refuses exactly the reads that would differ from Python's.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from tilegen.errors import Span
+from tilegen.language import control, dtypes, scalars
+from tilegen.language.buffers import Box, Buffer, Variable
+from tilegen.language.control import Branch, Loop, WhileLoop, is_runtime
+from tilegen.language.debugging import device_assert
+from tilegen.language.loops import serial
+from tilegen.language.tracer import ACTIVE, Frame, here, refuse
+from tilegen.language.values import Value, convert, is_scalar, named, number
+
+_REMEDY = "Make it a variable first, `{0} = T.alloc_var(dtype, init=...)`, or use a new name."
+
+
+@dataclass(eq=False)
+class _Binding:
+    value: Any
+    #: The innermost run-time block when the name was bound.
+    frame: Frame | None
+    span: Span | None
+    #: The binding that stands if that block is not run.
+    previous: _Binding | None
+    #: The loops that were open at the latest read.
+    read_in: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An argument that a macro takes by reference."""
+
+    variable: Variable
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return a.type == b.type and number(a) is not None and repr(a) == repr(b)
+    if isinstance(a, tuple | list) and type(a) is type(b):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
+
+
+def _is_within(frame: Frame, outer: Frame | None) -> bool:
+    """Whether `frame` is a run-time branch or loop that began after the open block `outer`."""
+    return frame.kind != "kernel" and (outer is None or frame.depth > outer.depth)
+
+
+class Names:
+    def __init__(self) -> None:
+        self.tracer = ACTIVE.get()
+        self.frames: list[Frame] = self.tracer.frames if self.tracer else []
+        self.entered = self.frames[-1] if self.frames else None
+        self.bindings: dict[str, _Binding] = {}
+
+    def _visible(self, name: str) -> _Binding | None:
+        """The binding of `name`, but for those in the other side of a branch that is open."""
+        binding = self.bindings.get(name)
+        while binding and binding.frame and binding.frame.is_other_side():
+            binding = binding.previous
+        return binding
+
+    def read(self, name: str, value: Any) -> Any:
+        binding = self._visible(name)
+        if binding is None:
+            if name in self.bindings:
+                refuse(f"`{name}` is assigned only in the other side of this run-time branch")
+            return value
+        if binding.frame and not binding.frame.is_open:
+            self._check_ended(name, binding)
+        binding.read_in = tuple(self.frames)
+        return binding.value.current() if isinstance(binding.value, Variable) else binding.value
+
+    def _check_ended(self, name: str, binding: _Binding) -> None:
+        """A name outlives its block if it holds the same thing whether or not the block ran."""
+        assert binding.frame is not None
+        value, other = binding.value, binding.previous
+        while other and _same(other.value, value) and other.frame and not other.frame.is_open:
+            other = other.previous
+        agreed = other is None or _same(other.value, value) or binding.frame.kind == "kernel"
+        expired = is_runtime(value) and value.frame and not value.frame.is_open
+        if not agreed or (expired and not isinstance(value, Variable)):
+            refuse(
+                f"`{name}` is assigned in a run-time block, and read after it at {here()}",
+                f"The block of {binding.frame.span} is traced once, but the device decides "
+                "whether and how often it runs.",
+                _REMEDY.format(name),
+                span=binding.span,
+            )
+
+    def evaluate(self, name: str, value: Any) -> Any:
+        if isinstance(value, Reference):
+            return value.variable
+        if isinstance(value, Variable) and value.is_new:
+            value.is_new = False
+            return value
+        return named(name, value) if isinstance(value, Value) else value
+
+    def bind(self, name: str, value: Any) -> Any:
+        old = self._visible(name)
+        if old and isinstance(old.value, Variable) and is_scalar(value):
+            is_new = isinstance(value, Variable) and value.is_new
+            if not is_new and (old.frame is None or old.frame.is_open):
+                old.value.buffer.store(old.value.indices, value)
+                return old.value
+        return self.rebind(name, value)
+
+    def rebind(self, name: str, value: Any) -> Any:
+        """Bind afresh, even if the name held a variable."""
+        value = self.evaluate(name, value)
+        frame, old = self.frames[-1] if self.frames else None, self.bindings.get(name)
+        live = old
+        while live:
+            self._check_carried(name, live, value)
+            if live.frame is None or live.frame.is_open:
+                break
+            live = live.previous
+        # What was bound in this block, or in blocks inside it, is replaced on every path.
+        while old and (frame is None or (old.frame and old.frame.is_inside(frame))):
+            old = old.previous
+        if frame and frame.kind == "kernel":
+            old = None
+        self.bindings[name] = _Binding(value, frame, here(), old)
+        return value
+
+    def _check_carried(self, name: str, old: _Binding, value: Any) -> None:
+        for frame in old.read_in:
+            repeats = frame.is_open and frame.kind in ("loop", "parallel")
+            if repeats and not (old.frame and old.frame.is_inside(frame)):
+                if _same(old.value, value):
+                    return
+                refuse(
+                    f"`{name}` is read and then assigned in the run-time loop of {frame.span}",
+                    "The loop is traced once, so its next trip would not see the new value.",
+                    _REMEDY.format(name),
+                )
+
+    def changing(self, name: str, value: Any) -> Any:
+        """Refuse to change, under run-time control, a Python object that was there before."""
+        binding = self._visible(name)
+        immutable = Buffer | Box | Value | ModuleType | int | float | str | tuple
+        if binding and self.frames and not isinstance(value, immutable):
+            frame = self.frames[-1]
+            if frame.kind != "kernel" and not (binding.frame and binding.frame.is_inside(frame)):
+                refuse(
+                    f"the Python object `{name}` is changed in the run-time block of {frame.span}",
+                    "It would change once, while tracing, whatever the device does.",
+                    "Keep the values in a T.alloc_local, or loop over a list, which unrolls.",
+                )
+        return value
+
+    def naming(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        if self.tracer is None:
+            return ()
+        outer, self.tracer.targets = self.tracer.targets, names
+        return outer
+
+    def named(self, outer: tuple[str, ...], value: Any) -> Any:
+        self.naming(outer)
+        return value
+
+    def declare(self, name: str, annotation: Any) -> Any:
+        """`name: annotation`, which in an eager function declares a parameter."""
+        binding = self._visible(name)
+        value = binding and binding.value
+        if binding and self.tracer and self.tracer.call:
+            binding.value = self.tracer.call.declare(name, annotation, value)
+            return binding.value
+        return value
+
+    @staticmethod
+    def typed(annotation: Callable[[], Any], value: Any) -> Any:
+        """`name: annotation = value`, which converts if the annotation is a dtype."""
+        if not is_scalar(value) or isinstance(value, Variable):
+            return value
+        try:
+            dtype = annotation()
+        except NameError:
+            # Python would not have evaluated it.
+            return value
+        return convert(value, dtype) if isinstance(dtype, dtypes.dtype) else value
+
+    @staticmethod
+    def update(name: str, old: Any, operand: Any) -> Any:
+        return getattr(operator, name)(old, operand)
+
+    def _controlling(self) -> Frame | None:
+        return next((frame for frame in self.frames if _is_within(frame, self.entered)), None)
+
+    def returning(self, value: Any) -> Any:
+        if frame := self._controlling():
+            refuse(
+                f"`return` is inside the run-time block of {frame.span}",
+                "Put the rest of the function under `else`, or keep the result in a T.alloc_var.",
+            )
+        return value
+
+    def raising(self) -> None:
+        """Only the side of a branch that Python chose may raise."""
+        if self.frames and self.frames[-1].kind == "branch" and self._controlling():
+            refuse("`raise` is reached while tracing a run-time branch", "Use T.device_assert.")
+
+    def check(self, condition: Any, message: str) -> Any:
+        if not is_runtime(condition):
+            return condition
+        device_assert(condition, message)
+        return True
+
+    @staticmethod
+    def builtin(function: Any) -> Any:
+        """The form of one of Python's built-in functions that also takes run-time values."""
+        return serial if function is range else scalars.builtin(function)
+
+    @staticmethod
+    def if_then_else(function: Any, test: Any, a: Callable[[], Any], b: Callable[[], Any]) -> Any:
+        if function is scalars.if_then_else and is_runtime(test):
+            return control.choose(test, a, b)
+        return function(test, a(), b())
+
+    branch, loop, repeat = Branch, Loop, WhileLoop
+    both, either = staticmethod(control.both), staticmethod(control.either)
+    negate, choose = staticmethod(control.negate), staticmethod(control.choose)
+    compare = staticmethod(control.compare)

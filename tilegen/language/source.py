@@ -1,0 +1,117 @@
+"""Finding a function's source, and making a function of its rewritten text."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+from collections import ChainMap
+from functools import lru_cache
+from itertools import pairwise
+from types import CellType, CodeType, FrameType, FunctionType
+from typing import Any
+
+from tilegen.errors import Span
+from tilegen.language.names import Names
+from tilegen.language.rewrite import RUNTIME, rewrite
+from tilegen.language.tracer import refuse
+
+
+def span_of(function: FunctionType) -> Span:
+    return Span(function.__code__.co_filename, function.__code__.co_firstlineno)
+
+
+def definition(code: CodeType) -> ast.FunctionDef | None:
+    """The syntax tree of a `def`, with the line numbers of its file."""
+    try:
+        lines, first = inspect.getsourcelines(code)
+        text = "".join(lines).removeprefix("\ufeff")
+        # Dedenting would change the strings that span lines; an `if` makes the indent legal.
+        indented = text[:1].isspace()
+        tree = ast.parse("\n" * (first - 1 - indented) + "if 1:\n" * indented + text)
+    except (OSError, SyntaxError):
+        return None
+    node = tree.body[0].body[0] if isinstance(tree.body[0], ast.If) else tree.body[0]
+    return node if isinstance(node, ast.FunctionDef) and node.name == code.co_name else None
+
+
+@lru_cache(maxsize=1024)
+def _rewritten_code(code: CodeType, file: str) -> CodeType:
+    """Code objects from different files may compare equal, so `file` is part of the key."""
+    node = definition(code)
+    if node is None:
+        refuse(
+            f"the source of {code.co_name} cannot be read",
+            "tilegen rewrites a kernel's text, so it must be a `def` in a file or a notebook cell,",
+            "not a lambda or code from exec(), `python -c` or standard input.",
+            "If its file has changed since it was imported, import it again.",
+            span=Span(file, code.co_firstlineno),
+        )
+    inner: ast.stmt = rewrite(node, file)
+    # Private names are mangled by the nearest enclosing class.
+    path = code.co_qualname.split(".")
+    classes = [a for a, b in pairwise(path) if "<locals>" not in (a, b)]
+    module = ast.parse(f"def outer({', '.join([RUNTIME, *code.co_freevars])}): pass")
+    holder: Any = module.body[0]
+    if classes:
+        holder.body = ast.parse(f"global {classes[-1]}\nclass {classes[-1]}: pass").body
+        holder.body = holder.body[classes[-1] in code.co_freevars :]
+        holder = holder.body[-1]
+    holder.body = [inner]
+    result = compile(module, file, "exec", dont_inherit=True)
+    for _ in range(2 + bool(classes)):
+        result = next(item for item in result.co_consts if isinstance(item, CodeType))
+    return result.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+
+
+def check_function(function: object, decorator: str) -> FunctionType:
+    if not isinstance(function, FunctionType):
+        refuse(f"{decorator} takes a function, not {function!r}", "Put it directly above a `def`.")
+    return function
+
+
+def rewritten(function: FunctionType) -> FunctionType:
+    """The function, with its control flow and assignments handed to `Names`."""
+    original = function.__code__
+    if RUNTIME in original.co_freevars:
+        return function
+    code = _rewritten_code(original, original.co_filename)
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
+    cells[RUNTIME] = CellType(Names)
+    closure = tuple(cells.get(name, CellType()) for name in code.co_freevars)
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
+
+
+def enclosing_names(function: FunctionType) -> dict[str, Any]:
+    """The variables of the running functions that `function` is nested in.
+
+    Annotations that were left as strings need them: a closure holds only what the body uses.
+    """
+    scopes: list[dict[str, Any]] = []
+    code = function.__code__
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if (
+            any(item is code for item in frame.f_code.co_consts)
+            and frame.f_code.co_name != "<module>"
+        ):
+            scopes.append(dict(frame.f_locals))
+            code = frame.f_code
+        frame = frame.f_back
+    return dict(ChainMap(*scopes))
+
+
+def annotation(function: FunctionType, name: str, scope: dict[str, Any]) -> Any:
+    """A parameter's annotation, evaluated if it is a string. Raises what evaluating raises."""
+    value = function.__annotations__.get(name)
+    # The annotation "int32" under `from __future__ import annotations` is quoted twice.
+    if type(value) is str and not _is_type_name(value, scope, function):
+        value = eval(value, {**function.__globals__, **scope})
+    return value
+
+
+def _is_type_name(text: str, scope: dict[str, Any], function: FunctionType) -> bool:
+    known = text in scope or text in function.__globals__ or text in function.__builtins__
+    return text.isidentifier() and not known

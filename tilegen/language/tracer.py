@@ -1,0 +1,200 @@
+"""The state of one trace: the open blocks of statements, and the kernel that they belong to."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any, Literal, NoReturn
+
+from tvm import sym
+
+from tilegen.errors import CompileError, Span
+from tilegen.ir import nodes as ir
+from tilegen.ir.expr import Expr, Var
+from tilegen.layout import Layout
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OURS = tuple(os.path.join(_PACKAGE, part, "") for part in ("language", "compiler", "layout"))
+
+
+def is_authors(file: str) -> bool:
+    return not file.startswith(_OURS) and not file.endswith("contextlib.py")
+
+
+def here() -> Span | None:
+    """The author's line that is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_authors(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Span(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def refuse(*lines: str, span: Span | None = None) -> NoReturn:
+    raise CompileError("\n".join(lines), span or here())
+
+
+FrameKind = Literal["kernel", "branch", "loop", "parallel"]
+
+
+@dataclass(eq=False)
+class Frame:
+    """A block of statements being traced."""
+
+    kind: FrameKind
+    parent: Frame | None
+    depth: int
+    span: Span | None
+    #: For the first side of a branch: its `else`, once that has begun.
+    otherwise: Frame | None = None
+    is_open: bool = True
+    body: list[ir.Stmt] = field(default_factory=list)
+    #: Statements found to be needed later, by the position in `body` that they go before.
+    inserted: dict[int, list[ir.Stmt]] = field(default_factory=dict)
+    #: The variables and extents of a parallel loop.
+    axes: list[tuple[Var, int]] = field(default_factory=list)
+
+    def outward(self) -> Iterator[Frame]:
+        frame: Frame | None = self
+        while frame:
+            yield frame
+            frame = frame.parent
+
+    def is_inside(self, other: Frame) -> bool:
+        return other in self.outward()
+
+    def is_other_side(self) -> bool:
+        """Whether this block is in the first side of a branch whose `else` is being traced."""
+        return not self.is_open and any(f.otherwise and f.otherwise.is_open for f in self.outward())
+
+    def insert(self, position: int, *statements: ir.Stmt) -> None:
+        self.inserted.setdefault(position, []).extend(statements)
+
+    def block(self) -> ir.Block:
+        result: list[ir.Stmt] = []
+        for position, statement in enumerate(self.body):
+            result += [*self.inserted.get(position, ()), statement]
+            if isinstance(statement, ir.Break | ir.Continue):
+                return tuple(result)
+        return (*result, *self.inserted.get(len(self.body), ()))
+
+
+@dataclass(eq=False)
+class KernelState:
+    """What the statements of a `T.Kernel` block can ask about it or add to it."""
+
+    frame: Frame
+    blocks: tuple[Var, Var, Var]
+    grid: tuple[Any, ...]
+    thread: Var
+    threads: tuple[int, int, int]
+    cluster: tuple[int, int, int]
+    prelude: list[str]
+    layouts: dict[ir.Buffer, Layout] = field(default_factory=dict)
+    #: Global tensors that this kernel stores in an order of the author's, and those it has used.
+    reordered: dict[ir.Buffer, Any] = field(default_factory=dict)
+    accessed: set[ir.Buffer] = field(default_factory=set)
+    panel: tuple[int, Literal["row", "column"]] | None = None
+    rebalance_registers: bool = True
+
+
+class Tracer:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.frames: list[Frame] = []
+        #: Advances whenever memory may have changed: at each effect, and at the head of a loop.
+        self.clock = 0
+        self.kernel: KernelState | None = None
+        self.kernels: list[ir.Kernel] = []
+        self.buffers: list[ir.Buffer] = []
+        self.outputs: list[ir.Buffer] = []
+        self.workspaces: list[ir.Buffer] = []
+        #: Sizes and scalar parameters in use, with the first line that needs each.
+        self.sizes: dict[Var, Span | None] = {}
+        #: Assertions and assumptions made outside a kernel, which the next one starts with.
+        self.pending: list[ir.Stmt] = []
+        self.sources: list[str] = []
+        #: Knows the integer `Let`s and the ranges of loops.
+        self.analyzer = sym.Analyzer()
+        #: The names that the running statement assigns to.
+        self.targets: tuple[str, ...] = ()
+        #: The arguments of an eager function; see `tilegen.language.eager`.
+        self.call: Any = None
+        #: The combiners of the enclosing `T.attr` blocks.
+        self.combiners: list[Any] = []
+
+    def target_name(self, default: str, position: int = 0) -> str:
+        return self.targets[position] if position < len(self.targets) else default
+
+    def open(self, kind: FrameKind) -> Frame:
+        self.clock += kind != "branch"
+        parent = self.frames[-1] if self.frames else None
+        self.frames.append(Frame(kind, parent, len(self.frames), here()))
+        return self.frames[-1]
+
+    def close(self, frame: Frame) -> ir.Block:
+        if self.frames.pop() is not frame:
+            refuse("a run-time block was left by an exception", "Catch it inside the block.")
+        frame.is_open = False
+        return frame.block()
+
+    def emit(self, statement: ir.Stmt) -> None:
+        if statement.span is None:
+            statement = replace(statement, span=here())
+        self.frames[-1].body.append(statement)
+        self.clock += not isinstance(statement, ir.Let)
+
+    def parallel_frames(self) -> list[Frame]:
+        return [frame for frame in self.frames if frame.kind == "parallel"]
+
+    def declare(self, buffer: ir.Buffer) -> ir.Buffer:
+        self.buffers.append(buffer)
+        return buffer
+
+
+ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+def tracing(what: str) -> Tracer:
+    return ACTIVE.get() or refuse(
+        f"{what} is used outside a kernel function",
+        "Use it in a function decorated with @T.prim_func or @tilegen.jit.",
+    )
+
+
+def on_device(what: str) -> Tracer:
+    tracer = tracing(what)
+    if not tracer.frames:
+        refuse(f"{what} is used outside a launch", "Move it into a `with T.Kernel(...)` block.")
+    return tracer
+
+
+def current_kernel(what: str) -> KernelState:
+    kernel = on_device(what).kernel
+    assert kernel is not None
+    return kernel
+
+
+def cooperative(what: str) -> Tracer:
+    """The tracer, for an operation that the threads of a block carry out together."""
+    tracer = on_device(what)
+    if loops := tracer.parallel_frames():
+        refuse(
+            f"{what} is inside the T.Parallel loop of {loops[0].span}",
+            "All threads take part in it, but each iteration of that loop belongs to one thread.",
+            "Move it out of the loop, or make the loop T.serial.",
+        )
+    return tracer
+
+
+@contextmanager
+def guarded(condition: Expr) -> Iterator[None]:
+    """Statements traced inside run only if `condition` holds."""
+    tracer = on_device("a run-time condition")
+    frame = tracer.open("branch")
+    yield
+    tracer.emit(ir.If(condition, tracer.close(frame), span=frame.span))
