@@ -1,0 +1,47 @@
+"""Runs a launch's PTX on the CPU with NumPy, and checks it. See docs/simulator.md."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from tilegen.errors import ArgumentError
+from tilegen.sim import isa  # noqa: F401  (registers the instructions)
+from tilegen.sim.grid import Grid
+from tilegen.sim.program import link
+from tilegen.sim.report import Counts, Finding, Report
+from tilegen.sim.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from tilegen.launch import Launch
+
+__all__ = ["Counts", "Finding", "Report", "run"]
+
+_POISON = 0xFF  # NaN in every floating-point type that has one.
+
+
+def run(
+    launch: Launch,
+    check: bool = True,
+    *,
+    completion: Literal["late", "eager", "shuffled"] = "late",
+    seed: int = 0,
+    step_limit: int = 10_000_000,
+) -> Report:
+    """Executes `launch`, changing its arrays in place. A fault raises `tilegen.KernelError`.
+
+    Without `check`, only stray accesses, broken hardware rules and deadlocks are found.
+    `completion` says when asynchronous operations finish: as late as they may, at once, or at
+    random from `seed`. A warp that runs more than `step_limit` instructions is taken as endless.
+    """
+    if completion not in ("late", "eager", "shuffled"):
+        raise ArgumentError(f"completion is {completion!r}; it may be late, eager or shuffled")
+    started = time.perf_counter()
+    with np.errstate(all="ignore"):
+        program = link(launch.ptx, launch.entry, tuple(launch.sources.items()))
+        grid = Grid(launch, program, completion, _POISON)
+        scheduler = Scheduler(grid, seed, step_limit)
+        scheduler.run()
+    return Report(scheduler.steps, time.perf_counter() - started)

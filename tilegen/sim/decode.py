@@ -1,0 +1,284 @@
+"""Turns one parsed statement into a closure, by the decoder registered for its opcode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilegen.sim.lanes import Array, Registers, storage
+from tilegen.sim.syntax import TYPE_BITS, Address, Operand, Position, Statement
+
+if TYPE_CHECKING:
+    from tilegen.sim.machine import Warp
+    from tilegen.sim.program import Names
+
+Run: TypeAlias = Callable[["Warp", Registers], Any]
+"""Executes an instruction for the lanes in `warp.mask`. It may write all lanes of its results."""
+
+INTEGERS = frozenset(f"{kind}{bits}" for kind in "bus" for bits in (8, 16, 32, 64))
+SCOPES = ("cta", "cluster", "gpu", "sys")
+ORDERS = ("weak", "relaxed", "acquire", "release", "acq_rel", "volatile", "sc")
+_SPACES = {
+    **{name: name for name in ("global", "local", "param", "shared")},
+    **{"const": "global", "shared::cta": "shared", "shared::cluster": "cluster"},
+    **{"param::entry": "param", "param::func": "param"},
+}
+VIEWS: dict[str, np.dtype[Any]] = {
+    **{f"s{bits}": np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{"f32": np.dtype("f4"), "f32x2": np.dtype("f4"), "f64": np.dtype("f8")},
+    **{"s16x2": np.dtype("i2"), "u16x2": np.dtype("u2")},
+}
+"""How arithmetic sees a register, for the types that are not plain unsigned integers."""
+
+
+class UnsupportedError(Exception):
+    """An instruction, or a form of one, that the simulator does not have."""
+
+
+class Instruction:
+    """A decoded statement."""
+
+    __slots__ = (
+        *("flip", "guard", "index", "line", "members", "plain", "position", "run"),
+        *("straight", "target", "text", "writes"),
+    )
+    run: Run
+
+    def __init__(self, index: int, text: str, line: int, position: Position | None) -> None:
+        self.index, self.text, self.line, self.position = index, text, line, position
+        self.guard: int | None = None
+        self.flip = 0
+        self.writes: list[int] = []
+        self.target: int | None = None
+        """Where a branch goes."""
+        self.plain = True
+        """False if `run` may return a signal for the scheduler."""
+        self.members: Callable[[Warp], int] | None = None
+        """The lanes that must arrive before it runs."""
+        self.straight: tuple[Run, ...] | None = None
+        """The run of plain, unguarded instructions that starts here; found on first use."""
+
+    def __str__(self) -> str:
+        text = " ".join(self.text.split())
+        return text if len(text) <= 110 else f"{text[:70]} ... {text[-35:]}"
+
+
+class Pointer(NamedTuple):
+    """An address operand: a register, a constant to add, and the state space."""
+
+    slot: int
+    offset: int
+    space: str
+
+
+class Decoder:
+    """The modifiers and operands of one statement. Each modifier must be taken by someone."""
+
+    def __init__(self, statement: Statement, site: Instruction, names: Names) -> None:
+        self.name, *self.modifiers = statement.opcode.split(".")
+        self.opcode, self.operands = statement.opcode, statement.operands
+        self.site, self.names = site, names
+
+    def take(self, modifier: str) -> bool:
+        if modifier in self.modifiers:
+            self.modifiers.remove(modifier)
+            return True
+        return False
+
+    def choose(self, options: Container[str], default: str | None = None) -> str:
+        """Takes the first modifier among `options`; without a default there must be one."""
+        for modifier in self.modifiers:
+            if modifier in options:
+                self.modifiers.remove(modifier)
+                return modifier
+        if default is None:
+            raise UnsupportedError("a type or modifier is missing or unknown")
+        return default
+
+    def ignore(self, *prefixes: str) -> None:
+        self.modifiers = [m for m in self.modifiers if not m.startswith(prefixes)]
+
+    def type(self) -> str:
+        return self.choose(TYPE_BITS)
+
+    def space(self) -> str:
+        """One of global, local, param, shared (the block's own), cluster and generic."""
+        return _SPACES.get(self.choose(_SPACES, ""), "generic")
+
+    def order(self, default: str) -> str:
+        self.choose(SCOPES, "")
+        return self.choose(ORDERS, default)
+
+    def _operand(self, operand: int | Operand) -> Operand:
+        if not isinstance(operand, int):
+            return operand
+        if operand >= len(self.operands):
+            raise ValueError("an operand is missing")
+        return self.operands[operand]
+
+    def scalar(self, operand: int | Operand) -> str:
+        value = self._operand(operand)
+        if isinstance(value, str):
+            return value
+        (name,) = self.vector(value, 1)
+        return name
+
+    def vector(self, operand: int | Operand, count: int | None = None) -> tuple[str, ...]:
+        value = self._operand(operand)
+        if isinstance(value, Address):
+            raise ValueError("an address stands where a value should")
+        names = (value,) if isinstance(value, str) else value
+        if count is not None and len(names) != count:
+            raise ValueError(f"an operand has {len(names)} registers instead of {count}")
+        return names
+
+    def source(self, operand: int | Operand, kind: str = "b32", wider: bool = False) -> int:
+        """The slot of a register, literal or symbol that is read as type `kind`."""
+        return self.names.source(self.scalar(operand), kind, wider)
+
+    def result(self, operand: int | Operand, kind: str = "b32", wider: bool = False) -> int:
+        slot = self.names.result(self.scalar(operand), kind, wider)
+        self.site.writes.append(slot)
+        return slot
+
+    def sources(self, operand: int, count: int | None = None, kind: str = "b32") -> list[int]:
+        return [self.names.source(name, kind, False) for name in self.vector(operand, count)]
+
+    def results(self, operand: int, count: int | None = None, kind: str = "b32") -> list[int]:
+        return [self.result(name, kind) for name in self.vector(operand, count)]
+
+    def result_pair(self, operand: int, kind: str) -> tuple[int, int]:
+        """The two slots of `d|p`; the predicate is optional."""
+        first, _, second = self.scalar(operand).partition("|")
+        return self.result(first, kind), self.result(second or "_", "pred")
+
+    def predicate(self, operand: int) -> Callable[[Registers], Any]:
+        """A reader of `p` or `!p`."""
+        name = self.scalar(operand)
+        slot = self.source(name.lstrip("!"), "pred")
+        return (lambda r: ~r[slot]) if name.startswith("!") else (lambda r: r[slot])
+
+    def literal(self, operand: int) -> int:
+        return self.names.literal(self.scalar(operand))
+
+    def bits(self, slot: int) -> int:
+        return self.names.program.bits[slot]
+
+    def address(self, operand: int) -> Address:
+        address = self._operand(operand)
+        if not isinstance(address, Address):
+            raise ValueError("an address in square brackets is missing")
+        return address
+
+    def pointer(self, operand: int, space: str) -> Pointer:
+        return self.names.pointer(self.address(operand), space)
+
+    def aligned(self) -> None:
+        """Takes `.sync.aligned`: all of the warp's lanes run the instruction together."""
+        self.take("sync")
+        self.take("aligned")
+        self.site.members = _whole_warp
+
+    def lanewise(self, function: Callable[..., Any], result: str, *kinds: str) -> Run:
+        """The instruction `d = function(a, b, ...)`, with operands viewed as their types."""
+        if len(self.operands) != 1 + len(kinds):
+            raise ValueError(f"it takes {1 + len(kinds)} operands")
+        slots = [self.source(n, kind) for n, kind in enumerate(kinds, 1)]
+        views = [VIEWS.get(kind) for kind in kinds]
+        d = self.result(0, result)
+        if result in VIEWS or any(view is not None for view in views):
+            dtypes = [VIEWS.get(kind, storage(TYPE_BITS[kind])) for kind in kinds]
+            return _viewed(function, d, slots, dtypes, storage(TYPE_BITS[result]))
+        return _unviewed(function, d, slots)
+
+
+def _whole_warp(warp: Warp) -> int:
+    return warp.live
+
+
+def _unviewed(function: Callable[..., Array], d: int, slots: Sequence[int]) -> Run:
+    a, b = slots[0], slots[-1]
+
+    def binary(warp: Warp, r: Registers) -> None:
+        r[d] = function(r[a], r[b])
+
+    def general(warp: Warp, r: Registers) -> None:
+        r[d] = function(*[r[slot] for slot in slots])
+
+    return binary if len(slots) == 2 else general
+
+
+def _viewed(
+    function: Callable[..., Array],
+    d: int,
+    slots: Sequence[int],
+    dtypes: Sequence[np.dtype[Any]],
+    unsigned: np.dtype[Any],
+) -> Run:
+    pairs = list(zip(slots, dtypes, strict=True))
+    (a, a_type), (b, b_type) = pairs[0], pairs[-1]
+
+    def binary(warp: Warp, r: Registers) -> None:
+        r[d] = function(r[a].view(a_type), r[b].view(b_type)).view(unsigned)
+
+    def general(warp: Warp, r: Registers) -> None:
+        r[d] = function(*[r[slot].view(dtype) for slot, dtype in pairs]).view(unsigned)
+
+    return binary if len(slots) == 2 else general
+
+
+def nothing(warp: Warp, r: Registers) -> None:
+    """The semantics of a hint."""
+
+
+Decode: TypeAlias = Callable[[Decoder], Run]
+
+
+class _Entry(NamedTuple):
+    modifiers: tuple[str, ...]
+    types: frozenset[str] | None
+    decode: Decode
+
+
+_REGISTRY: dict[str, list[_Entry]] = {}
+_MATCHES: dict[str, _Entry] = {}
+
+
+def decodes(*patterns: str, types: frozenset[str] | None = None) -> Callable[[Decode], Decode]:
+    """Registers a decoder for opcodes that have a pattern's modifiers, and one of `types`.
+
+    The pattern with the most modifiers wins, and of equals the newest.
+    """
+
+    def register(decode: Decode) -> Decode:
+        for pattern in patterns:
+            name, *modifiers = pattern.split(".")
+            _REGISTRY.setdefault(name, []).insert(0, _Entry(tuple(modifiers), types, decode))
+        _MATCHES.clear()
+        return decode
+
+    return register
+
+
+def decode(statement: Statement, site: Instruction, names: Names) -> Run:
+    decoder = Decoder(statement, site, names)
+    entry = _MATCHES.get(statement.opcode)
+    if entry is None:
+        present = set(decoder.modifiers)
+        candidates = [
+            entry
+            for entry in _REGISTRY.get(decoder.name, ())
+            if present.issuperset(entry.modifiers)
+            and (entry.types is None or present & entry.types)
+        ]
+        if not candidates:
+            raise UnsupportedError("the opcode is unknown")
+        entry = _MATCHES[statement.opcode] = max(candidates, key=lambda e: len(e.modifiers))
+    for modifier in entry.modifiers:
+        decoder.take(modifier)
+    run = entry.decode(decoder)
+    if decoder.modifiers:
+        raise UnsupportedError(f"the modifier .{decoder.modifiers[0]} is unknown here")
+    return run

@@ -1,0 +1,195 @@
+"""One launch: checks its shape, binds its arguments and makes its clusters."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilegen.errors import ArgumentError, KernelError, Span
+from tilegen.sim import memory
+from tilegen.sim.decode import Instruction
+from tilegen.sim.lanes import first_lane
+from tilegen.sim.machine import Block, Cluster, Stateful, Warp
+from tilegen.sim.memory import FaultError, Place, Region, SharedRegion
+from tilegen.sim.program import Program, initial_bytes
+from tilegen.sim.syntax import Variable
+from tilegen.sim.tensor_map import TiledTensor
+
+if TYPE_CHECKING:
+    from tilegen.launch import Launch
+    from tilegen.sim.check.record import Record
+
+# Shared memory for one block (CUDA programming guide, technical specifications).
+_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 120: 99, 121: 99}
+_MOST_SHARED_KIB = 227
+_MOST_VARIABLE_BYTES = 1 << 32
+
+
+class Grid(Stateful):
+    """What all the clusters of a launch share."""
+
+    def __init__(self, launch: Launch, program: Program, completion: str, poison: int) -> None:
+        self.launch, self.program = launch, program
+        self.completion, self.poison = completion, poison
+        self.record: Record | None = None
+        self.quiet = False
+        self.progress = 0
+        """Grows with every change that another warp could notice."""
+        self.cluster_shape = self._cluster_shape()
+        self.cluster_size = math.prod(self.cluster_shape)
+        self.threads_per_block = math.prod(launch.block)
+        self.warps_per_block = -(-self.threads_per_block // 32)
+        self.shared_end = (
+            program.dynamic_start + launch.shared_bytes
+            if launch.shared_bytes
+            else program.static_end
+        )
+        self.shared_bytes = self.shared_end - memory.SHARED_START
+        self._check_shape()
+        self.registers = program.initial_registers()
+        self.places: dict[object, Place] = {}
+        self.regions: dict[int, Region] = {}
+        self.tensors: dict[bytes, TiledTensor] = {}
+        """Tensor maps, by the bytes that stand for them in the kernel's parameters."""
+        self.parameters = self._bind_arguments()
+        self.workspace = 0
+        if launch.cooperative:
+            self.workspace = self._map(Region.blank("global", "the grid's barrier", 64))
+        self._bind_variables()
+
+    def _cluster_shape(self) -> tuple[int, ...]:
+        given = tuple(self.launch.cluster)
+        declared = self.program.entry.directives.get("reqnctapercluster")
+        if not declared:
+            return given
+        required = (*declared, 1, 1)[:3]
+        if given not in (required, (1, 1, 1)) or 0 in required:
+            raise ArgumentError(f"the cluster is {given}, but the kernel requires {required}")
+        return required
+
+    def _check_shape(self) -> None:
+        launch, directives = self.launch, self.program.entry.directives
+        most = min(math.prod(directives.get("maxntid") or [1024]), 1024)
+        required = (*(directives.get("reqntid") or launch.block), 1, 1)[:3]
+        number = re.search(r"\d{1,4}", self.program.module.target)
+        limit = 1024 * _SHARED_KIB.get(int(number[0]) if number else 0, _MOST_SHARED_KIB)
+        if not 0 < self.threads_per_block <= most:
+            problem = f"the block has {self.threads_per_block} threads; it may have 1 to {most}"
+        elif required != tuple(launch.block):
+            problem = f"the block is {launch.block}, but the kernel requires {required}"
+        elif any(g % c for g, c in zip(launch.grid, self.cluster_shape, strict=True)):
+            problem = f"the grid {launch.grid} is no multiple of the cluster {self.cluster_shape}"
+        elif self.cluster_size > 16:
+            problem = f"the cluster has {self.cluster_size} blocks; it may have 16"
+        elif self.shared_bytes > limit:
+            target = self.program.module.target
+            problem = f"a block needs {self.shared_bytes} shared bytes; {target} has {limit}"
+        else:
+            return
+        raise ArgumentError(f"cannot launch {launch.entry}: {problem}")
+
+    def _map(self, region: Region) -> int:
+        window = memory.FIRST_ARGUMENT + len(self.regions)
+        self.regions[window] = region
+        return memory.origin(window) + region.first_element
+
+    def _bind_arguments(self) -> Region:
+        parameters, args = self.program.parameters, self.launch.args
+        if len(args) != len(parameters):
+            raise ArgumentError(
+                f"{self.launch.entry} takes {len(parameters)} arguments, not {len(args)}"
+            )
+        blobs = [self._argument(n, args[n], v) for n, (_, v) in enumerate(parameters)]
+        size = max((offset + v.size_bytes for offset, v in parameters), default=0)
+        region = Region.blank("param", "the kernel's parameters", size)
+        for (offset, _), blob in zip(parameters, blobs, strict=True):
+            region.data[offset : offset + len(blob)] = np.frombuffer(blob, np.uint8)
+        return region
+
+    def _argument(self, n: int, value: Any, parameter: Variable) -> bytes:
+        name = f"argument {n}"
+        if value is None:
+            blob = bytes(8)
+        elif isinstance(value, np.ndarray):
+            blob = self._map(Region.of_array(name, value)).to_bytes(8, "little")
+        elif isinstance(value, np.generic):
+            blob = value.tobytes()
+        elif isinstance(getattr(value, "array", None), np.ndarray):
+            region = Region.of_array(name, value.array)
+            self._map(region)
+            blob = f"tensor map of {name}".encode().ljust(128, b".")
+            self.tensors[blob] = TiledTensor(value, region)
+        else:
+            raise ArgumentError(
+                f"{name} is a {type(value).__name__}\nThe simulator takes NumPy arrays, "
+                "NumPy scalars such as np.int32(1), None, and TensorMaps over NumPy arrays."
+            )
+        if len(blob) != parameter.size_bytes:
+            raise ArgumentError(
+                f"{name} ({type(value).__name__}) has {len(blob)} bytes, but the parameter "
+                f"{parameter.name} has {parameter.size_bytes}"
+            )
+        return blob
+
+    def _bind_variables(self) -> None:
+        """Makes fresh module variables; an initialiser may bring in more of them."""
+        bound: set[str] = set()
+        while unbound := self.program.globals.keys() - bound:
+            for name in unbound:
+                address, variable = self.program.globals[name]
+                if variable.size_bytes > _MOST_VARIABLE_BYTES:
+                    raise ArgumentError(f"the variable {name} has {variable.size_bytes} bytes")
+                region = Region.blank("global", f"the variable {name}", variable.size_bytes)
+                data = initial_bytes(self.program, variable)
+                region.data[: len(data)] = np.frombuffer(data, np.uint8)
+                region.writable = variable.space != "const"
+                self.regions[address >> memory.WINDOW_BITS] = region
+            bound |= unbound
+
+    def block_position(self, cluster: int, rank: int) -> tuple[int, ...]:
+        position = []
+        for blocks, size in zip(self.launch.grid, self.cluster_shape, strict=True):
+            cluster, outer = divmod(cluster, blocks // size)
+            rank, inner = divmod(rank, size)
+            position.append(outer * size + inner)
+        return tuple(position)
+
+    @property
+    def cluster_count(self) -> int:
+        return math.prod(self.launch.grid) // self.cluster_size
+
+    def clusters(self) -> Iterator[Cluster]:
+        for index in range(self.cluster_count):
+            names = self.program.shared
+            shared = SharedRegion(self.cluster_size, self.shared_end, names, self.poison)
+            cluster = Cluster(self, index, shared)
+            cluster.check = self.record.checker(cluster) if self.record else None
+            for rank in range(self.cluster_size):
+                cluster.blocks.append(Block(cluster, rank, self.block_position(index, rank)))
+                cluster.warps += cluster.blocks[-1].warps
+            yield cluster
+
+    def span(self, site: Instruction) -> Span | None:
+        return self.program.span(site.position, self.launch.sources)
+
+    def cite(self, site: Instruction) -> str:
+        """An instruction for a message: the author's line if there is one, and the PTX."""
+        span = self.span(site)
+        ptx = f"PTX line {site.line}: {site}"
+        if span is None:
+            return ptx
+        return f"{span}{f' `{span.text}`' if span.text else ''} ({ptx})"
+
+    def error(self, fault: FaultError, warp: Warp, site: Instruction) -> KernelError:
+        warp, site = fault.warp or warp, fault.site or site
+        lane = first_lane(warp.mask or 1) if fault.lane is None else fault.lane
+        return KernelError(
+            f"{fault.message}\nIn thread {32 * warp.index + lane} of block {warp.block.position}, "
+            f"at PTX line {site.line}: {site}"
+            + (f"\nThe other side is {self.cite(fault.other)}" if fault.other else ""),
+            self.span(site),
+        )

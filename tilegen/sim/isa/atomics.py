@@ -1,0 +1,98 @@
+"""atom and red, and the reductions that bulk copies share with them (PTX ISA 9.7.13.5)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilegen.sim import memory, numbers
+from tilegen.sim.decode import VIEWS, Decoder, Run, decodes
+from tilegen.sim.isa.access import packer, poll, unpacker, vector_shape
+from tilegen.sim.isa.floating import FLOATS, extremum
+from tilegen.sim.lanes import Array, Registers, storage
+from tilegen.sim.machine import Wait, Warp
+from tilegen.sim.memory import Place, Region
+from tilegen.sim.syntax import TYPE_BITS
+
+REDUCTIONS: dict[str, Callable[[Array, Array], Any]] = {
+    **{"add": np.add, "min": np.minimum, "max": np.maximum},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+    "exch": lambda old, new: new,
+}
+
+
+def reduction(name: str, kind: str, flushes: bool = False) -> Callable[[Array, Array], Any]:
+    """Combines two contiguous arrays of any one dtype as vectors of `kind`."""
+    base = kind.removesuffix("x2")
+    codes = storage(TYPE_BITS[base])
+    view, function = VIEWS.get(base, codes), REDUCTIONS[name]
+
+    def floats(old: Array, new: Array) -> Any:
+        a, b = (numbers.decode(base, x.view(codes)) for x in (old, new))
+        if name != "add":
+            return numbers.encode(base, extremum(a, b, name == "max")).view(old.dtype)
+        if flushes:
+            return numbers.flush(numbers.flush(a) + numbers.flush(b)).view(old.dtype)
+        return numbers.encode(base, a + b).view(old.dtype)
+
+    if kind in FLOATS:
+        return floats
+    return lambda old, new: function(old.view(view), new.view(view)).view(old.dtype)
+
+
+def update(
+    region: Region, place: Place, combine: Callable[..., Array], operands: list[Array]
+) -> Array:
+    """Applies each lane's operands in turn, and gives what each lane found."""
+    index = place.index.tolist()
+    if len(set(index)) == len(index):
+        old = region.read(place)
+        region.write(place, combine(old, *operands))
+        return old
+    found, units = np.empty_like(operands[0]), region.units(place.width)
+    turns = np.array([index[:n].count(at) for n, at in enumerate(index)])
+    for turn in range(turns.max() + 1):
+        now = np.flatnonzero(turns == turn)
+        found[now] = old = units[place.index[now]]
+        region.assign(units, place.index[now], combine(old, *(x[now] for x in operands)))
+    return found
+
+
+@decodes("atom", "red")
+def _atomic(d: Decoder) -> Run:
+    order, name, returns = d.order("relaxed"), d.choose([*REDUCTIONS, "cas"]), d.name == "atom"
+    keeps_subnormals, pointer, site = d.take("noftz"), d.pointer(int(returns), d.space()), d.site
+    kind, count = vector_shape(d)
+    packs = [packer(d, n + returns, kind, count) for n in range(1, 2 + (name == "cas"))]
+    unpack = unpacker(d, kind, count) if returns else None
+    site.plain = not returns
+    combine: dict[bool, Callable[..., Array]] = {
+        # add.f32 flushes subnormal numbers in global memory only.
+        in_global: (lambda old, expected, new: np.where(old == expected, new, old))
+        if name == "cas"
+        else reduction(name, kind, in_global and kind == "f32" and not keeps_subnormals)
+        for in_global in (False, True)
+    }
+
+    def run(warp: Warp, r: Registers) -> Wait | None:
+        operands = [pack(r) for pack in packs]
+        found = np.zeros_like(operands[0])
+        for region, place in memory.locate(warp, pointer, found.itemsize, warp.mask):
+            if warp.check:
+                warp.check.atomic(warp, site, region, place, order)
+            mine = [x[place.lanes] for x in operands]
+            found[place.lanes] = old = update(
+                region, place, combine[region.space == "global"], mine
+            )
+            warp.grid.progress += old.tobytes() != region.read(place).tobytes()
+        if unpack is None:
+            return None
+        wait = poll(warp, site, pointer, found)
+        unpack(r, found)
+        return wait
+
+    return run

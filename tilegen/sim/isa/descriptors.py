@@ -1,0 +1,96 @@
+"""Reads matrices from shared memory through descriptors (PTX ISA 9.7.15.5.1 and 9.7.16.4.1)."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tilegen.sim.lanes import Array
+from tilegen.sim.memory import FaultError, Place, SharedRegion
+from tilegen.sim.tensor_map import SWIZZLE_BYTES, swizzle
+
+# From bits 61 to 63 of a descriptor to the tensor map's number for the same swizzle.
+_SWIZZLES = {0: 0, 1: 4, 2: 3, 4: 2, 6: 1}
+_ATOM_32B = 4
+
+
+class SharedMatrix(NamedTuple):
+    """The 16-byte chunks of an operand, in the order of its major dimension."""
+
+    place: Place
+    rows: int
+    element_bytes: int
+    mn_major: bool
+
+    def read(self, region: SharedRegion) -> Array:
+        """Its bytes, one row for each index of M or N."""
+        data = region.read(self.place)
+        if self.mn_major:
+            elements = data.view(f"u{self.element_bytes}").reshape(32 // self.element_bytes, -1)
+            data = elements[:, : self.rows].T.copy()
+        return data.view(np.uint8).reshape(self.rows, -1)
+
+
+def check_version(descriptor: int, tcgen05: bool) -> None:
+    if tcgen05 and descriptor >> 46 & 7 != 1:
+        raise FaultError(f"bits 46 to 48 of the matrix descriptor {descriptor:#018x} must be 001")
+    if tcgen05 and descriptor >> 52 & 1:
+        raise FaultError("the simulator has no descriptors with an absolute leading address")
+
+
+@lru_cache(maxsize=1024)
+def _addresses(descriptor: int, rows: int, row_bytes: int, size: int, mn_major: bool) -> Array:
+    start, leading, stride = ((descriptor >> at & 0x3FFF) << 4 for at in (0, 16, 32))
+    mode = _SWIZZLES.get(descriptor >> 61)
+    if mode is None or (mode == _ATOM_32B) != (mn_major and size == 4):
+        raise FaultError(
+            f"the matrix descriptor {descriptor:#018x} has swizzle code {descriptor >> 61}\n"
+            "The codes are 0, 2, 4 and 6, and 1 for MN-major 32-bit elements, which need it."
+        )
+    width = SWIZZLE_BYTES[mode]
+    if not mn_major:
+        x, byte = np.ogrid[:rows, 0:row_bytes:16]
+        inner = x % 8 * width + byte if width else x % 8 * 16 + byte // 16 * leading
+        offsets = inner + x // 8 * stride
+    else:
+        k, byte = np.ogrid[: 32 // size, 0 : rows * size : 16]
+        group = 4 if mode == _ATOM_32B else 8
+        if width:
+            offsets = byte % width + byte // width * leading + k % group * width
+            offsets = offsets + k // group * stride
+        else:
+            offsets = byte // 16 * stride + k % 8 * 16 + k // 8 * leading
+    base = (descriptor >> 49 & 7) << 7  # The row at which the swizzle's pattern starts.
+    return swizzle(np.ravel(start + offsets) - base, mode) + base
+
+
+def shared_matrix(
+    cache: dict[object, SharedMatrix],
+    region: SharedRegion,
+    rank: int,
+    descriptor: int,
+    rows: int,
+    element_bytes: int = 1,
+    mn_major: bool = False,
+    row_bytes: int = 32,
+) -> SharedMatrix:
+    """The operand with `rows` indices of M or N that a descriptor names in one block."""
+    key = rank, descriptor, rows, element_bytes, mn_major, row_bytes
+    if key not in cache:
+        addresses = _addresses(descriptor, rows, row_bytes, element_bytes, mn_major)
+        low, high = int(addresses.min()), int(addresses.max())
+        if low < region.start or high + 16 > region.end:
+            raise FaultError(
+                f"stray access: the matrix descriptor {descriptor:#018x} reaches shared addresses "
+                f"{low} to {high + 16}\nThe block has {region.start} to {region.end}. "
+                "Check its start, its strides and the instruction's shape."
+            )
+        place = Place(addresses + rank * region.pitch, 16)
+        cache[key] = SharedMatrix(place, rows, element_bytes, mn_major)
+    return cache[key]
+
+
+class Matrices(dict[object, SharedMatrix]):
+    """A launch's cache for `shared_matrix`."""

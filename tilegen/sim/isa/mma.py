@@ -1,0 +1,154 @@
+"""mma.sync, dense and block-scaled, and the fragments that wgmma shares (PTX ISA 9.7.14.5)."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tilegen.sim import numbers
+from tilegen.sim.decode import Decoder, Run, UnsupportedError, decodes
+from tilegen.sim.lanes import Array, Registers, storage
+from tilegen.sim.machine import Warp
+from tilegen.sim.memory import FaultError
+
+ELEMENT_BITS = {
+    **{"f64": 64, "tf32": 32, "f16": 16, "bf16": 16, "s8": 8, "u8": 8},
+    **{"e4m3": 8, "e5m2": 8, "e3m2": 8, "e2m3": 8, "e2m1": 8},
+}
+"""Unless a kind packs them, 4- and 6-bit elements take a byte each."""
+ACCUMULATOR_BITS = {"f16": 16, "f32": 32, "s32": 32, "f64": 64}
+_SHAPES = {
+    64: ((8, 4), (16, 4), (16, 8), (16, 16)),
+    32: ((16, 4), (16, 8)),
+    16: ((16, 8), (16, 16)),
+    8: ((8, 16), (16, 16), (16, 32)),
+    4: ((16, 64),),
+}
+"""M and K, by the width of an element."""
+_KINDS = ("kind::f8f6f4", "kind::mxf8f6f4", "kind::mxf4", "kind::mxf4nvf4")
+
+
+def shape_of(d: Decoder) -> tuple[int, int, int]:
+    name = d.choose([m for m in d.modifiers if re.fullmatch(r"m\d{1,3}n\d{1,3}k\d{1,3}", m)])
+    m, n, k = map(int, re.findall(r"\d+", name))
+    return m, n, k
+
+
+@cache
+def operand_order(rows: int, k: int, bits: int) -> Array:
+    """For each element of A, or of B transposed, its place among the registers' elements."""
+    per_register = max(32 // bits, 1)
+    row, column = np.indices((rows, k))
+    register = row // 8 + rows // 8 * (column // (4 * per_register))
+    lane = 4 * (row % 8) + column // per_register % 4
+    return np.asarray((32 * register + lane) * per_register + column % per_register)
+
+
+@cache
+def accumulator_order(rows: int, n: int, per_register: int) -> tuple[Array, Array]:
+    """For each element of C, its place among the registers' elements; and the reverse."""
+    row, column = np.indices((rows, n))
+    element = column % 2 + 2 * (row // 8) + rows // 4 * (column // 8)
+    lane = 4 * (row % 8) + column // 2 % 4
+    order = (32 * (element // per_register) + lane) * per_register + element % per_register
+    return order, np.argsort(order.ravel())
+
+
+def element_values(kind: str, data: Array, packed: bool = False) -> Array:
+    """The values in some contiguous registers. An e2m1 alone in a byte is in bits 2 to 5."""
+    codes = data.view(storage(ELEMENT_BITS[kind]))
+    if kind == "e2m1":
+        codes = numbers.unpack_bits(codes, 4) if packed else codes >> 2
+    return numbers.decode(kind, codes)
+
+
+def accumulator_values(kind: str, data: Array) -> Array:
+    if kind == "s32":
+        return data.view(np.int32).astype(np.int64)
+    return numbers.decode(kind, data.view(storage(ACCUMULATOR_BITS[kind])))
+
+
+def accumulate(kind: str, product: Array, old: Array | None, saturates: bool) -> Any:
+    """The codes of `product + old`. Sums of 8-bit products are exact in float32 up to K = 256."""
+    if kind != "s32":
+        total = product if old is None else product + old
+        return numbers.encode(kind, total) if kind == "f16" else total.view(f"u{total.itemsize}")
+    total = product.astype(np.int64) + (0 if old is None else old)
+    return (np.clip(total, -(2**31), 2**31 - 1) if saturates else total).astype(np.uint32)
+
+
+def _gather(r: Registers, slots: Sequence[int]) -> Array:
+    return np.concatenate([r[slot] for slot in slots])
+
+
+def _scales(d: Decoder, kind: str, k: int) -> Callable[[Registers], list[Array]]:
+    """Reads the scale of each element of A and of B (PTX ISA 9.7.14.3)."""
+    default = {"kind::mxf8f6f4": "scale_vec::1X", "kind::mxf4": "scale_vec::2X"}.get(kind)
+    count = int(d.choose([f"scale_vec::{n}X" for n in (1, 2, 4)], default)[-2])
+    name = d.choose(("ue8m0", "ue4m3"))
+    if (count == 1) != (k == 32) or (name == "ue4m3" and count != 4):
+        raise ValueError(f"{kind} does not take {count} scales of type {name}")
+    operands = [
+        (d.source(n), *(d.source(name, "b16", True) for name in d.vector(n + 1, 2))) for n in (4, 6)
+    ]
+    rows = np.arange(16)
+    lanes = 4 * (rows % 8) + rows // 8, 4 * rows[:8]
+
+    def read(r: Registers) -> list[Array]:
+        scales = []
+        for (data, byte_id, thread_id), first, step in zip(operands, lanes, (2, 1), strict=True):
+            byte, thread = int(r[byte_id][0]), int(r[thread_id][0])
+            if byte % count or byte > 3 or step * thread > 3:
+                raise FaultError(f"{{{byte}, {thread}}} selects no scales when a row has {count}")
+            codes = r[data].view(np.uint8).reshape(32, 4)[first + step * thread, byte:][:, :count]
+            scales.append(numbers.decode(name, codes).astype(np.float64).repeat(k // count, 1))
+        return scales
+
+    return read
+
+
+@decodes("mma")
+def _mma(d: Decoder) -> Run:
+    if {"sp", "sp::ordered_metadata", "b1", "s4", "u4"} & set(d.modifiers):
+        raise UnsupportedError("it has no sparse, 1-bit or 4-bit integer mma")
+    d.aligned()
+    (m, n, k), kind, saturates = shape_of(d), d.choose(_KINDS, ""), d.take("satfinite")
+    d_type, a_type, b_type = (d.choose(t) for t in (ACCUMULATOR_BITS, ELEMENT_BITS, ELEMENT_BITS))
+    c_type, packed = d.choose(ACCUMULATOR_BITS), kind.startswith("kind::mxf4")
+    bits = 4 if packed else ELEMENT_BITS[a_type]
+    if not (d.take("row") and d.take("col") and n == 8 and (m, k) in _SHAPES[bits]):
+        raise UnsupportedError(f"it has no such shape or layout for {a_type}")
+    if ELEMENT_BITS[a_type] != ELEMENT_BITS[b_type] or (bits == 64) != (d_type == "f64"):
+        raise ValueError("its types do not go together")
+    d.take("rn")
+    word = max(bits, 32)
+    a, b = (d.sources(i, rows * k * bits // word // 32, f"b{word}") for i, rows in ((1, m), (2, n)))
+    c_packing, d_packing = (1 + (t == "f16") for t in (c_type, d_type))
+    c = d.sources(3, m // 4 // c_packing, "f64" if bits == 64 else "f32")
+    results = d.results(0, m // 4 // d_packing, f"b{word}")
+    a_order, b_order = operand_order(m, k, bits), operand_order(n, k, bits)
+    c_order, d_order = accumulator_order(m, n, c_packing)[0], accumulator_order(m, n, d_packing)[1]
+    scales = _scales(d, kind, k) if d.take("block_scale") else None
+    site, unsigned = d.site, storage(word)
+
+    def run(warp: Warp, r: Registers) -> None:
+        warp.require_all_lanes()
+        left = element_values(a_type, _gather(r, a), packed).take(a_order)
+        right = element_values(b_type, _gather(r, b), packed).take(b_order)
+        if scales:
+            a_scales, b_scales = scales(r)
+            product = np.dot(left * a_scales, (right * b_scales).T).astype(np.float32)
+        else:
+            product = np.dot(left, right.T)
+        old = accumulator_values(c_type, _gather(r, c)).take(c_order)
+        values = accumulate(d_type, product, old, saturates).take(d_order).view(unsigned)
+        for i, slot in enumerate(results):
+            r[slot] = values[32 * i : 32 * i + 32]
+        if warp.check:
+            warp.check.count_flops(site, 2 * m * n * k)
+
+    return run

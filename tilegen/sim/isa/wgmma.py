@@ -1,0 +1,284 @@
+"""Warpgroup MMA (PTX ISA 9.7.15).
+
+Each warp issues its quarter; the product is computed once, for all four, when the operation
+finishes, and only then are the shared operands read. Until a wait, the accumulator registers hold
+placeholders.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from tilegen.sim.check.clocks import Clock
+from tilegen.sim.decode import Decoder, Instruction, Run, UnsupportedError, decodes
+from tilegen.sim.in_flight import InFlight, Source, computed
+from tilegen.sim.isa import mma
+from tilegen.sim.isa.descriptors import Matrices, SharedMatrix, shared_matrix
+from tilegen.sim.lanes import Array, Registers
+from tilegen.sim.machine import Operation, Wait, Warp
+from tilegen.sim.memory import FaultError
+
+_UNUSED_BITS = 1 << 61  # Of a descriptor: the swizzle field is one bit narrower than tcgen05's.
+
+
+class _Accumulator(Source):
+    """One warp's accumulator through a chain of MMAs, from the first issue to the last wait."""
+
+    def __init__(self, site: Instruction, inputs: list[Any]) -> None:
+        super().__init__(site)
+        self.inputs, self.slots = inputs, [0]
+        self.cells = [InFlight(self, row) for row in range(len(inputs))]
+        self.rows: Array | None = None
+        self.values = self._rows
+
+    def _rows(self) -> Array:
+        if self.rows is None:
+            self.rows, self.inputs = np.array([computed(value) for value in self.inputs]), []
+        return self.rows
+
+
+@dataclass
+class _Mma:
+    """One instruction, as the warps of a warpgroup issue it."""
+
+    site: Instruction
+    operands: tuple[int, ...]
+    accumulators: dict[int, _Accumulator] = field(default_factory=dict)
+    fragments: dict[int, list[Any]] = field(default_factory=dict)
+    clocks: list[Clock] = field(default_factory=list)
+    operation: Operation | None = None
+    stamp: int = 0
+
+
+@dataclass
+class _Warpgroup:
+    gathering: dict[int, _Mma] = field(default_factory=dict)
+    """The instructions that only some warps have issued, by their number in program order."""
+    last: Operation | None = None
+
+
+class _Warpgroups(dict[int, _Warpgroup]):
+    """Those of a block."""
+
+
+class _Queue:
+    """One warp's view."""
+
+    def __init__(self) -> None:
+        self.issued = 0
+        self.open: list[tuple[_Mma, _Accumulator]] = []
+        self.groups: deque[list[tuple[_Mma, _Accumulator]]] = deque()
+        self.fenced: Registers | None = None
+        """When checking, the registers as they were at the last wgmma.fence."""
+
+
+class _Form:
+    """The static part of one wgmma.mma_async."""
+
+    def __init__(self, d: Decoder) -> None:
+        m, self.n, self.k = mma.shape_of(d)
+        self.site, self.saturates = d.site, d.take("satfinite")
+        self.d_type = d.choose(("f16", "f32", "s32"))
+        self.a_type, self.b_type = (d.choose(mma.ELEMENT_BITS) for _ in "ab")
+        self.bits = mma.ELEMENT_BITS[self.a_type]
+        step = 16 if self.d_type == "s32" and self.n > 24 else 8
+        if m != 64 or self.k * self.bits != 256 or self.n % step or not 0 < self.n <= 256:
+            raise ValueError(f"{self.a_type} has no shape m{m}n{self.n}k{self.k}")
+        packing = 1 + (self.d_type == "f16")
+        self.order = mma.accumulator_order(16, self.n, packing)[1]
+        self.results = d.results(0, self.n // 2 // packing)
+        self.fragment = d.sources(1, 4) if isinstance(d.operands[1], tuple) else None
+        self.descriptors = [d.source(n, "b64") for n in ((2,) if self.fragment else (1, 2))]
+        keeps = d.names.find(d.scalar(3))
+        self.keeps = d.source(3, "b32" if isinstance(keeps, int) and d.bits(keeps) > 1 else "pred")
+        flags = [d.literal(n) for n in range(4, len(d.operands))]
+        transposes = len(self.descriptors) if self.bits == 16 else 0
+        if len(flags) != (0 if self.d_type == "s32" else 2 + transposes):
+            raise ValueError("it has the wrong number of sign and transpose operands")
+        self.negates = flags[:2].count(-1) == 1
+        self.mn_major = [bool(flag) for flag in flags[2:]] or [False] * len(self.descriptors)
+
+    def matrices(self, warp: Warp, descriptors: tuple[int, ...]) -> list[SharedMatrix]:
+        cache, region, rank = warp.grid.state(Matrices), warp.cluster.shared, warp.block.rank
+        rows = (self.n,) if self.fragment else (64, self.n)
+        return [
+            shared_matrix(cache, region, rank, value & ~_UNUSED_BITS, count, self.bits // 8, major)
+            for value, count, major in zip(descriptors, rows, self.mn_major, strict=True)
+        ]
+
+    def compute(self, warp: Warp, this: _Mma, matrices: list[SharedMatrix]) -> None:
+        region = warp.cluster.shared
+        right = mma.element_values(self.b_type, matrices[-1].read(region))
+        if self.fragment:
+            data = np.array([[computed(x) for x in this.fragments[w]] for w in range(4)])
+            values = mma.element_values(self.a_type, data.reshape(4, -1))
+            left = values.take(mma.operand_order(16, self.k, self.bits), 1).reshape(64, self.k)
+        else:
+            left = mma.element_values(self.a_type, matrices[0].read(region))
+        product = np.dot(-left if self.negates else left, right.T).reshape(4, -1)
+        for w, part in enumerate(product.take(self.order, 1)):
+            target = this.accumulators[w]
+            old = None
+            if this.operands[-1]:
+                old = mma.accumulator_values(self.d_type, target.values().ravel())
+            codes = mma.accumulate(self.d_type, part, old, self.saturates)
+            target.rows, target.inputs = codes.view(np.uint32).reshape(-1, 32), []
+
+
+def _check_fence(warp: Warp, form: _Form, slots: list[int]) -> None:
+    """Registers that ordinary instructions wrote must have been there at the last fence."""
+    assert warp.check
+    fenced, r = warp.state(_Queue).fenced, warp.registers
+    if fenced is None:
+        raise FaultError("the first wgmma has no wgmma.fence before it")
+    changed = [r[s] for s in slots if r[s] is not fenced[s] and type(r[s]) is not InFlight]
+    if changed and not set(map(id, changed)) <= set(map(id, fenced)):
+        message = "a wgmma's registers were written after the last wgmma.fence; ptxas will add one"
+        warp.check.warn("wgmma fence", form.site, message)
+
+
+def _accumulator(warp: Warp, form: _Form, keeps: bool) -> _Accumulator:
+    """Continues the chain that the registers already hold, or starts one."""
+    r, slots = warp.registers, form.results
+    inputs = [r[slot] for slot in slots]
+    chain = inputs[0].source if type(inputs[0]) is InFlight else None
+    if not (
+        isinstance(chain, _Accumulator)
+        and chain.unwaited
+        and len(chain.cells) == len(inputs)
+        and all(map(is_, inputs, chain.cells))
+    ):
+        if warp.check:
+            _check_fence(warp, form, slots if keeps else [])
+        chain = _Accumulator(form.site, inputs)
+        for slot, cell in zip(slots, chain.cells, strict=True):
+            r[slot] = cell
+    chain.unwaited += 1
+    chain.site, chain.slots = form.site, slots
+    return chain
+
+
+def _start(warp: Warp, form: _Form, this: _Mma, group: _Warpgroup) -> None:
+    matrices = form.matrices(warp, this.operands[:-1])
+    if check := warp.check:
+        ticket = check.issue(warp, form.site, ("wgmma", warp.block.rank, warp.index // 4))
+        ticket = ticket._replace(clock=check.common(this.clocks))
+        for matrix in matrices:
+            check.engine_read(ticket, warp.cluster.shared, matrix.place)
+        check.count_flops(form.site, 2 * 64 * form.n * form.k)
+        this.stamp = ticket.stamp
+    after = [group.last] if group.last else []
+    operation = Operation(warp, form.site, lambda: form.compute(warp, this, matrices), after)
+    this.operation = group.last = operation.start()
+
+
+@decodes("wgmma.mma_async")
+def _multiply(d: Decoder) -> Run:
+    if {"sp", "b1"} & set(d.modifiers):
+        raise UnsupportedError("it has no sparse or 1-bit wgmma")
+    d.aligned()
+    form = _Form(d)
+    d.site.writes = []  # All lanes run it, so there is nothing to put back.
+
+    def run(warp: Warp, r: Registers) -> None:
+        warp.require_all_lanes()
+        queue, groups = warp.state(_Queue), warp.block.state(_Warpgroups)
+        group = groups.get(warp.index // 4) or groups.setdefault(warp.index // 4, _Warpgroup())
+        operands = tuple(warp.uniform(s, "an operand") for s in (*form.descriptors, form.keeps))
+        this = group.gathering.get(queue.issued)
+        if this is None:
+            this = group.gathering[queue.issued] = _Mma(form.site, operands)
+        elif this.site is not form.site or this.operands != operands:
+            raise FaultError(
+                "the warps of a warpgroup issue different wgmma instructions or descriptors\n"
+                "All four must run the same one.",
+                other=this.site,
+            )
+        if form.fragment:
+            values = [r[slot] for slot in form.fragment]
+            this.fragments[warp.index % 4] = [np.asarray(value) for value in values]
+            if warp.check:
+                _check_fence(warp, form, form.fragment)
+        this.accumulators[warp.index % 4] = chain = _accumulator(warp, form, bool(operands[-1]))
+        queue.open.append((this, chain))
+        if warp.check:
+            this.clocks.append(warp.check.view(warp))
+        if len(this.accumulators) == 4:
+            del group.gathering[queue.issued]
+            _start(warp, form, this, group)
+        queue.issued += 1
+
+    return run
+
+
+@decodes("wgmma.fence")
+def _fence(d: Decoder) -> Run:
+    d.aligned()
+
+    def run(warp: Warp, r: Registers) -> None:
+        warp.require_all_lanes()
+        if warp.check:
+            warp.state(_Queue).fenced = r.copy()
+
+    return run
+
+
+@decodes("wgmma.commit_group")
+def _commit(d: Decoder) -> Run:
+    d.aligned()
+
+    def run(warp: Warp, r: Registers) -> None:
+        warp.require_all_lanes()
+        queue = warp.state(_Queue)
+        queue.groups.append(queue.open)
+        queue.open = []
+
+    return run
+
+
+def _deliver(warp: Warp, chain: _Accumulator) -> None:
+    """Replaces a finished chain's placeholders; copies of them give the value when used."""
+    r, fenced = warp.registers, warp.state(_Queue).fenced
+    for slot, cell, value in zip(chain.slots, chain.cells, chain.values(), strict=True):
+        if r[slot] is cell:
+            r[slot] = value
+            if fenced:
+                fenced[slot] = value
+    chain.cells = []
+
+
+@decodes("wgmma.wait_group")
+def _wait(d: Decoder) -> Run:
+    d.aligned()
+    keep, d.site.plain = d.literal(0), False
+
+    def run(warp: Warp, r: Registers) -> Wait | None:
+        warp.require_all_lanes()
+        groups, due = warp.state(_Queue).groups, []
+        while len(groups) > max(keep, 0):
+            due += groups.popleft()
+        if not due:
+            return None
+        last = due[-1][0]
+
+        def then() -> None:
+            for _, chain in due:
+                chain.unwaited -= 1
+                if not chain.unwaited:
+                    _deliver(warp, chain)
+            if warp.check:
+                warp.check.learn(warp, last.stamp)
+
+        return Wait(
+            lambda: bool(last.operation and last.operation.done),
+            lambda: f"a wgmma that {len(last.accumulators)} of its warpgroup's 4 warps have issued",
+            then,
+            lambda: [last.operation] if last.operation and not last.operation.done else [],
+        )
+
+    return run

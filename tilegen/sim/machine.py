@@ -1,0 +1,244 @@
+"""The state of running clusters, blocks and warps, and what instructions ask of the scheduler."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from tilegen.sim.lanes import FULL, Array, Registers, flags_of, split, storage
+from tilegen.sim.memory import RANK_SHIFT, FaultError, Region, SharedRegion
+from tilegen.sim.special import special_value
+
+if TYPE_CHECKING:
+    from tilegen.sim.check.checker import Checker
+    from tilegen.sim.decode import Instruction, Pointer
+    from tilegen.sim.grid import Grid
+
+State = TypeVar("State")
+
+
+class Operation:
+    """Asynchronous work that has been issued. It finishes only once `after` has."""
+
+    __slots__ = ("action", "after", "serial", "site", "warp")
+
+    def __init__(
+        self,
+        warp: Warp,
+        site: Instruction,
+        action: Callable[[], None],
+        after: Sequence[Operation] = (),
+    ) -> None:
+        self.warp, self.site, self.after = warp, site, after
+        self.action: Callable[[], None] | None = action
+        self.serial = warp.grid.progress = warp.grid.progress + 1
+        warp.cluster.pending[self] = None
+
+    @property
+    def done(self) -> bool:
+        return self.action is None
+
+    def start(self) -> Operation:
+        if self.warp.grid.completion == "eager":
+            self.finish()
+        return self
+
+    def finish(self) -> None:
+        stack = [self]
+        while stack:
+            operation = stack[-1]
+            earlier = [other for other in operation.after if other.action]
+            if earlier:
+                stack += reversed(earlier)
+                continue
+            stack.pop()
+            action, operation.action, operation.after = operation.action, None, ()
+            if action:
+                del operation.warp.cluster.pending[operation]
+                operation.warp.grid.progress += 1
+                try:
+                    action()
+                except FaultError as fault:
+                    if fault.site is None:
+                        fault.site, fault.warp = operation.site, operation.warp
+                    raise
+
+
+@dataclass(slots=True)
+class Wait:
+    """Returned by an instruction to block its lanes until `ready()`; `then` runs as they wake."""
+
+    ready: Callable[[], bool]
+    describe: Callable[[], str]
+    then: Callable[[], None] | None = None
+    needs: Callable[[], Sequence[Operation]] = tuple
+    """Operations to finish when every warp is blocked."""
+    polls: str = ""
+    """If not empty, the wait may also time out; "global" if another cluster could end it."""
+    holds_warp: bool = True
+    """Whether the warp's other lanes had better stay behind, so as to reconverge."""
+
+
+def wait_for(operations: Sequence[Operation], then: Callable[[], None]) -> Wait | None:
+    """Lets other warps run ahead until some operations have finished."""
+
+    def unfinished() -> list[Operation]:
+        return [operation for operation in operations if operation.action]
+
+    if not unfinished():
+        then()
+        return None
+    return Wait(lambda: not unfinished(), lambda: "its asynchronous group", then, unfinished)
+
+
+@dataclass(slots=True)
+class Path:
+    """Lanes of one warp that are at the same instruction."""
+
+    pc: int
+    mask: int
+    wait: Wait | None = None
+    active: int = 0
+    """The lanes that passed the guard of the instruction that is waiting."""
+    parked: bool = False
+    """Whether it waits for other lanes to reach its instruction."""
+
+
+class Groups:
+    """The commit groups of one kind of copy. Each lane counts its own, empty ones too."""
+
+    def __init__(self) -> None:
+        self.entries: deque[tuple[int, Operation | None, int]] = deque()
+        """Lanes, an operation or None for a commit, and the checker's stamp."""
+
+    def commit(self, mask: int) -> None:
+        self.entries.append((mask, None, 0))
+
+    def forget_finished(self) -> None:
+        """Keeps the queue short for a kernel that hears of its copies through mbarriers only."""
+        while len(self.entries) > 64 and (oldest := self.entries[0][1]) and oldest.done:
+            self.entries.popleft()
+
+    def retire(self, mask: int, keep: int) -> tuple[list[Operation], int]:
+        """Removes all but the lanes' `keep` newest groups: their operations and latest stamp."""
+        beyond = [mask] + [0] * (keep + 1)  # beyond[n]: lanes with n commits after this entry
+        due, stamp = [], 0
+        kept: deque[tuple[int, Operation | None, int]] = deque()
+        for lanes, operation, issued in reversed(self.entries):
+            if operation is None:
+                for n in range(keep, -1, -1):
+                    beyond[n + 1] |= beyond[n] & lanes
+            elif lanes & beyond[-1]:
+                due.append(operation)
+                stamp = max(stamp, issued)
+            if lanes & ~beyond[-1]:
+                kept.appendleft((lanes & ~beyond[-1], operation, issued))
+        self.entries = kept
+        return due[::-1], stamp
+
+
+class Stateful:
+    """Holds the state that each family of instructions keeps for itself."""
+
+    @cached_property
+    def states(self) -> dict[type, Any]:
+        return {}
+
+    def state(self, kind: type[State]) -> State:
+        found: State | None = self.states.get(kind)
+        if found is None:
+            found = self.states[kind] = kind()
+        return found
+
+
+class Warp(Stateful):
+    def __init__(self, block: Block, index: int, threads: int) -> None:
+        self.block, self.index = block, index
+        self.cluster, self.grid = block.cluster, block.cluster.grid
+        self.number = block.rank * self.grid.warps_per_block + index
+        """Its index in the cluster."""
+        self.check: Checker | None = self.cluster.check
+        self.live = self.mask = FULL >> 32 - threads
+        self.paths = [Path(0, self.live)]
+        self.steps = 0
+        self.unsynchronised = False
+        """Whether the checker knows of anything that only some of the lanes have seen."""
+        program = self.grid.program
+        self.registers: Registers = self.grid.registers.copy()
+        for (name, bits), slot in program.specials.items():
+            value = np.asarray(special_value(name, self)).astype(storage(bits))
+            self.registers[slot] = np.full(32, value)
+        for (address, bits), slot in program.shared_slots.items():
+            self.registers[slot] = np.full(32, block.rank << RANK_SHIFT | address, storage(bits))
+
+    @cached_property
+    def local(self) -> Region:
+        size = self.grid.program.local_bytes
+        region = Region.blank("local", "local memory", 32 * (size + -size % 32), 0xFF)
+        region.end = size
+        return region
+
+    def write(self, slot: int, values: Array) -> None:
+        """Sets a register in the active lanes only, as an instruction must after waiting."""
+        if self.mask != self.live:
+            values = np.where(flags_of(self.mask), values, self.registers[slot])
+        self.registers[slot] = values
+
+    def converge(self) -> None:
+        """Notes that the active lanes run an instruction together, which orders their accesses."""
+        if self.unsynchronised and self.check:
+            self.check.converge(self)
+
+    def require_all_lanes(self) -> None:
+        if self.mask != FULL:
+            raise FaultError(
+                f"only {self.mask.bit_count()} lanes run an instruction that needs all 32\n"
+                "Move it out of the condition, and launch whole warps."
+            )
+        self.converge()
+
+    def uniform(self, slot: int, what: str) -> int:
+        """The value of a register that must be the same in every active lane."""
+        values = split(self.registers[slot], self.mask)
+        if len(values) > 1:
+            raise FaultError(
+                f"{what} differs between the lanes of a warp: {values[0][0]:#x}, {values[1][0]:#x}"
+            )
+        return values[0][0]
+
+    def address(self, pointer: Pointer, lane: int) -> int:
+        return int(self.registers[pointer.slot].item(lane) + pointer.offset) % (1 << 64)
+
+    def each_lane(self) -> Iterable[int]:
+        mask = self.mask
+        while mask:
+            yield (mask & -mask).bit_length() - 1
+            mask &= mask - 1
+
+
+class Block(Stateful):
+    def __init__(self, cluster: Cluster, rank: int, position: tuple[int, ...]) -> None:
+        self.cluster, self.rank, self.position = cluster, rank, position
+        threads = cluster.grid.threads_per_block
+        self.warps = [Warp(self, n, min(32, threads - 32 * n)) for n in range(-(-threads // 32))]
+        self.running = len(self.warps)
+        self.on_lanes_exit: list[Callable[[], None]] = []
+        self.on_exit: list[Callable[[], None]] = []
+
+
+@dataclass(eq=False)
+class Cluster(Stateful):
+    grid: Grid
+    index: int
+    shared: SharedRegion
+    check: Checker | None = None
+    blocks: list[Block] = field(default_factory=list)
+    warps: list[Warp] = field(default_factory=list)
+    """Those still running."""
+    pending: dict[Operation, None] = field(default_factory=dict)
+    """Unfinished operations, oldest first."""

@@ -1,0 +1,337 @@
+"""The address spaces, and the translation of a warp's addresses into places within them.
+
+A generic address is a window number above 40 bits of offset. Each array has a window of its own
+and sits in the middle of it, so an access that strays either way still names its array. A shared
+address is `rank << 24 | offset`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilegen.sim.lanes import FULL, UNIT, Array, first_lane, lanes_of, split
+
+if TYPE_CHECKING:
+    from tilegen.sim.decode import Instruction, Pointer
+    from tilegen.sim.machine import Warp
+
+WINDOW_BITS = 40
+WINDOWS = {"shared": 1, "cluster": 1, "local": 2, "param": 3}
+FIRST_ARGUMENT, FIRST_VARIABLE = 16, 8192
+RANK_SHIFT = 24
+SHARED_START = 1024  # CUDA reserves a block's first KiB.
+_MIDDLE = 1 << WINDOW_BITS - 1
+_SPACE_NAMES = {1: "cluster", 2: "local", 3: "param"}
+_CACHED_PLACES = 50_000
+
+
+def origin(window: int) -> int:
+    """The address of a global region's byte 0."""
+    return (window << WINDOW_BITS) + _MIDDLE
+
+
+class FaultError(Exception):
+    """A fault of the running instruction, or of `site`; the scheduler adds where it happened."""
+
+    def __init__(
+        self,
+        message: str,
+        lane: int | None = None,
+        site: Instruction | None = None,
+        warp: Warp | None = None,
+        other: Instruction | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message, self.lane, self.site, self.warp = message, lane, site, warp
+        self.other = other
+        """A second instruction that is involved."""
+
+
+class Place:
+    """Aligned runs of `width` bytes in a region; `lanes` owns each, unless a copy engine does."""
+
+    __slots__ = ("cells", "conflicts", "index", "lanes", "offsets", "ranks", "width")
+
+    def __init__(self, offsets: Array, width: int, lanes: Array | None = None) -> None:
+        self.offsets, self.width, self.lanes = offsets, width, lanes
+        self.index = offsets >> width.bit_length() - 1
+        self.ranks: Sequence[int] = ()
+        """The other blocks whose shared memory it lies in."""
+        self.cells: tuple[int, Any] = (0, None)
+        self.conflicts: int | None = None
+
+
+class Region:
+    """Bytes of one state space, of which `start` to `end` may be accessed."""
+
+    def __init__(self, space: str, name: str, data: Array, start: int, end: int) -> None:
+        self.space, self.name, self.data, self.start, self.end = space, name, data, start, end
+        self.writable = space != "param"
+        self.array: Array | None = None
+        self.first_element = start
+        self.journal: list[tuple[Array, Any, Array]] | None = None
+        """If a list, each write adds a view, an index and the values that were there."""
+        self._units: dict[int, Array] = {}
+
+    @classmethod
+    def blank(cls, space: str, name: str, size: int, fill: int = 0) -> Region:
+        data = np.zeros(size + -size % 32, np.uint8)
+        if fill:
+            data.fill(fill)
+        return cls(space, name, data, 0, size)
+
+    @classmethod
+    def of_array(cls, name: str, array: Array) -> Region:
+        """The bytes that a view spans, not copied, at their true alignment modulo 256."""
+        pointer = array.ctypes.data
+        reach = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+        low = pointer + sum(min(r, 0) for r in reach) if array.size else pointer
+        high = pointer + sum(max(r, 0) for r in reach) + array.itemsize if array.size else pointer
+        base = low - low % 256
+        size = high - base + (base - high) % 32
+        data = np.asarray(_Bytes(base, size)) if array.size else np.zeros(size, np.uint8)
+        region = cls("global", name, data, low - base, high - base)
+        region.array, region.first_element = array, pointer - base
+        region.writable = bool(array.flags.writeable)
+        return region
+
+    def units(self, width: int) -> Array:
+        if width not in self._units:
+            self._units[width] = self.data.view(UNIT[width])
+        return self._units[width]
+
+    def read(self, place: Place) -> Array:
+        return self.units(place.width).take(place.index)
+
+    def write(self, place: Place, values: Array) -> None:
+        self.assign(self.units(place.width), place.index, values)
+
+    def assign(self, view: Array, index: Any, values: Array) -> None:
+        """`view[index] = values`, for a view of this region."""
+        if not self.writable:
+            raise FaultError(f"write to {self.name}, which is read-only\nPass a writable array.")
+        if self.journal is not None:
+            self.journal.append((view, index, view[index].copy()))
+        view[index] = values
+
+    def require(self, low: int, high: int, lane: int | None = None) -> None:
+        """Faults unless the bytes from `low` up to `high` may be accessed."""
+        if low < self.start or high > self.end:
+            offset = low if low < self.start else max(low, self.end)
+            raise FaultError(
+                f"stray access to {self.describe(offset)}\n{self._extent()} "
+                "Check the index, or guard the access.",
+                lane,
+            )
+
+    def _extent(self) -> str:
+        array = self.array
+        if array is None:
+            return f"It has {self.end - self.start} bytes."
+        return f"It is {array.dtype}{list(array.shape)}, spanning {self.end - self.start} bytes."
+
+    def describe(self, offset: int) -> str:
+        offset -= self.first_element
+        array = self.array
+        if array is None:
+            return f"byte {offset} of {self.name}"
+        element = offset // array.itemsize
+        if array.flags.c_contiguous and array.ndim > 1 and 0 <= element < array.size:
+            index = [int(i) for i in np.unravel_index(element, array.shape)]
+            return f"element {index} of {self.name}"
+        return f"element {element} of {self.name}"
+
+
+class _Bytes:
+    """Shows raw memory to NumPy. The region keeps its owner alive."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+class SharedRegion(Region):
+    """The shared memory of a whole cluster: rank r's address a is at `r * pitch + a`."""
+
+    def __init__(self, ranks: int, end: int, names: list[tuple[int, str]], fill: int) -> None:
+        self.pitch, self.names = end + -end % 1024, names
+        data = np.full(ranks * self.pitch, fill, np.uint8)
+        super().__init__("shared", "shared memory", data, SHARED_START, end)
+
+    def describe(self, offset: int) -> str:
+        several = len(self.data) > self.pitch and 0 <= offset < len(self.data)
+        rank, address = divmod(offset, self.pitch) if several else (0, offset)
+        start, name = max((e for e in self.names if e[0] <= address), default=(self.start, ""))
+        owner = f" of cluster rank {rank}" if several else ""
+        return f"byte {address - start} of {name + ' in ' if name else ''}shared memory{owner}"
+
+
+def shared_offset(warp: Warp, address: int, space: str, size: int, align: int) -> tuple[int, int]:
+    """The rank and the offset in the cluster's region of one shared address."""
+    if space == "generic":
+        if address >> WINDOW_BITS != WINDOWS["shared"]:
+            raise FaultError(f"the generic address {address:#x} is not in shared memory")
+    elif space not in ("shared", "cluster"):
+        raise FaultError(f"the address is in {space} memory, not in shared memory")
+    rank, offset = divmod(address & FULL, 1 << RANK_SHIFT)
+    region = warp.cluster.shared
+    if space == "shared" and rank == 0:
+        rank = warp.block.rank
+    if rank >= warp.grid.cluster_size or (space == "shared" and rank != warp.block.rank):
+        raise FaultError(
+            f"stray access to shared address {address & FULL:#x}\nIt is outside this "
+            f"{'block' if space == 'shared' else 'cluster'}. Check the index."
+        )
+    if offset < region.start or offset + size > region.end:
+        raise FaultError(
+            f"stray access to byte {offset - region.start} of shared memory, with {size} bytes\n"
+            f"The block has {region.end - region.start} bytes. Check the index, or guard it."
+        )
+    if offset % align:
+        raise _misaligned(region, rank * region.pitch + offset, align, None)
+    return rank, rank * region.pitch + offset
+
+
+def global_offset(warp: Warp, address: int, lane: int | None = None) -> tuple[Region, int]:
+    """The region that a global or generic address points into, and the offset there."""
+    window = address >> WINDOW_BITS
+    if window == WINDOWS["param"]:
+        return warp.grid.parameters, address - (window << WINDOW_BITS)
+    region = warp.grid.regions.get(window)
+    if region is None:
+        what = "a null pointer" if address < 1 << 32 else "an address in no array"
+        raise FaultError(
+            f"stray access through {what} ({address:#x})\n"
+            "Check the arguments, and that the index was initialised and did not overflow.",
+            lane,
+        )
+    return region, address - origin(window)
+
+
+def _misaligned(region: Region, offset: int, align: int, lane: int | None) -> FaultError:
+    return FaultError(
+        f"misaligned access to {region.describe(offset)}\nThe address must be a multiple of "
+        f"{align} bytes, but is {offset % align} beyond one. Align the data or narrow the access.",
+        lane,
+    )
+
+
+def locate(
+    warp: Warp, pointer: Pointer, width: int, mask: int, size: int | None = None
+) -> list[tuple[Region, Place]]:
+    """Where the lanes of `mask` point. Each needs alignment `width`, and `size` valid bytes."""
+    slot, offset, space = pointer
+    addresses = warp.registers[slot]
+    if space in ("shared", "cluster"):
+        return [(warp.cluster.shared, _shared_place(warp, addresses, offset, space, width, mask))]
+    if space in ("local", "param"):
+        return [_private_place(warp, addresses, offset, space, width, mask)]
+    if offset:
+        addresses = addresses + np.uint64(offset % (1 << 64))
+    active = (addresses if mask == FULL else addresses[lanes_of(mask)]).tolist()
+    low, high = min(active), max(active)
+    if low >> WINDOW_BITS != high >> WINDOW_BITS:
+        parts = split(addresses >> np.uint64(WINDOW_BITS), mask)
+        return [found for _, part in parts for found in locate(warp, pointer, width, part, size)]
+    inner = _SPACE_NAMES.get(low >> WINDOW_BITS) if space == "generic" else None
+    if inner == "cluster":
+        return [(warp.cluster.shared, _shared_place(warp, addresses, 0, inner, width, mask))]
+    if inner:
+        return [_private_place(warp, addresses, 0, inner, width, mask)]
+    lanes = lanes_of(mask)
+    region, first = global_offset(warp, low, first_lane(mask))
+    offsets = (addresses if mask == FULL else addresses[lanes]).astype(np.int64) + (first - low)
+    size = size or width
+    if first < region.start or first + high - low + size > region.end or _ragged(offsets, width):
+        _verify(region, offsets, lanes, width, size)
+    return [(region, Place(offsets, width, lanes))]
+
+
+def _ragged(offsets: Array, width: int) -> bool:
+    return width > 1 and bool(np.count_nonzero(offsets & width - 1))
+
+
+def _verify(region: Region, offsets: Array, lanes: Array, width: int, size: int) -> None:
+    for lane, offset in zip(lanes.tolist(), offsets.tolist(), strict=True):
+        region.require(offset, offset + size, lane)
+        if offset % width:
+            raise _misaligned(region, offset, width, lane)
+
+
+def _private_place(
+    warp: Warp, addresses: Array, offset: int, space: str, width: int, mask: int
+) -> tuple[Region, Place]:
+    region, lanes = warp.local if space == "local" else warp.grid.parameters, lanes_of(mask)
+    offsets = (addresses[lanes].astype(np.int64) + offset) & FULL
+    if max(offsets.tolist()) + width > region.end or _ragged(offsets, width):
+        _verify(region, offsets, lanes, width, width)
+    if space == "local":
+        offsets += lanes * (len(region.data) // 32)
+    return region, Place(offsets, width, lanes)
+
+
+def _shared_place(
+    warp: Warp, addresses: Array, offset: int, space: str, width: int, mask: int
+) -> Place:
+    """Cached, since loops and blocks repeat the same few patterns."""
+    rank, cache = warp.block.rank, warp.grid.places
+    key = addresses.tobytes(), offset, space, width, mask, rank
+    place = cache.get(key)
+    if place is not None:
+        return place
+    lanes, region = lanes_of(mask), warp.cluster.shared
+    active = (addresses[lanes].astype(np.int64) + offset) & FULL
+    offsets, values, ranks = active - (rank << RANK_SHIFT), active.tolist(), {rank}
+    low, high = (value - (rank << RANK_SHIFT) for value in (min(values), max(values)))
+    if low >= region.start and high + width <= region.end and not _ragged(offsets, width):
+        offsets += rank * region.pitch
+    else:
+        for n, address in enumerate(values):
+            try:
+                owner, offsets[n] = shared_offset(warp, address, space, width, width)
+            except FaultError as fault:
+                fault.lane = int(lanes[n])
+                raise
+            ranks.add(owner)
+    if len(cache) > _CACHED_PLACES:
+        cache.clear()
+    place = cache[key] = Place(offsets, width, lanes)
+    place.ranks = sorted(ranks - {rank})
+    return place
+
+
+def load(
+    warp: Warp, site: Instruction, pointer: Pointer, width: int, mask: int, order: str = "weak"
+) -> Array:
+    """`width` bytes for each lane; lanes outside `mask` get zeros."""
+    result = None
+    for region, place in locate(warp, pointer, width, mask):
+        if warp.check:
+            warp.check.load(warp, site, region, place, order)
+        values = region.read(place)
+        if len(values) == 32:
+            return values
+        if result is None:
+            result = np.zeros(32, UNIT[width])
+        result[place.lanes] = values
+    assert result is not None
+    return result
+
+
+def store(
+    warp: Warp, site: Instruction, pointer: Pointer, values: Array, mask: int, order: str = "weak"
+) -> None:
+    """Writes one element of `values` for each lane of `mask`."""
+    warp.grid.progress += 1
+    for region, place in locate(warp, pointer, values.itemsize, mask):
+        part = values if len(place.index) == 32 else values[place.lanes]
+        if warp.check:
+            warp.check.store(warp, site, region, place, order, part)
+        region.write(place, part)
