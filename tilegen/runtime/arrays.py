@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from types import SimpleNamespace
@@ -109,7 +109,7 @@ def view_of(value: Any) -> Array:
             "Pass a NumPy array, a PyTorch tensor, or any array with DLPack."
         )
     device = dlpack.device_of(value)
-    found = dlpack.describe(value, None if device is None else _stream_of(value, device))
+    found = dlpack.describe(value, None if device is None else _cupy_stream(value) or 0)
     strides = row_major(found.shape) if found.strides is None else found.strides
     form = Format(found.dtype, found.shape, strides, numpy_dtype(found.dtype).itemsize)
     return Array((value, found.capsule), "dlpack", found.address, form, device, found.writable)
@@ -158,23 +158,24 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def current_stream(arrays: Iterable[Array], device: int) -> int | None:
-    """The stream that the arrays' library is working on, or None if it does not say."""
-    for array in arrays:
-        source = array.owner[0] if isinstance(array.owner, tuple) else array.owner
-        if array.library == "torch" or _package_of(source) == "cupy":
-            return _stream_of(source, device)
-    return None
+def current_streams(arrays: Sequence[Array], device: int) -> set[int | None]:
+    """The streams that the arrays' libraries are working on, with None for any that do not say."""
+    streams = {_cupy_stream(_source_of(array)) for array in arrays if array.library != "torch"}
+    if any(array.library == "torch" for array in arrays):
+        streams.add(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+    return streams
 
 
-def _stream_of(value: object, device: int) -> int:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return int(torch.cuda.current_stream(device).cuda_stream)
-    if _package_of(value) == "cupy":
-        with value.device:  # type: ignore[attr-defined]
-            return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
-    return 0
+def _cupy_stream(value: Any) -> int | None:
+    if _package_of(value) != "cupy":
+        return None
+    with value.device:
+        return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+
+def _source_of(array: Array | None) -> Any:
+    """The foreign array that this one was borrowed from through DLPack, if it was."""
+    return array.owner[0] if array and isinstance(array.owner, tuple) else None
 
 
 def _package_of(value: object) -> str:
@@ -207,8 +208,7 @@ def torch_empty(form: Format, device: int | None) -> Array:
 
 def hand_over(array: Array, like: Array | None) -> Any:
     """An array that we allocated, as the kind of array that the caller passed `like` as."""
-    if like is not None and isinstance(like.owner, tuple):
-        source = like.owner[0]
+    if (source := _source_of(like)) is not None:
         if hasattr(source, "__array_namespace__"):
             library = source.__array_namespace__()
         else:

@@ -49,12 +49,7 @@ class Kernel:
 
         Host arrays appear in them as NumPy views. Outputs and workspaces are newly allocated.
         """
-        invocation = self._runner.prepare(args)
-        if gpu := invocation.home:
-            for tensor, array in zip(invocation.plan.tensors, invocation.arrays, strict=True):
-                if tensor.zeroed and tensor not in self._runner.signature.tensors:
-                    gpu.fill(array, 0, invocation.stream or 0)
-        return self._runner.launches(invocation, invocation.arrays)
+        return self._runner.bind(args)
 
     @property
     def target(self) -> str:

@@ -14,7 +14,7 @@ from tilegen.runtime import backend
 from tilegen.runtime.arrays import (
     POISON,
     Array,
-    current_stream,
+    current_streams,
     hand_over,
     host_empty,
     torch_empty,
@@ -73,7 +73,7 @@ class Runner:
         )
         self.signature.check_memory(arrays, plan.spans)
         home = None if device is None else gpu or backend.gpu_at(device)
-        stream = None if device is None else current_stream(arrays, device)
+        stream = None if home is None else _one_stream(arrays, home)
         invocation = Invocation(plan, arrays, floats, home, gpu, stream)
         for index in range(plan.passed, len(plan.tensors)):
             arrays.append(_allocate(invocation, index))
@@ -84,7 +84,13 @@ class Runner:
         like = arrays[0] if passed else None
         return [hand_over(a, like) for a in arrays[passed : passed + len(self.program.outputs)]]
 
-    def launches(self, invocation: Invocation, arrays: Sequence[Array]) -> list[Launch]:
+    def bind(self, args: Sequence[Any]) -> list[Launch]:
+        invocation = self.prepare(args)
+        if invocation.home:
+            _zero(invocation.plan, invocation.home, invocation.arrays, invocation.stream or 0)
+        return self._launches(invocation, invocation.arrays)
+
+    def _launches(self, invocation: Invocation, arrays: Sequence[Array]) -> list[Launch]:
         values = [
             a.numpy() if a.device is None else a.owner if a.library == "torch" else a
             for a in arrays
@@ -134,9 +140,7 @@ class Runner:
         if packets is None:
             packets = _remember(self._packets, key, self._pack(invocation, gpu, arrays, stream))
         with gpu.current():
-            for index in range(plan.passed, len(arrays)):
-                if plan.tensors[index].zeroed:
-                    gpu.fill(arrays[index], 0, stream)
+            _zero(plan, gpu, arrays, stream)
             for packet in packets:
                 packet.launch()
 
@@ -176,7 +180,7 @@ class Runner:
         if home:
             home.synchronize(invocation.stream or 0)
             arrays = [home.download(array) for array in arrays]
-        launches = self.launches(invocation, arrays)
+        launches = self._launches(invocation, arrays)
         backend.announce_simulator(self.target)
         Runner.simulated_calls += 1
         for launch in launches:
@@ -192,6 +196,22 @@ class Runner:
         """The tensors whose new contents the caller can see."""
         written = [index for index in range(plan.passed) if plan.tensors[index].written]
         return [*written, *range(plan.passed, plan.passed + len(self.program.outputs))]
+
+
+def _one_stream(arrays: list[Array], gpu: Gpu) -> int | None:
+    streams = current_streams(arrays, gpu.ordinal)
+    if len(streams) == 1:
+        return streams.pop()
+    # Libraries on different streams: wait for them all now, and for the kernel afterwards.
+    for stream in streams:
+        gpu.synchronize(stream or 0)
+    return None
+
+
+def _zero(plan: Plan, gpu: Gpu, arrays: list[Array], stream: int) -> None:
+    for index in range(plan.passed, len(arrays)):
+        if plan.tensors[index].zeroed:
+            gpu.fill(arrays[index], 0, stream)
 
 
 def _allocate(invocation: Invocation, index: int) -> Array:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tilegen.errors import ArgumentError
@@ -265,6 +267,7 @@ def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
         return True
 
 
+@cache
 def integer_range(dtype: str) -> range:
     kind, bits = DTYPES[dtype].kind, DTYPES[dtype].bits
     if kind == "int":
@@ -293,8 +296,18 @@ def _float(value: Any, dtype: str) -> np.generic:
         exact = float(value)
     except (OverflowError, TypeError, ValueError) as error:
         raise ArgumentError(f"it cannot be a {dtype}: {error}") from None
+    kind, largest = _float_type(dtype)
+    # Only near the limit does rounding decide, and silencing NumPy costs more than all the rest.
+    if abs(exact) <= largest:
+        return kind(exact)
     with np.errstate(over="ignore"):
-        number: np.generic = DTYPES[dtype].numpy.type(exact)
+        number = kind(exact)
     if math.isfinite(exact) and not math.isfinite(number.item()):
         raise ArgumentError(f"{value} does not fit {dtype}\nScale it, or widen the type.")
     return number
+
+
+@cache
+def _float_type(dtype: str) -> tuple[Callable[[float], np.generic], float]:
+    kind = DTYPES[dtype].numpy.type
+    return kind, float(ml_dtypes.finfo(kind).max)

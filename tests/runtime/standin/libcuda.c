@@ -1,0 +1,85 @@
+// A libcuda.so.1 that forwards every call to driver.py, in the Python process that loaded it.
+#include <cuda.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+// From Python's stable ABI, so that building needs no Python headers.
+int PyGILState_Ensure(void);
+void PyGILState_Release(int);
+void *PyImport_ImportModule(const char *);
+void *PyObject_CallMethod(void *, const char *, const char *, ...);
+long PyLong_AsLong(void *);
+void Py_DecRef(void *);
+void PyErr_Print(void);
+
+static CUresult forward(const char *name, const uint64_t *args, uint64_t count) {
+  int state = PyGILState_Ensure();
+  void *module = PyImport_ImportModule("tests.runtime.standin.driver");
+  void *result = module ? PyObject_CallMethod(module, "dispatch", "sKK", name, args, count) : NULL;
+  if (!result) {
+    PyErr_Print();
+    abort();
+  }
+  CUresult status = PyLong_AsLong(result);
+  Py_DecRef(result);
+  Py_DecRef(module);
+  PyGILState_Release(state);
+  return status;
+}
+
+// Each definition must agree with cuda.h's prototype, which also gives it its versioned symbol.
+#define CALLS(X)                                                                                   \
+  X(cuInit, (unsigned a), a)                                                                       \
+  X(cuDriverGetVersion, (int *a), a)                                                               \
+  X(cuGetErrorString, (CUresult a, const char **b), a, b)                                          \
+  X(cuDeviceGetCount, (int *a), a)                                                                 \
+  X(cuDeviceGet, (CUdevice * a, int b), a, b)                                                      \
+  X(cuDeviceGetName, (char *a, int b, CUdevice c), a, b, c)                                        \
+  X(cuDeviceGetAttribute, (int *a, CUdevice_attribute b, CUdevice c), a, b, c)                     \
+  X(cuDevicePrimaryCtxRetain, (CUcontext * a, CUdevice b), a, b)                                   \
+  X(cuCtxGetCurrent, (CUcontext * a), a)                                                           \
+  X(cuCtxGetDevice, (CUdevice * a), a)                                                             \
+  X(cuCtxPushCurrent, (CUcontext a), a)                                                            \
+  X(cuCtxPopCurrent, (CUcontext * a), a)                                                           \
+  X(cuCtxSynchronize, (void), 0)                                                                   \
+  X(cuStreamCreate, (CUstream * a, unsigned b), a, b)                                              \
+  X(cuStreamSynchronize, (CUstream a), a)                                                          \
+  X(cuEventCreate, (CUevent * a, unsigned b), a, b)                                                \
+  X(cuEventRecord, (CUevent a, CUstream b), a, b)                                                  \
+  X(cuEventElapsedTime, (float *a, CUevent b, CUevent c), a, b, c)                                 \
+  X(cuEventDestroy, (CUevent a), a)                                                                \
+  X(cuMemAlloc, (CUdeviceptr * a, size_t b), a, b)                                                 \
+  X(cuMemFree, (CUdeviceptr a), a)                                                                 \
+  X(cuMemcpyHtoD, (CUdeviceptr a, const void *b, size_t c), a, b, c)                               \
+  X(cuMemcpyDtoH, (void *a, CUdeviceptr b, size_t c), a, b, c)                                     \
+  X(cuMemsetD8Async, (CUdeviceptr a, unsigned char b, size_t c, CUstream d), a, b, c, d)           \
+  X(cuModuleLoadData, (CUmodule * a, const void *b), a, b)                                         \
+  X(cuModuleGetFunction, (CUfunction * a, CUmodule b, const char *c), a, b, c)                     \
+  X(cuFuncSetAttribute, (CUfunction a, CUfunction_attribute b, int c), a, b, c)                    \
+  X(cuLaunchKernelEx, (const CUlaunchConfig *a, CUfunction b, void **c, void **d), a, b, c, d)     \
+  X(cuTensorMapEncodeTiled,                                                                        \
+    (CUtensorMap * a, CUtensorMapDataType b, cuuint32_t c, void *d, const cuuint64_t *e,           \
+     const cuuint64_t *f, const cuuint32_t *g, const cuuint32_t *h, CUtensorMapInterleave i,       \
+     CUtensorMapSwizzle j, CUtensorMapL2promotion k, CUtensorMapFloatOOBfill l),                   \
+    a, b, c, d, e, f, g, h, i, j, k, l)
+
+#pragma GCC diagnostic ignored "-Wint-conversion"
+#define DEFINE(name, parameters, ...)                                                              \
+  CUresult name parameters {                                                                       \
+    const uint64_t args[] = {__VA_ARGS__};                                                         \
+    return forward(#name, args, sizeof args / sizeof *args);                                       \
+  }
+CALLS(DEFINE)
+
+// driver.py spells out these layouts.
+_Static_assert(sizeof(CUlaunchConfig) == 56 && sizeof(CUlaunchAttribute) == 72, "launch structs");
+
+CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *found) {
+  *function = NULL;
+#define FIND(name, ...) if (!strcmp(symbol, #name)) *function = name;
+  CALLS(FIND)
+  if (found) *found = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  return CUDA_SUCCESS;
+}
