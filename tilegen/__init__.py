@@ -24,20 +24,29 @@ _HOMES = {
     "jit": "compiler.jit",
     "PassConfigKey": "compiler.configs",
     "TensorSupplyType": "profiler",
+    "JITKernel": "runtime",
+    "disable_cache": "settings",
+    "enable_cache": "settings",
+    "set_log_level": "settings",
     "cdiv": "math",
     "next_power_of_2": "math",
 }
-_SUBMODULES = ("language", "layout", "math", "profiler", "sim")
+_SUBMODULES = ("language", "layout", "math", "mx", "profiler", "sim", "testing")
+#: TileLang's names for things of ours.
+_ALIASES = {"JITKernel": "Kernel"}
+#: Modules that only programs written for TileLang need.
+_COMPATIBILITY = ("carver", "contrib")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    if name in _SUBMODULES + _COMPATIBILITY:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    value = globals()[name] = getattr(home, _ALIASES.get(name, name))
     return value
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from functools import cache
 from typing import Any
 
 from tvm import tirx
@@ -50,10 +49,9 @@ _PREFIX = {
 }
 
 
-@cache
-def _fields(kind: Any) -> list[tuple[str, Any]]:
+def _fields(node: Any) -> list[tuple[str, Any]]:
     """The names of a dataclass's fields with their defaults."""
-    return [(f.name, f.default) for f in dataclasses.fields(kind) if f.init and f.name != "span"]
+    return [(f.name, f.default) for f in dataclasses.fields(node) if f.init and f.name != "span"]
 
 
 def _is_block(value: Any) -> bool:
@@ -140,7 +138,7 @@ class _Printer:
     def fields(self, node: Any, *shown: str) -> str:
         """The fields of a dataclass, but for blocks, defaults and those already `shown`."""
         parts = []
-        for name, default in _fields(type(node)):
+        for name, default in _fields(node):
             value = getattr(node, name)
             if name in shown or _is_block(value):
                 continue
@@ -191,7 +189,7 @@ class _Printer:
             self.declare(depth)
         self.line(depth, text, node.span)
         self.declare(depth + 1)
-        for name, _ in _fields(type(node)):
+        for name, _ in _fields(node):
             if _is_block(block := getattr(node, name)):
                 if name not in ("body", "then", "kernels"):
                     self.line(depth, "else" if name == "otherwise" else name)

@@ -18,11 +18,59 @@ from tilegen.language.allocation import (
     reshape,
     view,
 )
+from tilegen.language.atomics import (
+    atomic_add,
+    atomic_addx2,
+    atomic_addx4,
+    atomic_and,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+    atomic_xor,
+)
 from tilegen.language.copies import clear, copy, fill, im2col, tma_copy, transpose
 from tilegen.language.debugging import assume, device_assert, device_print
 from tilegen.language.dtypes import dtype
 from tilegen.language.eager import const
+from tilegen.language.extern import (
+    access_ptr,
+    address_of,
+    call_extern,
+    dp4a,
+    evaluate,
+    import_source,
+)
 from tilegen.language.functions import PrimFunc, macro, prim_func
+from tilegen.language.hardware import (
+    block_rank_in_cluster,
+    clc_get_first_ctaid_x,
+    clc_is_canceled,
+    clc_try_cancel_multicast,
+    cluster_sync,
+    cp_async_barrier_noinc,
+    dec_max_nreg,
+    fence_proxy_async,
+    inc_max_nreg,
+    mbarrier_arrive,
+    mbarrier_arrive_expect_tx,
+    mbarrier_expect_tx,
+    mbarrier_wait_parity,
+    named_barrier_arrive,
+    ptx_commit_group,
+    ptx_cp_async,
+    ptx_wait_group,
+    set_max_nreg,
+    sync_grid,
+    sync_threads,
+    sync_warp,
+    tcgen05_cp_warpx4,
+    tcgen05_mma_arrive,
+    tcgen05_sf_warp_transpose,
+    tma_store_wait,
+    wait_wgmma,
+)
 from tilegen.language.kernel import (
     ClusterKernel,
     Kernel,
@@ -47,9 +95,19 @@ from tilegen.language.matmul import (
     GemmWarpPolicy,
     gemm,
     gemm_scaled,
+    mma_gemm_blockscaled,
     tcgen05_gemm,
     tcgen05_gemm_blockscaled,
     wgmma_gemm,
+)
+from tilegen.language.reducers import (
+    alloc_reducer,
+    attr,
+    comm_reducer,
+    finalize_reducer,
+    reducer_init,
+    reducer_update,
+    tvm_thread_allreduce,
 )
 from tilegen.language.reductions import (
     cummax,
@@ -128,12 +186,28 @@ from tilegen.language.scalars import (
     truncdiv,
     truncmod,
 )
+from tilegen.language.scheduler import PersistentTileScheduler
+from tilegen.language.warps import (
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    tvm_warp_shuffle,
+    warp_reduce_bitand,
+    warp_reduce_bitor,
+    warp_reduce_max,
+    warp_reduce_min,
+    warp_reduce_sum,
+)
 
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 alloc_cluster_barrier = alloc_barrier
 symbolic = dynamic
 c2d_im2col = im2col
 print = device_print
+call_pure_extern = call_extern
+barrier_arrive = mbarrier_arrive
+barrier_wait = mbarrier_wait_parity
 no_set_max_nreg = disable_warp_group_reg_alloc
 get_warp_idx_sync = get_warp_idx
 annotate_consumer_reg_alloc = hint
@@ -187,31 +261,44 @@ handle = dtype("handle")
 # fmt: off
 __all__ = [  # noqa: RUF022
     "And", "Buffer", "Cast", "ClusterKernel", "Fragment", "FragmentBuffer", "GemmWarpPolicy",
-    "Kernel", "Layout", "LocalBuffer", "Not", "Or", "Parallel", "Persistent", "Pipelined",
-    "PrimFunc", "Ref", "Select", "Serial", "SharedBuffer", "StridedTensor", "Tensor", "Unroll",
-    "Vectorized", "abs", "acos", "align_up", "alloc_barrier", "alloc_buffer",
-    "alloc_cluster_barrier", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared",
-    "alloc_tmem", "alloc_var", "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio",
-    "annotate_layout", "annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc",
-    "annotate_restrict_buffers", "asin", "assume", "atan", "atan2", "bfloat16", "bitwise_and",
-    "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "c2d_im2col", "cast", "cdiv", "ceil",
-    "ceildiv", "clamp", "clear", "clz", "const", "copy", "copysign", "cos", "cosh", "cummax",
-    "cumsum", "device_assert", "disable_warp_group_reg_alloc", "double", "dtype", "dynamic",
-    "empty", "erf", "exp", "exp10", "exp2", "fill", "float", "float16", "float32",
-    "float4_e2m1_unpacked", "float4_e2m1fn", "float64", "float6_e2m3fn", "float6_e3m2fn",
-    "float8_e4m3", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "floor", "floordiv",
-    "floormod", "fma", "fmod", "gemm", "gemm_scaled", "get_block_binding", "get_block_bindings",
-    "get_block_extent", "get_lane_idx", "get_thread_binding", "get_thread_bindings",
-    "get_thread_extent", "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync", "grid", "half",
-    "handle", "if_then_else", "im2col", "index_to_coordinates", "infinity", "int", "int16", "int32",
+    "Kernel", "Layout", "LocalBuffer", "Not", "Or", "Parallel", "Persistent",
+    "PersistentTileScheduler", "Pipelined", "PrimFunc", "Ref", "Select", "Serial", "SharedBuffer",
+    "StridedTensor", "Tensor", "Unroll", "Vectorized", "abs", "access_ptr", "acos", "address_of",
+    "align_up", "alloc_barrier", "alloc_buffer", "alloc_cluster_barrier", "alloc_fragment",
+    "alloc_global", "alloc_local", "alloc_reducer", "alloc_shared", "alloc_tmem", "alloc_var",
+    "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio", "annotate_layout",
+    "annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc", "annotate_restrict_buffers",
+    "asin", "assume", "atan", "atan2", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_and",
+    "atomic_load", "atomic_max", "atomic_min", "atomic_or", "atomic_store", "atomic_xor", "attr",
+    "barrier_arrive", "barrier_wait", "bfloat16", "bitwise_and", "bitwise_not", "bitwise_or",
+    "bitwise_xor", "block_rank_in_cluster", "bool", "c2d_im2col", "call_extern", "call_pure_extern",
+    "cast", "cdiv", "ceil", "ceildiv", "clamp", "clc_get_first_ctaid_x", "clc_is_canceled",
+    "clc_try_cancel_multicast", "clear", "cluster_sync", "clz", "comm_reducer", "const", "copy",
+    "copysign", "cos", "cosh", "cp_async_barrier_noinc", "cummax", "cumsum", "dec_max_nreg",
+    "device_assert", "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dynamic", "empty",
+    "erf", "evaluate", "exp", "exp10", "exp2", "fence_proxy_async", "fill", "finalize_reducer",
+    "float", "float16", "float32", "float4_e2m1_unpacked", "float4_e2m1fn", "float64",
+    "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3", "float8_e4m3fn", "float8_e5m2",
+    "float8_e8m0fnu", "floor", "floordiv", "floormod", "fma", "fmod", "gemm", "gemm_scaled",
+    "get_block_binding", "get_block_bindings", "get_block_extent", "get_lane_idx",
+    "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_warp_group_idx",
+    "get_warp_idx", "get_warp_idx_sync", "grid", "half", "handle", "if_then_else", "im2col",
+    "import_source", "inc_max_nreg", "index_to_coordinates", "infinity", "int", "int16", "int32",
     "int64", "int8", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2", "long", "macro",
-    "make_tensor", "max", "max_value", "min", "min_value", "nearbyint", "no_set_max_nreg",
-    "popcount", "pow", "prim_func", "print", "ptr", "reduce", "reduce_absmax", "reduce_abssum",
-    "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum",
-    "reinterpret", "reshape", "round", "rsqrt", "serial", "shift_left", "shift_right", "short",
-    "sigmoid", "sin", "sinh", "sqrt", "symbolic", "tan", "tanh", "tcgen05_gemm",
-    "tcgen05_gemm_blockscaled", "tfloat32", "thread_binding", "tma_copy", "transpose", "trunc",
-    "truncdiv", "truncmod", "uint", "uint16", "uint32", "uint64", "uint8", "unroll", "use_swizzle",
-    "vectorized", "view", "wgmma_gemm", "ws",
+    "make_tensor", "max", "max_value", "mbarrier_arrive", "mbarrier_arrive_expect_tx",
+    "mbarrier_expect_tx", "mbarrier_wait_parity", "min", "min_value", "mma_gemm_blockscaled",
+    "named_barrier_arrive", "nearbyint", "no_set_max_nreg", "popcount", "pow", "prim_func", "print",
+    "ptr", "ptx_commit_group", "ptx_cp_async", "ptx_wait_group", "reduce", "reduce_absmax",
+    "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min",
+    "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "round", "rsqrt",
+    "serial", "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left",
+    "shift_right", "short", "sigmoid", "sin", "sinh", "sqrt", "symbolic", "sync_grid",
+    "sync_threads", "sync_warp", "tan", "tanh", "tcgen05_cp_warpx4", "tcgen05_gemm",
+    "tcgen05_gemm_blockscaled", "tcgen05_mma_arrive", "tcgen05_sf_warp_transpose", "tfloat32",
+    "thread_binding", "tma_copy", "tma_store_wait", "transpose", "trunc", "truncdiv", "truncmod",
+    "tvm_thread_allreduce", "tvm_warp_shuffle", "uint", "uint16", "uint32", "uint64", "uint8",
+    "unroll", "use_swizzle", "vectorized", "view", "wait_wgmma", "warp_reduce_bitand",
+    "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "wgmma_gemm",
+    "ws",
 ]
 # fmt: on

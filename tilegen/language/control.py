@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeGuard
 
+from tvm import tirx
+
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.loops import DeviceLoop
@@ -83,7 +85,8 @@ class Loop:
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.iterable, DeviceLoop):
-            return iter(self.iterable)
+            items: Iterator[Any] = iter(self.iterable)
+            return items
         if not self.frames:
             return self.iterable.unrolled()
         indices = self.stack.enter_context(self.iterable.trace(self.names))
@@ -213,11 +216,11 @@ def either(left: Any, right: Callable[[], Any]) -> Any:
 def _logical(value: Value) -> Value:
     """A choice between truth values as `And` or `Or`, which analyses understand."""
     choice = value.expr
-    if type_of(value) == "bool" and isinstance(choice, ex.tirx.Select):
+    if type_of(value) == "bool" and isinstance(choice, tirx.Select):
         if ex.constant(choice.false_value) == 0:
             value.expr = ex.conjunction([choice.condition, choice.true_value])
         elif ex.constant(choice.true_value) == 1:
-            value.expr = ex.tirx.Or(choice.condition, choice.false_value)
+            value.expr = tirx.Or(choice.condition, choice.false_value)
     return value
 
 

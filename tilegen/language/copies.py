@@ -25,7 +25,7 @@ def _cornered(corner: Element, other: Box) -> Box:
             f"{corner} has {rank} dimensions, too few for {other}",
             "An element stands for the corner of a box with the other side's extents.",
         )
-    extents = ([1] * rank + extents)[len(extents) :]  # type: ignore[operator]
+    extents = ([1] * rank + extents)[len(extents) :]
     return Box(corner.buffer, corner.indices, tuple(extents), tuple(range(rank)))
 
 
@@ -68,10 +68,13 @@ def each_element(what: str, extents: Sequence[Index], *boxes: Box) -> Iterator[l
 
 
 @contextmanager
-def each_pair(what: str, source: Box, target: Box) -> Iterator[tuple[Value, list[Index]]]:
+def each_pair(
+    what: str, source: Box, target: Box, pad: bool = True
+) -> Iterator[tuple[Value, list[Index]]]:
     """Yields each source element and the indices that it goes to.
 
-    Past a run-time extent the source reads as zero, and the target is left alone.
+    Past its run-time extent the target is left alone. So it is past the source's, unless `pad` asks
+    for zeros there.
     """
     sizes = [
         (source.extents[a], target.extents[b])
@@ -83,6 +86,8 @@ def each_pair(what: str, source: Box, target: Box) -> Iterator[tuple[Value, list
         for offset, extent, (a, b) in zip(offsets, extents, sizes, strict=True):
             readable += [offset < a] if isinstance(a, Value) and a is not extent else []
             writable += [offset < b] if isinstance(b, Value) and b is not extent else []
+        if not pad:
+            readable, writable = [], readable + writable
         if writable:
             stack.enter_context(guarded(all_of(writable).use()))
         value = source.buffer.load(source.indices(offsets))

@@ -86,7 +86,7 @@ def finish(tracer: Tracer, inputs: Sequence[Buffer | Value], result: Any, span: 
             span=span,
         )
     params = [item.node if isinstance(item, Buffer) else item.expr for item in inputs]
-    known = set()
+    known: set[ex.Var] = set()
     for param in params:
         sizes = (*param.shape, *(param.strides or ())) if isinstance(param, ir.Buffer) else [param]
         known.update(*(ex.variables_in(size) for size in sizes if not isinstance(size, int)))

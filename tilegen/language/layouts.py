@@ -101,7 +101,7 @@ def _fit(tables: Mapping[str, Table]) -> list[list[tuple[int, int, str]]] | None
         assert prod(extent for extent, _, _ in found) >= size
         dims.append(found)
     fitted = digits.Layout(dims, shape=shape).table()
-    return dims if all((fitted.get(axis, 0) == t).all() for axis, t in tables.items()) else None
+    return dims if all(np.all(fitted.get(axis, 0) == t) for axis, t in tables.items()) else None
 
 
 def _check_distinct(positions: Table, what: str) -> None:

@@ -8,10 +8,13 @@ from typing import Any, Literal
 
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import nodes as ir
-from tilegen.language.buffers import Box, as_box, one_barrier, region_in
+from tilegen.language.allocation import allocate
+from tilegen.language.buffers import Box, Buffer, as_box, one_barrier, region_in
 from tilegen.language.dtypes import is_float
+from tilegen.language.loops import parallel
+from tilegen.language.scalars import index_to_coordinates, reinterpret
 from tilegen.language.tracer import cooperative, current_kernel, refuse
-from tilegen.language.values import expression, integer, static
+from tilegen.language.values import convert, expression, integer, static
 
 
 class GemmWarpPolicy(IntEnum):
@@ -240,3 +243,48 @@ def gemm_scaled(
             "Give both the same kind of scales.",
         )
     _emit(statement, policy, scales=ir.Scales(first, second, block, block), emitter=emitter)
+
+
+def _unpacked_scales(words: Any, rows: int, k: int, first_word: Any, interleaved: bool) -> Buffer:
+    """A plain tile of the e4m3 scales that are packed four to a word."""
+    box = as_box(words, "a tile of scale words")
+    if box.dtype != "uint32" or len(box.shape) != 2 or box.shape[0] != rows or k % 64:
+        refuse(f"the scales {box} do not fit {rows} rows of {k}", "Use uint32[rows, K / 64].")
+    name = f"{box.buffer.name}_scales"
+    scales = allocate((rows, k // 16), "float8_e4m3fn", "shared", name)
+    with parallel(scales.shape) as (row, block):
+        place = [row, first_word + block // 4]
+        if interleaved:
+            flat = block // 4 * rows + row % 32 * (rows // 32) + row // 32
+            place = index_to_coordinates(flat, box.shape)
+        word = box.buffer.load(box.indices(place, box.sliced))
+        scales[row, block] = reinterpret(convert(word >> block % 4 * 8, "uint8"), scales.dtype)
+    return scales
+
+
+def mma_gemm_blockscaled(
+    A: Any,
+    B: Any,
+    C: Any,
+    SFA: Any,
+    SFB: Any,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = _SQUARE,
+    clear_accum: Any = False,
+    *,
+    k_start: Any,
+    sf_a_granularity_k: int,
+    sf_b_granularity_k: int,
+    sf_layout: str | None = None,
+) -> None:
+    """`T.gemm_scaled` for NVFP4 whose scales are packed four to a uint32."""
+    _, (m, n, k) = _product(A, B, C, transpose_A, transpose_B, clear_accum)
+    interleaved = sf_layout == "blockscaled_chunk_kmajor"
+    if sf_layout not in (None, "rowmajor") and not interleaved:
+        refuse(f"unknown sf_layout {sf_layout!r}", 'Use "rowmajor" or "blockscaled_chunk_kmajor".')
+    if (sf_a_granularity_k, sf_b_granularity_k) != (16, 16):
+        refuse("T.mma_gemm_blockscaled has a scale for every 16 elements", "Use T.gemm_scaled.")
+    first = integer(k_start, "k_start") // 64
+    a, b = (_unpacked_scales(sf, rows, k, first, interleaved) for sf, rows in ((SFA, m), (SFB, n)))
+    gemm_scaled(A, B, C, a, b, transpose_A, transpose_B, policy, clear_accum)

@@ -149,7 +149,7 @@ class Names:
     def changing(self, name: str, value: Any) -> Any:
         """Refuse to change, under run-time control, a Python object that was there before."""
         binding = self._visible(name)
-        immutable = Buffer | Box | Value | ModuleType | int | float | str | tuple
+        immutable = (Buffer, Box, Value, ModuleType, int, float, str, tuple)
         if binding and self.frames and not isinstance(value, immutable):
             frame = self.frames[-1]
             if frame.kind != "kernel" and not (binding.frame and binding.frame.is_inside(frame)):

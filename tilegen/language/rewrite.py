@@ -119,7 +119,7 @@ class _Rewriter(ast.NodeTransformer):
         return f"_tilegen_{self.count}"
 
     def load(self, name: str) -> Any:
-        return ast.Name(name, ast.Load(), **self.at)  # type: ignore[arg-type]
+        return ast.Name(name, ast.Load(), **self.at)
 
     def make(self, kind: Any, *fields: Any) -> Any:
         return kind(*fields, **self.at)

@@ -263,8 +263,8 @@ def _as_float(x: Value) -> Value:
 
 
 _BUILTINS: dict[Any, Callable[..., Any]] = {
-    builtins.min: lambda *values: reduce(minimum, values),
-    builtins.max: lambda *values: reduce(maximum, values),
+    builtins.min: lambda *values: minimum(*values) if len(values) > 1 else values[0],
+    builtins.max: lambda *values: maximum(*values) if len(values) > 1 else values[0],
     builtins.all: And,
     builtins.any: Or,
     builtins.int: _as_int,

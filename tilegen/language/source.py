@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
 import sys
 from collections import ChainMap
@@ -113,5 +114,5 @@ def annotation(function: FunctionType, name: str, scope: dict[str, Any]) -> Any:
 
 
 def _is_type_name(text: str, scope: dict[str, Any], function: FunctionType) -> bool:
-    known = text in scope or text in function.__globals__ or text in function.__builtins__
+    known = text in scope or text in function.__globals__ or hasattr(builtins, text)
     return text.isidentifier() and not known

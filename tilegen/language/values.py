@@ -132,7 +132,7 @@ class Value:
     __lshift__, __rlshift__ = _methods("lshift")
     __rshift__, __rrshift__ = _methods("rshift")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
-    __eq__, __ne__ = _method("eq"), _method("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _method("eq"), _method("ne")
 
     def __divmod__(self, other: Any) -> tuple[Value, Value]:
         return self // other, self % other

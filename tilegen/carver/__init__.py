@@ -1,0 +1,1 @@
+"""TileLang's home for facts about the machine; see `tilegen.carver.arch.driver`."""

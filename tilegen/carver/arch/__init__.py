@@ -1,0 +1,5 @@
+"""Facts about the GPU."""
+
+from tilegen.carver.arch import driver
+
+__all__ = ["driver"]

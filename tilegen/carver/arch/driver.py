@@ -1,0 +1,18 @@
+"""What the GPU offers or, where kernels are simulated, what the simulator does."""
+
+from __future__ import annotations
+
+from tilegen.runtime import backend
+
+__all__ = ["get_max_dynamic_shared_size_bytes", "get_num_sms"]
+
+
+def get_num_sms(device_id: int = 0) -> int:
+    if backend.forced_backend() == "sim" or not backend.gpu_for(backend.default_target()):
+        return backend.simulated_sms()
+    return backend.gpu_at(device_id).sms
+
+
+def get_max_dynamic_shared_size_bytes(device_id: int = 0) -> int:
+    """The most shared memory that one block of the default target may use."""
+    return backend.default_target().shared_bytes

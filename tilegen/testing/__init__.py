@@ -1,0 +1,40 @@
+"""Helpers for the tests of kernels and emitters."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from tilegen.testing.marks import (
+    main,
+    requires_cuda,
+    requires_cuda_compute_version,
+    requires_cuda_compute_version_eq,
+    requires_cuda_compute_version_ge,
+    requires_cuda_compute_version_gt,
+    requires_cuda_compute_version_le,
+    requires_cuda_compute_version_lt,
+    requires_package,
+    set_random_seed,
+)
+
+__all__ = [
+    "check_emitter",
+    "main",
+    "requires_cuda",
+    "requires_cuda_compute_version",
+    "requires_cuda_compute_version_eq",
+    "requires_cuda_compute_version_ge",
+    "requires_cuda_compute_version_gt",
+    "requires_cuda_compute_version_le",
+    "requires_cuda_compute_version_lt",
+    "requires_package",
+    "set_random_seed",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # It needs the whole compiler, which the decorators do not.
+    if name == "check_emitter":
+        return importlib.import_module(f"{__name__}.emitters").check_emitter
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
