@@ -1,0 +1,45 @@
+"""What holds for every test: a private cache, one BLAS thread, and no performance warnings."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# BLAS reads these when NumPy is first imported. Its threads only spin on matrices this small.
+for _name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ[_name] = "1"
+
+KERNELS = Path(__file__).parent / "kernels"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "numeric: runs kernels, in the simulator or on a GPU")
+    config.addinivalue_line("filterwarnings", "error::tilegen.PerformanceWarning")
+    cache = os.environ["TILEGEN_CACHE_DIR"] = tempfile.mkdtemp(prefix="tilegen-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if KERNELS in item.path.parents:
+            item.add_marker("numeric")
+
+
+@pytest.fixture(params=["sm_80", "sm_90a"])
+def target(request, monkeypatch):
+    """Makes each of two generations the default target in turn, and gives its name.
+
+    Choose others with `parametrize("target", names, indirect=True)`.
+    """
+    from tilegen.hardware.targets import TARGETS, find_target
+    from tilegen.runtime.backend import forced_backend, gpu_for, why_no_gpu
+
+    chosen = find_target(request.param)
+    if forced_backend() == "cuda" and gpu_for(chosen) is None:
+        assert any(map(gpu_for, TARGETS.values())), why_no_gpu(chosen)
+        pytest.skip(why_no_gpu(chosen))
+    monkeypatch.setenv("TILEGEN_TARGET", chosen.name)
+    return chosen.name

@@ -1,0 +1,48 @@
+"""The simulator's counts: no bank conflicts, and no part of a global sector wasted."""
+
+import pytest
+
+import tilegen
+import tilegen.language as T
+from examples import attention, rms_norm
+from tests.kernels.harness import blank, integers, on_both
+from tests.kernels.products import Product
+
+
+def traffic(kernel, *arguments):
+    (launch,) = kernel.bind(*arguments)
+    return tilegen.sim.run(launch)
+
+
+@on_both
+@pytest.mark.parametrize(("depth", "transposes"), [(64, "nt"), (32, "tn"), (16, "nn")])
+def test_a_gemm_has_no_bank_conflicts(depth, transposes):
+    kernel = tilegen.compile(Product((64,) * 3, (64, 64, depth), transposes=transposes).function())
+    report = traffic(kernel, integers((64, 64)), integers((64, 64)), blank((64, 64)))
+    assert report.total.shared_bytes > 0 and report.bank_conflicts == 0, report
+
+
+@on_both
+def test_attention_has_no_bank_conflicts():
+    report = traffic(attention.attention(1, 1, 1, 128, 128, 64), *integers((3, 1, 128, 1, 64)))
+    assert report.total.shared_bytes > 0 and report.bank_conflicts == 0, report
+
+
+@on_both
+def test_a_transpose_through_shared_memory_is_coalesced_and_free_of_conflicts():
+    @T.prim_func
+    def transpose(A: T.Tensor((64, 64), "float32"), B: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((64, 64), "float32")
+            T.copy(A, tile)
+            for i, j in T.Parallel(64, 64):
+                B[i, j] = tile[j, i]
+
+    report = traffic(tilegen.compile(transpose), integers((64, 64), "float32"), blank((64, 64)))
+    assert report.total.global_sectors == 2 * 64 * 64 * 4 // 32, report
+    assert report.bank_conflicts == 0, report
+
+
+def test_a_norm_touches_each_sector_once():
+    report = traffic(rms_norm.rms_norm(2048), integers((1, 2048)), integers(2048))
+    assert report.total.global_sectors == 3 * 2048 * 2 // 32, report

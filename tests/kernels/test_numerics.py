@@ -1,0 +1,140 @@
+"""Special values, conversions and scalar functions."""
+
+import math
+
+import numpy as np
+import pytest
+
+import tilegen.language as T
+from tests.kernels.harness import (
+    assert_equal,
+    assert_rounded,
+    blank,
+    exact,
+    integers,
+    normal,
+    on_both,
+    run,
+)
+from tests.reference.scalars import numpy_dtype
+
+
+def mapped(functions, source, dtype):
+    """One row for each function, applied to every element of `source` and stored as `dtype`."""
+    count = len(source)
+
+    @T.prim_func
+    def elementwise(
+        A: T.Tensor((count,), source.dtype.name), B: T.Tensor((len(functions), count), dtype)
+    ):
+        with T.Kernel(1, threads=32):
+            for row, function in enumerate(functions):
+                for i in T.Parallel(count):
+                    B[row, i] = function(A[i])
+
+    result = blank((len(functions), count), dtype)
+    run(elementwise, source, result)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [("bfloat16", -math.inf), ("float16", 65504), ("int8", -3), ("uint64", 2**64 - 3)],
+)
+def test_fills_are_exact(dtype, value):
+    @T.prim_func
+    def filled(B: T.Tensor((3, 16, 64), dtype)):
+        with T.Kernel(1):
+            for place, alloc in enumerate([T.alloc_shared, T.alloc_fragment]):
+                tile = alloc((16, 64), dtype)
+                T.fill(tile, value)
+                T.copy(tile, B[place, :, :])
+            T.fill(B[2, :, :], value)
+
+    b = blank((3, 16, 64), dtype)
+    run(filled, b)
+    assert_equal(b, np.array(value, numpy_dtype(dtype)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_nan_and_infinity_survive_arithmetic_and_casts(dtype):
+    a = np.array([np.nan, np.inf, -np.inf, -2] * 8, numpy_dtype(dtype))
+    functions = [
+        lambda x: x,
+        lambda x: x * 0,
+        lambda x: x - x,
+        lambda x: T.max(x, 1),
+        lambda x: T.min(1, x),
+        lambda x: x != x,
+        lambda x: T.if_then_else(x < 0, -T.infinity(dtype), x),
+    ]
+    x = exact(a)
+    with np.errstate(invalid="ignore"):
+        masked = np.where(x < 0, -np.inf, x)
+        expected = [x, x * 0, x - x, np.fmax(x, 1), np.fmin(x, 1), x != x, masked]
+    assert_equal(mapped(functions, a, "float16" if dtype == "float32" else "float32"), expected)
+
+
+@on_both
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_narrowing_rounds_to_nearest_even(dtype):
+    # Multiples of 2**-11 and 2**-4 near 1 hold ties for each of these types.
+    ties = 1 + np.concatenate([np.arange(96) * 2.0**-11, np.arange(16) * 2.0**-4])
+    a = np.concatenate([ties, normal(72, "float32", 20), normal(71, "float32", 1e-3), [np.nan]])
+    a = a.astype(np.float32)
+    narrowed = mapped([lambda x: x], a, dtype)[0]
+    assert_equal(narrowed, a.astype(numpy_dtype(dtype)))
+
+
+def test_fp8_saturates():
+    narrowed = mapped([lambda x: x], np.float32([1e9, -500, 448, 460]), "float8_e4m3fn")
+    assert_equal(narrowed[0], [448, -448, 448, 448])
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_fp8_code_widens_exactly(dtype):
+    codes = np.arange(256, dtype=np.uint8).view(numpy_dtype(dtype))
+    with np.errstate(invalid="ignore"):
+        assert_equal(mapped([lambda x: x], codes, "float32")[0], codes)
+
+
+def test_integers_narrow_by_wrapping_and_floats_by_truncating():
+    a = integers(512, "int32", -1000, 1000)
+    functions = [lambda x: x, lambda x: T.cast(x, "float32") / 8, lambda x: T.cast(x, "uint8") >> 1]
+    expected = [a.astype(np.int8), np.trunc(a / 8), a.astype(np.uint8) >> 1]
+    assert_equal(mapped(functions, a, "int8"), expected)
+
+
+def test_narrow_integers_wrap_after_every_operation():
+    a = integers(256, "int8", -128, 127)
+    functions = [lambda x: (x + x) // 2, lambda x: x * x > 0, lambda x: (x << 3) >> 3]
+    assert_equal(mapped(functions, a, "int32"), [(a + a) // 2, a * a > 0, (a << 3) >> 3])
+
+
+def test_reinterpreting_keeps_the_bits():
+    a = normal(64, "float32")
+    bits = mapped([lambda x: T.reinterpret(x, "int32")], a, "int32")
+    assert_equal(bits[0], a.view(np.int32))
+
+
+FUNCTIONS = {
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "log": np.log,
+    "log2": np.log2,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: x**-0.5,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "floor": np.floor,
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_scalar_functions(dtype):
+    a = np.linspace(0.1, 9, 32).astype(numpy_dtype(dtype))
+    names = [name for name in FUNCTIONS if name != "sigmoid" or dtype == "float32"]
+    results = mapped([getattr(T, name) for name in names], a, dtype)
+    expected = np.array([FUNCTIONS[name](exact(a)) for name in names])
+    # CUDA documents at most 2 ulp for each float32 function here; sigmoid adds two operations.
+    assert_rounded(results, expected, 3 * 2.0**-23 * np.abs(expected))
