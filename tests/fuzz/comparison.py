@@ -1,0 +1,25 @@
+"""Runs one program both ways: compiled, and in the reference interpreter."""
+
+import zlib
+
+import numpy as np
+
+import tilegen
+from tests.kernels.harness import assert_equal, call
+from tests.reference.interpreter import interpret
+from tests.reference.scalars import numpy_dtype
+
+
+def arguments(tensors, seed):
+    """Small integers, which depend on a tensor's name but not on its neighbours."""
+    for name, (shape, dtype) in tensors.items():
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        yield rng.integers(0 if name == "Table" else -4, 5, shape).astype(numpy_dtype(dtype))
+
+
+def compare(function, tensors, target, completion, seed):
+    expected, actual = list(arguments(tensors, seed)), list(arguments(tensors, seed))
+    interpret(function, *expected)
+    call(tilegen.compile(function, target=target), *actual, completion=completion)
+    for name, result, reference in zip(tensors, actual, expected, strict=True):
+        assert_equal(result, reference, f"{name} differs from the interpreter's")

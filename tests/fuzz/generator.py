@@ -1,0 +1,416 @@
+"""Composes random tile programs that are valid, free of races, and exact in every dtype.
+
+All values are integers. A *small* tile holds -4 to 4, which every dtype represents. A *wide* one is
+32 bits, and a step may only add small terms to it, so no program of this length comes near 2**24.
+A *total* is a sum of wide values and never feeds back. `% 7 - 3` makes any value small again
+without hiding an error in it.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+
+from tests.fuzz.programs import Program, Step, Tensor, render
+
+SMALL, WIDE, TOTAL = range(3)
+TARGETS = ["sm_80"] * 4 + ["sm_90a"] * 7 + ["sm_86", "sm_89", "sm_100a", "sm_120a"]
+DTYPES = ["float16"] * 5 + ["bfloat16", "float32", "float32", "int32", "int8", "float8_e4m3fn"]
+BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int8": 1, "float8_e4m3fn": 1}
+TENSOR_CORE_SIZES = [16, 16, 32, 32, 48, 64]
+ODD_SIZES = [2, 3, 5, 7, 8, 12, 17, 24, 33, 40]
+#: Leaves room for the compiler's own scratch on the targets with least shared memory.
+SHARED_BYTES = 56 * 1024
+#: Keeps compile times short, and most programs within their registers.
+ELEMENTS_PER_THREAD = 16
+TABLE_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class Tile:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    scope: str
+    level: int
+
+    def at(self, indices):
+        return f"{self.name}[{', '.join(map(str, indices))}]"
+
+    def part(self, starts, extents):
+        pairs = zip(starts, extents, strict=True)
+        return self.at(f"{start}:{start + extent}" for start, extent in pairs)
+
+
+def fold(value):
+    return f'(T.cast({value}, "int32") % 7 - 3)'
+
+
+def parallel(extents, *body):
+    names = ", ".join("ij"[: len(extents)])
+    header = f"for {names} in T.Parallel({', '.join(map(str, extents))}):"
+    return [header, *(f"    {line}" for line in body)]
+
+
+class Values:
+    """Sizes, tiles, tensors and expressions, drawn from what is in scope."""
+
+    def __init__(self, random):
+        self.random, self.pick = random, random.choice
+        self.blocks = self.pick([1, 1, 2])
+        self.threads = self.pick([32, 64, 96, 128, 128, 128, 128, 128, 256, 256])
+        self.dtype = self.pick(DTYPES)
+        self.sizes = self.draw_sizes()
+        self.tensors = [Tensor("Table", (TABLE_LENGTH,), "int32")]
+        self.tiles, self.trips, self.steps = [], [], []
+        self.names, self.depth, self.shared_bytes, self.stages = 0, 0, 0, 1
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def draw_sizes(self):
+        """M, N and K, from which every tile takes its shape."""
+        odd = self.pick([0, 0, 0.3, 1])
+        while True:
+            sizes = [self.pick(ODD_SIZES if self.chance(odd) else TENSOR_CORE_SIZES) for _ in "mnk"]
+            if self.threads >= 128 and not odd:
+                sizes[0] = self.pick([64, self.threads // 2])
+            if math.prod(sorted(sizes)[1:]) <= ELEMENTS_PER_THREAD * self.threads:
+                return sizes
+
+    def shape(self):
+        return tuple(self.random.sample(self.sizes, self.pick([1, 2, 2, 2, 2])))
+
+    def name(self, prefix):
+        self.names += 1
+        return f"{prefix}{self.names}"
+
+    def tensor(self, prefix, shape, dtype):
+        self.tensors.append(Tensor(self.name(prefix), tuple(shape), dtype, self.chance(0.08)))
+        return self.tensors[-1].name
+
+    def ragged(self, size):
+        return max(1, size + self.pick([0, 0, 0, 0, 0, 16, 8, -8, -1, 3]))
+
+    def new_tile(self, shape, dtype=None, scope=None, level=SMALL):
+        dtype = dtype or self.pick(["float32", "float32", "int32"] if level else DTYPES)
+        scope = scope or self.pick(["shared", "fragment"])
+        size = math.prod(shape) * BYTES[dtype] * self.stages
+        if scope == "shared" and self.shared_bytes + size > SHARED_BYTES:
+            scope = "fragment"
+        self.shared_bytes += size * (scope == "shared")
+        return Tile(self.name(scope[0]), tuple(shape), dtype, scope, level)
+
+    def find(self, most=TOTAL, besides=None, rank=None, **wanted):
+        """A tile in scope with the wanted attributes, more often a recent one; or None."""
+        fitting = [
+            tile
+            for tile in self.tiles
+            if tile.level <= most
+            and tile != besides
+            and rank in (None, len(tile.shape))
+            and all(getattr(tile, key) == value for key, value in wanted.items())
+        ]
+        return self.pick(fitting + fitting[-2:] * 2) if fitting else None
+
+    def counter(self):
+        """An expression that is the same in all threads, and from 0 to about 6."""
+        index = (
+            self.trips[-1] if self.trips and self.chance(0.8) else self.pick(["bx", *self.trips])
+        )
+        return self.pick([index] * 4 + [f"Table[{index}]", f"Table[Table[{index}] + 5]"])
+
+    def condition(self):
+        test = self.pick(["% 2 == 0", "% 3 != 1", "> 0", "< 2", "!= 1"])
+        return f"{self.pick([self.counter(), f'Table[{self.random.randrange(16)}]'])} {test}"
+
+    def index(self, size, loops):
+        """An index below `size`, from `loops`, which maps names to extents."""
+        equal = [name for name, extent in loops.items() if extent == size]
+        if equal and self.chance(0.75):
+            return self.pick(equal)
+        a, b = self.pick(list(loops)), self.pick(list(loops))
+        options = [f"{a} + 1", f"{a} // 2", f"{a} * 3 + {b}", f"{a} ^ 1", f"{size - 1} - {a}"]
+        options += [f"{a} + {self.counter()}", f"Table[{a} % {TABLE_LENGTH}] * 5", self.counter()]
+        return f"({self.pick(options)}) % {size}"
+
+    def element(self, tile, loops):
+        if tile.shape == tuple(loops.values()) and self.chance(0.7):
+            return tile.at(loops)
+        return tile.at(self.index(size, loops) for size in tile.shape)
+
+    def term(self, loops, target, dtype):
+        """A small value for an element of `target`, which is read only at that same element."""
+        tile = self.find(besides=target)
+        if target in self.tiles and self.chance(0.3):
+            tile, value = target, target.at(loops)
+        elif tile and self.chance(0.85):
+            value = self.element(tile, loops)
+        else:
+            source = self.tensor("In", map(self.ragged, loops.values()), self.pick(DTYPES))
+            tile, value = None, f"{source}[{', '.join(loops)}]"
+        return f'T.cast({fold(value) if tile and tile.level else value}, "{dtype}")'
+
+    def small_value(self, loops, target):
+        dtype = "float32" if "float8" in target.dtype or self.chance(0.3) else target.dtype
+        a, b = self.term(loops, target, dtype), self.term(loops, target, dtype)
+        b = b if b != a else "1"  # Or `a - b` would wipe out every trace of an earlier error.
+        mask = f"{self.pick(list(loops))} + {self.counter()} < {self.pick(list(loops))} * 2"
+        return self.pick(
+            [
+                a,
+                f"T.max({a}, -{b})",
+                f"T.if_then_else({mask}, {a}, {b})",
+                f"T.min(T.max({a} - {b}, -4), 4)",
+                fold(f"{a} * {b} + {a}"),
+            ]
+        )
+
+
+class Generator(Values):
+    """Each `add_*` method appends steps to the open block."""
+
+    def emit(self, *lines, defines=None):
+        if defines is None or defines in self.tiles:
+            self.steps.append(Step(lines))
+            return defines
+        allocation = f'{defines.name} = T.alloc_{defines.scope}({defines.shape}, "{defines.dtype}")'
+        hoisted = self.chance(0.8)
+        self.steps.append(
+            Step(lines, allocations=(allocation,)) if hoisted else Step((allocation, *lines))
+        )
+        self.tiles.append(defines)
+        return defines
+
+    def destination(self, level=SMALL, besides=None):
+        old = self.find(level=level, besides=besides) if self.chance(0.5) else None
+        return old or self.new_tile(self.shape(), level=level)
+
+    def add_load(self, tile=None):
+        tile = tile or self.destination()
+        axis = self.random.randrange(len(tile.shape))
+        shape = [self.ragged(size * (4 if n == axis else 1)) for n, size in enumerate(tile.shape)]
+        corner = [self.pick([0] * 10 + [8, 1, -2]) for _ in shape]
+        corner[axis] = f"{self.counter()} * {tile.shape[axis]} + {corner[axis]}"
+        dtype = tile.dtype if self.chance(0.85) else self.pick(DTYPES)
+        if self.chance(0.15):
+            shape, corner = [3, *shape], [self.counter(), *corner]
+        source = self.tensor("In", shape, dtype)
+        if self.chance(0.8):
+            return self.emit(
+                f"T.copy({source}[{', '.join(map(str, corner))}], {tile.name})", defines=tile
+            )
+        names = "ij"[: len(tile.shape)]
+        offsets = [self.pick(["i", f"Table[i % {TABLE_LENGTH}] * 3 + i"]), *names[1:]]
+        offsets = ["0"] * (len(shape) - len(names)) + offsets
+        place = ", ".join(f"{c} + {o}" for c, o in zip(corner, offsets, strict=True))
+        return self.emit(
+            *parallel(tile.shape, f"{tile.at(names)} = {source}[{place}]"), defines=tile
+        )
+
+    def box(self, tile, extents):
+        pairs = zip(tile.shape, extents, strict=True)
+        starts = [self.pick([0, size - n, self.random.randint(0, size - n)]) for size, n in pairs]
+        return tile.part(starts, extents)
+
+    def some_of(self, shape):
+        return [
+            self.pick([size, max(1, size // 2), self.random.randint(1, size)]) for size in shape
+        ]
+
+    def add_fill(self):
+        tile = self.destination(self.pick([SMALL, WIDE]))
+        place = self.box(tile, self.some_of(tile.shape)) if tile in self.tiles else tile.name
+        self.emit(f"T.fill({place}, {self.random.randint(-4, 4)})", defines=tile)
+
+    def add_copy(self):
+        source = self.find(WIDE) or self.add_load()
+        old = self.find(level=source.level, rank=len(source.shape), besides=source)
+        if old and self.chance(0.6):
+            extents = self.some_of(map(min, source.shape, old.shape))
+            self.emit(f"T.copy({self.box(source, extents)}, {self.box(old, extents)})")
+        else:
+            tile = self.new_tile(source.shape, level=source.level)
+            self.emit(f"T.copy({source.name}, {tile.name})", defines=tile)
+
+    def add_elementwise(self, tile=None):
+        tile = tile or self.destination(self.pick([SMALL, SMALL, WIDE]))
+        exists = tile in self.tiles
+        extents = self.some_of(tile.shape) if exists and self.chance(0.2) else tile.shape
+        loops = dict(zip("ij", extents, strict=False))
+        value, sign = self.small_value(loops, tile), "="
+        if tile.level and exists:
+            sign = self.pick(["+=", "-="])
+        elif tile.level and (wide := self.find(level=WIDE)):
+            value = f"{self.element(wide, loops)} + {value}"
+        body = [f"{tile.at(loops)} {sign} {value}"]
+        if exists and self.chance(0.25):
+            body = [f"if {self.term(loops, tile, 'float32')} > 0:", f"    {body[0]}"]
+        return self.emit(*parallel(extents, *body), defines=tile)
+
+    def add_reduction(self):
+        source = self.find(WIDE, rank=2) or self.add_load(self.new_tile(self.sizes[:2]))
+        dim, kind = self.pick([0, 1, 1]), self.pick(["sum", "sum", "max", "min", "absmax"])
+        shape, level = (source.shape[1 - dim],), source.level + (kind == "sum")
+        old = self.find(shape=shape, level=level) if level < TOTAL and self.chance(0.7) else None
+        dtype = source.dtype if level == source.level and "float8" not in source.dtype else None
+        tile = old or self.new_tile(shape, dtype or "float32", self.pick([None, "fragment"]), level)
+        if "float8" not in tile.dtype:
+            call = f"T.reduce_{kind}({source.name}, {tile.name}, dim={dim}, clear={not old})"
+            self.emit(call, defines=tile)
+
+    def operand(self, shape, scopes, fresh):
+        """A small tile or slice of that shape or its transpose, and whether it is transposed."""
+        transposed = self.chance(0.35)
+        shape = shape[::-1] if transposed else shape
+        old = None if fresh else self.find(SMALL, rank=2, dtype=self.dtype)
+        if old and all(size >= n for size, n in zip(old.shape, shape, strict=True)):
+            return (old.name if old.shape == shape else self.box(old, shape)), transposed
+        tile = self.new_tile(shape, self.dtype, self.pick(scopes))
+        return self.add_load(tile).name, transposed
+
+    def accumulator(self, shape):
+        return self.new_tile(shape, "int32" if "int" in self.dtype else "float32", "fragment", WIDE)
+
+    def add_gemm(self, fresh=False):
+        m, n, k = self.sizes
+        c = self.accumulator((m, n))
+        old = self.find(shape=c.shape, dtype=c.dtype, scope=c.scope, level=WIDE)
+        if old and not fresh and self.chance(0.5):
+            narrow = self.new_tile(old.shape, self.dtype, self.pick(["fragment"] * 3 + ["shared"]))
+            lines = parallel(old.shape, f"{narrow.at('ij')} = {fold(old.at('ij'))}")
+            a, transpose_a = self.emit(*lines, defines=narrow).name, False
+            n, k, c = k, n, self.accumulator((m, k))
+            old = self.find(shape=c.shape, dtype=c.dtype, scope=c.scope, level=WIDE)
+        else:
+            a, transpose_a = self.operand((m, k), ["shared"] * 4 + ["fragment"], fresh)
+        b, transpose_b = self.operand((k, n), ["shared"] * 9 + ["fragment"], fresh)
+        clear = self.pick([False] * 5 + [True, self.condition()]) if old else True
+        policy = self.pick(["Square", "FullRow", "FullRow", "FullCol"])
+        options = f"{transpose_a}, {transpose_b}, T.GemmWarpPolicy.{policy}, clear_accum={clear}"
+        self.emit(f"T.gemm({a}, {b}, {(old or c).name}, {options})", defines=old or c)
+
+    def add_store(self, tile=None):
+        tile = tile or self.find() or self.add_load()
+        dtype = tile.dtype if tile.level or self.chance(0.7) else self.pick(DTYPES)
+        slots, slot = (3, f"({' + '.join(self.trips)}) % 3") if self.trips else (1, "0")
+        transposed = self.chance(0.15)
+        shape = map(self.ragged, tile.shape[::-1] if transposed else tile.shape)
+        out, names = (
+            self.tensor("Out", (self.blocks, slots, *shape), dtype),
+            "ij"[: len(tile.shape)],
+        )
+        if transposed:
+            store = f"{out}[bx, {slot}, {', '.join(names[::-1])}] = {tile.at(names)}"
+            self.emit(*parallel(tile.shape, store))
+            return
+        corner = f"{out}[bx, {slot}, {', '.join(self.pick('000000081') for _ in names)}]"
+        self.emit(f"T.copy({tile.name}, {corner})")
+        if self.chance(0.1):
+            again = self.new_tile(tile.shape, tile.dtype, level=tile.level)
+            self.add_store(self.emit(f"T.copy({corner}, {again.name})", defines=again))
+
+    def add_atomics(self):
+        tile = self.find(WIDE) or self.add_load()
+        loops = dict(zip("ij", tile.shape, strict=False))
+        shared = self.find(level=WIDE, scope="shared", besides=tile)
+        if shared and self.chance(0.6):
+            value = f'T.cast({fold(tile.at(loops))}, "{shared.dtype}")'
+            self.emit(
+                *parallel(tile.shape, f"T.atomic_add({self.element(shared, loops)}, {value})")
+            )
+            return
+        dtype = "int32" if "int" in tile.dtype else "float32"
+        out = self.tensor("Out", map(self.ragged, tile.shape), dtype)
+        if self.chance(0.5):
+            self.emit(f"T.atomic_add({out}[{', '.join('0' * len(loops))}], {tile.name})")
+        else:
+            place = ", ".join(self.index(size, loops) for size in tile.shape)
+            value = f'T.cast({fold(tile.at(loops))}, "{dtype}")'
+            kind = self.pick(["add", "add", "max", "min"]) if dtype == "int32" else "add"
+            self.emit(*parallel(tile.shape, f"T.atomic_{kind}({out}[{place}], {value})"))
+
+    def add_thread_code(self):
+        """Each thread reads or writes a shared tile by itself, or some warps fill one."""
+        tile = self.find(SMALL, scope="shared")
+        tile = tile or self.add_load(self.new_tile(self.shape(), scope="shared"))
+        if tile.scope != "shared":
+            return
+        test = self.pick(["tx % 2 == 0", "tx < 19", "Table[tx % 16] > 1", "tx >= 32"])
+        own = self.tensor("Out", (self.blocks, self.threads), "float32")
+        read = f'T.cast({self.element(tile, {"tx": self.threads})}, "float32")'
+        last = tile.shape[-1]
+        place = tile.at([f"tx // {last}", f"tx % {last}"][-len(tile.shape) :])
+        warps = 32 * self.random.randint(1, self.threads // 32)
+        source = self.tensor("In", tile.shape, tile.dtype)
+        options = [
+            [f"if {test}:", f"    {own}[bx, tx] += {read}", "else:", f"    {own}[bx, tx] -= 1"],
+            [f"if {test} and tx < {math.prod(tile.shape)}:", f"    {place} = tx % 5 - 2"],
+            ["for n in T.serial(tx % 3):", f"    {own}[bx, tx] += {read} * n + 1"],
+            [f"if tx < {warps}:", f"    T.copy({source}, {tile.name})"],
+        ]
+        self.emit(*self.pick(options))
+
+    def add_branch(self):
+        header = f"if {self.condition()}:"
+        body = self.block(self.pick([1, 2]))
+        self.steps.append(Step((header,), body, self.block(1) if self.chance(0.3) else ()))
+
+    def add_loop(self):
+        pipelined, multiplies = self.chance(0.75), self.chance(0.6)
+        if multiplies:
+            c = self.accumulator(self.sizes[:2])
+            self.emit(f"T.clear({c.name})", defines=c)
+        start = self.pick([0, 0, 0, 1, 3])
+        count = self.pick([0, 1, 2, 3, 3, 4, 5, self.counter(), f"Table[{self.counter()} + 2]"])
+        stages, trip = self.pick([1, 2, 2, 3, 3, 4]) if pipelined else 1, self.name("k")
+        kind = f"T.Pipelined({{}}, num_stages={stages})" if pipelined else "T.serial({})"
+        header = f"for {trip} in {kind.format(f'{start}, {start} + {count}')}:"
+        outer = self.stages
+        self.trips, self.stages = [*self.trips, trip], outer * stages
+        first = (lambda: self.add_gemm(fresh=True)) if multiplies else self.add_load
+        body = self.block(self.pick([0, 1, 1, 2]), first)
+        if self.chance(0.12):
+            body = (Step((f"if {self.condition()}:",), body),)
+        elif self.chance(0.08):
+            leave = Step((f"if {self.condition()}:", f"    {self.pick(['break', 'continue'])}"))
+            cut = self.random.randint(0, len(body))
+            body = (*body[:cut], leave, *body[cut:])
+        self.trips, self.stages = self.trips[:-1], outer
+        self.steps.append(Step((header,), body))
+
+    def block(self, length, first=None):
+        """Random steps, then a store of each tile whose last mention is not a read by another."""
+        outer_tiles, outer_steps = list(self.tiles), self.steps
+        self.steps, self.depth = [], self.depth + 1
+        kinds = [self.add_elementwise] * 3 + [self.add_gemm, self.add_reduction, self.add_copy] * 2
+        kinds += [self.add_load, self.add_fill, self.add_atomics, self.add_thread_code]
+        kinds += [self.add_loop] * {1: 6, 2: 2}.get(self.depth, 0)
+        kinds += [self.add_branch, self.add_store] * (self.depth < 3)
+        for add in [first] * bool(first) + self.random.choices(kinds, k=length):
+            add()
+        text = "\n".join(render(self.steps))
+        for tile in self.tiles[len(outer_tiles) :]:
+            if is_unread(tile.name, text) or self.chance(0.1):
+                self.add_store(tile)
+        steps, self.steps = tuple(self.steps), outer_steps
+        self.tiles, self.depth = outer_tiles, self.depth - 1
+        return steps
+
+
+def is_unread(name, text):
+    """Whether the last line of `text` that mentions a tile may be one that only writes it."""
+    last = [line.strip() for line in text.splitlines() if re.search(rf"\b{name}\b", line)][-1]
+    if last.startswith("T.gemm"):
+        return bool(re.search(rf"\b{name}, (True|False)", last))
+    return not re.match(rf"T\.(copy|reduce_\w+)\({name},|(?!{name}\b)\w+\[.* = ", last)
+
+
+def random_program(random):
+    generator = Generator(random)
+    steps = generator.block(random.randint(2, 4))
+    settings = {
+        "target": random.choice(TARGETS),
+        "completion": random.choice(["late", "late", "eager", "shuffled"]),
+        "seed": random.randrange(1000),
+    }
+    return Program(generator.blocks, generator.threads, tuple(generator.tensors), steps, settings)
