@@ -9,7 +9,10 @@ import numpy as np
 
 from tilegen.errors import ArgumentError
 from tilegen.sim import isa  # noqa: F401  (registers the instructions)
+from tilegen.sim.check import uninitialised
+from tilegen.sim.check.record import Record
 from tilegen.sim.grid import Grid
+from tilegen.sim.plugin import Warp, instruction
 from tilegen.sim.program import link
 from tilegen.sim.report import Counts, Finding, Report
 from tilegen.sim.scheduler import Scheduler
@@ -17,7 +20,7 @@ from tilegen.sim.scheduler import Scheduler
 if TYPE_CHECKING:
     from tilegen.launch import Launch
 
-__all__ = ["Counts", "Finding", "Report", "run"]
+__all__ = ["Counts", "Finding", "Report", "Warp", "instruction", "run"]
 
 _POISON = 0xFF  # NaN in every floating-point type that has one.
 
@@ -42,6 +45,10 @@ def run(
     with np.errstate(all="ignore"):
         program = link(launch.ptx, launch.entry, tuple(launch.sources.items()))
         grid = Grid(launch, program, completion, _POISON)
-        scheduler = Scheduler(grid, seed, step_limit)
-        scheduler.run()
-    return Report(scheduler.steps, time.perf_counter() - started)
+        grid.record = record = Record(grid) if check else None
+        report = Report(Scheduler(grid, seed, step_limit).run())
+        if record:
+            uninitialised.judge(record, lambda again: Scheduler(again, seed, step_limit).run())
+            report.warnings, report.lines = list(record.warnings.values()), record.lines()
+    report.seconds = time.perf_counter() - started
+    return report

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilegen.errors import ArgumentError, KernelError, Span
 from tilegen.sim import memory
+from tilegen.sim.check.checker import Checker
 from tilegen.sim.decode import Instruction
 from tilegen.sim.lanes import first_lane
 from tilegen.sim.machine import Block, Cluster, Stateful, Warp
@@ -167,7 +168,7 @@ class Grid(Stateful):
             names = self.program.shared
             shared = SharedRegion(self.cluster_size, self.shared_end, names, self.poison)
             cluster = Cluster(self, index, shared)
-            cluster.check = self.record.checker(cluster) if self.record else None
+            cluster.check = Checker(self.record, cluster) if self.record else None
             for rank in range(self.cluster_size):
                 cluster.blocks.append(Block(cluster, rank, self.block_position(index, rank)))
                 cluster.warps += cluster.blocks[-1].warps

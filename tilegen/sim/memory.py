@@ -7,6 +7,7 @@ address is `rank << 24 | offset`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -53,14 +54,13 @@ class FaultError(Exception):
 class Place:
     """Aligned runs of `width` bytes in a region; `lanes` owns each, unless a copy engine does."""
 
-    __slots__ = ("cells", "conflicts", "index", "lanes", "offsets", "ranks", "width")
+    __slots__ = ("conflicts", "index", "lanes", "offsets", "ranks", "width")
 
     def __init__(self, offsets: Array, width: int, lanes: Array | None = None) -> None:
         self.offsets, self.width, self.lanes = offsets, width, lanes
         self.index = offsets >> width.bit_length() - 1
         self.ranks: Sequence[int] = ()
         """The other blocks whose shared memory it lies in."""
-        self.cells: tuple[int, Any] = (0, None)
         self.conflicts: int | None = None
 
 
@@ -85,12 +85,12 @@ class Region:
 
     @classmethod
     def of_array(cls, name: str, array: Array) -> Region:
-        """The bytes that a view spans, not copied, at their true alignment modulo 256."""
+        """The bytes that a view spans, not copied, keeping their alignment modulo 256."""
         pointer = array.ctypes.data
         reach = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
         low = pointer + sum(min(r, 0) for r in reach) if array.size else pointer
         high = pointer + sum(max(r, 0) for r in reach) + array.itemsize if array.size else pointer
-        base = low - low % 256
+        base = low - (low - _alignment_origin(array)) % 256
         size = high - base + (base - high) % 32
         data = np.asarray(_Bytes(base, size)) if array.size else np.zeros(size, np.uint8)
         region = cls("global", name, data, low - base, high - base)
@@ -143,6 +143,21 @@ class Region:
             index = [int(i) for i in np.unravel_index(element, array.shape)]
             return f"element {index} of {self.name}"
         return f"element {element} of {self.name}"
+
+
+def _alignment_origin(array: Array) -> int:
+    """The host address from which the array's alignment is counted.
+
+    NumPy aligns an allocation to 16 bytes where CUDA gives 256, so the allocation's start counts
+    as aligned, unless the array's true address is the better aligned.
+    """
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    start, pointer = owner.ctypes.data, array.ctypes.data
+    if start % 16 or math.gcd(pointer, 256) >= math.gcd(pointer - start, 256):
+        return 0
+    return start
 
 
 class _Bytes:

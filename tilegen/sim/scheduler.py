@@ -44,7 +44,8 @@ class Scheduler:
         self.started = time.monotonic()
         self.next_notice = self.started + _QUIET_SECONDS
 
-    def run(self) -> None:
+    def run(self) -> int:
+        """Runs the whole grid, and gives the number of instructions."""
         grid, waiting = self.grid, self.grid.clusters()
         resident = list(waiting) if grid.launch.cooperative else []
         progress = polls = 0
@@ -74,6 +75,7 @@ class Scheduler:
             for warp, path in polling:
                 self._wake(warp, path)
                 self._take_turn(warp, False)
+        return self.steps
 
     def _advance(self, cluster: Cluster) -> bool:
         """Runs a cluster as far as it goes by itself; tells whether it has finished."""

@@ -28,7 +28,8 @@ HAPPENED = 0
 FENCED_BY_WRITER = 1  # fence.proxy.async in the thread that wrote
 FENCED = 2  # fence.proxy.async anywhere on the way
 TCGEN05_FENCED = 3  # tcgen05.fence::before_thread_sync, or a commit
-ROWS = 4
+GLOBAL_FENCED = 4  # fence.proxy.async for global memory, anywhere on the way
+ROWS = 5
 
 
 class Clock(NamedTuple):
@@ -39,7 +40,7 @@ class Clock(NamedTuple):
 
     def including(self, stamp: int, row: int = HAPPENED) -> Clock:
         rows, column = self.rows.copy(), stamp & COLUMN_MASK
-        rows[row, column] = max(rows.item(row, column), stamp)
+        rows[row, column] = max(rows.item(row, column), stamp | STRONG)
         return Clock(rows, self.foreign)
 
 

@@ -20,7 +20,7 @@ from tilegen.sim.isa.atomics import REDUCTIONS, reduction
 from tilegen.sim.lanes import UNIT, Array, Registers, mask_of, split
 from tilegen.sim.machine import Groups, Operation, Wait, Warp, wait_for
 from tilegen.sim.memory import FaultError, Place, Region
-from tilegen.sim.tensor_map import SWIZZLE_BYTES, TiledTensor
+from tilegen.sim.tensor_map import SWIZZLE_BYTES, TiledTensor, Window
 
 _POISON = {size: np.full(size, 0xFF, np.uint8).view(UNIT[size]) for size in UNIT}
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
@@ -214,7 +214,7 @@ def _send_out(
     lane: int,
     source: Place,
     write: Callable[[Array], None],
-    target: Callable[[], tuple[Region, Place] | None],
+    target: Callable[[], tuple[Region, Place | Window] | None],
     atomic: bool,
 ) -> None:
     """Starts a copy from shared to global memory, in the lane's bulk group."""
@@ -335,7 +335,7 @@ def _tensor(d: Decoder) -> Run:
             warp, lane, offset, tensor.shared_place, lambda: tensor.gather(window), tensor.box_bytes
         )
         if warp.check and ticket and window:
-            warp.check.engine_read(ticket, tensor.region, window.place())
+            warp.check.engine_read(ticket, tensor.region, window)
 
     def store(warp: Warp, lane: int) -> None:
         tensor, coordinates, offset = operands.evaluate(warp, lane)
@@ -354,8 +354,8 @@ def _tensor(d: Decoder) -> Run:
                     data = reduction(name, tensor.type)(window.view.copy(), data.copy())
                 tensor.region.assign(window.view, ..., data)
 
-        def target() -> tuple[Region, Place] | None:
-            return (tensor.region, window.place()) if window else None
+        def target() -> tuple[Region, Place | Window] | None:
+            return (tensor.region, window) if window else None
 
         _send_out(warp, site, lane, tensor.shared_place(offset), write, target, bool(name))
 

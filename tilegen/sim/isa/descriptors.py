@@ -33,10 +33,11 @@ class SharedMatrix(NamedTuple):
         return data.view(np.uint8).reshape(self.rows, -1)
 
 
-def check_version(descriptor: int, tcgen05: bool) -> None:
-    if tcgen05 and descriptor >> 46 & 7 != 1:
+def check_version(descriptor: int) -> None:
+    """The bits that tcgen05 adds to wgmma's descriptor."""
+    if descriptor >> 46 & 7 != 1:
         raise FaultError(f"bits 46 to 48 of the matrix descriptor {descriptor:#018x} must be 001")
-    if tcgen05 and descriptor >> 52 & 1:
+    if descriptor >> 52 & 1:
         raise FaultError("the simulator has no descriptors with an absolute leading address")
 
 

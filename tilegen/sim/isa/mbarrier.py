@@ -164,9 +164,9 @@ def _arrive(d: Decoder) -> Run:
         site.writes.clear()
 
     def run(warp: Warp, r: Registers) -> None:
-        clock = warp.check.release(warp) if warp.check else None
         warp.grid.progress += 1
         for barrier, lanes in barriers_of(warp, site, pointer):
+            clock = warp.check.release(warp, lanes) if warp.check else None
             total = lanes.bit_count() if amount is None else _total(r, amount, lanes)
             arrivals = lanes.bit_count() if expects else total
             if site.writes:
