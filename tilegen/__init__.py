@@ -25,6 +25,7 @@ _HOMES = {
     "PassConfigKey": "compiler.configs",
     "TensorSupplyType": "profiler",
     "JITKernel": "runtime",
+    "DataType": "language",
     "disable_cache": "settings",
     "enable_cache": "settings",
     "set_log_level": "settings",
@@ -33,7 +34,7 @@ _HOMES = {
 }
 _SUBMODULES = ("language", "layout", "math", "mx", "profiler", "sim", "testing")
 #: TileLang's names for things of ours.
-_ALIASES = {"JITKernel": "Kernel"}
+_ALIASES = {"JITKernel": "Kernel", "DataType": "dtype"}
 #: Modules that only programs written for TileLang need.
 _COMPATIBILITY = ("carver", "contrib")
 

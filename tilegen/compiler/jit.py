@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from math import prod
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -15,7 +16,11 @@ from tilegen.hardware.targets import Target
 from tilegen.ir import nodes as ir
 from tilegen.language import source
 from tilegen.language.eager import MISSING, EagerFunction, Observation, Trace, is_tensor, observe
+from tilegen.language.values import Value
 from tilegen.runtime import Kernel
+
+#: Arrays of up to this many elements are compared by their contents, and others by identity.
+_LARGEST_TABLE = 4096
 
 
 class _Identity:
@@ -42,12 +47,22 @@ def _frozen(value: Any) -> Hashable:
     if isinstance(value, float):
         return float, value.hex()
     if is_tensor(value) and hasattr(value, "tolist"):
-        return str(value.dtype), _frozen(value.tolist())
-    if hasattr(value, "expr"):
+        small = prod(value.shape) <= _LARGEST_TABLE
+        return str(value.dtype), _frozen(value.tolist()) if small else _Identity(value)
+    if isinstance(value, Value):
         return _Identity(value.expr)
-    if isinstance(value, Hashable):
-        return type(value), value
-    return _Identity(value), _frozen(getattr(value, "__dict__", None))
+    fields = (
+        {} if callable(value) and hasattr(value, "__name__") else getattr(value, "__dict__", {})
+    )
+    plain = [item for item in fields.items() if isinstance(item[1], int | float | str | tuple)]
+    return type(value), value if isinstance(value, Hashable) else _Identity(value), _frozen(plain)
+
+
+def _snapshot(value: Any) -> Any:
+    """What shows whether a global has changed, in place or not."""
+    if isinstance(value, dict | list | int | float | str):
+        return _frozen(value)
+    return _Identity(value)
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
@@ -68,12 +83,13 @@ def _surroundings(function: FunctionType) -> list[tuple[Callable[[], Any], Any]]
         ]
         readers += [functools.partial(_contents, cell) for cell in current.__closure__ or ()]
         for reader in readers:
-            found.append((reader, value := reader()))
+            found.append((reader, _snapshot(value := reader())))
             helper = getattr(value, "__wrapped__", value) if callable(value) else None
-            nearby = isinstance(helper, FunctionType) and helper.__globals__ is function.__globals__
-            if nearby and helper not in seen:
-                seen.add(helper)  # type: ignore[arg-type]
-                pending.append(helper)  # type: ignore[arg-type]
+            if not isinstance(helper, FunctionType) or helper in seen:
+                continue
+            if helper.__globals__ is function.__globals__:
+                seen.add(helper)
+                pending.append(helper)
     return found
 
 
@@ -137,7 +153,7 @@ class JITFunction:
 
     def _kernel(self, arguments: dict[str, Any], sizes: Mapping[str, Any]) -> tuple[Kernel, Any]:
         """The kernel for a call, and the names of the parameters that it takes."""
-        if not all(reader() is value for reader, value in self._surroundings):
+        if not all(_snapshot(reader()) == seen for reader, seen in self._surroundings):
             self._kernels.clear()
         target: Target = api.resolve_target(self.target, *filter(is_tensor, arguments.values()))
 

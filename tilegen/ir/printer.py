@@ -98,7 +98,9 @@ class _Printer:
         if isinstance(node, tirx.IntImm | tirx.FloatImm):
             if dtype == "bool":
                 return str(bool(node.value))
-            return repr(node.value) if dtype in ("int32", "float32") else f"{dtype}({node.value!r})"
+            text = repr(node.value)
+            plain = dtype in ("int32", "float32") and text[-1].isdigit()
+            return text if plain else f"{dtype}({text})"
         if isinstance(node, tirx.Cast):
             return f"cast({self.expr(node.value)}, {dtype})"
         name, arguments = ex.called(node)
@@ -136,11 +138,11 @@ class _Printer:
         return self.expr(value) if hasattr(value, "ty") else repr(value)
 
     def fields(self, node: Any, *shown: str) -> str:
-        """The fields of a dataclass, but for blocks, defaults and those already `shown`."""
+        """The fields of a dataclass, but for defaults and those already `shown`."""
         parts = []
         for name, default in _fields(node):
             value = getattr(node, name)
-            if name in shown or _is_block(value):
+            if name in shown:
                 continue
             if default is dataclasses.MISSING:
                 parts.append(f"{name}={self.value(value)}")
@@ -184,17 +186,17 @@ class _Printer:
 
     def statement(self, node: Any, depth: int) -> None:
         head, shown = self.head(node)
-        text = f"{head} {self.fields(node, *shown)}".rstrip()
+        blocks = [name for name, _ in _fields(node) if _is_block(getattr(node, name))]
+        text = f"{head} {self.fields(node, *shown, *blocks)}".rstrip()
         if not isinstance(node, ir.Function):
             self.declare(depth)
         self.line(depth, text, node.span)
         self.declare(depth + 1)
-        for name, _ in _fields(node):
-            if _is_block(block := getattr(node, name)):
-                if name not in ("body", "then", "kernels"):
-                    self.line(depth, "else" if name == "otherwise" else name)
-                for statement in block:
-                    self.statement(statement, depth + 1)
+        for name in blocks:
+            if name not in ("body", "then", "kernels"):
+                self.line(depth, "else" if name == "otherwise" else name)
+            for statement in getattr(node, name):
+                self.statement(statement, depth + 1)
 
 
 def show(node: Any, spans: bool = False) -> str:

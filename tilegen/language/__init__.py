@@ -187,6 +187,7 @@ from tilegen.language.scalars import (
     truncmod,
 )
 from tilegen.language.scheduler import PersistentTileScheduler
+from tilegen.language.values import Value
 from tilegen.language.warps import (
     shfl_down,
     shfl_sync,
@@ -215,14 +216,16 @@ annotate_producer_reg_dealloc = hint
 annotate_l2_hit_ratio = hint
 annotate_min_blocks_per_sm = hint
 annotate_restrict_buffers = hint
+PrimExpr = Value
+parallel = Parallel
 Serial = serial
 Unroll = unroll
 Vectorized = vectorized
 abs = absolute
 cdiv = ceildiv
 Select = if_then_else
-max = maximum
-min = minimum
+max = Max = maximum
+Min = min = minimum
 pow = raised
 round = rounded
 
@@ -257,16 +260,18 @@ float8_e4m3 = dtype("float8_e4m3")
 float4_e2m1_unpacked = dtype("float4_e2m1_unpacked")
 ptr = dtype("ptr")
 handle = dtype("handle")
+# Programs list these among other types. A buffer or a value of them is refused.
+int4, uint4 = (str.__new__(dtype, name) for name in ("int4", "uint4"))
 
 # fmt: off
 __all__ = [  # noqa: RUF022
     "And", "Buffer", "Cast", "ClusterKernel", "Fragment", "FragmentBuffer", "GemmWarpPolicy",
-    "Kernel", "Layout", "LocalBuffer", "Not", "Or", "Parallel", "Persistent",
-    "PersistentTileScheduler", "Pipelined", "PrimFunc", "Ref", "Select", "Serial", "SharedBuffer",
-    "StridedTensor", "Tensor", "Unroll", "Vectorized", "abs", "access_ptr", "acos", "address_of",
-    "align_up", "alloc_barrier", "alloc_buffer", "alloc_cluster_barrier", "alloc_fragment",
-    "alloc_global", "alloc_local", "alloc_reducer", "alloc_shared", "alloc_tmem", "alloc_var",
-    "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio", "annotate_layout",
+    "Kernel", "Layout", "LocalBuffer", "Max", "Min", "Not", "Or", "Parallel", "Persistent",
+    "PersistentTileScheduler", "Pipelined", "PrimExpr", "PrimFunc", "Ref", "Select", "Serial",
+    "SharedBuffer", "StridedTensor", "Tensor", "Unroll", "Vectorized", "abs", "access_ptr", "acos",
+    "address_of", "align_up", "alloc_barrier", "alloc_buffer", "alloc_cluster_barrier",
+    "alloc_fragment", "alloc_global", "alloc_local", "alloc_reducer", "alloc_shared", "alloc_tmem",
+    "alloc_var", "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio", "annotate_layout",
     "annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc", "annotate_restrict_buffers",
     "asin", "assume", "atan", "atan2", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_and",
     "atomic_load", "atomic_max", "atomic_min", "atomic_or", "atomic_store", "atomic_xor", "attr",
@@ -287,13 +292,13 @@ __all__ = [  # noqa: RUF022
     "int64", "int8", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2", "long", "macro",
     "make_tensor", "max", "max_value", "mbarrier_arrive", "mbarrier_arrive_expect_tx",
     "mbarrier_expect_tx", "mbarrier_wait_parity", "min", "min_value", "mma_gemm_blockscaled",
-    "named_barrier_arrive", "nearbyint", "no_set_max_nreg", "popcount", "pow", "prim_func", "print",
-    "ptr", "ptx_commit_group", "ptx_cp_async", "ptx_wait_group", "reduce", "reduce_absmax",
-    "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min",
-    "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "round", "rsqrt",
-    "serial", "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left",
-    "shift_right", "short", "sigmoid", "sin", "sinh", "sqrt", "symbolic", "sync_grid",
-    "sync_threads", "sync_warp", "tan", "tanh", "tcgen05_cp_warpx4", "tcgen05_gemm",
+    "named_barrier_arrive", "nearbyint", "no_set_max_nreg", "parallel", "popcount", "pow",
+    "prim_func", "print", "ptr", "ptx_commit_group", "ptx_cp_async", "ptx_wait_group", "reduce",
+    "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor",
+    "reduce_max", "reduce_min", "reduce_sum", "reducer_init", "reducer_update", "reinterpret",
+    "reshape", "round", "rsqrt", "serial", "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up",
+    "shfl_xor", "shift_left", "shift_right", "short", "sigmoid", "sin", "sinh", "sqrt", "symbolic",
+    "sync_grid", "sync_threads", "sync_warp", "tan", "tanh", "tcgen05_cp_warpx4", "tcgen05_gemm",
     "tcgen05_gemm_blockscaled", "tcgen05_mma_arrive", "tcgen05_sf_warp_transpose", "tfloat32",
     "thread_binding", "tma_copy", "tma_store_wait", "transpose", "trunc", "truncdiv", "truncmod",
     "tvm_thread_allreduce", "tvm_warp_shuffle", "uint", "uint16", "uint32", "uint64", "uint8",

@@ -69,9 +69,9 @@ class _Annotation:
         data: Any = None,
         strides: Any = None,
         scope: str | None = None,
-    ) -> TensorType:
+    ) -> Any:
         if data is not None:
-            refuse("T.Tensor cannot take `data`", "Use T.view, T.reshape or T.make_tensor.")
+            return view(data, shape, dtype, strides)
         sizes = _sizes(shape, "a tensor's dimension")
         steps = None if strides is None else _sizes(strides, "a tensor's stride")
         if steps is not None and len(steps) != len(sizes):
@@ -91,7 +91,7 @@ class _Annotation:
 class _StridedAnnotation(_Annotation):
     def __call__(  # type: ignore[override]
         self, shape: Any, strides: Any, dtype: object = "float32", scope: str | None = None
-    ) -> TensorType:
+    ) -> Any:
         return super().__call__(shape, dtype, strides=strides)
 
 
@@ -164,7 +164,7 @@ def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = N
         refuse("T.alloc_var is given more than one initial value")
     buffer = allocate(1, dtype, "local")
     buffer.store([0], values[0] if values else 0)
-    return Variable(buffer, is_new=True)
+    return Variable(buffer, made_for=tracing("T.alloc_var").targets)
 
 
 def alloc_barrier(arrive_count: Any) -> Buffer:
@@ -179,7 +179,7 @@ def alloc_barrier(arrive_count: Any) -> Buffer:
 def alloc_global(shape: Any, dtype: object, scope: str = "global") -> Buffer:
     """An uninitialised workspace that the function's launches share."""
     tracer = tracing("T.alloc_global")
-    buffer = Tensor(shape, dtype).buffer(tracer.target_name("workspace"))
+    buffer: Buffer = Tensor(shape, dtype).buffer(tracer.target_name("workspace"))
     tracer.workspaces.append(buffer.node)
     return buffer
 
@@ -189,7 +189,8 @@ def empty(*shape: Any, dtype: object = "float32") -> Buffer:
     tracer = tracing("T.empty")
     if len(shape) > 1 and not isinstance(shape[-1], int | Value) and not hasattr(shape[-1], "item"):
         shape, dtype = shape[:-1], shape[-1]
-    buffer = Tensor(shape[0] if len(shape) == 1 else shape, dtype).buffer(tracer.target_name("out"))
+    declared = Tensor(shape[0] if len(shape) == 1 else shape, dtype)
+    buffer: Buffer = declared.buffer(tracer.target_name("out"))
     tracer.outputs.append(buffer.node)
     return buffer
 
@@ -202,7 +203,7 @@ def make_tensor(ptr: Any, shape: Any, dtype: object = "float32", strides: Any = 
         refuse(f"an address has 64 bits, but {address} is {address.type}", "Store it as T.ptr.")
     var = ex.variable(f"{name}_address", "uint64")
     tracer.emit(ir.Let(var, expression(convert(address, "uint64"))))
-    buffer = Tensor(shape, dtype, strides=strides).buffer(name, address=var)
+    buffer: Buffer = Tensor(shape, dtype, strides=strides).buffer(name, address=var)
     buffer.address = Value(var, tracer.frames[-1])
     return buffer
 

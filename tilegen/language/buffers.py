@@ -51,6 +51,11 @@ class Buffer:
             strides.insert(0, strides[0] * size)
         return tuple(strides[: len(self.shape)])
 
+    @property
+    def data(self) -> Buffer:
+        """What `T.Tensor(shape, dtype, data)` takes to view this buffer anew."""
+        return self
+
     def scope(self) -> str:
         return self.node.scope
 
@@ -195,10 +200,14 @@ class Element(Value):
 class Variable(Element):
     """A mutable scalar. Assigning to its name stores, and each mention of that name loads."""
 
-    def __init__(self, buffer: Buffer, indices: Sequence[Index] = (0,), is_new: bool = False):
+    def __init__(
+        self, buffer: Buffer, indices: Sequence[Index] = (0,), made_for: Sequence[str] | None = None
+    ) -> None:
         super().__init__(buffer, indices)
-        #: No name has been bound to it yet. Held in a container, it reads afresh at each use.
-        self.is_new = self._follows = is_new
+        #: The names that it was allocated for. Any other name that it is assigned to gets a copy.
+        self.unclaimed = made_for or ()
+        #: What `T.alloc_var` returned reads afresh at each use, so that containers can hold it.
+        self._follows = made_for is not None
 
     def current(self) -> Variable:
         return Variable(self.buffer, self.indices)

@@ -44,31 +44,37 @@ def _device_for(condition: Value) -> Tracer:
 
 
 class Branch:
-    """An `if` statement."""
+    """An `if` statement with all its `elif`s."""
 
-    def __init__(self, condition: Any) -> None:
-        self.frame: Frame | None = None
-        self.taken = is_runtime(condition) or bool(condition)
-        if is_runtime(condition):
-            self.tracer = _device_for(condition)
-            self.condition = expression(condition, "bool")
-            self.frame = self.tracer.open("branch")
-            self.blocks: list[ir.Block] = []
+    def __init__(self) -> None:
+        #: Python has chosen a case, so the later ones are skipped.
+        self.settled = False
+        #: The run-time cases so far, each within the `else` of the one before.
+        self.cases: list[tuple[ex.Expr, Frame]] = []
 
-    def then(self) -> bool:
-        return self.taken
-
-    def otherwise(self) -> bool:
-        if self.frame is None:
-            return not self.taken
-        self.blocks.append(self.tracer.close(self.frame))
-        self.frame.otherwise = self.tracer.open("branch")
+    def case(self, test: Callable[[], Any]) -> bool:
+        if not self.otherwise():
+            return False
+        condition = test()
+        if not is_runtime(condition):
+            self.settled = bool(condition)
+            return self.settled
+        self.tracer = _device_for(condition)
+        self.cases.append((expression(condition, "bool"), self.tracer.open("branch")))
         return True
 
+    def otherwise(self) -> bool:
+        if self.cases and (frame := self.cases[-1][1]).is_open:
+            self.tracer.close(frame)
+            frame.otherwise = self.tracer.open("branch")
+        return not self.settled
+
     def end(self) -> None:
-        if self.frame:
-            self.blocks.append(self.tracer.close(self.frame.otherwise or self.frame))
-            self.tracer.emit(ir.If(self.condition, *self.blocks, span=self.frame.span))
+        self.otherwise()
+        for condition, frame in reversed(self.cases):
+            assert frame.otherwise is not None
+            otherwise = self.tracer.close(frame.otherwise)
+            self.tracer.emit(ir.If(condition, frame.block(), otherwise, span=frame.span))
 
 
 class Loop:
@@ -97,8 +103,11 @@ class Loop:
         """Trace `break` or `continue`, and say whether Python should carry it out too."""
         unconditional = len(self.frames) == self.depth
         if self.is_runtime and self.tracer:
-            if is_break and getattr(self.iterable, "is_parallel", False):
-                refuse("`break` in a T.Parallel loop", "Its iterations have no order. Use `if`.")
+            if is_break and not getattr(self.iterable, "can_break", True):
+                refuse(
+                    "`break` cannot leave T.Parallel, or a T.grid of several extents",
+                    "Put the rest of the body under `if`, or nest T.serial loops.",
+                )
             self.tracer.emit(ir.Break() if is_break else ir.Continue())
         elif not unconditional:
             refuse(

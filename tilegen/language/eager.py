@@ -21,7 +21,7 @@ from tilegen.language.buffers import Buffer
 from tilegen.language.functions import PrimFunc, finish, parameter, traced
 from tilegen.language.rewrite import own_nodes
 from tilegen.language.tracer import here, refuse, tracing
-from tilegen.language.values import Value, static
+from tilegen.language.values import Value, convert, scalar, static, type_of
 
 #: Something that a trace learnt from an argument: its name, the property, and a dimension.
 Observation = tuple[str, Literal["value", "dtype", "shape", "size", "stride", "given"], int]
@@ -165,8 +165,14 @@ class Call:
             raise _Learnt
 
 
-def const(name: str, dtype: object = "int32") -> Any:
-    """Sizes that are read from the call's tensors and compiled in. New values recompile."""
+def const(name: str | float, dtype: object = None) -> Any:
+    """Sizes that are read from the call's tensors and compiled in. New values recompile.
+
+    Given a number instead of names, that number with a dtype.
+    """
+    if not isinstance(name, str):
+        return convert(name, dtype or type_of(scalar(name)))
+    dtype = dtype or "int32"
     call = tracing("T.const").call
     if call is None:
         refuse("T.const is for functions decorated with @tilegen.jit", "Here, use T.dynamic.")
@@ -196,22 +202,31 @@ class EagerFunction:
                 continue
             if value is Tensor or isinstance(value, TensorType | dtypes.dtype):
                 self.annotations[name] = value
-
-    def is_eager(self) -> bool:
-        """Whether the function is itself a kernel, rather than one that returns a prim_func."""
-        if any(not isinstance(value, dtypes.dtype) for value in self.annotations.values()):
-            return True
-        node = source.definition(self.function.__code__)
+        #: The parameters that the body annotates, and whether it has a launch of its own.
+        self.declared: set[str] = set()
+        self.launches = False
+        node = source.definition(function.__code__)
         for child in own_nodes(node) if node else ():
             match child:
                 case ast.AnnAssign(ast.Name(name), value=None) if name in self.signature.parameters:
-                    return True
+                    self.declared.add(name)
                 case ast.withitem(ast.Call(called)) if ast.unparse(called).endswith("Kernel"):
-                    return True
-        return False
+                    self.launches = True
+
+    def is_eager(self) -> bool:
+        """Whether the function is itself a kernel, rather than one that returns a prim_func."""
+        tensors = [value for value in self.annotations.values() if not isinstance(value, str)]
+        return bool(tensors or self.declared or self.launches)
 
     def trace(self, arguments: Mapping[str, Any], sizes: Mapping[str, Any]) -> Trace:
         """`arguments` has every parameter; `sizes` gives constants in place of missing tensors."""
+        for name, value in arguments.items():
+            if value is MISSING and name not in self.declared | self.annotations.keys():
+                raise ArgumentError(
+                    f"{self.function.__name__} needs a value for `{name}`\n"
+                    "Only the tensors and scalars that a launch takes may be left out.",
+                    source.span_of(self.function),
+                )
         call = Call(arguments, sizes)
         while True:
             try:

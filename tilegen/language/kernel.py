@@ -88,6 +88,8 @@ def Kernel(
         frame.body += tracer.pending
         indices = [Value(var, frame) for var in state.blocks[: len(blocks)]]
         yield _OnlyIndex(bx, frame) if len(blocks) == 1 else tuple(indices)
+        for reducer, span in state.unfinished.items():
+            refuse(f"{reducer.name} is never finalised", "Call T.finalize_reducer.", span=span)
         count = len(tracer.kernels)
         kernel = ir.Kernel(
             name or f"{tracer.name}_kernel{f'_{count}' if count else ''}",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, NoReturn
+from typing import Any
 
 from tvm import sym
 
@@ -38,7 +38,7 @@ class DeviceLoop:
     trace: Callable[[Sequence[str]], AbstractContextManager[Any]]
     #: Start, stop and step, if the loop is that simple.
     bounds: tuple[Index, Index, Index] | None = None
-    is_parallel: bool = False
+    can_break: bool = True
 
     def unrolled(self) -> Iterator[int]:
         """Outside a kernel there is only Python, which can repeat a launch."""
@@ -47,7 +47,7 @@ class DeviceLoop:
         what = "the bound of a loop outside T.Kernel"
         return iter(range(*(static(bound, what, -(2**63)) for bound in self.bounds or ())))
 
-    def __iter__(self) -> NoReturn:
+    def __iter__(self) -> Iterator[Any]:
         refuse(
             "a device loop is used outside a kernel's or a macro's own `for` statement",
             "Decorate this function with @T.macro. In a comprehension, use range().",
@@ -183,7 +183,7 @@ def grid(*extents: Any) -> DeviceLoop:
             indices = [stack.enter_context(loop) for loop in loops]
             yield indices[0] if len(indices) == 1 else tuple(indices)
 
-    return DeviceLoop(trace)
+    return DeviceLoop(trace, can_break=len(sizes) == 1)
 
 
 def _continues(block: ir.Block) -> bool:
@@ -280,7 +280,7 @@ def Parallel(
         with parallel(sizes, names, layout) as indices:
             yield indices[0] if len(indices) == 1 else tuple(indices)
 
-    return DeviceLoop(trace, is_parallel=True)
+    return DeviceLoop(trace, can_break=False)
 
 
 def Persistent(

@@ -10,18 +10,20 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from tilegen.errors import Span
 from tilegen.language import control, dtypes, scalars
-from tilegen.language.buffers import Box, Buffer, Variable
+from tilegen.language.buffers import Variable
 from tilegen.language.control import Branch, Loop, WhileLoop, is_runtime
 from tilegen.language.debugging import device_assert
 from tilegen.language.loops import serial
 from tilegen.language.tracer import ACTIVE, Frame, here, refuse
 from tilegen.language.values import Value, convert, is_scalar, named, number
 
+_CONTAINERS = (list, dict, set, np.ndarray)
 _REMEDY = "Make it a variable first, `{0} = T.alloc_var(dtype, init=...)`, or use a new name."
 
 
@@ -71,12 +73,12 @@ class Names:
             binding = binding.previous
         return binding
 
-    def read(self, name: str, value: Any) -> Any:
+    def read(self, name: str) -> Any:
         binding = self._visible(name)
         if binding is None:
             if name in self.bindings:
                 refuse(f"`{name}` is assigned only in the other side of this run-time branch")
-            return value
+            raise NameError(f"`{name}` is read before it is assigned")
         if binding.frame and not binding.frame.is_open:
             self._check_ended(name, binding)
         binding.read_in = tuple(self.frames)
@@ -102,15 +104,15 @@ class Names:
     def evaluate(self, name: str, value: Any) -> Any:
         if isinstance(value, Reference):
             return value.variable
-        if isinstance(value, Variable) and value.is_new:
-            value.is_new = False
+        if isinstance(value, Variable) and name in value.unclaimed:
+            value.unclaimed = ()
             return value
         return named(name, value) if isinstance(value, Value) else value
 
     def bind(self, name: str, value: Any) -> Any:
         old = self._visible(name)
         if old and isinstance(old.value, Variable) and is_scalar(value):
-            is_new = isinstance(value, Variable) and value.is_new
+            is_new = isinstance(value, Variable) and name in value.unclaimed
             if not is_new and (old.frame is None or old.frame.is_open):
                 old.value.buffer.store(old.value.indices, value)
                 return old.value
@@ -146,11 +148,10 @@ class Names:
                     _REMEDY.format(name),
                 )
 
-    def changing(self, name: str, value: Any) -> Any:
+    def changing(self, name: str, value: Any, attribute: bool) -> Any:
         """Refuse to change, under run-time control, a Python object that was there before."""
         binding = self._visible(name)
-        immutable = (Buffer, Box, Value, ModuleType, int, float, str, tuple)
-        if binding and self.frames and not isinstance(value, immutable):
+        if binding and self.frames and (attribute or isinstance(value, _CONTAINERS)):
             frame = self.frames[-1]
             if frame.kind != "kernel" and not (binding.frame and binding.frame.is_inside(frame)):
                 refuse(

@@ -64,7 +64,9 @@ class Reducer(Buffer):
             loops = on_device("a reducer").parallel_frames()
             home = loops[0].parent if loops else on_device("a reducer").frames[-1]
             assert home is not None
-            self.start, self.partials = (home, len(home.body)), []
+            if self.partials:
+                refuse(f"{self.name} is set between its updates", "Call T.finalize_reducer first.")
+            self.start = (home, len(home.body))
             super().store(indices, value)
         elif self.start is None:
             super().store(indices, value)
@@ -89,6 +91,7 @@ class Reducer(Buffer):
         identity = expression(_identity(self.kind, self.dtype), str(self.dtype))
         body = (ir.Store(partial.node, variables, identity, span=here()),)
         self.start[0].insert(self.start[1], ir.Parallel(variables, tuple(shape), body, span=here()))
+        current_kernel("a reducer").unfinished[self] = here()
         self.partials.append((partial, reduced))
         return partial
 
@@ -131,7 +134,11 @@ class Reducer(Buffer):
                 super().store(
                     place, COMBINERS[self.kind](self.load(place), total.buffer.load(part))
                 )
-        self.start, self.partials = None, []
+            # Its clearing stands outside the loop or branch that this may be repeated by.
+            if self.start and self.start[0] is not on_device("a reducer").frames[-1]:
+                fill(partial, _identity(self.kind, self.dtype))
+        current_kernel("a reducer").unfinished.pop(self, None)
+        self.partials = []
 
 
 def _reduced(source: Buffer, dims: Sequence[int], kind: ir.ReduceKind) -> Buffer:

@@ -1,10 +1,11 @@
 """Rewrites a function so that its control flow and its names go through `Names`.
 
     x = e                 x = names.bind("x", e)
-    x                     names.read("x", x)
-    if c: A               branch = names.branch(c)
-    else: B               if branch.then: A
-                          if branch.otherwise(): B
+    x                     names.read("x")
+    if c: A               branch = names.branch()
+    elif d: B             if branch.case(lambda: c): A
+    else: C               if branch.case(lambda: d): B
+                          if branch.otherwise(): C
                           branch.end()
     for i in it: A        loop = names.loop(it, ("i",))
                           for i in loop: names.bind("i", i); A
@@ -96,6 +97,11 @@ def _bound_names(node: ast.FunctionDef) -> dict[str, bool]:
     return {name: seen for name, seen in bound.items() if name not in outer}
 
 
+def _position(node: ast.stmt | ast.expr) -> dict[str, int]:
+    line, column = node.lineno, node.col_offset
+    return {"lineno": line, "end_lineno": line, "col_offset": column, "end_col_offset": column}
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         self.scopes: list[_Scope] = []
@@ -105,9 +111,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: Any) -> Any:
         if not hasattr(node, "lineno"):
             return super().visit(node)
-        outer, line, column = self.at, node.lineno, node.col_offset
-        self.at = {"lineno": line, "end_lineno": line, "col_offset": column}
-        self.at["end_col_offset"] = column
+        outer, self.at = self.at, _position(node)
         result = super().visit(node)
         self.at = outer
         return result
@@ -162,7 +166,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def named(self, names: tuple[str, ...], value: ast.expr) -> Any:
         """`value`, with the buffers and indices that it makes called `names`."""
-        if not names or isinstance(value, ast.BinOp | ast.Constant | ast.Name | ast.Subscript):
+        if isinstance(value, ast.BinOp | ast.Constant | ast.Name | ast.Subscript):
             return self.visit(value)
         return self.runtime("named", self.runtime("naming", names), self.visit(value))
 
@@ -215,9 +219,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> Any:
         owner = self.owner(node.id) if isinstance(node.ctx, ast.Load) else None
-        return self.method(owner, "read", node.id, node) if owner else node
+        return self.method(owner, "read", node.id) if owner else node
 
-    def changed(self, node: ast.expr) -> Any:
+    def changed(self, node: ast.expr, attribute: bool = False) -> Any:
         """`node`, which is about to be changed in place."""
         root = node
         while isinstance(root, ast.Attribute | ast.Subscript):
@@ -225,13 +229,13 @@ class _Rewriter(ast.NodeTransformer):
         name = root.id if isinstance(root, ast.Name) else None
         owner = self.owner(name) if name else None
         if owner:
-            return self.method(owner, "changing", name, self.visit(node))
+            return self.method(owner, "changing", name, self.visit(node), attribute)
         return self.visit(node)
 
     def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> Any:
         if not isinstance(node.ctx, ast.Store):
             return self.generic_visit(node)
-        node.value = self.changed(node.value)
+        node.value = self.changed(node.value, isinstance(node, ast.Attribute))
         if isinstance(node, ast.Subscript):
             node.slice = self.visit(node.slice)
         return node
@@ -285,12 +289,15 @@ class _Rewriter(ast.NodeTransformer):
     # Control flow
 
     def visit_If(self, node: ast.If) -> Any:
-        branch = self.temporary()
-        result = [self.assign(branch, self.runtime("branch", self.visit(node.test)))]
-        result.append(self.make(ast.If, self.method(branch, "then"), self.block(node.body), []))
-        if node.orelse:
-            test = self.method(branch, "otherwise")
-            result.append(self.make(ast.If, test, self.block(node.orelse), []))
+        branch, rest = self.temporary(), [node]
+        result = [self.assign(branch, self.runtime("branch"))]
+        while len(rest) == 1 and isinstance(rest[0], ast.If):
+            self.at = _position(rest[0])
+            test = self.method(branch, "case", self.delayed(rest[0].test))
+            result.append(self.make(ast.If, test, self.block(rest[0].body), []))
+            rest = list[Any](rest[0].orelse)
+        if rest:
+            result.append(self.make(ast.If, self.method(branch, "otherwise"), self.block(rest), []))
         return [*result, self.make(ast.Expr, self.method(branch, "end"))]
 
     def loop(self, node: ast.For | ast.While, start: ast.expr, target: ast.expr) -> Any:

@@ -20,6 +20,7 @@ from tilegen.layout import Layout
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = tuple(os.path.join(_PACKAGE, part, "") for part in ("language", "compiler", "layout"))
+_OURS += (os.path.join(_PACKAGE, "math.py"),)
 
 
 def is_authors(file: str) -> bool:
@@ -98,6 +99,8 @@ class KernelState:
     #: Global tensors that this kernel stores in an order of the author's, and those it has used.
     reordered: dict[ir.Buffer, Any] = field(default_factory=dict)
     accessed: set[ir.Buffer] = field(default_factory=set)
+    #: Reducers that have partial results, with the line of an update.
+    unfinished: dict[Any, Span | None] = field(default_factory=dict)
     panel: tuple[int, Literal["row", "column"]] | None = None
     rebalance_registers: bool = True
 

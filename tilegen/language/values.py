@@ -19,6 +19,9 @@ from tilegen.language.dtypes import integer_range, is_float, is_integer, promote
 from tilegen.language.tracer import ACTIVE, Frame, here, on_device, refuse
 
 Number = bool | int | float
+#: Larger expressions are cut by a `Let`. Plain Python functions name nothing, so a recurrence in
+#: one would otherwise grow exponentially, and a long sum deeper than the stack.
+_MOST_NODES = 128
 
 
 def _method(name: str, reflected: bool = False) -> Callable[[Value, Any], Any]:
@@ -49,6 +52,8 @@ class Value:
         self.type = dtype_of(expr)
         #: The innermost block that the value needs; None for constants and launch-time values.
         self.frame = frame
+        #: About how many nodes the expression has, counting shared ones each time.
+        self.nodes = 1
         #: For one that reads memory: the clock, and the position in `frame`, when it was made.
         self.made: tuple[int, int, Span | None] | None = None
         if reads:
@@ -73,7 +78,7 @@ class Value:
             _, position, span = self.made
             var = ex.variable("value", self.type)
             self.frame.insert(position, ir.Let(var, self.expr, span=span))
-            self.expr, self.made = var, None
+            self.expr, self.made, self.nodes = var, None, 1
         return self.expr
 
     @property
@@ -163,13 +168,15 @@ class Value:
 
 
 def is_scalar(value: object) -> bool:
-    return isinstance(value, Value | int | float | np.generic)
+    return isinstance(value, Value | int | float | np.generic | tirx.IntImm | tirx.FloatImm)
 
 
 def scalar(value: Any) -> Value | Number:
     """`value` as a run-time scalar or a Python number."""
     if isinstance(value, Value | int | float):
         return value
+    if isinstance(value, tirx.IntImm | tirx.FloatImm):
+        return Value(value)
     if hasattr(value, "as_scalar"):
         return value.as_scalar()  # type: ignore[no-any-return]
     if isinstance(value, np.generic) and isinstance(item := value.item(), int | float):
@@ -190,13 +197,15 @@ def derived(expr: Expr, *operands: object) -> Value:
     """`expr` as a value, given the values that it was just built from."""
     if isinstance(expr, tirx.IntImm | tirx.FloatImm):
         return Value(expr)
-    frame, reads = None, False
+    frame, reads, nodes = None, False, 1
     for operand in operands:
         if isinstance(operand, Value) and operand.frame:
-            reads = reads or operand.made is not None
+            reads, nodes = reads or operand.made is not None, nodes + operand.nodes
             if frame is None or operand.frame.depth > frame.depth:
                 frame = operand.frame
-    return Value(expr, frame, reads)
+    result = Value(expr, frame, reads)
+    result.nodes = nodes
+    return named("value", result) if nodes > _MOST_NODES else result
 
 
 def type_of(value: Value | Number) -> str:
@@ -336,6 +345,8 @@ def binary(name: str, a: Any, b: Any) -> Value:
     """`a` and `b` combined by the `operator` function, or the like, of that name."""
     a, b = scalar(a), scalar(b)
     dtype = common_type(a, b, adapt=name in _BITWISE or name in ("min", "max"))
+    if name == "lshift" and is_integer(dtype) and _outgrows(a, b, dtype):
+        dtype = promote(dtype, "int32")
     if dtype == "bool" and name in _LOGICAL:
         return derived(_LOGICAL[name](expression(a, dtype), expression(b, dtype)), a, b)
     dtype = widened(dtype)
@@ -362,6 +373,11 @@ def binary(name: str, a: Any, b: Any) -> Value:
     if (name == "mul" and 0 in (left, right)) or (name == "mod" and right == 1):
         return Value(ex.const(0, dtype))
     return derived(_NODES[name](x, y), a, b)
+
+
+def _outgrows(a: Value | Number, count: Value | Number, dtype: str) -> bool:
+    """Whether a left shift clearly is not meant to stay within a narrow type."""
+    return not isinstance(a, Value) or (number(count) or 0) >= DTYPES[dtype].bits
 
 
 def _is_signed(value: Value | Number) -> bool:
