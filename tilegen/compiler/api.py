@@ -54,6 +54,11 @@ def resolve_outputs(function: ir.Function, out_idx: OutIdx) -> tuple[int, ...]:
     return returned or tuple(outputs)
 
 
+def _pipeline() -> Any:
+    """The back end, which tracing alone does not need."""
+    return importlib.import_module("tilegen.compiler.pipeline")
+
+
 def build(function: object, out_idx: OutIdx, target: Target, options: Options) -> Kernel:
     if not isinstance(function, ir.Function):
         raise CompileError(
@@ -61,8 +66,7 @@ def build(function: object, out_idx: OutIdx, target: Target, options: Options) -
             "Pass, or return from the @tilegen.jit function, one decorated with @T.prim_func."
         )
     outputs = resolve_outputs(function, out_idx)
-    pipeline = importlib.import_module("tilegen.compiler.pipeline")
-    kernel: Kernel = pipeline.build(function, target, options, outputs)
+    kernel: Kernel = _pipeline().build(function, target, options, outputs)
     return kernel
 
 

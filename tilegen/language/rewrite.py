@@ -166,7 +166,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def named(self, names: tuple[str, ...], value: ast.expr) -> Any:
         """`value`, with the buffers and indices that it makes called `names`."""
-        if isinstance(value, ast.BinOp | ast.Constant | ast.Name | ast.Subscript):
+        if isinstance(value, ast.Tuple) and len(value.elts) == len(names):
+            if not any(isinstance(part, ast.Starred) for part in value.elts):
+                value.elts = [self.named((n,), e) for n, e in zip(names, value.elts, strict=True)]
+                return value
+        elif isinstance(value, ast.BinOp | ast.Constant | ast.Name | ast.Subscript):
             return self.visit(value)
         return self.runtime("named", self.runtime("naming", names), self.visit(value))
 
