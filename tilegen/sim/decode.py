@@ -22,13 +22,19 @@ SCOPES = ("cta", "cluster", "gpu", "sys")
 ORDERS = ("weak", "relaxed", "acquire", "release", "acq_rel", "volatile", "sc")
 _SPACES = {
     **{name: name for name in ("global", "local", "param", "shared")},
-    **{"const": "global", "shared::cta": "shared", "shared::cluster": "cluster"},
-    **{"param::entry": "param", "param::func": "param"},
+    "const": "global",
+    "shared::cta": "shared",
+    "shared::cluster": "cluster",
+    "param::entry": "param",
+    "param::func": "param",
 }
 VIEWS: dict[str, np.dtype[Any]] = {
     **{f"s{bits}": np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)},
-    **{"f32": np.dtype("f4"), "f32x2": np.dtype("f4"), "f64": np.dtype("f8")},
-    **{"s16x2": np.dtype("i2"), "u16x2": np.dtype("u2")},
+    "f32": np.dtype("f4"),
+    "f32x2": np.dtype("f4"),
+    "f64": np.dtype("f8"),
+    "s16x2": np.dtype("i2"),
+    "u16x2": np.dtype("u2"),
 }
 """How arithmetic sees a register, for the types that are not plain unsigned integers."""
 

@@ -158,8 +158,10 @@ class Stateful:
 
 class Warp(Stateful):
     def __init__(self, block: Block, index: int, threads: int) -> None:
-        self.block, self.index = block, index
-        self.cluster, self.grid = block.cluster, block.cluster.grid
+        self.block: Block = block
+        self.index: int = index
+        self.cluster: Cluster = block.cluster
+        self.grid: Grid = block.cluster.grid
         self.number = block.rank * self.grid.warps_per_block + index
         """Its index in the cluster."""
         self.check: Checker | None = self.cluster.check
@@ -242,3 +244,13 @@ class Cluster(Stateful):
     """Those still running."""
     pending: dict[Operation, None] = field(default_factory=dict)
     """Unfinished operations, oldest first."""
+
+    def dissolve(self) -> None:
+        """Breaks the reference cycles, so that megabytes do not wait for the garbage collector."""
+        for block in self.blocks:
+            for part in (*block.warps, block):
+                vars(part).clear()
+        if self.check:
+            vars(self.check).clear()
+        self.states.clear()
+        self.blocks.clear()

@@ -54,7 +54,7 @@ def _table(name: str) -> Array:
     if name == "ue8m0":
         return np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
     if name == "ue4m3":
-        return np.abs(_table("e4m3"))  # type: ignore[no-any-return]
+        return np.abs(_table("e4m3"))
     if name in ("s8", "u8"):
         return np.arange(256).astype("i1" if name == "s8" else "u1").astype(np.float32)
     form = FORMATS[name]

@@ -50,7 +50,7 @@ class Warp:
             raise TypeError(f"operand {operand} is not an address; use read or write")
         return pointer
 
-    def read(self, operand: int, dtype: npt.DTypeLike = None) -> Array:
+    def read(self, operand: int, dtype: npt.DTypeLike | None = None) -> Array:
         """A register, literal or `{vector}` as [lane, element], low bits and first register first.
 
         The bits are seen as `dtype`, by default the registers' own unsigned type. A literal has

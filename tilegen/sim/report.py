@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import astuple, dataclass, field
 
 from tilegen.errors import Span
@@ -32,7 +33,7 @@ class Counts:
     tensor_flops: int = 0
 
     def __add__(self, other: Counts) -> Counts:
-        return Counts(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Counts(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 @dataclass

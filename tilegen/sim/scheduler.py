@@ -92,7 +92,7 @@ class Scheduler:
                 return False
         while self._finish_something(cluster):
             pass
-        cluster.blocks.clear()  # Frees the registers now, though blocks and warps form cycles.
+        cluster.dissolve()
         self.finished += 1
         return True
 

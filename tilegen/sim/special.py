@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from tilegen.sim.lanes import LANE
 
@@ -15,49 +13,65 @@ if TYPE_CHECKING:
 _MULTIPROCESSORS = 132
 
 
-def _thread(warp: Warp) -> Any:
-    x, y, _ = warp.grid.launch.block
-    linear = 32 * warp.index + LANE
-    return linear % x, linear // x % y, linear // (x * y)
-
-
-_VECTORS: dict[str, Callable[[Warp], Any]] = {
-    "tid": _thread,
-    "ntid": lambda w: w.grid.launch.block,
-    "ctaid": lambda w: w.block.position,
-    "nctaid": lambda w: w.grid.launch.grid,
-    "clusterid": lambda w: np.floor_divide(w.block.position, w.grid.cluster_shape),
-    "nclusterid": lambda w: np.floor_divide(w.grid.launch.grid, w.grid.cluster_shape),
-    "cluster_ctaid": lambda w: np.mod(w.block.position, w.grid.cluster_shape),
-    "cluster_nctaid": lambda w: w.grid.cluster_shape,
+_VECTORS = (
+    "tid",
+    "ntid",
+    "ctaid",
+    "nctaid",
+    "clusterid",
+    "nclusterid",
+    "cluster_ctaid",
+    "cluster_nctaid",
+)
+_CONSTANTS = {
+    "laneid": LANE,
+    "nwarpid": 64,
+    "nsmid": _MULTIPROCESSORS,
+    "gridid": 1,
+    "lanemask_eq": 1 << LANE,
+    "lanemask_lt": (1 << LANE) - 1,
+    "lanemask_le": (2 << LANE) - 1,
+    "lanemask_gt": -(2 << LANE),
+    "lanemask_ge": -(1 << LANE),
 }
-_SCALARS: dict[str, Callable[[Warp], Any]] = {
-    "laneid": lambda w: LANE,
-    "warpid": lambda w: w.index,
-    "nwarpid": lambda w: 64,
-    "smid": lambda w: (w.cluster.index * w.grid.cluster_size + w.block.rank) % _MULTIPROCESSORS,
-    "nsmid": lambda w: _MULTIPROCESSORS,
-    "gridid": lambda w: 1,
-    "cluster_ctarank": lambda w: w.block.rank,
-    "cluster_nctarank": lambda w: w.grid.cluster_size,
-    "is_explicit_cluster": lambda w: w.grid.cluster_size > 1,
-    "lanemask_eq": lambda w: 1 << LANE,
-    "lanemask_lt": lambda w: (1 << LANE) - 1,
-    "lanemask_le": lambda w: (2 << LANE) - 1,
-    "lanemask_gt": lambda w: -(2 << LANE),
-    "lanemask_ge": lambda w: -(1 << LANE),
-    "dynamic_smem_size": lambda w: w.grid.launch.shared_bytes,
-    "total_smem_size": lambda w: w.grid.shared_bytes,
-    # The driver passes the address of a cooperative grid's barrier in these two.
-    "envreg1": lambda w: w.grid.workspace >> 32,
-    "envreg2": lambda w: w.grid.workspace,
-}
+_SCALARS = (
+    *("warpid", "smid", "cluster_ctarank", "cluster_nctarank", "is_explicit_cluster"),
+    *("dynamic_smem_size", "total_smem_size", "envreg1", "envreg2"),
+)
 CLOCKS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
 SPECIAL_NAMES = frozenset(
-    [*(f"%{name}.{axis}" for name in _VECTORS for axis in "xyz"), *(f"%{n}" for n in _SCALARS)]
+    [f"%{name}.{axis}" for name in _VECTORS for axis in "xyz"]
+    + [f"%{name}" for name in (*_CONSTANTS, *_SCALARS)]
 )
 
 
 def special_value(name: str, warp: Warp) -> Any:
-    stem, _, axis = name[1:].partition(".")
-    return _VECTORS[stem](warp)["xyz".index(axis)] if axis else _SCALARS[stem](warp)
+    """An integer, or one for each lane."""
+    (stem, _, axis), grid, rank = name[1:].partition("."), warp.grid, warp.block.rank
+    if axis:
+        n = "xyz".index(axis)
+        threads, blocks, cluster = grid.launch.block, grid.launch.grid[n], grid.cluster_shape[n]
+        position = warp.block.position[n]
+        return {
+            "tid": (32 * warp.index + LANE) // math.prod(threads[:n]) % threads[n],
+            "ntid": threads[n],
+            "ctaid": position,
+            "nctaid": blocks,
+            "clusterid": position // cluster,
+            "nclusterid": blocks // cluster,
+            "cluster_ctaid": position % cluster,
+            "cluster_nctaid": cluster,
+        }[stem]
+    return {
+        **_CONSTANTS,
+        "warpid": warp.index,
+        "smid": (warp.cluster.index * grid.cluster_size + rank) % _MULTIPROCESSORS,
+        "cluster_ctarank": rank,
+        "cluster_nctarank": grid.cluster_size,
+        "is_explicit_cluster": grid.cluster_size > 1,
+        "dynamic_smem_size": grid.launch.shared_bytes,
+        "total_smem_size": grid.shared_bytes,
+        # The driver passes the address of a cooperative grid's barrier in these two.
+        "envreg1": grid.workspace >> 32,
+        "envreg2": grid.workspace,
+    }[stem]

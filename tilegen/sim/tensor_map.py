@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -23,7 +23,7 @@ SWIZZLE_BYTES = (0, 32, 64, 128, 128, 128, 128)
 """By CUtensorMapSwizzle."""
 
 
-def swizzle(addresses: Array, mode: int) -> Array:
+def swizzle(addresses: Array, mode: int) -> Any:
     """Applies a CUtensorMapSwizzle to whole shared addresses (PTX ISA 5.5.7)."""
     row = addresses >> 7
     if mode <= 3:
@@ -102,12 +102,12 @@ class TiledTensor:
 
     def window(self, coordinates: Sequence[int], storing: bool) -> Window | None:
         """None if the whole box is out of bounds."""
-        if coordinates[0] * self.bits % (128 * self.bits if self.padded else 128):
-            if not self.interleaved:
-                raise FaultError(
-                    f"the box starts at element {coordinates[0]} of its innermost dimension\n"
-                    f"It must start at a multiple of {'128 values' if self.padded else '16 bytes'}."
-                )
+        multiple = 128 if self.padded else 128 // self.bits
+        if coordinates[0] % multiple and not self.interleaved:
+            raise FaultError(
+                f"the box starts at element {coordinates[0]} of its innermost dimension\n"
+                f"It must start at a multiple of {'128 values' if self.padded else '16 bytes'}."
+            )
         if storing and min(coordinates) < 0:
             raise FaultError(f"a tensor store may not start below zero, as at {list(coordinates)}")
         starts = [self._units(coordinates[0]), *coordinates[1:]]

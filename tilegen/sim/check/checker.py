@@ -329,8 +329,8 @@ class Checker(Order):
             run, cell = np.argwhere(late)[0]
             stamp = int(last[run, cell])
             raise FaultError(
-                f"missing proxy fence before the read of {region.describe(int(place.offsets[run]))}\n"
-                f"It was written by {self._author(stamp)}, and TMA and the tensor cores may not see "
+                f"missing proxy fence before reading {region.describe(int(place.offsets[run]))}\n"
+                f"It was written by {self._author(stamp)}; TMA and the tensor cores may not see "
                 "that. Run fence.proxy.async in the writers, before the barrier.",
                 other=self.record.sites[stamp >> TIME_SHIFT],
             )
@@ -348,6 +348,14 @@ class Checker(Order):
         table, index, found = self._before_write(shadow, cells)
         late = self._unordered(region, found, ticket.clock.rows[HAPPENED], ticket.clock)
         self.require_order(region, place, found, late & (found & STRONG == 0) if atomic else late)
+        fenced = ticket.clock.rows[clocks.FENCED]
+        columns = found[WRITES] & COLUMN_MASK
+        if (
+            shadow is self.shared
+            and ((columns < self.generic) & (found[WRITES] > fenced[columns])).any()
+        ):
+            message = "a copy overwrites what threads stored, with no fence.proxy.async between"
+            self.warn("proxy fence", ticket.site, message)
         table[WRITES][index] = ticket.stamp | STRONG * atomic
 
     def count_flops(self, site: Instruction, flops: int) -> None:

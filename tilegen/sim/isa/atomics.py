@@ -17,8 +17,12 @@ from tilegen.sim.memory import Place, Region
 from tilegen.sim.syntax import TYPE_BITS
 
 REDUCTIONS: dict[str, Callable[[Array, Array], Any]] = {
-    **{"add": np.add, "min": np.minimum, "max": np.maximum},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
@@ -42,6 +46,10 @@ def reduction(name: str, kind: str, flushes: bool = False) -> Callable[[Array, A
     if kind in FLOATS:
         return floats
     return lambda old, new: function(old.view(view), new.view(view)).view(old.dtype)
+
+
+def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
+    return np.where(old == expected, new, old)
 
 
 def update(
@@ -72,7 +80,7 @@ def _atomic(d: Decoder) -> Run:
     site.plain = not returns
     combine: dict[bool, Callable[..., Array]] = {
         # add.f32 flushes subnormal numbers in global memory only.
-        in_global: (lambda old, expected, new: np.where(old == expected, new, old))
+        in_global: _compare_and_swap
         if name == "cas"
         else reduction(name, kind, in_global and kind == "f32" and not keeps_subnormals)
         for in_global in (False, True)

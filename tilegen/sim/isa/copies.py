@@ -343,7 +343,7 @@ def _tensor(d: Decoder) -> Run:
         if (
             tensor.type[0] == "b"
             and tensor.bits < 8
-            and (name or tensor.padded and tensor.bits < 6)
+            and (name or (tensor.padded and tensor.bits < 6))
         ):
             raise FaultError("this packed data type cannot be stored or reduced in this way", lane)
 

@@ -64,7 +64,7 @@ def _addresses(descriptor: int, rows: int, row_bytes: int, size: int, mn_major: 
         else:
             offsets = byte // 16 * stride + k % 8 * 16 + k // 8 * leading
     base = (descriptor >> 49 & 7) << 7  # The row at which the swizzle's pattern starts.
-    return swizzle(np.ravel(start + offsets) - base, mode) + base
+    return np.asarray(swizzle(np.ravel(start + offsets) - base, mode) + base)
 
 
 def shared_matrix(

@@ -182,7 +182,9 @@ def _sign(d: Decoder) -> Run:
 def _classify(d: Decoder) -> Run:
     kind = d.choose(FLOATS)
     tests: dict[str, Callable[[Array], Any]] = {
-        **{"finite": np.isfinite, "infinite": np.isinf, "notanumber": np.isnan},
+        "finite": np.isfinite,
+        "infinite": np.isinf,
+        "notanumber": np.isnan,
         "number": lambda x: x == x,
         "normal": lambda x: np.isfinite(x) & ((np.abs(x) >= _SMALLEST[kind]) | (x == 0)),
         "subnormal": lambda x: (np.abs(x) < _SMALLEST[kind]) & (x != 0),

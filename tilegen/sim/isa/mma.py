@@ -16,8 +16,17 @@ from tilegen.sim.machine import Warp
 from tilegen.sim.memory import FaultError
 
 ELEMENT_BITS = {
-    **{"f64": 64, "tf32": 32, "f16": 16, "bf16": 16, "s8": 8, "u8": 8},
-    **{"e4m3": 8, "e5m2": 8, "e3m2": 8, "e2m3": 8, "e2m1": 8},
+    "f64": 64,
+    "tf32": 32,
+    "f16": 16,
+    "bf16": 16,
+    "s8": 8,
+    "u8": 8,
+    "e4m3": 8,
+    "e5m2": 8,
+    "e3m2": 8,
+    "e2m3": 8,
+    "e2m1": 8,
 }
 """Unless a kind packs them, 4- and 6-bit elements take a byte each."""
 ACCUMULATOR_BITS = {"f16": 16, "f32": 32, "s32": 32, "f64": 64}
