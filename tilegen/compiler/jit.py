@@ -36,7 +36,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """A key that differs whenever tracing could tell two values apart, as with 1 and 1.0."""
     if value is None or type(value) is int or isinstance(value, str):
         return value

@@ -269,7 +269,7 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     builtins.any: Or,
     builtins.int: _as_int,
     builtins.float: _as_float,
-    builtins.bool: lambda x: convert(x, "bool"),
+    builtins.bool: dtypes.dtype("bool"),
 }
 
 
