@@ -1,1 +1,1 @@
-"""From TIR to CUDA by TVM, and on to PTX and a cubin by NVRTC."""
+"""From thread-level TIR to CUDA by TVM, and on to PTX and a cubin by NVRTC."""

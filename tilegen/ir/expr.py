@@ -104,3 +104,41 @@ def map_loads(expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
 
 def same(a: Expr, b: Expr) -> bool:
     return bool(tvm_ffi.structural_equal(a, b))
+
+
+def terms(expr: Expr) -> list[tuple[int, Expr]]:
+    """An integer as a sum of constant multiples of whatever cannot be taken apart further."""
+    if isinstance(expr, tirx.Add | tirx.Sub):
+        sign = 1 if isinstance(expr, tirx.Add) else -1
+        return [*terms(expr.a), *((sign * factor, term) for factor, term in terms(expr.b))]
+    if isinstance(expr, tirx.Mul):
+        for scale, rest in ((constant(expr.b), expr.a), (constant(expr.a), expr.b)):
+            if scale is not None:
+                return [(scale * factor, term) for factor, term in terms(rest)]
+    return [(1, expr)]
+
+
+def separate(index: Expr, moving: Iterable[Var]) -> tuple[Expr, Expr] | None:
+    """`index` as a part made of `moving` variables alone plus a part free of them, if it is so."""
+    moving = set(moving)
+    parts = [const(0, dtype_of(index))] * 2
+    for factor, term in terms(index):
+        used = variables_in(term)
+        if used & moving and (used - moving or loads_in(term)):
+            return None
+        side = 0 if used & moving else 1
+        parts[side] = parts[side] + term * factor if factor > 0 else parts[side] - term * -factor
+    return parts[0], parts[1]
+
+
+def is_lazy(whole: Expr, load: Expr) -> bool:
+    """Whether evaluating `whole` may skip the load."""
+    lazy: list[Expr] = []
+
+    def collect(node: Expr) -> None:
+        selects = isinstance(node, tirx.Select)
+        for part in (node.true_value, node.false_value) if selects else (node.b,):
+            lazy.extend(loads_in(part))
+
+    tvm_ffi.structural_walk(whole, ((tirx.Select, tirx.And, tirx.Or), collect))
+    return any(load.same_as(other) for other in lazy)

@@ -1,0 +1,96 @@
+"""Prints TIR as CUDA with TVM's code generator."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import ir
+
+from tilegen.codegen import prelude
+from tilegen.hardware.targets import Target
+
+_HEADER_HOOK = "tirx.intrinsics.cuda.header_generator"
+#: Without it, TVM compiles the source itself wherever a CUDA driver is installed.
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    parameters: Sequence[Any]
+    body: Any
+    resident_blocks: int
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Both settings are global to the process, so they are put back."""
+    with _LOCK:
+        header, before = tvm.get_global_func(_HEADER_HOOK), os.environ.get(_SOURCE_ONLY)
+        tvm.register_global_func(_HEADER_HOOK, lambda tags: "", override=True)
+        os.environ[_SOURCE_ONLY] = "1"
+        try:
+            yield
+        finally:
+            tvm.register_global_func(_HEADER_HOOK, header, override=True)
+            os.environ.pop(_SOURCE_ONLY)
+            os.environ.update({} if before is None else {_SOURCE_ONLY: before})
+
+
+def _print(entry: Entry, target: Target) -> str:
+    device = tvm.target.Target({"kind": "cuda", "arch": target.name})
+    attributes = {
+        "global_symbol": entry.name,
+        "target": device,
+        "calling_conv": ir.CallingConv.DEVICE_KERNEL_LAUNCH,
+        "tirx.launch_bounds_min_blocks_per_sm": entry.resident_blocks,
+    }
+    function = tvm.tirx.PrimFunc(entry.parameters, entry.body, ir.TupleType([])).with_attr(
+        attributes
+    )
+    with _source_only():
+        built = tvm.get_global_func("target.build.cuda")(
+            tvm.IRModule({entry.name: function}), device
+        )
+    return str(built.inspect_source())
+
+
+def _with_lines(code: str, marker: str) -> str:
+    """Attribute every line that follows a marker to the author's line that it names."""
+    lines, directive = [], ""
+    for line in code.splitlines():
+        if found := re.fullmatch(rf'\s*{marker}\("(.*):(\d+)"\);', line):
+            name = re.sub(r'[^ -~]|["\\]', "_", found[1])
+            directive = f'#line {found[2]} "{name}"'
+            lines.append(directive)
+        elif directive and line.rstrip().endswith(";") and lines[-1] != directive and "tg_" in line:
+            lines += [directive.rpartition(' "')[0], line]
+        else:
+            lines.append(line)
+    return "\n".join(lines) + "\n"
+
+
+def module_source(
+    entries: Sequence[Entry],
+    target: Target,
+    functions: Mapping[str, str],
+    authors_text: Sequence[str],
+    line_marker: str,
+) -> str:
+    """`functions` maps each text, with NAME for its name, to that name."""
+    kernels = "".join(_with_lines(_print(entry, target), line_marker) for entry in entries)
+    helpers = [text for name, text in prelude.FUNCTIONS.items() if name in kernels]
+    used = set(re.findall(r"\btg_\w+", kernels))
+    wrappers = [
+        text.replace("NAME", name, 1) + "\n" for text, name in functions.items() if name in used
+    ]
+    foreign = [prelude.FOR_AUTHORS, *(f"{text}\n" for text in authors_text)] if authors_text else []
+    return "".join([prelude.BASIC, *helpers, *wrappers, *foreign, kernels])

@@ -1,0 +1,99 @@
+"""From a traced function to a `Program`: the passes, TVM's printer, and NVRTC."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilegen.codegen import nvrtc
+from tilegen.codegen.cuda import Entry, module_source
+from tilegen.compiler.explain import explain
+from tilegen.compiler.recipe import Recipe, symbols_of
+from tilegen.compiler.variants import LaunchCompiler, Variant
+from tilegen.emitters.builder import LINE_MARKER, c_name
+from tilegen.errors import CompileError
+from tilegen.hardware.targets import Target
+from tilegen.ir.nodes import Function, Intrinsic
+from tilegen.ir.walk import walk
+from tilegen.passes.options import Options
+from tilegen.runtime.program import Program, Resources
+
+
+def compile_program(
+    function: Function, target: Target, options: Options, outputs: tuple[int, ...]
+) -> Program:
+    symbols, functions = symbols_of(function), {}
+    compiler = LaunchCompiler(target, options, symbols, functions)
+    variants: dict[str, Variant] = {}
+    for kernel in function.kernels:
+        for variant, suffix in zip(compiler.compile(kernel), ("", "_general"), strict=False):
+            name = f"{c_name(kernel.name).removesuffix('kernel_')}kernel{suffix}"
+            variants[f"{name}_{len(variants)}" if name in variants else name] = variant
+    entries = [_entry(name, variant) for name, variant in variants.items()]
+    source = module_source(entries, target, functions, _authors_text(function), LINE_MARKER)
+    flags = [*options.nvrtc_flags, *(["--use_fast_math"] if options.fast_math else [])]
+    assembly = nvrtc.assemble(source, target, flags)
+    usages = [assembly.entries[name] for name in variants]
+    for variant, usage in zip(variants.values(), usages, strict=True):
+        _check_registers(variant, usage, assembly)
+
+    recipe, every = Recipe(function, symbols), list(variants.values())
+    return Program(
+        function.name,
+        target.name,
+        recipe.parameters(every),
+        outputs,
+        recipe.workspaces(every),
+        tuple((recipe.formula(test), why) for test, why in compiler.requirements),
+        tuple(recipe.step(name, variant) for name, variant in variants.items()),
+        source,
+        assembly.ptx,
+        assembly.cubin,
+        Resources(
+            max((usage.registers for usage in usages), default=0),
+            max((usage.spill_bytes for usage in usages), default=0),
+            max((variant.arena.shared_bytes for variant in every), default=0),
+            max((variant.arena.tmem_columns for variant in every), default=0),
+            max((variant.code.roles.threads for variant in every), default=0),
+        ),
+        "\n".join(line for n, v in variants.items() for line in explain(n, v, assembly.entries[n])),
+        tuple(_warnings(function, variants, assembly)),
+    )
+
+
+def _entry(name: str, variant: Variant) -> Entry:
+    code = variant.code
+    pointers = (pointer for pointer, _ in code.tensors.values())
+    parameters = [*pointers, *code.tensor_maps.values(), *code.scalars.values()]
+    return Entry(name, parameters, code.body, code.roles.resident_blocks)
+
+
+def _authors_text(function: Function) -> list[str]:
+    """The preludes; an empty one if the author calls CUDA functions without giving any."""
+    statements = (stmt for kernel in function.kernels for stmt in walk(kernel.body))
+    calls = any(isinstance(stmt, Intrinsic) and stmt.name == "extern" for stmt in statements)
+    return list(dict.fromkeys(k.prelude for k in function.kernels if k.prelude or calls))
+
+
+def _check_registers(variant: Variant, usage: nvrtc.Usage, assembly: nvrtc.Assembly) -> None:
+    """`setmaxnreg.inc` waits for ever if the block was launched with too few registers."""
+    roles = variant.code.roles
+    ignored = any("C7507" in note or "C7508" in note for note in assembly.notes)
+    if roles.registers and not ignored and usage.registers < roles.entry_registers:
+        raise CompileError(
+            f"ptxas gave each thread {usage.registers} registers, and the warp roles need "
+            f"{roles.entry_registers}\nRemove any flag that limits registers, or call "
+            "T.disable_warp_group_reg_alloc().",
+            variant.unit.kernel.span,
+        )
+
+
+def _warnings(
+    function: Function, variants: dict[str, Variant], assembly: nvrtc.Assembly
+) -> Iterator[str]:
+    for name, variant in variants.items():
+        if spilled := assembly.entries[name].spill_bytes:
+            yield (
+                f"{variant.unit.kernel.span}: {name} spills {spilled} bytes of registers in each "
+                "thread. Use smaller tiles or more threads."
+            )
+    yield from (f"{function.span}: {note}" for note in assembly.notes)

@@ -1,0 +1,32 @@
+"""The text of `kernel.explain()`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilegen.codegen.nvrtc import Usage
+from tilegen.compiler.variants import Variant
+from tilegen.ir.expr import constant
+from tilegen.ir.printer import show
+from tilegen.passes.unit import SLOW
+
+_TOPICS = ("gemm", "roles", "schedule", "layout")
+
+
+def explain(entry: str, variant: Variant, usage: Usage) -> Iterator[str]:
+    unit, arena = variant.unit, variant.arena
+    yield f"{entry} for {unit.target}"
+    if constant(variant.condition) != 1:
+        yield f"runs if: {show(variant.condition)}"
+    tensor = f", {arena.tmem_columns} columns of tensor memory" if arena.tmem_columns else ""
+    yield (
+        f"resources: {variant.code.roles.threads} threads, {usage.registers} registers at entry, "
+        f"{arena.shared_bytes} bytes of shared memory{tensor}"
+    )
+    for topic in _TOPICS:
+        yield from (f"{topic}: {n.span}: {n.text}" for n in unit.notes if n.topic == topic)
+    for tile, size in arena.sizes.items():
+        space = "bytes of shared memory" if tile.scope == "shared" else "columns of tensor memory"
+        yield f"memory: {tile.name}: {size} {space} from {arena.starts[tile]}"
+    yield from (f"{SLOW}: {n.span}: {n.text}" for n in unit.notes if n.topic == SLOW)
+    yield ""

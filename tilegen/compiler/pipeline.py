@@ -1,0 +1,53 @@
+"""Finds a function's program in the disk cache, or compiles and stores it."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import os
+import warnings
+from functools import cache as once
+from pathlib import Path
+
+import tvm
+
+from tilegen.codegen import nvrtc
+from tilegen.compiler import cache
+from tilegen.emitters.registry import plug_in_fingerprint
+from tilegen.errors import PerformanceWarning
+from tilegen.hardware.targets import Target
+from tilegen.ir.nodes import Function
+from tilegen.ir.printer import show
+from tilegen.ir.walk import walk
+from tilegen.passes.options import Options
+from tilegen.runtime import Kernel
+
+_PACKAGE = Path(__file__).parent.parent
+#: The packages whose code decides what a traced function compiles to.
+_COMPILER = ("codegen", "compiler", "emitters", "hardware", "ir", "layout", "passes")
+
+
+@once
+def compiler_version() -> str:
+    """A digest of the compiler's source, which unlike a release number follows every edit."""
+    digest = hashlib.sha256(f"{tvm.__version__} {nvrtc.version()}".encode())
+    for package in _COMPILER:
+        for file in sorted((_PACKAGE / package).glob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def build(function: Function, target: Target, options: Options, outputs: tuple[int, ...]) -> Kernel:
+    parts = compiler_version(), plug_in_fingerprint(), target, options, outputs
+    key = f"{parts!r}\n{show(function, spans=True)}"
+    program = cache.fetch(key)
+    if program is None:
+        # A process that only finds its kernels in the cache never loads the passes.
+        backend = importlib.import_module("tilegen.compiler.backend")
+        program = backend.compile_program(function, target, options, outputs)
+        cache.store(key, program)
+    for message in program.warnings:
+        warnings.warn(message, PerformanceWarning, stacklevel=4)
+    statements = (stmt for kernel in function.kernels for stmt in (kernel, *walk(kernel.body)))
+    files = {stmt.span.file for stmt in statements if stmt.span}
+    return Kernel(program, {os.path.basename(file): file for file in files})

@@ -1,0 +1,173 @@
+"""Describes a function's parameters and launches to the runtime, without TVM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tvm import tirx
+
+from tilegen.compiler.variants import Symbols, Variant
+from tilegen.emitters.scalars import packed_bits
+from tilegen.emitters.storage import strides_of
+from tilegen.emitters.tma import TensorMapRecipe
+from tilegen.errors import CompileError
+from tilegen.ir.expr import Var, as_expr, constant, dtype_of, variables_in
+from tilegen.ir.nodes import Buffer, Function, Size
+from tilegen.ir.printer import show
+from tilegen.launch import DataType, L2Promotion
+from tilegen.runtime.program import (
+    Argument,
+    Formula,
+    PointerArgument,
+    ScalarArgument,
+    ScalarParameter,
+    Step,
+    TensorMapArgument,
+    TensorParameter,
+)
+
+_OPERATORS = {
+    tirx.Add: "+",
+    tirx.Sub: "-",
+    tirx.Mul: "*",
+    tirx.FloorDiv: "//",
+    tirx.FloorMod: "%",
+    tirx.Min: "min",
+    tirx.Max: "max",
+    tirx.LShift: "<<",
+    tirx.RShift: ">>",
+    tirx.BitwiseAnd: "&",
+    tirx.BitwiseOr: "|",
+    tirx.BitwiseXor: "^",
+    tirx.LT: "<",
+    tirx.LE: "<=",
+    tirx.GT: ">",
+    tirx.GE: ">=",
+    tirx.EQ: "==",
+    tirx.NE: "!=",
+    tirx.And: "and",
+    tirx.Or: "or",
+}
+#: TMA only needs to know the size of what it copies, but the type of what it adds.
+_MAP_TYPES = {
+    "float16": DataType.FLOAT16,
+    "bfloat16": DataType.BFLOAT16,
+    "float32": DataType.FLOAT32,
+    "int32": DataType.INT32,
+    4: DataType.UINT8,
+    8: DataType.UINT8,
+    16: DataType.UINT16,
+    32: DataType.UINT32,
+    64: DataType.UINT64,
+}
+
+
+def symbols_of(function: Function) -> Symbols:
+    tensors = [param for param in function.params if isinstance(param, Buffer)]
+    scalars = [param for param in function.params if not isinstance(param, Buffer)]
+    sizes: dict[Var, None] = {}
+    for tensor in tensors:
+        for size in (*tensor.shape, *(tensor.strides or ())):
+            sizes |= dict.fromkeys(sorted(variables_in(as_expr(size)), key=lambda var: var.name))
+    return Symbols(list(sizes), scalars)
+
+
+class Recipe:
+    def __init__(self, function: Function, symbols: Symbols) -> None:
+        self._function = function
+        self._names: dict[Buffer | Var, str] = {}
+        for named in (*function.params, *symbols.sizes, *function.workspaces):
+            self.name(named)
+
+    def name(self, named: Buffer | Var) -> str:
+        if named not in self._names:
+            name = named.name
+            while name in self._names.values():
+                name += "_"
+            self._names[named] = name
+        return self._names[named]
+
+    def formula(self, size: Size) -> Formula:
+        if (known := constant(size)) is not None:
+            return known
+        if isinstance(size, tirx.Var) and size in self._names:
+            return self._names[size]
+        if "float" not in dtype_of(size):
+            if operator := _OPERATORS.get(type(size)):
+                return operator, self.formula(size.a), self.formula(size.b)
+            if isinstance(size, tirx.Cast):
+                return self.formula(size.value)
+            if isinstance(size, tirx.Not):
+                return "not", self.formula(size.a)
+            if isinstance(size, tirx.Select):
+                return "select", *map(
+                    self.formula, (size.condition, size.true_value, size.false_value)
+                )
+        raise CompileError(
+            f"the host cannot work out {show(size)} before the launch\n"
+            "A grid or a shape is integer arithmetic on sizes of tensor arguments and on scalar "
+            "parameters.",
+            self._function.span,
+        )
+
+    def tensor(
+        self, buffer: Buffer, variants: Iterable[Variant], *, zeroed: bool = False
+    ) -> TensorParameter:
+        variants = list(variants)
+        needs = [v.code.tensors[buffer][1] for v in variants if buffer in v.code.tensors]
+        return TensorParameter(
+            self.name(buffer),
+            buffer.dtype,
+            tuple(map(self.formula, buffer.shape)),
+            buffer.strides and tuple(map(self.formula, buffer.strides)),
+            written=any(buffer in variant.unit.written for variant in variants),
+            alignment_bytes=max(needs, default=1),
+            zeroed=zeroed,
+        )
+
+    def parameters(self, variants: list[Variant]) -> tuple[TensorParameter | ScalarParameter, ...]:
+        return tuple(
+            self.tensor(param, variants)
+            if isinstance(param, Buffer)
+            else ScalarParameter(self.name(param), dtype_of(param))
+            for param in self._function.params
+        )
+
+    def workspaces(self, variants: list[Variant]) -> tuple[TensorParameter, ...]:
+        counters = [v.code.grid_counter for v in variants if v.code.grid_counter]
+        return (
+            *(self.tensor(buffer, variants) for buffer in self._function.workspaces),
+            *(self.tensor(buffer, variants, zeroed=True) for buffer in counters),
+        )
+
+    def _tensor_map(self, recipe: TensorMapRecipe) -> TensorMapArgument:
+        """Four-bit elements move as bytes."""
+        tensor, bits = recipe.tensor, packed_bits(recipe.tensor.dtype)
+        per_element, strides = 8 // min(bits, 8), strides_of(tensor)
+        sizes = [self.formula(tensor.shape[dim]) for dim in recipe.dims]
+        return TensorMapArgument(
+            self.name(tensor.base or tensor),
+            int(_MAP_TYPES.get(tensor.dtype, _MAP_TYPES[bits])),
+            (sizes[0] if bits > 4 else ("//", sizes[0], 2), *sizes[1:]),
+            tuple(("//", ("*", self.formula(strides[dim]), bits), 8) for dim in recipe.dims[1:]),
+            (recipe.box[0] // per_element, *recipe.box[1:]),
+            recipe.swizzle.tensor_map_code,
+            int(L2Promotion.L2_128B),
+        )
+
+    def step(self, entry: str, variant: Variant) -> Step:
+        code, kernel = variant.code, variant.unit.kernel
+        arguments: list[Argument] = [PointerArgument(self.name(tensor)) for tensor in code.tensors]
+        arguments += map(self._tensor_map, code.tensor_maps)
+        arguments += [ScalarArgument(self.name(var), dtype_of(var)) for var in code.scalars]
+        x, y, z = map(self.formula, kernel.grid)
+        return Step(
+            entry,
+            self.formula(variant.condition),
+            (x, y, z),
+            code.roles.threads,
+            kernel.cluster,
+            variant.arena.shared_bytes,
+            cooperative=code.grid_counter is not None,
+            arguments=tuple(arguments),
+        )

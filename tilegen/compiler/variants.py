@@ -1,0 +1,130 @@
+"""Compiles one launch: a fast variant for aligned run-time sizes, and a general one if need be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import lcm
+
+from tvm import tirx
+
+from tilegen.emitters.scalars import packed_bits
+from tilegen.emitters.storage import VECTOR_BITS
+from tilegen.errors import CompileError
+from tilegen.hardware.targets import Target
+from tilegen.ir.effects import accesses
+from tilegen.ir.expr import Expr, Var, as_expr, conjunction, const, constant, dtype_of, variables_in
+from tilegen.ir.facts import Facts
+from tilegen.ir.nodes import Intrinsic, Kernel
+from tilegen.passes.allocate import Arena, OutOfSharedMemory
+from tilegen.passes.emit import DeviceCode, emit_kernel
+from tilegen.passes.lower import lower
+from tilegen.passes.options import Options
+from tilegen.passes.unit import SLOW, Unit
+
+
+@dataclass(frozen=True)
+class Variant:
+    unit: Unit
+    arena: Arena
+    code: DeviceCode
+    #: When it runs.
+    condition: Expr
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """The integers and floats that the host knows: sizes and strides, and scalar parameters."""
+
+    sizes: list[Var]
+    scalars: list[Var]
+
+
+def _is_multiple(var: Var, factor: int) -> Expr:
+    return tirx.EQ(var % factor, const(0, dtype_of(var)))
+
+
+class LaunchCompiler:
+    def __init__(
+        self, target: Target, options: Options, symbols: Symbols, functions: dict[str, str]
+    ) -> None:
+        self._target, self._options = target, options
+        self._symbols, self._functions = symbols, functions
+        #: What must hold at every launch, and why.
+        self.requirements: list[tuple[Expr, str]] = []
+
+    def compile(self, kernel: Kernel) -> list[Variant]:
+        assumed = self._assumptions(kernel)
+        wished, ones = _wishes(kernel)
+        wished = {v: f for v, f in wished.items() if assumed.get(v, 1) % f and v not in ones}
+        both = {var: lcm(wished.get(var, 1), assumed.get(var, 1)) for var in wished | assumed}
+        fast = self._variant(kernel, both, ones, speculative=True)
+        tests = [_is_multiple(var, factor) for var, factor in wished.items()]
+        tests += [tirx.EQ(var, const(1, dtype_of(var))) for var in ones]
+        condition = conjunction([*tests, *fast.unit.conditions])
+        if constant(condition) == 1:
+            return [fast]
+        try:
+            general = self._variant(kernel, assumed, [], speculative=False)
+        except CompileError as error:
+            self.requirements.append((condition, error.message.partition("\n")[0]))
+            return [fast]
+        return [replace(fast, condition=condition), replace(general, condition=tirx.Not(condition))]
+
+    def _assumptions(self, kernel: Kernel) -> dict[Var, int]:
+        """`T.assume(n % 8 == 0)` of a size is used, and so is checked at each launch."""
+        found: dict[Var, int] = {}
+        for stmt in kernel.body:
+            test = stmt.args[0] if isinstance(stmt, Intrinsic) and stmt.name == "assume" else None
+            if isinstance(test, tirx.EQ) and isinstance(test.a, tirx.FloorMod):
+                var, factor = test.a.a, constant(test.a.b)
+                known = {*self._symbols.sizes, *self._symbols.scalars}
+                if constant(test.b) == 0 and factor and factor > 0 and var in known:
+                    found[var] = lcm(found.get(var, 1), factor)
+                    self.requirements.append((test, f"{stmt.span} assumes a multiple of {factor}"))
+        return found
+
+    def _variant(
+        self, kernel: Kernel, multiples: dict[Var, int], ones: list[Var], *, speculative: bool
+    ) -> Variant:
+        """The first schedule that fits shared memory, from the fastest to the most frugal."""
+        options, given_up = self._options, []
+        economies = [("warp_roles", "there is no producer role")]
+        while True:
+            facts = Facts()
+            for var in ones:
+                facts.define(var, const(1, dtype_of(var)))
+            for var in [*self._symbols.sizes, *multiples]:
+                facts.multiple(var, multiples.get(var, 1), size=var in set(self._symbols.sizes))
+            unit = Unit(kernel, self._target, options, facts, speculative=speculative)
+            try:
+                body, arena = lower(unit)
+                break
+            except OutOfSharedMemory:
+                if not economies:
+                    raise
+                option, loss = economies.pop(0)
+                options = replace(options, **{option: False})
+                given_up.append(loss)
+        for loss in given_up:
+            unit.note(SLOW, f"{loss}: shared memory would not suffice", kernel.span)
+        symbols = list(dict.fromkeys([*self._symbols.scalars, *self._symbols.sizes]))
+        code = emit_kernel(unit, body, arena, symbols, self._functions)
+        return Variant(unit, arena, code, as_expr(True))
+
+
+def _wishes(kernel: Kernel) -> tuple[dict[Var, int], list[Var]]:
+    """What would align every row to 16 bytes: factors for some symbols, and others being 1."""
+    factors: dict[Var, int] = {}
+    ones: dict[Var, None] = {}
+    for buffer in dict.fromkeys(access.region.buffer for access in accesses(*kernel.body)):
+        if buffer.scope != "global" or buffer.address is not None:
+            continue
+        steps = buffer.shape[1:][-1:] if buffer.strides is None else buffer.strides[:-1]
+        if buffer.strides is not None and isinstance(buffer.strides[-1], tirx.Var):
+            ones[buffer.strides[-1]] = None
+        factor = VECTOR_BITS // packed_bits(buffer.dtype)
+        for step in map(as_expr, steps):
+            if not Facts().divides(factor, step):
+                for var in sorted(variables_in(step), key=lambda var: var.name):
+                    factors[var] = lcm(factors.get(var, 1), factor)
+    return factors, list(ones)

@@ -1,0 +1,98 @@
+"""Atomic operations on global and shared memory (PTX ISA 9.7.13.5 and 9.7.13.6)."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.exchange import combine
+from tilegen.emitters.inline import Address
+from tilegen.emitters.scalars import reinterpret
+from tilegen.emitters.storage import Memory
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.ir.expr import TRUE, Expr, cast, const, dtype_of
+from tilegen.ir.nodes import Region
+
+_WORDS = ("int32", "uint32", "int64", "uint64")
+
+
+class Atomic:
+    """One element, accessed in a memory order of C++'s."""
+
+    def __init__(self, out: Builder, place: Region, order: str) -> None:
+        memory = out.storage[place.buffer]
+        assert isinstance(memory, Memory)
+        self._out, self._memory, self._dtype = out, memory, place.buffer.dtype
+        indices = [out.let(index, "index") for index in place.starts]
+        self._address, self._guard = (
+            out.let(memory.address(indices), "address"),
+            memory.guard(indices),
+        )
+        self._scope = "gpu" if memory.space == "global" else "cta"
+        self._order = {"seq_cst": "acq_rel", "consume": "acquire"}.get(order, order)
+        if order == "seq_cst":
+            out.ptx(f"fence.sc.{self._scope}")
+
+    def _qualifiers(self, order: str) -> str:
+        return f"{order}.{self._scope}.{self._memory.space}"
+
+    def load(self) -> Expr:
+        order, bits = "relaxed" if self._order == "relaxed" else "acquire", self._memory.bits
+        opcode = f"ld.{self._qualifiers(order)}.b{bits}"
+        return self._out.value(
+            opcode, self._dtype, Address(self._address), guard=self._guard, pure=False
+        )
+
+    def store(self, value: Expr) -> None:
+        order = "relaxed" if self._order == "relaxed" else "release"
+        opcode = f"st.{self._qualifiers(order)}.b{self._memory.bits}"
+        self._out.ptx(opcode, Address(self._address), value, guard=self._guard)
+
+    def _native(self, operation: str) -> str | None:
+        dtype, info = self._dtype, DTYPES[self._dtype]
+        if operation in ("and", "or", "xor", "exch"):
+            return f"{operation}.b{info.bits}" if info.bits >= 32 else None
+        if dtype in _WORDS:
+            return f"{operation}.{'u64' if (operation, dtype) == ('add', 'int64') else info.ptx}"
+        if operation == "add" and dtype in ("float32", "float64"):
+            return f"add.{info.ptx}"
+        halves = ("float16", "bfloat16") if self._out.target.capability >= 90 else ("float16",)
+        return f"add.noftz.{info.ptx}" if operation == "add" and dtype in halves else None
+
+    def update(self, operation: str, value: Expr, *, returns: bool) -> Expr | None:
+        out, where, guard = self._out, Address(self._address), self._guard
+        native = self._native(operation)
+        if native is None:
+            return self._by_swapping(operation, out.let(value))
+        opcode = f"{self._qualifiers(self._order)}.{native}"
+        if returns or operation == "exch" or self._order in ("acquire", "acq_rel"):
+            return out.let(
+                out.value(f"atom.{opcode}", self._dtype, where, value, guard=guard, pure=False)
+            )
+        out.ptx(f"red.{opcode}", where, value, guard=guard)
+        return None
+
+    def _by_swapping(self, operation: str, value: Expr) -> Expr:
+        """Compare and swap the word that holds the element until nobody came between."""
+        out, bits = self._out, max(self._memory.bits, 8)
+        size = max(bits, 16)
+        word, narrow = f"uint{size}", f"uint{bits}"
+        self._memory.rely_on_alignment(size // 8)
+        where = Address(out.let(self._address // (size // 8) * (size // 8)))
+        shift = cast(self._address % (size // 8) * 8, word)
+        (seen,) = out.array("seen", 1, word)
+        out.assign(seen, const(0, word))
+        with out.when(self._guard), out.repeat(TRUE):
+            assumed = out.let(seen, "assumed")
+            old = reinterpret(cast(assumed >> shift, narrow), self._dtype)
+            new = (
+                value
+                if operation == "exch"
+                else combine({"add": "sum"}.get(operation, operation), old, value)
+            )
+            change = cast(reinterpret(old, narrow) ^ reinterpret(new, narrow), word) << shift
+            opcode = f"atom.{self._qualifiers(self._order)}.cas.b{size}"
+            out.assign(seen, out.value(opcode, word, where, assumed, assumed ^ change, pure=False))
+            with out.when(tirx.EQ(seen, assumed)):
+                out.emit(tirx.Break())
+        return reinterpret(cast(seen >> shift, narrow), dtype_of(value))

@@ -1,0 +1,323 @@
+"""`Builder`: what every emitter writes thread-level TIR with."""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from tvm import ir, tirx
+
+from tilegen.emitters.inline import Address, InOut, Wrapper, storage_dtype
+from tilegen.emitters.scalars import Scalars
+from tilegen.errors import Span
+from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Target
+from tilegen.ir.expr import Expr, Var, as_expr, cast, const, constant, dtype_of, variable
+from tilegen.ir.facts import Facts
+from tilegen.ir.nodes import Buffer, Size, buffer_of
+
+if TYPE_CHECKING:
+    from tilegen.emitters.tma import TensorMapRecipe
+
+#: A call of this name in the printed CUDA becomes a `#line` directive.
+LINE_MARKER = "tg_line"
+FULL_WARP = "0xffffffff"
+
+
+@dataclass(frozen=True)
+class Threads:
+    """Consecutive threads of a block that work together: whole warps, or a single thread."""
+
+    start: int
+    count: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.count
+
+    @property
+    def warps(self) -> int:
+        return -(-self.count // WARP_THREADS)
+
+    def covers(self, other: Threads) -> bool:
+        return self.start <= other.start and other.stop <= self.stop
+
+    def meets(self, other: Threads) -> bool:
+        return self.start < other.stop and other.start < self.stop
+
+    def __str__(self) -> str:
+        return f"threads {self.start}-{self.stop - 1}"
+
+
+def c_name(name: str) -> str:
+    """A name that is no keyword, type, macro or function of CUDA: none ends in an underscore."""
+    plain = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+    return f"{plain}_" if plain[:1].isalpha() else f"v{plain}_"
+
+
+class Builder:
+    """Collects one kernel's statements. Expressions are tile IR's, and are lowered on the way."""
+
+    def __init__(self, target: Target, facts: Facts, threads: int, functions: dict[str, str]):
+        self.target, self.facts = target, facts
+        #: Where each buffer but a private array lives; see `tilegen.emitters.storage`.
+        self.storage: dict[Buffer, Any] = {}
+        self.tensor_maps: dict[TensorMapRecipe, Var] = {}
+        self.scalars = Scalars(self)
+        #: The CUDA functions that the module needs: each one's text, and its name.
+        self._functions = functions
+        self._arrays: dict[Buffer, Expr] = {}
+        self._names: ChainMap[Var, Expr] = ChainMap()
+        self._blocks: list[list[Any]] = [[]]
+        self._axes: list[Any] = []
+        self.span: Span | None = None
+        self.team = Threads(0, threads)
+        #: All of a kernel's tcgen05 instructions are for one block, or all for a pair.
+        self.cta_group = 1
+        self.thread = self.axis("threadIdx.x", threads)
+        self.lane = self.let(self.thread % WARP_THREADS, "lane")
+        # The shuffle tells ptxas that the value is the same in a whole warp, so that role branches
+        # are not divergent and descriptors live in uniform registers.
+        self._block_warp = variable("warp")
+        facts.count(self._block_warp, threads // WARP_THREADS)
+        warp = self.thread // WARP_THREADS
+        self.bind(self._block_warp, self.shuffle("idx", warp, const(0)))
+        #: The warp's number within `team`.
+        self.warp = self._block_warp
+
+    # Statements
+
+    def emit(self, stmt: Any) -> None:
+        self._blocks[-1].append(stmt)
+
+    def mark(self, span: Span | None) -> None:
+        """Attribute what follows to the author's line."""
+        if span and span != self.span:
+            self.span = span
+            self.emit(tirx.Evaluate(tirx.call_extern("void", LINE_MARKER, str(span))))
+
+    def evaluate(self, call: Expr) -> None:
+        self.emit(tirx.Evaluate(self.scalars.lower(call)))
+
+    def bind(self, var: Var, value: Size) -> None:
+        """Give `var` a value to the end of the block, hiding any that it had."""
+        lowered = self.scalars.lower(as_expr(value, dtype_of(var)))
+        self.emit(tirx.Bind(self.declare(var), lowered))
+
+    def let(self, value: Size, name: str = "t") -> Expr:
+        """Evaluate `value` once, here."""
+        if constant(value) is not None or isinstance(value, tirx.Var | tirx.FloatImm):
+            return as_expr(value)
+        var = variable(name, dtype_of(value))
+        self.facts.define(var, value)
+        self.bind(var, value)
+        return var
+
+    def declare(self, var: Var) -> Var:
+        """The CUDA variable that stands for `var` from now to the end of the block."""
+        self._names[var] = variable(c_name(var.name), storage_dtype(dtype_of(var)))
+        return self._names[var]
+
+    def axis(self, tag: str, extent: int) -> Var:
+        """A hardware index, such as `blockIdx.x`."""
+        var = variable(tag.replace(".", "_"))
+        self.facts.count(var, extent)
+        self._axes.append(tirx.IterVar(ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, tag))
+        return var
+
+    def array(self, name: str, count: int, dtype: str) -> list[Expr]:
+        """New registers, as places that can be read, assigned and given to `ptx`."""
+        buffer = Buffer(name, (count,), dtype, "local")
+        self.keep(buffer)
+        return [buffer.load([index]) for index in range(count)]
+
+    def keep(self, buffer: Buffer) -> None:
+        """Allocate a private array, which also keeps it alive for the loads that name it."""
+        self._array(buffer)
+
+    def assign(self, place: Expr, value: Size) -> None:
+        self.store(buffer_of(place), list(place.indices), as_expr(value, dtype_of(place)))
+
+    def store(self, buffer: Buffer, indices: Sequence[Expr], value: Expr) -> None:
+        if buffer in self.storage:
+            self.storage[buffer].store(indices, value)
+        else:
+            index = self.scalars.lower(flat_index(buffer, indices))
+            self.emit(tirx.BufferStore(self._array(buffer), self.scalars.lower(value), [index]))
+
+    # Control flow
+
+    @contextmanager
+    def _block(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        self._blocks.append([])
+        self._names = self._names.new_child()
+        yield
+        self._names = self._names.parents
+        body = self._blocks.pop()
+        self.span = None
+        self.emit(wrap(tirx.stmt_seq(*body) if body else tirx.Evaluate(0)))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        lowered = self.scalars.lower(condition)
+        with self._block(lambda body: tirx.IfThenElse(lowered, body, None)):
+            yield
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """The other branch of the `when` that has just ended."""
+        head = self._blocks[-1].pop()
+        with self._block(lambda body: tirx.IfThenElse(head.condition, head.then_case, body)):
+            yield
+
+    @contextmanager
+    def loop(
+        self, extent: Size, var: Var | None = None, *, unroll: bool | None = None
+    ) -> Iterator[Var]:
+        """Count from 0. If `unroll` is None, NVRTC decides."""
+        var = variable("i") if var is None else var
+        dtype = dtype_of(var)
+        self.facts.count(var, extent)
+        stop = self.scalars.lower(cast(self.let(extent, "trips"), dtype))
+        kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
+        notes = {"disable_unroll": True} if unroll is False else {}
+        with self._block(
+            lambda body: tirx.For(counter, const(0, dtype), stop, kind, body, annotations=notes)
+        ):
+            counter = self.declare(var)
+            yield var
+
+    @contextmanager
+    def repeat(self, condition: Expr) -> Iterator[None]:
+        lowered = self.scalars.lower(condition)
+        with self._block(lambda body: tirx.While(lowered, body)):
+            yield
+
+    def member_of(self, team: Threads) -> Expr:
+        """Whether this thread, known to be in the current team, is in `team`."""
+        if team.count == 1:
+            return tirx.EQ(self.thread, const(team.start))
+        after = self._block_warp >= team.start // WARP_THREADS
+        before = self._block_warp < team.stop // WARP_THREADS
+        if team.start == self.team.start or team.stop == self.team.stop:
+            return before if team.start == self.team.start else after
+        return tirx.And(after, before)
+
+    @contextmanager
+    def acting_as(self, team: Threads) -> Iterator[None]:
+        """Number warps within `team`, which the caller has already selected."""
+        outer = self.team, self.warp
+        warp = self._block_warp - team.start // WARP_THREADS
+        if team.count % WARPGROUP_THREADS == 0 and team.start % WARPGROUP_THREADS:
+            # A warp reaches only the quarter of tensor memory that its number in the block gives.
+            warp = warp // 4 * 4 + self._block_warp % 4
+        self.team, self.warp = team, variable("warp")
+        self.facts.count(self.warp, team.warps)
+        self.bind(self.warp, warp)
+        yield
+        self.team, self.warp = outer
+
+    @contextmanager
+    def elected(self) -> Iterator[None]:
+        """One thread of the team, always the same, runs the block."""
+        outer = self.team
+        if outer.count == 1:
+            yield
+            return
+        code = "{{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 {0}, 1, 0, p; }}"
+        chosen = tirx.NE(self.value(code, "uint32", pure=False), const(0, "uint32"))
+        first = self.member_of(Threads(outer.start, WARP_THREADS))
+        with self.when(chosen if outer.warps == 1 else tirx.And(first, chosen)):
+            self.team = Threads(outer.start, 1)
+            yield
+            self.team = outer
+
+    # Instructions
+
+    def ptx(self, opcode: str, *operands: Any, guard: Expr | None = None) -> None:
+        """One instruction, kept in order with all others.
+
+        An operand is an expression (a boolean one becomes a predicate), an int or a string to
+        print as it is, a list for `{a, b}`, an `Address`, or `Out` or `InOut` registers. If the
+        opcode holds `{0}`, it is a format string for the operands.
+        """
+        wrapper = Wrapper(opcode, operands, _unless_true(guard), None)
+        name = self._function(opcode, wrapper, pure=False)
+        self.evaluate(tirx.call_extern("void", name, *wrapper.arguments))
+
+    def value(
+        self, opcode: str, dtype: str, *operands: Any, guard: Expr | None = None, pure: bool = True
+    ) -> Expr:
+        """An instruction's first operand, as an expression. It is 0 where `guard` fails."""
+        wrapper = Wrapper(opcode, operands, _unless_true(guard), dtype)
+        name = self._function(opcode, wrapper, pure=pure)
+        return tirx.call_extern(dtype, name, *wrapper.arguments)
+
+    def pin(self, registers: list[Expr]) -> None:
+        """Keep the CUDA compiler from moving accesses to these registers across this point."""
+        self.ptx("", InOut(registers))
+
+    def shuffle(self, mode: str, word: Expr, lane: Expr, width: Size = WARP_THREADS) -> Expr:
+        """`shfl.sync` of a 32-bit value."""
+        clamp = (WARP_THREADS - width) * 256 + (0 if mode == "up" else 31)
+        opcode = f"shfl.sync.{mode}.b32"
+        return self.value(opcode, dtype_of(word), word, lane, clamp, FULL_WARP, pure=False)
+
+    def wait_barrier(self, address: Expr, parity: Expr) -> None:
+        test = "try_wait" if self.target.has_tma else "test_wait"
+        code = (
+            f"{{{{ .reg .pred done; again: mbarrier.{test}.parity.shared::cta.b64 done, {{0}}, "
+            "{1}; @!done bra again; }}"
+        )
+        self.ptx(code, Address(address), cast(parity, "int32"))
+
+    def _function(self, opcode: str, wrapper: Wrapper, *, pure: bool) -> str:
+        returns, rest = wrapper.source(pure=pure)
+        text = f"__device__ __forceinline__ {returns} NAME{rest}"
+        found = re.search(r"(?:mbarrier|elect)\.\w+", opcode) or re.match(r"[\w.]*", opcode)
+        stem = "_".join((found[0] if found else "").split(".")[:2]) or "pin"
+        return self._functions.setdefault(text, f"tg_{stem}_{len(self._functions)}")
+
+    # Lowering
+
+    def lookup(self, var: Var) -> Expr:
+        return self._names.get(var, var)
+
+    def lower_load(self, load: Expr) -> Expr:
+        buffer, indices = buffer_of(load), list(load.indices)
+        if buffer in self.storage:
+            return self.scalars.lower(self.storage[buffer].load(indices))
+        index = self.scalars.lower(flat_index(buffer, indices))
+        return tirx.BufferLoad(self._array(buffer), [index])
+
+    def _array(self, buffer: Buffer) -> Expr:
+        assert buffer.scope == "local", f"{buffer.name} has no storage"
+        if buffer not in self._arrays:
+            dtype, name = storage_dtype(buffer.dtype), c_name(buffer.name)
+            self._arrays[buffer] = tirx.decl_buffer(
+                (buffer.size,), dtype, name, scope="local", data_alignment=16, layout=None
+            )
+        return self._arrays[buffer]
+
+    def finish(self) -> Any:
+        """The kernel's body."""
+        body = tirx.stmt_seq(*map(tirx.AllocBuffer, self._arrays.values()), *self._blocks.pop())
+        for axis in reversed(self._axes):
+            body = tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, body)
+        return body
+
+
+def flat_index(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+    """The row-major position of an element in a buffer with a fixed shape."""
+    position = const(0)
+    for dim, index in enumerate(indices):
+        position += cast(index, "int32") * prod(buffer.shape[dim + 1 :])
+    return position
+
+
+def _unless_true(guard: Expr | None) -> Expr | None:
+    return None if guard is None or constant(guard) == 1 else guard

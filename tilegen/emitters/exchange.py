@@ -1,0 +1,147 @@
+"""Reducing and rearranging fragments within each warp, by shuffles."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.scalars import NARROW_FLOATS, reinterpret
+from tilegen.emitters.storage import Fragment
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.targets import WARP_THREADS
+from tilegen.ir.expr import Expr, as_expr, call, cast, const, dtype_of
+from tilegen.ir.nodes import Size
+from tilegen.layout.core import LANE, REG, WARP, Layout
+
+_OPERATORS = {
+    "sum": tirx.Add,
+    "max": tirx.Max,
+    "min": tirx.Min,
+    "and": tirx.BitwiseAnd,
+    "or": tirx.BitwiseOr,
+    "xor": tirx.BitwiseXor,
+}
+#: Beyond this many shuffles for one element, a trip through shared memory is cheaper.
+_MOST_CANDIDATES = 4
+
+
+def working_dtype(dtype: str) -> str:
+    """What partial results of a reduction into `dtype` are held in."""
+    return "float32" if dtype in NARROW_FLOATS else dtype
+
+
+def combine(kind: str, a: Expr, b: Expr, *, propagate_nan: bool = False) -> Expr:
+    dtype = dtype_of(a)
+    if dtype == "bool":
+        return {"and": tirx.And, "min": tirx.And, "xor": tirx.NE}.get(kind, tirx.Or)(a, b)
+    result = _OPERATORS[kind](a, b)
+    if propagate_nan and "float" in dtype and kind in ("max", "min"):
+        either = tirx.Or(call("isnan", "bool", a), call("isnan", "bool", b))
+        return tirx.Select(either, const(np.nan, dtype), result)
+    return result
+
+
+def neutral(kind: str, dtype: str, *, propagate_nan: bool = False) -> Expr:
+    """The value that leaves a reduction as it is."""
+    if "float" in dtype:
+        edge = {"max": -np.inf, "min": np.inf}.get(kind, -0.0)
+        return const(edge if propagate_nan or kind == "sum" else np.nan, dtype)
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return const({"max": low, "min": high, "and": low and -1 or high}.get(kind, 0), dtype)
+
+
+def shuffle(out: Builder, mode: str, value: Expr, lane: Expr, width: Size = WARP_THREADS) -> Expr:
+    """Another lane's `value`, of any type."""
+    dtype, value = dtype_of(value), out.let(value)
+    if DTYPES[dtype].bits == 32:
+        return out.let(out.shuffle(mode, value, lane, width))
+    unsigned = f"uint{8 * DTYPES[dtype].bytes}"
+    bits = reinterpret(value, unsigned)
+    moved = cast(out.let(out.shuffle(mode, cast(bits, "uint32"), lane, width)), unsigned)
+    if unsigned == "uint64":
+        half = const(32, unsigned)
+        high = out.let(out.shuffle(mode, cast(bits >> half, "uint32"), lane, width))
+        moved |= cast(high, unsigned) << half
+    return out.let(reinterpret(moved, dtype))
+
+
+def fold(
+    out: Builder,
+    src: Fragment,
+    dst: Fragment,
+    dim: int,
+    kind: str,
+    *,
+    absolute: bool,
+    propagate_nan: bool,
+    across_lanes: bool,
+) -> None:
+    """Reduce `dim` over each thread's registers, then perhaps over the lanes that share it.
+
+    The registers of `dst` are those of `src` without that dimension's, in the same order.
+    """
+    layout, dtype = src.layout, working_dtype(dst.dtype)
+    kept = layout.select([d for d in range(len(layout.dims)) if d != dim])
+    own = as_expr(layout.element(lane=out.lane, warp=out.warp)[dim])
+    reach = sum((d.extent - 1) * w for at, w, d in layout.digits() if at == dim and d.axis != REG)
+    terms: dict[int, list[Expr]] = {}
+    for register in range(src.count):
+        indices = layout.element(reg=register)
+        index = indices.pop(dim)
+        term = cast(src.get(register), dtype)
+        term = call("abs", dtype, term) if absolute else term
+        if index + reach >= layout.shape[dim]:
+            nothing = neutral(kind, dtype, propagate_nan=propagate_nan)
+            term = tirx.Select(own + index < layout.shape[dim], term, nothing)
+        terms.setdefault(kept.locate(*indices).get(REG, 0), []).append(term)
+
+    def add(a: Expr, b: Expr) -> Expr:
+        return out.let(combine(kind, a, b, propagate_nan=propagate_nan), kind)
+
+    totals = {register: out.let(reduce(add, parts), kind) for register, parts in terms.items()}
+    for extent, stride, axis in layout.dims[dim] if across_lanes else ():
+        for bit in range(extent.bit_length() - 1 if axis == LANE else 0):
+            distance = const(stride << bit)
+            others = {r: shuffle(out, "bfly", total, distance) for r, total in totals.items()}
+            totals = {register: add(totals[register], others[register]) for register in totals}
+    dst.set_words(0, [cast(totals[register], dst.dtype) for register in range(dst.count)])
+
+
+def shuffle_sources(src: Layout, dst: Layout, warps: int) -> list[list[int]] | None:
+    """For each register of `dst`, those of `src` that some lane needs for it.
+
+    None if an element would have to leave its warp, or if shuffles would cost too much.
+    """
+    warp, lane, register = np.indices((warps, WARP_THREADS, dst.extent(REG)))
+    wanted = [index + 0 * lane for index in dst.element(warp=warp, lane=lane, reg=register)]
+    exists = np.all([index < size for index, size in zip(wanted, dst.shape, strict=True)], axis=0)
+    found: dict[str, Any] = {REG: 0 * lane, LANE: 0 * lane} | src.locate(*wanted)
+    held = src.element(**found | {WARP: warp})
+    if not all((a == b)[exists].all() for a, b in zip(held, wanted, strict=True)):
+        return None
+    sources = [np.unique(found[REG][..., r][exists[..., r]]).tolist() for r in register[0, 0]]
+    return sources if max(map(len, sources)) <= _MOST_CANDIDATES else None
+
+
+def rearrange(out: Builder, src: Fragment, dst: Fragment) -> None:
+    """Copy between two layouts for which `shuffle_sources` has an answer."""
+    sources = shuffle_sources(src.layout, dst.layout, out.team.warps)
+    assert sources is not None
+    own = [out.let(index, "own") for index in dst.layout.element(lane=out.lane, warp=out.warp)]
+    values = []
+    for register, candidates in enumerate(sources):
+        steps = dst.layout.element(reg=register)
+        found = src.layout.locate(*(a + b for a, b in zip(own, steps, strict=True)))
+        lane, wanted = out.let(found.get(LANE, 0), "from"), out.let(found.get(REG, 0), "register")
+        value = src.get(0)
+        for number, candidate in enumerate(candidates):
+            moved = shuffle(out, "idx", src.get(candidate), lane)
+            value = (
+                tirx.Select(tirx.EQ(wanted, const(candidate)), moved, value) if number else moved
+            )
+        values.append(value)
+    dst.set_words(0, values)

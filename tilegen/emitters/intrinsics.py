@@ -1,0 +1,365 @@
+"""Emits the thread-level operations of `tilegen.ir.intrinsics`, apart from block barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+
+from tilegen.emitters.atomics import Atomic
+from tilegen.emitters.builder import FULL_WARP, Builder
+from tilegen.emitters.exchange import shuffle
+from tilegen.emitters.inline import Address, Out, c_type, storage_dtype
+from tilegen.emitters.scalars import NARROW_FLOATS, reinterpret
+from tilegen.emitters.storage import GlobalTensor, Memory, SharedTile
+from tilegen.emitters.tmem import TensorTile
+from tilegen.emitters.vector import copy_async
+from tilegen.errors import CompileError
+from tilegen.hardware.descriptors import Tcgen05Descriptor
+from tilegen.ir.expr import Expr, cast, const, constant, dtype_of
+from tilegen.ir.nodes import Intrinsic, Region
+
+#: What CUDA code of the author's calls the narrow floats.
+_CUDA_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16"}
+#: The words of scales that one `tcgen05.cp.32x128b.warpx4` moves, into four columns.
+_CHUNK_WORDS = 128
+
+Handler = Callable[..., "Expr | None"]
+_HANDLERS: dict[str, Handler] = {}
+
+
+def _handles(function: Handler) -> Handler:
+    _HANDLERS[function.__name__.removeprefix("_")] = function
+    return function
+
+
+def emit_intrinsic(out: Builder, stmt: Intrinsic) -> None:
+    result = _HANDLERS[stmt.name](out, stmt, *stmt.args)
+    if stmt.result is not None:
+        out.bind(stmt.result, cast(result, dtype_of(stmt.result)))
+
+
+def address_of(out: Builder, region: Region) -> Expr:
+    memory = out.storage[region.buffer]
+    assert isinstance(memory, Memory)
+    return memory.address(region.starts)
+
+
+def _literal(stmt: Intrinsic, value: Expr, what: str) -> int:
+    if (known := constant(value)) is None:
+        raise CompileError(f"{what} is not known until run time\nGive a Python integer.", stmt.span)
+    return known
+
+
+def c_string(text: str) -> str:
+    """TVM prints a string between quotes as it is."""
+    plain = frozenset(range(32, 127)) - set(b'"\\?')
+    return "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode())
+
+
+@_handles
+def _atomic(out: Builder, stmt: Intrinsic, op: str, order: str, place: Region, value: Expr) -> Any:
+    if place.buffer.scope == "local":
+        raise CompileError(
+            f"{place.buffer.name} is private to each thread, so an atomic has no meaning\nUse +=.",
+            stmt.span,
+        )
+    value = cast(value, place.buffer.dtype)
+    return Atomic(out, place, order).update(op, value, returns=stmt.result is not None)
+
+
+@_handles
+def _atomic_load(out: Builder, stmt: Intrinsic, order: str, place: Region) -> Expr:
+    return Atomic(out, place, order).load()
+
+
+@_handles
+def _atomic_store(out: Builder, stmt: Intrinsic, order: str, place: Region, value: Expr) -> None:
+    Atomic(out, place, order).store(cast(value, place.buffer.dtype))
+
+
+@_handles
+def _print(out: Builder, stmt: Intrinsic, text: str, *values: Expr) -> None:
+    widened = [cast(v, "float32") if dtype_of(v) in NARROW_FLOATS else v for v in values]
+    out.evaluate(tirx.call_extern("void", "printf", c_string(text), *widened))
+
+
+@_handles
+def _assert(out: Builder, stmt: Intrinsic, message: str, condition: Expr) -> None:
+    file, _, line = str(stmt.span or ":0").rpartition(":")
+    with out.when(tirx.Not(condition)):
+        words = c_string(message), c_string(file), int(line), "", 1
+        out.evaluate(tirx.call_extern("void", "__assertfail", *words))
+
+
+@_handles
+def _assume(out: Builder, stmt: Intrinsic, condition: Expr) -> None:
+    """What the compiler takes from an assumption, the launch checks; the rest is not used."""
+
+
+@_handles
+def _extern(out: Builder, stmt: Intrinsic, name: str, *args: Expr | Region) -> Expr | None:
+    def argument(arg: Expr | Region) -> Expr:
+        if isinstance(arg, str):
+            return c_string(arg)
+        dtype = arg.buffer.dtype if isinstance(arg, Region) else dtype_of(arg)
+        typed = _CUDA_TYPES.get(dtype, c_type(dtype))
+        if not isinstance(arg, Region):
+            return (
+                tirx.call_extern(dtype, f"tg_bit_cast<{typed}>", arg)
+                if dtype in _CUDA_TYPES
+                else arg
+            )
+        memory = out.storage.get(arg.buffer)
+        if isinstance(memory, GlobalTensor):
+            memory.rely_on_alignment(16)
+            pointer = memory.address(arg.starts)
+        elif isinstance(memory, SharedTile):
+            pointer = tirx.call_extern(
+                "int64", "__cvta_shared_to_generic", memory.address(arg.starts)
+            )
+        else:
+            pointer = (
+                tirx.address_of(arg.buffer.load(arg.starts))
+                if memory is None
+                else memory.pointer(arg.starts)
+            )
+        return tirx.call_extern("int64", f"({typed}*)", pointer)
+
+    arguments = [argument(arg) for arg in args]
+    if stmt.result is None:
+        out.evaluate(tirx.call_extern("void", name, *arguments))
+        return None
+    dtype = dtype_of(stmt.result)
+    result = tirx.call_extern(storage_dtype(dtype), name, *arguments)
+    if dtype in NARROW_FLOATS:
+        result = tirx.call_extern(storage_dtype(dtype), f"tg_bit_cast<{c_type(dtype)}>", result)
+    return reinterpret(result, dtype)
+
+
+@_handles
+def _shuffle(
+    out: Builder, stmt: Intrinsic, mode: str, value: Expr, lane: Expr, width: Expr
+) -> Expr:
+    return shuffle(out, mode, value, cast(lane, "int32"), cast(width, "int32"))
+
+
+@_handles
+def _sync_threads(
+    out: Builder, stmt: Intrinsic, number: Expr | None = None, count: Expr | None = None
+) -> None:
+    operands = (
+        const(0) if number is None else number,
+        const(out.team.count) if count is None else count,
+    )
+    out.ptx("bar.sync", *(cast(operand, "int32") for operand in operands))
+
+
+@_handles
+def _named_arrive(out: Builder, stmt: Intrinsic, number: Expr, count: Expr) -> None:
+    out.ptx("bar.arrive", cast(number, "int32"), cast(count, "int32"))
+
+
+@_handles
+def _sync_warp(out: Builder, stmt: Intrinsic) -> None:
+    out.ptx("bar.warp.sync", FULL_WARP)
+
+
+def sync_cluster(out: Builder) -> None:
+    out.ptx("barrier.cluster.arrive")
+    out.ptx("barrier.cluster.wait")
+
+
+@_handles
+def _sync_cluster(out: Builder, stmt: Intrinsic) -> None:
+    sync_cluster(out)
+
+
+def cluster_rank(out: Builder) -> Expr:
+    return out.value("mov.u32", "int32", "%%cluster_ctarank")
+
+
+@_handles
+def _cluster_rank(out: Builder, stmt: Intrinsic) -> Expr:
+    return cluster_rank(out)
+
+
+def in_block(out: Builder, address: Expr, rank: Expr) -> Expr:
+    """The same shared address in another block of the cluster."""
+    return out.value("mapa.shared::cluster.u32", "int32", address, cast(rank, "int32"))
+
+
+@_handles
+def _mbarrier_arrive(
+    out: Builder, stmt: Intrinsic, barrier: Region, rank: Expr | None = None
+) -> None:
+    address = address_of(out, barrier)
+    if rank is None:
+        out.ptx("mbarrier.arrive.shared::cta.b64", "_", Address(address))
+    else:
+        opcode = "mbarrier.arrive.release.cluster.shared::cluster.b64"
+        out.ptx(opcode, "_", Address(in_block(out, address, rank)))
+
+
+@_handles
+def _mbarrier_arrive_expect(out: Builder, stmt: Intrinsic, barrier: Region, size: Expr) -> None:
+    where = Address(address_of(out, barrier))
+    out.ptx("mbarrier.arrive.expect_tx.shared::cta.b64", "_", where, cast(size, "int32"))
+
+
+def expect_bytes(out: Builder, barrier: Expr, size: Expr | int) -> None:
+    out.ptx("mbarrier.expect_tx.shared::cta.b64", Address(barrier), size)
+
+
+@_handles
+def _mbarrier_expect(out: Builder, stmt: Intrinsic, barrier: Region, size: Expr) -> None:
+    expect_bytes(out, address_of(out, barrier), cast(size, "int32"))
+
+
+@_handles
+def _mbarrier_wait(out: Builder, stmt: Intrinsic, barrier: Region, parity: Expr) -> None:
+    out.wait_barrier(address_of(out, barrier), cast(parity, "int32") % 2)
+
+
+def fence_proxy(out: Builder) -> None:
+    out.ptx("fence.proxy.async.shared::cta")
+
+
+@_handles
+def _fence_proxy_async(out: Builder, stmt: Intrinsic) -> None:
+    fence_proxy(out)
+
+
+@_handles
+def _cp_async(
+    out: Builder, stmt: Intrinsic, dst: Region, src: Region, size: Expr, wanted: Expr
+) -> None:
+    source = out.storage[src.buffer]
+    assert isinstance(source, Memory)
+    count = 8 * _literal(stmt, size, "the size of a cp.async") // source.bits
+    copy_async(out, address_of(out, dst), source, src.starts, count, wanted)
+
+
+@_handles
+def _cp_async_commit(out: Builder, stmt: Intrinsic) -> None:
+    out.ptx("cp.async.commit_group")
+
+
+@_handles
+def _cp_async_wait(out: Builder, stmt: Intrinsic, pending: Expr) -> None:
+    out.ptx("cp.async.wait_group", _literal(stmt, pending, "the number of groups"))
+
+
+@_handles
+def _cp_async_arrive(out: Builder, stmt: Intrinsic, barrier: Region) -> None:
+    out.ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64", Address(address_of(out, barrier)))
+
+
+@_handles
+def _bulk_wait(out: Builder, stmt: Intrinsic, pending: Expr, reads_only: Expr) -> None:
+    opcode = "cp.async.bulk.wait_group" + ".read" * _literal(stmt, reads_only, "`read`")
+    out.ptx(opcode, _literal(stmt, pending, "the number of groups"))
+
+
+@_handles
+def _wgmma_wait(out: Builder, stmt: Intrinsic, pending: Expr) -> None:
+    out.ptx("wgmma.wait_group.sync.aligned", _literal(stmt, pending, "the number of groups"))
+
+
+def set_registers(out: Builder, count: int, *, more: bool) -> None:
+    out.ptx(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32", count)
+
+
+@_handles
+def _set_max_nreg(out: Builder, stmt: Intrinsic, count: Expr, more: Expr) -> None:
+    registers = _literal(stmt, count, "the number of registers")
+    if registers not in range(24, 257, 8) or out.team.start % 128 or out.team.count % 128:
+        raise CompileError(
+            f"{out.team} cannot be given {registers} registers each\n"
+            "Whole warpgroups take a multiple of 8, from 24 to 256.",
+            stmt.span,
+        )
+    set_registers(out, registers, more=bool(_literal(stmt, more, "`is_inc`")))
+
+
+def commit_mmas(out: Builder, barrier: Expr, *, both_blocks: bool) -> None:
+    """One arrival when this thread's tcgen05 operations so far are done."""
+    opcode = f"tcgen05.commit.cta_group::{out.cta_group}.mbarrier::arrive::one.shared::cluster"
+    if both_blocks:
+        mask = cast(const(3) << cluster_rank(out) // 2 * 2, "uint16")
+        out.ptx(f"{opcode}.multicast::cluster.b64", Address(barrier), mask)
+    else:
+        out.ptx(f"{opcode}.b64", Address(barrier))
+
+
+@_handles
+def _tcgen05_commit(out: Builder, stmt: Intrinsic, barrier: Region, pair: Expr) -> None:
+    with out.elected():
+        commit_mmas(out, address_of(out, barrier), both_blocks=bool(constant(pair)))
+
+
+def _chunks(region: Region) -> range:
+    return range(
+        region.extents[-1] * (region.shape[0] if len(region.shape) > 1 else 1) // _CHUNK_WORDS
+    )
+
+
+@_handles
+def _tcgen05_copy_scales(
+    out: Builder, stmt: Intrinsic, words: Region, tile: Region, column: Expr, pair: Expr
+) -> None:
+    storage = out.storage[tile.buffer]
+    assert isinstance(storage, TensorTile)
+    bits = Tcgen05Descriptor(0, 0, 128).encode()
+    with out.elected():
+        for chunk in _chunks(words):
+            low = (address_of(out, words) // 16 + chunk * _CHUNK_WORDS // 4) % (1 << 14)
+            source = out.value("mov.b64", "uint64", [low, const(bits >> 32, "uint32")])
+            target = storage.address(tile.starts) + cast(column, "int32") + 4 * chunk
+            out.ptx(
+                f"tcgen05.cp.cta_group::{out.cta_group}.32x128b.warpx4", Address(target), source
+            )
+
+
+@_handles
+def _transpose_scales(out: Builder, stmt: Intrinsic, words: Region) -> None:
+    """Word `32 * i + lane` of each chunk goes to `4 * lane + i`."""
+    with out.when(tirx.EQ(out.warp, const(0))):
+        for chunk in _chunks(words):
+            start, held = (
+                out.let(address_of(out, words) + 4 * chunk * _CHUNK_WORDS),
+                out.array("w", 4, "uint32"),
+            )
+            for i, word in enumerate(held):
+                out.ptx("ld.shared.b32", Out(word), Address(start + 4 * (32 * i + out.lane)))
+            out.ptx("bar.warp.sync", FULL_WARP)
+            out.ptx("st.shared.v4.b32", Address(start + 16 * out.lane), held)
+
+
+@_handles
+def _clc_try_cancel(out: Builder, stmt: Intrinsic, answer: Region, barrier: Region) -> None:
+    opcode = (
+        "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
+        ".multicast::cluster::all.b128"
+    )
+    with out.elected():
+        out.ptx(opcode, Address(address_of(out, answer)), Address(address_of(out, barrier)))
+
+
+def _query(out: Builder, answer: Region, question: str) -> Expr:
+    code = f"{{{{ .reg .b128 answer; .reg .pred p; ld.shared.b128 answer, {{1}}; {question}; }}}}"
+    return out.value(code, "int32", Address(address_of(out, answer)), pure=False)
+
+
+@_handles
+def _clc_is_canceled(out: Builder, stmt: Intrinsic, answer: Region) -> Expr:
+    test = "clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p, answer"
+    return _query(out, answer, f"{test}; selp.u32 {{0}}, 1, 0, p")
+
+
+@_handles
+def _clc_first_block(out: Builder, stmt: Intrinsic, answer: Region) -> Expr:
+    return _query(
+        out, answer, "clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 {0}, answer"
+    )

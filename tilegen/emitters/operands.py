@@ -1,0 +1,116 @@
+"""The operands that an MMA emitter is handed: each is rows (m or n) by columns (k, or n for C)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.parallel import emit_parallel
+from tilegen.emitters.storage import Fragment, SharedTile
+from tilegen.emitters.tmem import TensorTile
+from tilegen.hardware.descriptors import Tcgen05Descriptor, WgmmaDescriptor
+from tilegen.ir.expr import FALSE, Expr, as_expr, cast, const, variable
+from tilegen.ir.nodes import Block, Buffer, Parallel, Region, Size, Store
+from tilegen.layout.core import Layout
+from tilegen.layout.shared import matrix_view
+
+
+@dataclass(frozen=True)
+class RegisterOperand:
+    fragment: Fragment
+    #: Over rows and columns.
+    layout: Layout
+
+    def registers(self, row: Size, column: Size, count: int) -> list[Expr]:
+        """The words that hold `count` elements, from the one that the first thread has there."""
+        return self.fragment.words(self._register(row, column), count)
+
+    def get(self, row: Size, column: Size) -> Expr:
+        """This thread's element in the register where the first thread has that one."""
+        return self.fragment.get(self._register(row, column))
+
+    def set(self, row: Size, column: Size, value: Expr) -> None:
+        self.fragment.set(self._register(row, column), value)
+
+    def _register(self, row: Size, column: Size) -> Size:
+        return self.layout.locate(row, column).get("reg", 0)
+
+
+@dataclass(frozen=True)
+class _Window:
+    region: Region
+    #: The dimensions of the buffer that hold rows and columns.
+    dims: tuple[int, int]
+
+    def indices(self, row: Size, column: Size) -> list[Expr]:
+        steps = dict(zip(self.dims, (row, column), strict=True))
+        starts = (cast(start, "int32") for start in self.region.starts)
+        return [start + steps.get(dim, 0) for dim, start in enumerate(starts)]
+
+
+@dataclass(frozen=True)
+class SharedOperand(_Window):
+    tile: SharedTile
+    _out: Builder
+    _emit: Callable[[Block], None]
+
+    @property
+    def k_major(self) -> bool:
+        return self.dims[1] > self.dims[0]
+
+    def fetch(self, layout: Layout, column: Size = 0) -> RegisterOperand:
+        """Load the columns from `column` on into registers, by ldmatrix where it can."""
+        out, source = self._out, self.region.buffer
+        buffer = Buffer(f"{source.name}_part", layout.shape, source.dtype, "fragment")
+        fragment = out.storage[buffer] = Fragment(out, buffer.name, buffer.dtype, layout)
+        i, j = variable("i"), variable("j")
+        copy = Store(buffer, (i, j), source.load(self.indices(i, j + column)))
+        emit_parallel(Parallel((i, j), layout.shape, (copy,), layout), out, self._emit)
+        return RegisterOperand(fragment, layout)
+
+    def descriptor(
+        self, kind: type[WgmmaDescriptor | Tcgen05Descriptor], row: Size, column: Size
+    ) -> Expr:
+        """The 64 bits for an instruction whose operand starts at that element."""
+        outer, inner = sorted(self.dims)
+        view = matrix_view(self.tile.layout, self.tile.bits, outer, inner)
+        assert view, "the compiler gives a described operand one of the plan's layouts"
+        bits = kind(0, *view.byte_offsets(not self.k_major), view.mode).encode()
+        indices = self.indices(row, column)
+        corner = [const(0) if dim in self.dims else index for dim, index in enumerate(indices)]
+        start = view.start_bytes(indices[outer], indices[inner])
+        offset = self.tile.offset(corner) * self.tile.bits // 128 + start // 16
+        low = self.tile.base // 16 % (1 << 14) + (bits & 0xFFFFFFFF) + offset
+        return self._out.value("mov.b64", "uint64", [low, const(bits >> 32, "uint32")])
+
+
+@dataclass(frozen=True)
+class TensorOperand(_Window):
+    tile: TensorTile
+
+    @property
+    def columns(self) -> int:
+        return self.tile.layout.padded_shape[self.dims[1]]
+
+    def address(self, row: Size, column: Size) -> Expr:
+        """The lane and column of that element in tensor memory."""
+        return self.tile.address(self.indices(as_expr(row), column))
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Each is a `SharedOperand`, `RegisterOperand` or `TensorOperand`, as the plan placed it."""
+
+    a: Any
+    b: Any
+    c: Any
+    #: A boolean: discard the old C.
+    clear: Expr = FALSE
+    negate_a: bool = False
+    negate_b: bool = False
+    scale_a: Any = None
+    scale_b: Any = None
+    #: Where this tile begins along the K that the scales cover.
+    k_start: Size = 0

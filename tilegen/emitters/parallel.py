@@ -1,0 +1,241 @@
+"""Emits a `Parallel` loop: each thread runs the iterations that the loop's layout gives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.inline import Address, Out
+from tilegen.emitters.scalars import packed_bits
+from tilegen.emitters.storage import VECTOR_BITS, Registers, SharedTile, power_dividing
+from tilegen.emitters.vector import Group, Iteration
+from tilegen.hardware.targets import WARP_THREADS
+from tilegen.ir.effects import accesses, own_accesses, writes
+from tilegen.ir.evaluate import NotStaticError, evaluate
+from tilegen.ir.expr import Expr, as_expr, conjunction, const, constant, separate, substitute
+from tilegen.ir.nodes import Block, Continue, For, If, Intrinsic, Parallel, Stmt
+from tilegen.ir.walk import contains, rewrite
+from tilegen.layout.core import LANE, OFFSET, REG, WARP, Layout
+
+#: Addresses are compared for at most this many corners of a region.
+_MOST_CORNERS = 64
+Table = np.ndarray[Any, Any]
+
+
+def emit_parallel(
+    loop: Parallel, out: Builder, emit: Callable[[Block], None], *, asynchronous: bool = False
+) -> None:
+    """Needs every fragment access to fall on the registers of the thread that makes it."""
+    placement = _Placement(loop, out)
+    layout, size = placement.layout, placement.group_size
+    body = _once(loop.body, first_replica(layout, out))
+    if contains(body, Continue):
+        body = (For(tirx.Var("once", "int32"), const(1), body),)
+    own = [out.let(index, "own") for index in layout.element(lane=out.lane, warp=out.warp)]
+    groups = layout.extent(REG) // size
+    in_registers = any(access.buffer.scope == "fragment" for access in accesses(loop))
+    with out.loop(groups, unroll=True if in_registers or groups <= 32 else None) as counter:
+        placement.counter = counter
+        shared = [as_expr(index) for index in layout.element(reg=counter * size)]
+        first = [out.let(a + b, v.name) for a, b, v in zip(own, shared, loop.vars, strict=True)]
+        iterations = []
+        for position in range(size):
+            steps = layout.element(reg=position)
+            mine, zeroth = (
+                {v: i + step for v, i, step in zip(loop.vars, indices, steps, strict=True)}
+                for indices in (first, shared)
+            )
+            iterations.append(Iteration(mine, zeroth))
+        padded = zip(first, loop.extents, layout.padded_shape, strict=True)
+        exists = conjunction(index < extent for index, extent, span in padded if span > extent)
+        group = Group(out, iterations, emit, (counter, groups), placement, asynchronous)
+        group.block(body if constant(exists) == 1 else (If(exists, body),))
+
+
+def first_replica(layout: Layout, out: Builder) -> Expr:
+    position = {LANE: out.lane, WARP: out.warp}
+    return conjunction(
+        tirx.EQ(position[axis] // stride % extent, const(0))
+        for extent, stride, axis in layout.replicas
+    )
+
+
+def _once(body: Block, first: Expr) -> Block:
+    """Of the threads that run one iteration, all fill their registers but one writes memory."""
+    if constant(first) == 1:
+        return body
+    if not any(buffer.scope == "fragment" for buffer in writes(*body)):
+        return (If(first, body),)
+
+    def guard(stmt: Stmt) -> list[Stmt]:
+        shared = any(
+            a.writes and a.buffer.scope in ("shared", "global") for a in own_accesses(stmt)
+        )
+        acts = isinstance(stmt, Intrinsic) and stmt.result is None
+        return [If(first, (stmt,), span=stmt.span) if shared or acts else stmt]
+
+    return rewrite(body, guard)
+
+
+class _Placement:
+    """Finds, by enumeration, what the loop's layout allows for each access to shared memory."""
+
+    counter: Expr
+
+    def __init__(self, loop: Parallel, out: Builder) -> None:
+        assert loop.layout is not None
+        self._loop, self._out, self.layout = loop, out, loop.layout
+        self._warps = np.arange(out.team.warps)[:, None, None]
+        self._lanes = np.arange(WARP_THREADS)[:, None]
+        self._registers = np.arange(self.layout.extent(REG))
+        self._tables: dict[tuple[int, ...], tuple[Sequence[Expr], Table | None]] = {}
+        self.group_size = self._choose_group()
+
+    def _choose_group(self) -> int:
+        loop, layout = self._loop, self.layout
+        every = accesses(loop)
+        if contains(loop.body, Continue) or any(b.scope == "local" for b in writes(loop)):
+            return 1
+        lowest = [(dim, d) for dim, _, d in layout.digits() if d.axis == REG and d.stride == 1]
+        if not lowest or not every:
+            return 1
+        dim, digit = lowest[0]
+        limit = VECTOR_BITS // min(packed_bits(access.region.buffer.dtype) for access in every)
+        size = power_dividing(limit, digit.extent)
+        if layout.padded_shape != layout.shape:
+            whole = layout.dims[dim][-1] == digit or layout.padded_shape[dim] == layout.shape[dim]
+            return power_dividing(size, loop.extents[dim]) if whole else 1
+        for access in (a for stmt in loop.body for a in own_accesses(stmt)):
+            tile = self._out.storage.get(access.region.buffer)
+            if isinstance(tile, SharedTile) and self._matrix_form(tile, access.region.starts):
+                wanted = power_dividing(VECTOR_BITS // tile.bits, len(self._registers))
+                while not self._is_additive(wanted):
+                    wanted //= 2
+                size = max(size, wanted)
+        return size
+
+    def _is_additive(self, size: int) -> bool:
+        """Whether the iterations of every group of `size` registers lie alike."""
+        every, element = self._registers, self.layout.element
+        parts = element(reg=every), element(reg=every // size * size), element(reg=every % size)
+        return all(np.all(whole == a + b) for whole, a, b in zip(*parts, strict=True))
+
+    def _moving(self, indices: Sequence[Expr], **position: Any) -> list[Any]:
+        values = dict(zip(self._loop.vars, self.layout.element(**position), strict=True))
+        parts = [(separate(index, self._loop.vars) or ())[0] for index in indices]
+        if any(isinstance(where, np.ndarray) for where in position.values()):
+            return [evaluate(part, values) for part in parts]
+        return [substitute(part, {v: as_expr(i) for v, i in values.items()}) for part in parts]
+
+    def _table(self, tile: SharedTile, indices: Sequence[Expr]) -> Table | None:
+        """The offset accessed, by corner of the region, warp, lane and register."""
+        key = (id(tile), *(index.__chandle__() for index in indices))
+        if key not in self._tables:
+            self._tables[key] = indices, self._enumerate(tile, indices)
+        return self._tables[key][1]
+
+    def _enumerate(self, tile: SharedTile, indices: Sequence[Expr]) -> Table | None:
+        facts, corners = self._out.facts, []
+        for index, size in zip(indices, tile.buffer.shape, strict=True):
+            if not (parts := separate(index, self._loop.vars)):
+                return None
+            (low, high), step = facts.bounds(parts[1]), facts.divisor(parts[1]) or 1
+            low = low if low == high else -(-max(low, -size) // step) * step
+            corners.append(range(low, min(high, size - 1) + 1, step))
+        if not 0 < prod(map(len, corners)) <= _MOST_CORNERS or len(self._registers) > 1024:
+            return None
+        try:
+            moving = self._moving(indices, warp=self._warps, lane=self._lanes, reg=self._registers)
+        except NotStaticError:
+            return None
+        starts = np.array(list(product(*corners))).T[:, :, None, None, None]
+        offsets = tile.layout.locate(*map(np.add, starts, moving)).get(OFFSET, 0)
+        shape = starts.shape[1], len(self._warps), WARP_THREADS, len(self._registers)
+        return np.broadcast_to(offsets, shape)
+
+    def _matrix_form(self, tile: SharedTile, indices: Sequence[Expr]) -> str | None:
+        """ldmatrix's shape, if each word of a warp is an 8 x 16 byte matrix (PTX ISA 9.7.14.5)."""
+        packed = 32 // tile.bits
+        if not packed or len(self._registers) % packed:
+            return None
+        if (table := self._table(tile, indices)) is None:
+            return None
+        by_row = table.reshape(*table.shape[:2], 8, 4, -1, packed)
+        steps = np.arange(4)[:, None, None] * packed + np.arange(packed)
+        if (by_row == by_row[:, :, :, :1, :, :1] // (4 * packed) * (4 * packed) + steps).all():
+            return ".m8n8"
+        steps = np.arange(8)[:, None, None, None]
+        if packed == 2 and (by_row == by_row[:, :, :1] // 8 * 8 + steps).all():
+            return ".m8n8.trans"
+        return None
+
+    def move_matrices(
+        self, tile: SharedTile, indices: Sequence[Expr], registers: Registers, *, load: bool
+    ) -> bool:
+        form, words = self._matrix_form(tile, indices), registers.words()
+        if not form or len(words) > 4 or not (load or self._out.target.has_tma):
+            return False
+
+        def row(lane: Any) -> dict[str, Any]:
+            """The lane and register that hold the start of the row whose address `lane` gives."""
+            word = lane // 8 % len(words) * registers.per_word
+            if form == ".m8n8":
+                return {"lane": lane % 8 * 4, "reg": word}
+            return {"lane": lane % 8 // 2, "reg": word + lane % 2}
+
+        address = Address(self._address(tile, indices, row, 0))
+        opcode = f"matrix.sync.aligned.x{len(words)}{form}.shared.b16"
+        if load:
+            self._out.ptx(f"ld{opcode}", Out(words), address)
+        else:
+            self._out.ptx(f"st{opcode}", address, words)
+        return True
+
+    def address(self, tile: SharedTile, indices: Sequence[Expr], position: int) -> Expr | None:
+        if self._table(tile, indices) is None:
+            return None
+        return self._address(tile, indices, lambda lane: {"lane": lane, "reg": 0}, position)
+
+    def _address(
+        self,
+        tile: SharedTile,
+        indices: Sequence[Expr],
+        source: Callable[[Any], dict[str, Any]],
+        position: int,
+    ) -> Expr:
+        """The address of a thread's own part plus a part that is the same in all threads.
+
+        Where no carry passes between the two, the swizzle XORs a few bits of the second into the
+        first and the rest is an immediate, so a loop needs few address registers.
+        """
+        out, table = self._out, self._table(tile, indices)
+        assert table is not None
+        own = self._moving(indices, warp=out.warp, **source(out.lane))
+        common = self._moving(indices, reg=self.counter * self.group_size + position)
+        origin = self._moving(indices)
+        fixed = [(separate(index, self._loop.vars) or ())[1] for index in indices]
+        own = [a - b for a, b in zip(own, origin, strict=True)]
+        common = [a + b for a, b in zip(common, fixed, strict=True)]
+
+        swizzle, sources = tile.layout.swizzle, source(self._lanes)
+        mask = ((1 << swizzle.bits) - 1) << swizzle.base if swizzle else 0
+        groups = self._registers[position :: self.group_size]
+        wanted = table[:, self._warps, sources["lane"], sources["reg"] + groups]
+        moved = self._moving(indices, warp=self._warps, **sources)
+        at_origin = self._moving(indices, reg=np.array(0))
+        first = tile.layout.locate(*map(np.subtract, moved, at_origin)).get(OFFSET, 0)
+        second = table[:, :1, :1, groups]
+        if tile.bits >= 8 and (wanted == (first ^ (second & mask)) + (second & ~mask)).all():
+            size = tile.bits // 8
+            mine, rest = tile.offset(own) * size, out.let(tile.offset(common) * size, "offset")
+            return tile.base + (mine ^ (rest & mask * size)) + (rest & ~(mask * size))
+        where = source(out.lane)
+        where["reg"] = where["reg"] + self.counter * self.group_size + position
+        moving = self._moving(indices, warp=out.warp, **where)
+        return tile.address([a + b for a, b in zip(moving, fixed, strict=True)])

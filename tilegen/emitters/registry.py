@@ -1,0 +1,96 @@
+"""Which MMA emitters exist: the built-in ones, decorated ones, and installed entry points."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import uuid
+from functools import cache
+from importlib import metadata
+from typing import Any, TypeVar
+
+from tilegen.emitters.protocol import MmaEmitter
+from tilegen.errors import CompileError
+
+ENTRY_POINT_GROUP = "tilegen.emitters"
+E = TypeVar("E")
+
+_PLUG_INS: dict[str, MmaEmitter] = {}
+
+
+def register(emitter: E) -> E:
+    """Add an emitter, given as a class or an instance; it replaces a plug-in of the same name."""
+    instance: Any = emitter() if isinstance(emitter, type) else emitter
+    name = getattr(instance, "name", None)
+    if not isinstance(name, str) or not all(hasattr(instance, m) for m in ("plan", "emit")):
+        raise CompileError(
+            f"{emitter!r} is not an MMA emitter\nGive it a string `name`, `plan` and `emit`."
+        )
+    if name in _built_in():
+        raise CompileError(
+            f"the emitter name {name!r} is taken by a built-in one\n"
+            "Choose another name. The plan with the lowest cost wins, whoever makes it."
+        )
+    _PLUG_INS[name] = instance
+    return emitter
+
+
+def unregister(name: str) -> None:
+    _PLUG_INS.pop(name, None)
+
+
+@cache
+def _built_in() -> dict[str, MmaEmitter]:
+    # They import this package's public names, as any plug-in does.
+    from tilegen.emitters.fma import Fma
+    from tilegen.emitters.mma_sync import MmaSync
+    from tilegen.emitters.tcgen05 import Tcgen05
+    from tilegen.emitters.wgmma import Wgmma
+
+    every: list[MmaEmitter] = [
+        Tcgen05(),
+        Tcgen05(weight_stationary=True),
+        Wgmma(),
+        MmaSync(),
+        Fma(),
+    ]
+    return {emitter.name: emitter for emitter in every}
+
+
+@cache
+def _load_entry_points() -> None:
+    for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            register(entry.load())
+        except Exception as error:
+            raise CompileError(
+                f"the emitter plug-in {entry.name} ({entry.value}) failed to load: {error!r}\n"
+                "Repair or uninstall its package."
+            ) from error
+
+
+def emitters() -> dict[str, MmaEmitter]:
+    _load_entry_points()
+    return {**_built_in(), **dict(sorted(_PLUG_INS.items()))}
+
+
+def is_built_in(emitter: MmaEmitter) -> bool:
+    return emitter.name in _built_in()
+
+
+def plug_in_fingerprint() -> str:
+    """Changes with the set of plug-ins, their attributes, and the modules that define them."""
+    _load_entry_points()
+    digest = hashlib.sha256()
+    for name, emitter in sorted(_PLUG_INS.items()):
+        kind = type(emitter)
+        digest.update(f"{name} {kind.__qualname__} {getattr(emitter, '__dict__', '')}".encode())
+        try:
+            digest.update(inspect.getsource(inspect.getmodule(kind) or kind).encode())
+        except (OSError, TypeError):
+            # With no source to tell two versions apart, no other definition may share the key.
+            digest.update(repr((id(kind), _PROCESS)).encode())
+    return digest.hexdigest()
+
+
+_PROCESS = uuid.uuid4()

@@ -1,0 +1,236 @@
+"""Rewrites scalar expressions into the subset that TVM prints as CUDA with the same meaning.
+
+Narrow floats become their bits, with arithmetic in float32 rounded after each operation (which
+is exact rounding: float32 has more than twice their precision). Narrow integers wrap after each
+operation, where C would promote. Division of integers rounds down.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from tvm import ir, tirx
+
+from tilegen.emitters.inline import storage_dtype
+from tilegen.hardware.atoms import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, F64
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.ir.expr import Expr, Load, call, called, cast, const, constant, dtype_of
+from tilegen.ir.intrinsics import FLOAT_FUNCTIONS, FUNCTIONS
+
+if TYPE_CHECKING:
+    from tilegen.emitters.builder import Builder
+
+NARROW_FLOATS = frozenset(name for name in DTYPES if storage_dtype(name) != name)
+_NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16", "bool"})
+_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.And, tirx.Or)
+#: Bits of exponent and of mantissa, and the largest finite code.
+_MINIFLOATS = {E4M3: (4, 3, 0x7E), E5M2: (5, 2, 0x7B), E2M3: (2, 3, 31), E3M2: (3, 2, 31)} | {
+    E2M1: (2, 1, 7)
+}
+_BIT_CASTS = {
+    (F32, 32): "__float_as_uint",
+    (32, F32): "__uint_as_float",
+    (F64, 64): "__double_as_longlong",
+    (64, F64): "__longlong_as_double",
+}
+
+
+def reinterpret(value: Expr, dtype: str) -> Expr:
+    return value if dtype_of(value) == dtype else call("reinterpret", dtype, value)
+
+
+def _extern(name: str, dtype: str, *args: Expr) -> Expr:
+    return tirx.call_pure_extern(storage_dtype(dtype), name, *args)
+
+
+class Scalars:
+    def __init__(self, out: Builder) -> None:
+        self._out = out
+
+    def lower(self, expr: Expr) -> Expr:
+        if isinstance(expr, tirx.Var):
+            return self._out.lookup(expr)
+        if isinstance(expr, tirx.IntImm | ir.StringImm):
+            return expr
+        if isinstance(expr, Load):
+            return self._out.lower_load(expr)
+        dtype = dtype_of(expr)
+        if isinstance(expr, tirx.FloatImm):
+            return self._literal(expr.value, dtype)
+        if isinstance(expr, tirx.Cast):
+            return self._cast(expr.value, dtype)
+        if isinstance(expr, ir.Call):
+            return self._call(expr, dtype)
+        if isinstance(expr, tirx.Select):
+            parts = expr.condition, expr.true_value, expr.false_value
+            return tirx.Select(*map(self.lower, parts))
+        if isinstance(expr, tirx.Not) or (isinstance(expr, tirx.BitwiseNot) and dtype == "bool"):
+            return tirx.Not(self.lower(expr.a))
+        if isinstance(expr, tirx.BitwiseNot):
+            return self._wrap(tirx.BitwiseNot(self._promoted(expr.a)), dtype)
+        return self._binary(expr, dtype)
+
+    def _promoted(self, expr: Expr) -> Expr:
+        dtype = dtype_of(expr)
+        if dtype in NARROW_FLOATS:
+            return self._cast(expr, F32)
+        return cast(self.lower(expr), "int32") if dtype in _NARROW_INTEGERS else self.lower(expr)
+
+    def _wrap(self, lowered: Expr, dtype: str) -> Expr:
+        return self._round(lowered, dtype) if dtype in NARROW_FLOATS else cast(lowered, dtype)
+
+    def _binary(self, expr: Expr, dtype: str) -> Expr:
+        kind = type(expr)
+        if kind in (tirx.And, tirx.Or):
+            return kind(self.lower(expr.a), self.lower(expr.b))
+        a, b = self._promoted(expr.a), self._promoted(expr.b)
+        if kind in _COMPARISONS:
+            return kind(a, b)
+        if "float" in dtype:
+            name = {tirx.Min: "fmin", tirx.Max: "fmax", tirx.Mod: "fmod"}.get(kind)
+            name = {tirx.FloorDiv: "tg_floordiv", tirx.FloorMod: "tg_floormod"}.get(kind, name)
+            return self._wrap(self._float_function(name, a, b) if name else kind(a, b), dtype)
+        if kind in (tirx.FloorDiv, tirx.FloorMod):
+            return self._wrap(self._floor(expr, a, b), dtype)
+        return self._wrap(kind(a, b), dtype)
+
+    def _floor(self, expr: Expr, a: Expr, b: Expr) -> Expr:
+        divides, dtype = isinstance(expr, tirx.FloorDiv), dtype_of(a)
+        divisor = constant(expr.b)
+        if divisor and divisor > 0 and divisor & (divisor - 1) == 0:
+            if divides:
+                return tirx.RShift(a, const(divisor.bit_length() - 1, dtype))
+            return tirx.BitwiseAnd(a, const(divisor - 1, dtype))
+        bounds = self._out.facts.bounds
+        if dtype.startswith("uint") or (bounds(expr.a)[0] >= 0 and bounds(expr.b)[0] >= 0):
+            unsigned = f"u{dtype.removeprefix('u')}"
+            return (tirx.Div if divides else tirx.Mod)(cast(a, unsigned), cast(b, unsigned))
+        return _extern("tg_floordiv" if divides else "tg_floormod", dtype, a, b)
+
+    def _float_function(self, name: str, *args: Expr) -> Expr:
+        dtype = dtype_of(args[0])
+        return _extern(f"{name}f" if dtype == F32 else name, dtype, *args)
+
+    def _literal(self, value: float, dtype: str) -> Expr:
+        if dtype == F32:
+            with np.errstate(over="ignore"):
+                return tirx.FloatImm(F32, float(np.float32(value)))
+        if dtype == F64:  # TVM prints only 15 digits of a double.
+            bits = int(np.float64(value).view(np.int64))
+            return _extern(_BIT_CASTS[64, F64], F64, const(bits, "int64"))
+        if dtype in _MINIFLOATS and np.isfinite(value):
+            return self._round(self._literal(value, F32), dtype)
+        with np.errstate(over="ignore"):
+            code = np.array(value).astype(DTYPES[dtype].numpy).view(storage_dtype(dtype))
+        return const(int(code), storage_dtype(dtype))
+
+    def _cast(self, value: Expr, dtype: str) -> Expr:
+        source = dtype_of(value)
+        if isinstance(value, tirx.FloatImm) and source in (F16, BF16) and dtype == F32:
+            with np.errstate(over="ignore"):
+                return self._literal(float(np.array(value.value, DTYPES[source].numpy)), F32)
+        lowered = self.lower(value)
+        if source == dtype:
+            return lowered
+        if source in NARROW_FLOATS:
+            lowered = self._widen(lowered, source)
+        if (source, dtype) == (F64, F16):
+            return self._out.value("cvt.rn.f16.f64", "uint16", lowered)
+        if dtype in NARROW_FLOATS:
+            return self._round(cast(lowered, F32), dtype)
+        if dtype == "bool":
+            return tirx.NE(lowered, const(0, dtype_of(lowered)))
+        if "float" in source and dtype in _NARROW_INTEGERS:
+            lowered = cast(lowered, "int32")
+        return cast(lowered, dtype)
+
+    def _widen(self, bits: Expr, dtype: str) -> Expr:
+        value = self._out.value
+        if dtype == E5M2:
+            bits, dtype = cast(cast(bits, "uint32") << 8, "uint16"), F16
+        elif dtype == E4M3 and self._out.target.capability >= 89:
+            pair = value("cvt.rn.f16x2.e4m3x2", "uint32", cast(bits, "uint16"))
+            bits, dtype = cast(pair, "uint16"), F16
+        if dtype == F16:
+            return value("cvt.f32.f16", F32, bits)
+        if dtype == BF16:
+            return _extern(_BIT_CASTS[32, F32], F32, cast(bits, "uint32") << 16)
+        if dtype == E8M0:
+            return _extern("tg_from_e8m0", F32, bits)
+        return _extern("tg_from_minifloat", F32, bits, *map(const, _MINIFLOATS[dtype]))
+
+    def _round(self, wide: Expr, dtype: str) -> Expr:
+        """To nearest even. Types of 8 bits or fewer saturate, as the hardware's conversions do."""
+        value = self._out.value
+        if dtype in (F16, BF16):
+            return value(f"cvt.rn.{DTYPES[dtype].ptx}.f32", "uint16", wide)
+        if opcode := self._pair_opcode(dtype):
+            return cast(value(opcode, "uint16", const(0, F32), wide), "uint8")
+        if dtype == E8M0:
+            return _extern("tg_to_e8m0", dtype, wide)
+        return _extern("tg_to_minifloat", dtype, wide, *map(const, _MINIFLOATS[dtype]))
+
+    def _pair_opcode(self, dtype: str) -> str | None:
+        if dtype in (F16, BF16):
+            return f"cvt.rn.{DTYPES[dtype].ptx}x2.f32"
+        if dtype in (E4M3, E5M2) and self._out.target.capability >= 89:
+            return f"cvt.rn.satfinite.{DTYPES[dtype].ptx}x2.f32"
+        return None
+
+    def pack(self, values: Sequence[Expr]) -> Expr:
+        """One word of narrow values, the first in the low bits. Nothing is lowered yet."""
+        dtype = dtype_of(values[0])
+        bits = packed_bits(dtype)
+        opcode = self._pair_opcode(dtype)
+        rounded = all(isinstance(v, tirx.Cast) and dtype_of(v.value) == F32 for v in values)
+        if opcode and rounded and len(values) % 2 == 0:
+            bits *= 2
+            pairs = zip(values[::2], values[1::2], strict=True)
+            parts = [self._out.value(opcode, f"uint{bits}", b.value, a.value) for a, b in pairs]
+        else:
+            parts = [reinterpret(value, f"uint{max(bits, 8)}") for value in values]
+        word = cast(parts[0], "uint32")
+        for place, part in enumerate(parts[1:], 1):
+            word |= cast(part, "uint32") << const(place * bits, "uint32")
+        return word
+
+    def _call(self, expr: Expr, dtype: str) -> Expr:
+        if expr.op.name == "tirx.address_of":
+            return tirx.address_of(self.lower(expr.args[0]))
+        name, args = called(expr)
+        if name not in FUNCTIONS or expr.op.name != "tirx.call_pure_extern":
+            lowered = map(self.lower, args)
+            return tirx.call_extern(storage_dtype(dtype) if dtype else "void", name, *lowered)
+        if name == "reinterpret":
+            return self._reinterpret(self.lower(args[0]), storage_dtype(dtype))
+        if name in ("popcount", "clz"):
+            bits = DTYPES[dtype_of(args[0])].bits
+            word = cast(cast(self.lower(args[0]), f"uint{bits}"), f"uint{max(bits, 32)}")
+            function = {"popcount": "__popc", "clz": "__clz"}[name] + "ll" * (bits == 64)
+            excess = max(32 - bits, 0) if name == "clz" else 0
+            return cast(_extern(function, "int32", word) - excess, dtype)
+        if name == "dp4a":
+            words = (cast(self.lower(arg), "int32") for arg in args)
+            return cast(self._out.value("dp4a.s32.s32", "int32", *words), dtype)
+        wide = [self._promoted(arg) for arg in args]
+        if name in ("isnan", "isinf"):
+            return _extern(name, "bool", *wide)
+        if name in FLOAT_FUNCTIONS or "float" in dtype:
+            return self._wrap(self._float_function({"abs": "fabs"}.get(name, name), *wide), dtype)
+        return self._wrap(_extern("tg_abs", dtype_of(wide[0]), *wide), dtype)
+
+    def _reinterpret(self, lowered: Expr, dtype: str) -> Expr:
+        source, bits = dtype_of(lowered), DTYPES[dtype].bits
+        if source != dtype and "float" in source:
+            held = "uint32" if bits == 32 else "int64"
+            return cast(_extern(_BIT_CASTS[source, bits], held, lowered), dtype)
+        if source != dtype and "float" in dtype:
+            return _extern(_BIT_CASTS[bits, dtype], dtype, lowered)
+        return cast(lowered, dtype)
+
+
+def packed_bits(dtype: str) -> int:
+    """The room that an element takes in memory and in a fragment: 6-bit floats take a byte."""
+    return 4 if DTYPES[dtype].bits == 4 else 8 * DTYPES[dtype].bytes

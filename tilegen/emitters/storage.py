@@ -1,0 +1,321 @@
+"""Where elements live: fragments in registers, tiles in shared memory, tensors in global memory."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import prod
+
+from tvm import tirx
+
+from tilegen.emitters.builder import Builder, flat_index
+from tilegen.emitters.inline import Address, Out, c_type, storage_dtype
+from tilegen.emitters.scalars import packed_bits, reinterpret
+from tilegen.ir.expr import (
+    TRUE,
+    Expr,
+    as_expr,
+    cast,
+    conjunction,
+    const,
+    constant,
+    dtype_of,
+)
+from tilegen.ir.facts import Facts
+from tilegen.ir.nodes import Buffer, Size, Store
+from tilegen.layout.core import OFFSET, REG, Layout
+
+#: The widest access that one thread can make.
+VECTOR_BITS = 128
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
+
+
+class Registers:
+    """A thread's elements. Those narrower than 32 bits are packed in words, low bits first."""
+
+    def __init__(self, out: Builder, name: str, dtype: str, count: int) -> None:
+        self._out, self.dtype, self.count = out, dtype, count
+        self.bits = packed_bits(dtype)
+        self.per_word = max(32 // self.bits, 1)
+        word_dtype = dtype if self.per_word == 1 else "uint32"
+        self._words = Buffer(name, (-(-count // self.per_word),), word_dtype, "local")
+        out.keep(self._words)
+
+    def word(self, reg: Size) -> Expr:
+        """The place of the word that holds element `reg`."""
+        return self._words.load([reg // self.per_word])
+
+    def words(self, first: Size = 0, count: int | None = None) -> list[Expr]:
+        """The places of the words that hold `count` elements from `first` on."""
+        return [self.word(first + reg) for reg in range(0, count or self.count, self.per_word)]
+
+    def _shift(self, reg: Size) -> Expr:
+        return cast(as_expr(reg % self.per_word * self.bits), "uint32")
+
+    def get(self, reg: Size) -> Expr:
+        if self.per_word == 1:
+            return self.word(reg)
+        return _from_bits(self.word(reg) >> self._shift(reg), self.dtype)
+
+    def setter(self, reg: Size, value: Expr) -> Store:
+        if self.per_word > 1:
+            shift = self._shift(reg)
+            kept = self.word(reg) & ~(const((1 << self.bits) - 1, "uint32") << shift)
+            value = kept | (self._out.scalars.pack([value]) << shift)
+        return Store(self._words, (as_expr(reg // self.per_word),), value)
+
+    def set(self, reg: Size, value: Expr) -> None:
+        store = self.setter(reg, value)
+        self._out.store(store.buffer, store.indices, store.value)
+
+    def set_words(self, first: Size, values: Sequence[Expr]) -> None:
+        """Set consecutive elements from `first`, which starts a word. The last word is padded."""
+        for reg in range(0, len(values), self.per_word):
+            run = values[reg : reg + self.per_word]
+            word = run[0] if self.per_word == 1 else self._out.scalars.pack(run)
+            self._out.assign(self.word(first + reg), word)
+
+
+def _from_bits(word: Expr, dtype: str) -> Expr:
+    bits = packed_bits(dtype)
+    if bits == 4:
+        word &= const(15, dtype_of(word))
+    return reinterpret(cast(word, f"uint{max(bits, 8)}"), dtype)
+
+
+class Fragment(Registers):
+    """A tile spread over threads."""
+
+    def __init__(self, out: Builder, name: str, dtype: str, layout: Layout) -> None:
+        super().__init__(out, name, dtype, layout.extent(REG))
+        self.layout = layout
+
+    def register(self, indices: Sequence[Size]) -> Size:
+        """Which of its owner's registers holds an element."""
+        narrowed = [i if isinstance(i, int) else cast(i, "int32") for i in indices]
+        return self.layout.locate(*narrowed).get(REG, 0)
+
+    def load(self, indices: Sequence[Expr]) -> Expr:
+        return self.get(self.register(indices))
+
+    def store(self, indices: Sequence[Expr], value: Expr) -> None:
+        self.set(self.register(indices), value)
+
+
+class Memory(ABC):
+    """A buffer with addresses."""
+
+    space: str
+    #: Nothing writes it while the kernel runs.
+    constant = False
+
+    def __init__(self, out: Builder, buffer: Buffer, base: Expr) -> None:
+        self._out, self.buffer, self.base = out, buffer, base
+        self.bits = packed_bits(buffer.dtype)
+
+    @abstractmethod
+    def offset(self, indices: Sequence[Expr]) -> Expr:
+        """In elements."""
+
+    @abstractmethod
+    def run(self, indices: Sequence[Expr]) -> tuple[int, int]:
+        """The dimension along which elements are adjacent, and how many from `indices` on are
+        known to form an aligned vector."""
+
+    def guard(self, indices: Sequence[Expr]) -> Expr:
+        """Whether the element exists."""
+        return TRUE
+
+    def rely_on_alignment(self, size_bytes: int) -> None:  # noqa: B027
+        """The kernel assumes that `base` is a multiple of this."""
+
+    def address_at(self, offset: Expr) -> Expr:
+        offset = cast(offset, dtype_of(self.base))
+        return self.base + (offset // 2 if self.bits == 4 else offset * (self.bits // 8))
+
+    def address(self, indices: Sequence[Expr]) -> Expr:
+        return self.address_at(self.offset(indices))
+
+    @property
+    def _load_opcode(self) -> str:
+        return f"ld.{self.space}{'.nc' * self.constant}"
+
+    def load(self, indices: Sequence[Expr]) -> Expr:
+        dtype = "uint8" if self.bits <= 8 else self.buffer.dtype
+        opcode, where = f"{self._load_opcode}.b{max(self.bits, 8)}", Address(self.address(indices))
+        value = self._out.value(opcode, dtype, where, guard=self.guard(indices), pure=self.constant)
+        if self.bits == 4:
+            value = cast(value, "uint32") >> cast(self.offset(indices) % 2 * 4, "uint32")
+        return value if self.bits > 8 else _from_bits(value, self.buffer.dtype)
+
+    def store(self, indices: Sequence[Expr], value: Expr) -> None:
+        out = self._out
+        indices = [out.let(index, "index") for index in indices]
+        address, guard = self.address(indices), self.guard(indices)
+        if self.bits == 4:
+            # Another thread may be writing the other half of the byte.
+            address = out.let(address, "address")
+            nibble = cast(address % 4, "int32") * 2 + cast(self.offset(indices) % 2, "int32")
+            shift, word = cast(nibble * 4, "uint32"), Address(address // 4 * 4)
+            bits = out.let(out.scalars.pack([value]) << shift)
+            out.ptx(f"red.{self.space}.and.b32", word, ~(const(15, "uint32") << shift), guard=guard)
+            out.ptx(f"red.{self.space}.or.b32", word, bits, guard=guard)
+            self.rely_on_alignment(4)
+        else:
+            value = cast(value, "uint8") if self.buffer.dtype == "bool" else value
+            out.ptx(f"st.{self.space}.b{self.bits}", Address(address), value, guard=guard)
+
+    def _vector(self, registers: Registers) -> tuple[str, Expr | list[Expr]]:
+        words, bits = registers.words(), registers.count * self.bits
+        self.rely_on_alignment(bits // 8)
+        if len(words) == 1:
+            return f"b{bits}", words[0]
+        return f"v{len(words)}.b{bits // len(words)}", words
+
+    def load_vector(self, registers: Registers, address: Expr, guard: Expr) -> None:
+        """Fill `registers` from an aligned address, or with zeros if `guard` fails."""
+        if constant(guard) != 1:
+            for word in registers.words():
+                self._out.assign(word, const(0, dtype_of(word)))
+        shape, words = self._vector(registers)
+        self._out.ptx(f"{self._load_opcode}.{shape}", Out(words), Address(address), guard=guard)
+
+    def store_vector(self, registers: Registers, address: Expr, guard: Expr) -> None:
+        shape, words = self._vector(registers)
+        self._out.ptx(f"st.{self.space}.{shape}", Address(address), words, guard=guard)
+
+
+class SharedTile(Memory):
+    space = "shared"
+
+    def __init__(self, out: Builder, buffer: Buffer, base: Expr, layout: Layout) -> None:
+        super().__init__(out, buffer, base)
+        self.layout = layout
+
+    def offset(self, indices: Sequence[Expr]) -> Expr:
+        located = self.layout.locate(*(cast(as_expr(index), "int32") for index in indices))
+        return as_expr(located.get(OFFSET, 0))
+
+    def run(self, indices: Sequence[Expr]) -> tuple[int, int]:
+        dim, longest = shared_run(self.layout, self.bits)
+        return dim, power_dividing(longest, self._out.facts.divisor(indices[dim]))
+
+
+def shared_run(layout: Layout, bits: int) -> tuple[int, int]:
+    """The dimension along which a shared layout keeps aligned vectors, and their greatest width."""
+    for dim, weight, digit in layout.digits():
+        if digit.stride == 1 and weight == 1:
+            others = [d.stride for *_, d in layout.digits() if d is not digit]
+            piece = 1 << layout.swizzle.base if layout.swizzle else 0
+            return dim, power_dividing(VECTOR_BITS // bits, digit.extent, piece, *others)
+    return len(layout.dims) - 1, 1
+
+
+def power_dividing(limit: int, *numbers: int) -> int:
+    """The largest power of two up to `limit`, itself one, that divides all the numbers."""
+    return min([limit, *(number & -number for number in numbers if number)])
+
+
+def strides_of(buffer: Buffer) -> list[Size]:
+    """A global buffer's strides in elements; those that are not constants are 64 bits wide."""
+    if buffer.strides is not None:
+        return [_wide(stride) for stride in buffer.strides]
+    sizes = [_wide(size) for size in buffer.shape]
+    return [prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+
+
+def _wide(size: Size) -> Size:
+    known = constant(size)
+    return widened(size) if known is None else known
+
+
+def widened(index: Expr) -> Expr:
+    """`index` computed in 64 bits throughout, so that no step on the way overflows."""
+    if dtype_of(index) != "int32":
+        return cast(index, "int64")
+    if isinstance(index, tirx.IntImm):
+        return const(index.value, "int64")
+    if isinstance(index, _ARITHMETIC):
+        return type(index)(widened(index.a), widened(index.b))
+    return cast(index, "int64")
+
+
+def global_run(buffer: Buffer, facts: Facts) -> tuple[int, int]:
+    """The dimension along which a tensor is contiguous, and the widest vector its rows allow."""
+    strides = strides_of(buffer)
+    dims = [dim for dim, size in enumerate(buffer.shape) if constant(size) != 1]
+    inner = next((dim for dim in reversed(dims) if facts.value(strides[dim]) == 1), None)
+    if inner is None or (buffer.base or buffer).address is not None:
+        return len(strides) - 1, 1
+    steps = [facts.divisor(strides[dim]) for dim in dims if dim != inner]
+    return inner, power_dividing(VECTOR_BITS // packed_bits(buffer.dtype), *steps)
+
+
+class GlobalTensor(Memory):
+    space = "global"
+
+    def __init__(self, out: Builder, buffer: Buffer, base: Expr, *, written: bool) -> None:
+        super().__init__(out, buffer, base)
+        self.constant = not written
+        self.alignment_bytes = max(self.bits // 8, 1)
+        self.strides = strides_of(buffer)
+        bounds = out.facts.bounds
+        reach = sum(
+            max(bounds(size)[1] - 1, 0) * bounds(stride)[1]
+            for size, stride in zip(buffer.shape, self.strides, strict=True)
+        )
+        self._narrow = reach < 2**31 and all(isinstance(stride, int) for stride in self.strides)
+
+    def rely_on_alignment(self, size_bytes: int) -> None:
+        self.alignment_bytes = max(self.alignment_bytes, size_bytes)
+
+    def _exact(self, index: Expr) -> Expr:
+        low, high = self._out.facts.bounds(index)
+        return index if dtype_of(index) == "int32" and max(-low, high) < 2**31 else widened(index)
+
+    def offset(self, indices: Sequence[Expr]) -> Expr:
+        total = const(0, "int32" if self._narrow else "int64")
+        for index, stride in zip(indices, self.strides, strict=True):
+            # An index that passes the guard fits 32 bits if its size does.
+            term = cast(self._exact(index), dtype_of(total))
+            total += term * as_expr(stride, dtype_of(total))
+        return total
+
+    def guard(self, indices: Sequence[Expr]) -> Expr:
+        tests = []
+        for index, size in zip(indices, self.buffer.shape, strict=True):
+            above, below = self._out.facts.within(index, size)
+            if not (above and below):
+                exact, limit = self._exact(index), as_expr(size)
+                wide = "int64" in (dtype_of(exact), dtype_of(limit))
+                unsigned = "uint64" if wide else "uint32"
+                tests.append(tirx.LT(cast(exact, unsigned), cast(limit, unsigned)))
+        return conjunction(tests)
+
+    def run(self, indices: Sequence[Expr]) -> tuple[int, int]:
+        dim, longest = global_run(self.buffer, self._out.facts)
+        return dim, power_dividing(longest, self._out.facts.divisor(indices[dim]))
+
+
+class LocalView:
+    """A thread's private array, read as another shape or type."""
+
+    def __init__(self, out: Builder, buffer: Buffer) -> None:
+        assert buffer.base is not None
+        self._out, self._buffer = out, buffer
+        self._start = tirx.address_of(buffer.base.load([0] * len(buffer.base.shape)))
+
+    def pointer(self, indices: Sequence[Expr]) -> Expr:
+        start = tirx.call_extern("int64", f"({c_type(self._buffer.dtype)}*)", self._start)
+        return start + cast(flat_index(self._buffer, indices), "int64")
+
+    def load(self, indices: Sequence[Expr]) -> Expr:
+        dtype = self._buffer.dtype
+        function, position = f"tg_peek<{c_type(dtype)}>", flat_index(self._buffer, indices)
+        bits = tirx.call_extern(storage_dtype(dtype), function, self._start, position)
+        return reinterpret(bits, dtype)
+
+    def store(self, indices: Sequence[Expr], value: Expr) -> None:
+        function = f"tg_poke<{c_type(self._buffer.dtype)}>"
+        position = flat_index(self._buffer, indices)
+        self._out.evaluate(tirx.call_extern("void", function, self._start, position, value))

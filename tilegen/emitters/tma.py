@@ -1,0 +1,196 @@
+"""Copies between a tensor and a shared tile by the tensor memory accelerator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise, product
+from math import prod
+
+from tvm import ir, tirx
+
+from tilegen.emitters.builder import Builder, c_name
+from tilegen.emitters.inline import Address
+from tilegen.emitters.scalars import packed_bits
+from tilegen.emitters.storage import SharedTile, strides_of
+from tilegen.hardware.descriptors import SwizzleMode
+from tilegen.ir.expr import Expr, as_expr, cast, conjunction, constant, dtype_of
+from tilegen.ir.facts import Facts
+from tilegen.ir.nodes import Buffer, Region
+from tilegen.layout.core import Layout
+from tilegen.layout.shared import element_swizzle
+
+#: The limits of cuTensorMapEncodeTiled.
+_MOST_DIMS, _LONGEST_BOX, _GRAIN_BITS = 5, 256, 128
+#: Where an unswizzled box may start in shared memory (PTX ISA 9.7.9.25.5.2).
+_SHARED_ALIGNMENT_BYTES = 128
+#: More instructions than this for one tile would be slower than cp.async.
+_MOST_BOXES = 32
+
+
+@dataclass(frozen=True)
+class TensorMapRecipe:
+    tensor: Buffer
+    #: The tensor's dimensions that the map has, innermost first, and the box along each.
+    dims: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: SwizzleMode
+
+
+@dataclass(frozen=True)
+class TmaPlan:
+    recipe: TensorMapRecipe
+    #: For each instruction, what it adds to the corner in the tensor and in the tile.
+    boxes: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+    size_bytes: int
+    #: What must hold of the run-time strides.
+    condition: Expr
+
+
+def plan_tma(tensor: Region, tile: Region, layout: Layout, facts: Facts) -> TmaPlan | str:
+    """How TMA moves a region, found by matching the tile's digits; or why it cannot."""
+    buffer, bits = tensor.buffer, packed_bits(tensor.buffer.dtype)
+    if (buffer.base or buffer).address is not None:
+        return f"the address of {buffer.name} is computed on the device"
+    pairs = list(zip(_moving_dims(tensor), _moving_dims(tile), strict=True))[::-1]
+    dims = [
+        d
+        for d, size in enumerate(buffer.shape)
+        if constant(size) != 1 or constant(tensor.starts[d]) != 0
+    ][::-1]
+    if not pairs or not dims or dims[0] != pairs[0][0] or len(dims) > _MOST_DIMS:
+        return f"TMA takes up to {_MOST_DIMS} dimensions, and the tile must span the last"
+    condition = _addressable(tensor, dims, facts)
+    if isinstance(condition, str):
+        return condition
+    mode = next((m for m in SwizzleMode if element_swizzle(m, bits) == layout.swizzle), None)
+    box = _largest_box(tile, layout, [dim for _, dim in pairs], 8 // min(bits, 8), facts)
+    row_bits = box[pairs[0][1]] * bits
+    if (
+        mode is None
+        or row_bits % _GRAIN_BITS
+        or (layout.swizzle and row_bits != 8 * mode.width_bytes)
+    ):
+        return f"the rows of {tile.buffer.name} are not whole pieces of 16 bytes or of its swizzle"
+    corners = list(product(*(range(0, extent, box[d]) for d, extent in enumerate(tile.extents))))
+    alignment = mode.alignment_bytes if layout.swizzle else _SHARED_ALIGNMENT_BYTES
+    plain = Layout(layout.dims)
+    for steps in corners[:_MOST_BOXES]:
+        at = [cast(start, "int32") + step for start, step in zip(tile.starts, steps, strict=True)]
+        if not facts.divides(8 * alignment // bits, plain.locate(*at).get("offset", 0)):
+            return f"its boxes in {tile.buffer.name} do not start at multiples of {alignment} bytes"
+    if len(corners) > _MOST_BOXES:
+        return f"{tile.buffer.name} would take {len(corners)} boxes"
+    partner = dict(pairs)
+    extents = tuple(box[partner[dim]] if dim in partner else 1 for dim in dims)
+    ranks = range(len(buffer.shape))
+    boxes = tuple((tuple(c[partner[d]] if d in partner else 0 for d in ranks), c) for c in corners)
+    size_bytes = len(boxes) * bits * prod(extents) // 8
+    return TmaPlan(
+        TensorMapRecipe(buffer, tuple(dims), extents, mode), boxes, size_bytes, condition
+    )
+
+
+def _moving_dims(region: Region) -> list[int]:
+    return [dim for dim, extent in enumerate(region.extents) if extent != 1]
+
+
+def _addressable(tensor: Region, dims: Sequence[int], facts: Facts) -> Expr | str:
+    buffer = tensor.buffer
+    strides, bits = strides_of(buffer), packed_bits(buffer.dtype)
+    grain = _GRAIN_BITS // bits
+    if facts.value(strides[dims[0]]) != 1:
+        return f"the last dimension of {buffer.name} is not contiguous"
+    if not all(facts.divides(grain, strides[dim]) for dim in dims[1:]):
+        return f"the rows of {buffer.name} are not known to be multiples of 16 bytes apart"
+    if not facts.divides(grain, tensor.starts[dims[0]]):
+        return f"the tile is not known to start at a multiple of 16 bytes in a row of {buffer.name}"
+    sizes = {dim: cast(as_expr(buffer.shape[dim], "int64"), "int64") for dim in dims}
+    tests = [sizes[d] < 2**31 for d in dims if facts.bounds(buffer.shape[d])[1] >= 2**31]
+    if buffer.strides is not None:
+        # The driver asks that each stride cover the dimensions inside it.
+        for inner, outer in pairwise(dims):
+            tests.append(as_expr(strides[outer], "int64") >= sizes[inner] * strides[inner])
+    if constant(condition := conjunction(tests)) == 0:
+        return f"the dimensions of {buffer.name} overlap, are out of order, or pass 2^31"
+    return condition
+
+
+def _largest_box(
+    tile: Region, layout: Layout, dims: Sequence[int], per_byte: int, facts: Facts
+) -> list[int]:
+    """A box is dense in shared memory, so each of `dims` must go on where the last one ended."""
+    box, size = [1] * len(tile.extents), 1
+    for place, dim in enumerate(dims):
+        extent, stride, _ = layout.dims[dim][-1]
+        if stride != size:
+            break
+        limit = min(extent, _LONGEST_BOX * (1 if place else per_byte))
+        whole = len(layout.dims[dim]) == 1
+        box[dim] = max(
+            n
+            for n in range(1, limit + 1)
+            if tile.extents[dim] % n == 0
+            and (whole or (extent % n == 0 and facts.divides(n, tile.starts[dim])))
+        )
+        size *= box[dim]
+    return box
+
+
+def _instructions(
+    out: Builder, plan: TmaPlan, tensor: Region, tile: Region
+) -> list[tuple[Address, Address]]:
+    """For each box, the tensor map with its coordinates, and the shared address."""
+    recipe, storage = plan.recipe, out.storage[tile.buffer]
+    assert isinstance(storage, SharedTile)
+    pointer = ir.PointerType(tirx.TensorMapType())
+    name = c_name(f"{recipe.tensor.name}_map")
+    descriptor = tirx.address_of(out.tensor_maps.setdefault(recipe, tirx.Var(name, pointer)))
+    starts = [out.let(_coordinate(start, out.facts), "at") for start in tensor.starts]
+    pairs = []
+    for in_tensor, in_tile in plan.boxes:
+        coordinates = [starts[dim] + in_tensor[dim] for dim in recipe.dims]
+        if storage.bits == 4:
+            coordinates[0] //= 2
+        at = [start + step for start, step in zip(tile.starts, in_tile, strict=True)]
+        pairs.append((Address(descriptor, coordinates), Address(storage.address(at))))
+    return pairs
+
+
+def _coordinate(start: Expr, facts: Facts) -> Expr:
+    """A wide index that is far outside the tensor must not wrap back into it."""
+    low, high = facts.bounds(start)
+    if dtype_of(start) == "int64" and max(-low, high) >= 2**31:
+        limit = as_expr(2**31 - 2**16, "int64")
+        start = tirx.Max(tirx.Min(start, limit), -limit)
+    return cast(start, "int32")
+
+
+def emit_load(
+    out: Builder,
+    plan: TmaPlan,
+    tensor: Region,
+    tile: Region,
+    barrier: Expr,
+    *,
+    multicast: Expr | None = None,
+    pair: bool = False,
+) -> None:
+    """Issue the load from one thread. Its bytes count on `barrier`, which must expect them."""
+    opcode = (
+        f"cp.async.bulk.tensor.{len(plan.recipe.dims)}d.shared::cluster.global"
+        f".mbarrier::complete_tx::bytes{'.multicast::cluster' * (multicast is not None)}"
+        f"{'.cta_group::2' * pair}"
+    )
+    mask = [] if multicast is None else [cast(multicast, "uint16")]
+    for source, destination in _instructions(out, plan, tensor, tile):
+        out.ptx(opcode, destination, source, Address(barrier), *mask)
+
+
+def emit_store(out: Builder, plan: TmaPlan, tensor: Region, tile: Region, *, add: bool) -> None:
+    """Issue the store or the reduction from one thread, as one bulk group."""
+    shape = f"async.bulk.tensor.{len(plan.recipe.dims)}d.global.shared::cta"
+    opcode = f"cp.reduce.{shape}.add.bulk_group" if add else f"cp.{shape}.bulk_group"
+    for destination, source in _instructions(out, plan, tensor, tile):
+        out.ptx(opcode, destination, source)
+    out.ptx("cp.async.bulk.commit_group")

@@ -1,0 +1,94 @@
+"""Tiles in tensor memory, and moving them to and from registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.inline import Address, Out
+from tilegen.emitters.scalars import packed_bits
+from tilegen.emitters.storage import Fragment
+from tilegen.hardware.targets import WARP_THREADS
+from tilegen.ir.expr import Expr, as_expr, cast
+from tilegen.ir.nodes import Size
+from tilegen.layout.core import LANE, REG, TMEM_COLUMN, TMEM_LANE, WARP, Digit, Layout
+
+#: Registers in one transfer. More would tie up registers that the next could already be freeing.
+_MOST_WORDS = 32
+
+
+class TensorTile:
+    def __init__(self, base: Expr, dtype: str, layout: Layout) -> None:
+        self.base, self.layout, self.bits = base, layout, packed_bits(dtype)
+
+    def column(self, indices: Sequence[Size]) -> Size:
+        return self.layout.locate(*indices).get(TMEM_COLUMN, 0) * self.bits // 32
+
+    def address(self, indices: Sequence[Expr]) -> Expr:
+        """`lane << 16 | column` (PTX ISA 9.7.16.1.1)."""
+        indices = [cast(index, "int32") for index in indices]
+        lane = self.layout.locate(*indices).get(TMEM_LANE, 0)
+        return self.base + lane * (1 << 16) + self.column(indices)
+
+
+def register_layout(layout: Layout, dtype: str, warps: int) -> Layout:
+    """The fragment that `.32x32b` transfers make of a tile: a thread for each lane of the memory.
+
+    Warpgroups share out the columns. Threads whose lanes the tile leaves empty hold padding.
+    """
+
+    def convert(digit: Digit) -> list[Digit]:
+        extent, stride, axis = digit
+        if axis == TMEM_COLUMN:
+            return [Digit(extent, stride, REG)]
+        inside = max(min(extent, WARP_THREADS // stride), 1)
+        outside = Digit(extent // inside, stride * inside // WARP_THREADS, WARP)
+        return [outside, Digit(inside, stride, LANE)]
+
+    dims = [[new for digit in dim for new in convert(digit)] for dim in layout.dims]
+    replicas = [new for digit in layout.replicas for new in convert(digit)]
+    partial = Layout(dims, replicas)
+    rows = next((d for d, _, digit in layout.digits() if digit.axis == TMEM_LANE), 0)
+    for axis, full in ((LANE, WARP_THREADS), (WARP, 4)):
+        dims[rows].insert(0, Digit(full // partial.extent(axis), partial.extent(axis), axis))
+
+    groups, per_word = warps // 4, 32 // packed_bits(dtype)
+    places = [(d, i) for d, dim in enumerate(dims) for i, x in enumerate(dim) if x.axis == REG]
+    if places:
+        dim, place = max(places, key=lambda at: dims[at[0]][at[1]].stride)
+        extent, stride, _ = dims[dim][place]
+        if extent % groups == 0 and (stride >= per_word * 2 or extent // groups % per_word == 0):
+            dims[dim][place : place + 1] = (
+                Digit(groups, 4, WARP),
+                Digit(extent // groups, stride, REG),
+            )
+            groups = 1
+    return Layout(dims, [*replicas, (groups, 4, WARP)], shape=layout.shape).compact()
+
+
+def transfer(
+    out: Builder, tile: TensorTile, starts: Sequence[Expr], fragment: Fragment, *, load: bool
+) -> None:
+    """Move a region to or from a fragment that has its `register_layout`, and wait for that."""
+    layout = fragment.layout
+    words = fragment.words()
+    columns = [tile.column(layout.element(reg=i * fragment.per_word)) for i in range(len(words))]
+    # A 16-bit accumulator has one element to a column, which the transfer packs in pairs.
+    sparse = fragment.per_word == 2 and tile.column(layout.element(reg=1)) == 1
+    step, packing = (2, ".pack::16b" if load else ".unpack::16b") if sparse else (1, "")
+    own = tile.column([as_expr(index) for index in layout.element(warp=out.warp // 4 * 4)])
+    quarter = out.warp % 4 * (WARP_THREADS << 16)
+    base = out.let(tile.address(starts) + own + quarter, "tmem")
+    first = 0
+    while first < len(words):
+        count = _MOST_WORDS
+        while columns[first : first + count] != [columns[first] + i * step for i in range(count)]:
+            count //= 2
+        shape = f"sync.aligned.32x32b.x{count}{packing}.b32"
+        part, address = words[first : first + count], Address(base + columns[first])
+        if load:
+            out.ptx(f"tcgen05.ld.{shape}", Out(part), address)
+        else:
+            out.ptx(f"tcgen05.st.{shape}", address, part)
+        first += count
+    out.ptx(f"tcgen05.wait::{'ld' if load else 'st'}.sync.aligned")

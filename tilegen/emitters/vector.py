@@ -1,0 +1,424 @@
+"""Runs a few independent iterations of a loop side by side, with vector memory accesses.
+
+Each statement is emitted for all the iterations before the next. Where that cannot be done, as
+under a condition that differs between them, they run one after another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+from tvm import tirx
+
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.inline import Address
+from tilegen.emitters.storage import Fragment, GlobalTensor, Memory, Registers, SharedTile
+from tilegen.ir.effects import accesses
+from tilegen.ir.evaluate import NotStaticError, evaluate
+from tilegen.ir.expr import (
+    TRUE,
+    Expr,
+    Load,
+    Var,
+    as_expr,
+    cast,
+    const,
+    constant,
+    dtype_of,
+    is_lazy,
+    loads_in,
+    map_loads,
+    same,
+    substitute,
+    variables_in,
+)
+from tilegen.ir.nodes import (
+    Block,
+    Break,
+    Buffer,
+    Continue,
+    For,
+    If,
+    Intrinsic,
+    Let,
+    Size,
+    Stmt,
+    Store,
+    buffer_of,
+)
+from tilegen.ir.walk import contains, map_operands, rewrite
+
+#: The least that cp.async can move (PTX ISA 9.7.9.25.3.1).
+ASYNC_BITS = 32
+
+
+@dataclass(frozen=True)
+class Iteration:
+    values: dict[Var, Expr]
+    #: The loop's variables in the first thread. They pick a fragment's register in every thread.
+    in_first_thread: dict[Var, Expr]
+
+
+class Placement(Protocol):
+    """What a loop's layout knows about its accesses to shared memory."""
+
+    def address(self, tile: SharedTile, indices: Sequence[Expr], position: int) -> Expr | None:
+        """A cheaper form of the address in the iteration at `position` of the group."""
+
+    def move_matrices(
+        self, tile: SharedTile, indices: Sequence[Expr], registers: Registers, *, load: bool
+    ) -> bool:
+        """Move the whole group with ldmatrix or stmatrix, if they can."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Adjacent elements. `members` has, for each, the iterations that access it."""
+
+    indices: list[Expr]
+    dim: int
+    members: list[list[int]]
+
+    def at(self, step: int) -> list[Expr]:
+        return [index + step if d == self.dim else index for d, index in enumerate(self.indices)]
+
+
+@dataclass(frozen=True)
+class Group:
+    out: Builder
+    iterations: list[Iteration]
+    #: Emits statements that touch no fragment.
+    emit: Callable[[Block], None]
+    #: The variable that counts groups, and its extent.
+    counter: tuple[Var, int] | None = None
+    placement: Placement | None = None
+    #: Copy from global to shared memory by cp.async where that is possible.
+    asynchronous: bool = False
+    #: Every lane of the warp is here.
+    converged: bool = True
+
+    def block(self, block: Block) -> None:
+        for stmt in block:
+            self.out.mark(stmt.span)
+            if isinstance(stmt, Let):
+                self._let(stmt)
+            elif isinstance(stmt, Store):
+                self._store(stmt)
+            elif isinstance(stmt, Intrinsic) and stmt.result is not None:
+                self._intrinsic(stmt, stmt.result)
+            elif not self._together(stmt):
+                for iteration in self.iterations:
+                    self.emit(self._alone((stmt,), iteration))
+
+    def _varies(self, expr: Expr) -> bool:
+        first, *others = self.iterations
+        used = variables_in(expr) & first.values.keys()
+        return any(not same(first.values[v], other.values[v]) for v in used for other in others)
+
+    def _together(self, stmt: Stmt) -> bool:
+        first, inner = self.iterations[0], replace(self, converged=False)
+        if isinstance(stmt, If) and self._agree(stmt.condition):
+            with self.out.when(self._resolve(stmt.condition, first)):
+                inner.block(stmt.then)
+            if stmt.otherwise:
+                with self.out.otherwise():
+                    inner.block(stmt.otherwise)
+            return True
+        if isinstance(stmt, For) and not self._varies(stmt.extent):
+            if contains(stmt.body, Break, Continue):
+                return False
+            unroll = None if stmt.kind == "serial" else True
+            with self.out.loop(self._resolve(stmt.extent, first), stmt.var, unroll=unroll):
+                inner.block(stmt.body)
+            return True
+        return False
+
+    def _agree(self, condition: Expr) -> bool:
+        """Whether a condition is the same in all iterations, as `j < n` is between multiples."""
+        if not self._varies(condition):
+            return True
+        if isinstance(condition, tirx.And | tirx.Or):
+            return self._agree(condition.a) and self._agree(condition.b)
+        if not isinstance(condition, tirx.LT | tirx.GE | tirx.LE | tirx.GT):
+            return False
+        if loads_in(condition) or not dtype_of(condition.a).startswith("int"):
+            return False
+        difference = condition.a - condition.b - int(isinstance(condition, tirx.LE | tirx.GT))
+        steps = self._steps(difference)
+        if steps is None or min(steps) < 0:
+            return False
+        return self.out.facts.divisor(substitute(difference, self.iterations[0].values)) > max(
+            steps
+        )
+
+    def _steps(self, index: Expr) -> list[int] | None:
+        """How much an integer exceeds its first value in each iteration, if that is constant."""
+        if not self._varies(index):
+            return [0] * len(self.iterations)
+        if loads_in(index):
+            return None
+        values = [substitute(index, iteration.values) for iteration in self.iterations]
+        steps = [self.out.facts.value(value - values[0]) for value in values]
+        return None if None in steps else [step or 0 for step in steps]
+
+    def _register(self, fragment: Fragment, indices: Sequence[Expr], at: Iteration) -> Size:
+        return fragment.register([substitute(index, at.in_first_thread) for index in indices])
+
+    def _resolve(self, expr: Expr, at: Iteration, loaded: dict[int, Expr] | None = None) -> Expr:
+        def load(node: Expr) -> Expr:
+            storage = self.out.storage.get(buffer_of(node))
+            if isinstance(storage, Fragment):
+                return storage.get(self._register(storage, list(node.indices), at))
+            return loaded.get(node.__chandle__(), node) if loaded else node
+
+        return substitute(map_loads(expr, load), at.values)
+
+    def _alone(self, block: Block, at: Iteration) -> Block:
+        def change(stmt: Stmt) -> list[Stmt]:
+            if isinstance(stmt, Store):
+                storage = self.out.storage.get(stmt.buffer)
+                if isinstance(storage, Fragment):
+                    register = self._register(storage, stmt.indices, at)
+                    return [storage.setter(register, self._resolve(stmt.value, at))]
+            return [map_operands(stmt, lambda expr: self._resolve(expr, at))]
+
+        return rewrite(block, change)
+
+    def _let(self, stmt: Let) -> None:
+        if self._varies(stmt.value):
+            values = [self.out.let(value, stmt.var.name) for value in self._values(stmt.value)]
+        else:
+            value = self.out.let(self._resolve(stmt.value, self.iterations[0]), stmt.var.name)
+            values = [value] * len(self.iterations)
+        for iteration, value in zip(self.iterations, values, strict=True):
+            iteration.values[stmt.var] = value
+
+    def _intrinsic(self, stmt: Intrinsic, result: Var) -> None:
+        for iteration in self.iterations:
+            own = tirx.Var(result.name, result.ty)
+            self.emit(self._alone((replace(stmt, result=own),), iteration))
+            iteration.values[result] = own
+
+    def _values(self, expr: Expr) -> list[Expr]:
+        """`expr` in each iteration, after loading what it reads from memory."""
+        loaded: list[dict[int, Expr]] = [{} for _ in self.iterations]
+        done: list[tuple[Expr, list[Expr] | None]] = []
+        for load in loads_in(expr):
+            twin = next((pair for pair in done if same(pair[0], load)), None)
+            done.append(twin or (load, self._load(load, expr)))
+            for table, element in zip(loaded, done[-1][1] or (), strict=False):
+                table[load.__chandle__()] = element
+        return [self._resolve(expr, *pair) for pair in zip(self.iterations, loaded, strict=True)]
+
+    def _load(self, load: Expr, whole: Expr) -> list[Expr] | None:
+        memory, indices = self.out.storage.get(buffer_of(load)), list(load.indices)
+        if not isinstance(memory, Memory) or any(map(loads_in, indices)):
+            return None
+        if isinstance(memory, SharedTile):
+            if is_lazy(whole, load) and not self._in_range(memory.buffer, indices):
+                return None
+            if registers := self._matrices(memory, indices, None):
+                return [registers.get(position) for position in range(registers.count)]
+        runs = self._runs(memory, indices)
+        if runs is None:
+            return None
+        elements: dict[int, Expr] = {}
+        for run in runs:
+            values = self._load_run(memory, indices, run)
+            elements |= {i: v for v, users in zip(values, run.members, strict=True) for i in users}
+        return [elements[position] for position in range(len(self.iterations))]
+
+    def _in_range(self, buffer: Buffer, indices: Sequence[Expr]) -> bool:
+        pairs = zip(indices, buffer.shape, strict=True)
+        return all(all(self.out.facts.within(index, size)) for index, size in pairs)
+
+    def _matrices(
+        self, tile: SharedTile, indices: Sequence[Expr], values: list[Expr] | None
+    ) -> Registers | None:
+        if not (self.placement and self.converged and len(self.iterations) * tile.bits >= 32):
+            return None
+        registers = Registers(self.out, "matrices", tile.buffer.dtype, len(self.iterations))
+        if values:
+            registers.set_words(0, values)
+        moved = self.placement.move_matrices(tile, indices, registers, load=values is None)
+        return registers if moved else None
+
+    def _runs(self, memory: Memory, indices: Sequence[Expr], most: int = 32) -> list[_Run] | None:
+        """The group's elements as aligned vectors, all of the greatest width possible."""
+        columns = [self._steps(index) for index in indices]
+        if None in columns or any(map(loads_in, indices)):
+            return None
+        users: dict[tuple[int, ...], list[int]] = {}
+        for position, steps in enumerate(zip(*filter(None, columns), strict=True)):
+            users.setdefault(steps, []).append(position)
+        first = [substitute(index, self.iterations[0].values) for index in indices]
+        dim, width = memory.run(first)
+        width = min(width, most)
+
+        def along(steps: tuple[int, ...], position: int) -> tuple[int, ...]:
+            return (*steps[:dim], steps[dim] // width * width + position, *steps[dim + 1 :])
+
+        while any(along(steps, i) not in users for steps in users for i in range(width)):
+            width //= 2
+        return [
+            _Run(
+                [index + step for index, step in zip(first, start, strict=True)],
+                dim,
+                [users[along(start, i)] for i in range(width)],
+            )
+            for start in users
+            if start[dim] % width == 0
+        ]
+
+    def _address(self, memory: Memory, indices: Sequence[Expr], run: _Run) -> Expr:
+        if self.placement and isinstance(memory, SharedTile):
+            address = self.placement.address(memory, indices, run.members[0][0])
+            if address is not None:
+                return address
+        return memory.address(run.indices)
+
+    def _straddles(self, memory: Memory, run: _Run) -> bool:
+        """Whether the tensor's edge may cut through the run."""
+        size, width, facts = memory.buffer.shape[run.dim], len(run.members), self.out.facts
+        if isinstance(memory, SharedTile) or facts.divides(width, size):
+            return False
+        return not facts.within(run.indices[run.dim] + (width - 1), size)[1]
+
+    def _load_run(self, memory: Memory, indices: Sequence[Expr], run: _Run) -> list[Expr]:
+        out, width = self.out, len(run.members)
+        if width * memory.bits < 8:
+            return [out.let(memory.load(run.indices))]
+        registers = Registers(out, memory.buffer.name, memory.buffer.dtype, width)
+        if self._straddles(memory, run):
+            with out.when(memory.guard(run.at(width - 1))):
+                memory.load_vector(registers, memory.address(run.indices), TRUE)
+            with out.otherwise():
+                registers.set_words(0, [memory.load(run.at(step)) for step in range(width)])
+        else:
+            address = self._address(memory, indices, run)
+            memory.load_vector(registers, address, memory.guard(run.indices))
+        return [registers.get(step) for step in range(width)]
+
+    def _store(self, stmt: Store) -> None:
+        storage = self.out.storage.get(stmt.buffer)
+        if self.asynchronous and isinstance(storage, SharedTile) and self._copy(storage, stmt):
+            return
+        values = self._values(stmt.value)
+        if isinstance(storage, Fragment):
+            self._store_registers(storage, stmt, values)
+            return
+        if isinstance(storage, SharedTile) and self._matrices(storage, stmt.indices, values):
+            return
+        if isinstance(storage, Memory) and (runs := self._runs(storage, stmt.indices)):
+            for run in runs:
+                self._store_run(storage, stmt, run, [values[users[-1]] for users in run.members])
+            return
+        for iteration, value in zip(self.iterations, values, strict=True):
+            self.out.store(stmt.buffer, [self._resolve(i, iteration) for i in stmt.indices], value)
+
+    def _store_run(self, memory: Memory, stmt: Store, run: _Run, values: list[Expr]) -> None:
+        out = self.out
+        if len(values) * memory.bits < 8:
+            memory.store(run.indices, values[0])
+            return
+        registers = Registers(out, memory.buffer.name, memory.buffer.dtype, len(values))
+        registers.set_words(0, values)
+        if self._straddles(memory, run):
+            with out.when(memory.guard(run.at(len(values) - 1))):
+                memory.store_vector(registers, memory.address(run.indices), TRUE)
+            with out.otherwise():
+                for step in range(len(values)):
+                    memory.store(run.at(step), registers.get(step))
+        else:
+            address = self._address(memory, stmt.indices, run)
+            memory.store_vector(registers, address, memory.guard(run.indices))
+
+    def _store_registers(self, fragment: Fragment, stmt: Store, values: list[Expr]) -> None:
+        registers = [self._register(fragment, stmt.indices, at) for at in self.iterations]
+        size = fragment.per_word
+        if size > 1 and self._fills_words(registers, size):
+            for first in range(0, len(values), size):
+                fragment.set_words(registers[first], values[first : first + size])
+        else:
+            for register, value in zip(registers, values, strict=True):
+                fragment.set(register, value)
+
+    def _fills_words(self, registers: list[Size], size: int) -> bool:
+        if len(registers) % size or not self.counter:
+            return False
+        counts = np.arange(self.counter[1])
+        try:
+            rows = [evaluate(as_expr(r), {self.counter[0]: counts}) + 0 * counts for r in registers]
+        except NotStaticError:
+            return False
+        words = np.stack(rows, -1).reshape(-1, size)
+        return bool((words == words[:, :1] // size * size + np.arange(size)).all())
+
+    def _copy(self, tile: SharedTile, stmt: Store) -> bool:
+        """Emit `tile[...] = tensor[...]`, perhaps `if condition else 0`, as cp.async."""
+        load, wanted = stmt.value, TRUE
+        if isinstance(load, tirx.Select) and is_zero(load.false_value):
+            load, wanted = load.true_value, load.condition
+        source = self.out.storage.get(buffer_of(load)) if isinstance(load, Load) else None
+        if not isinstance(source, GlobalTensor) or not self._agree(wanted):
+            return False
+        for width in (32, 16, 8, 4, 2, 1):
+            if not ASYNC_BITS <= width * tile.bits <= 4 * ASYNC_BITS:
+                continue
+            reads = self._runs(source, list(load.indices), width)
+            stores = self._runs(tile, stmt.indices, width)
+            if not reads or not stores or len(reads[0].members) != width:
+                continue
+            if [run.members for run in reads] != [run.members for run in stores]:
+                continue
+            if not any(self._straddles(source, run) for run in reads):
+                wanted = self._resolve(wanted, self.iterations[0])
+                for read, store in zip(reads, stores, strict=True):
+                    address = self._address(tile, stmt.indices, store)
+                    copy_async(self.out, address, source, read.indices, width, wanted)
+                return True
+        return False
+
+
+def copy_async(
+    out: Builder, address: Expr, source: Memory, indices: Sequence[Expr], count: int, wanted: Expr
+) -> None:
+    """cp.async of `count` elements, which are zeros unless they exist and are `wanted`."""
+    size_bytes = count * source.bits // 8
+    source.rely_on_alignment(size_bytes)
+    operands = [Address(address), Address(source.address(indices)), size_bytes]
+    present = tirx.all(wanted, source.guard(indices))
+    if constant(present) != 1:
+        operands.append(tirx.Select(present, const(size_bytes), const(0)))
+    out.ptx(f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global", *operands)
+
+
+def is_zero(expr: Expr) -> bool:
+    """Whether `expr` is a literal whose bits are all zero."""
+    while isinstance(expr, tirx.Cast):
+        expr = expr.value
+    literal = isinstance(expr, tirx.IntImm | tirx.FloatImm)
+    return literal and expr.value == 0 and not np.signbit(expr.value)
+
+
+def vectorized_loop(loop: For, out: Builder, emit: Callable[[Block], None]) -> bool:
+    """Emit a `T.vectorized` loop, unless its iterations turn out to depend on one another."""
+    extent = constant(loop.extent)
+    if extent is None or contains(loop.body, Break, Continue):
+        return False
+    every = accesses(*loop.body)
+    for store in (access for access in every if access.writes):
+        others = [access.region for access in every if access.buffer is store.buffer]
+        if not any(loop.var in variables_in(index) for index in store.region.starts):
+            return False
+        if not all(same(list(region.starts), list(store.region.starts)) for region in others):
+            return False
+    width = min(extent & -extent, 16)
+    with out.loop(extent // width, unroll=True) as counter:
+        first = cast(counter * width, dtype_of(loop.var))
+        values = [{loop.var: first + step} for step in range(width)]
+        Group(out, [Iteration(dict(v), v) for v in values], emit).block(loop.body)
+    return True

@@ -1,0 +1,132 @@
+"""Traversing and rewriting statements, generically over their dataclass fields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from tvm import ir
+
+from tilegen.ir.expr import Expr, Var, map_loads, substitute, variables_in
+from tilegen.ir.nodes import Block, Buffer, Region, Scales, Stmt, buffer_of
+
+S = TypeVar("S", bound=Stmt)
+
+_BLOCK_FIELDS = ("body", "then", "otherwise")
+_BINDER_FIELDS = ("var", "vars", "result")
+
+
+@cache
+def _field_names(kind: type[Stmt]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The fields that hold blocks, and those that may hold operands."""
+    names = [field.name for field in fields(kind) if field.name not in (*_BINDER_FIELDS, "span")]
+    return (
+        tuple(name for name in names if name in _BLOCK_FIELDS),
+        tuple(name for name in names if name not in _BLOCK_FIELDS),
+    )
+
+
+def blocks(stmt: Stmt) -> list[Block]:
+    return [getattr(stmt, name) for name in _field_names(type(stmt))[0]]
+
+
+def map_blocks(stmt: S, change: Callable[[Block], Iterable[Stmt]]) -> S:
+    old = {name: getattr(stmt, name) for name in _field_names(type(stmt))[0]}
+    new: dict[str, Any] = {name: tuple(change(block)) for name, block in old.items()}
+    return stmt if new == old else replace(stmt, **new)
+
+
+def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement in program order, each before those that it holds."""
+    stack = list(block)[::-1]
+    while stack:
+        stmt = stack.pop()
+        yield stmt
+        for inner in reversed(blocks(stmt)):
+            stack.extend(reversed(inner))
+
+
+def contains(block: Iterable[Stmt], *kinds: type[Stmt]) -> bool:
+    return any(isinstance(stmt, kinds) for stmt in walk(block))
+
+
+def rewrite(block: Iterable[Stmt], change: Callable[[Stmt], Iterable[Stmt]]) -> Block:
+    """Replace each statement by any number of others, innermost first."""
+    return tuple(
+        new
+        for stmt in block
+        for new in change(map_blocks(stmt, lambda inner: rewrite(inner, change)))
+    )
+
+
+def bound_by(stmt: Stmt) -> tuple[Var, ...]:
+    single = getattr(stmt, "var", getattr(stmt, "result", None))
+    return getattr(stmt, "vars", () if single is None else (single,))
+
+
+def _expressions(value: object) -> Iterator[Expr]:
+    if isinstance(value, ir.Expr):
+        yield value
+    elif isinstance(value, Region):
+        yield from value.starts
+        yield from _expressions(value.buffer)
+    elif isinstance(value, Buffer) and value.address is not None:
+        yield value.address
+    elif isinstance(value, Scales):
+        yield from _expressions((value.a, value.b, value.k_start))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _expressions(item)
+
+
+def expressions(stmt: Stmt) -> Iterator[Expr]:
+    """The expressions of the statement itself, not of those that it holds."""
+    for name in _field_names(type(stmt))[1]:
+        yield from _expressions(getattr(stmt, name))
+
+
+def free_variables(block: Iterable[Stmt]) -> set[Var]:
+    used: set[Var] = set()
+    bound: set[Var] = set()
+    for stmt in walk(block):
+        bound.update(bound_by(stmt))
+        used.update(*map(variables_in, expressions(stmt)))
+    return used - bound
+
+
+def map_operands(
+    stmt: S, change: Callable[[Expr], Expr], buffers: Mapping[Buffer, Buffer] | None = None
+) -> S:
+    """Rewrite the statement's own expressions, and swap the buffers that it names outside them."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, ir.Expr):
+            return change(value)
+        if isinstance(value, Buffer):
+            return buffers.get(value, value) if buffers else value
+        if isinstance(value, Region):
+            return Region(visit(value.buffer), visit(value.starts), value.extents)
+        if isinstance(value, Scales):
+            return replace(value, a=visit(value.a), b=visit(value.b), k_start=visit(value.k_start))
+        return tuple(map(visit, value)) if type(value) is tuple else value
+
+    names = _field_names(type(stmt))[1]
+    return replace(stmt, **{name: visit(getattr(stmt, name)) for name in names})
+
+
+def swap_buffers(stmt: S, buffers: Mapping[Buffer, Buffer], *, deep: bool = True) -> S:
+    def load(node: Expr) -> Expr:
+        new = buffers.get(buffer_of(node))
+        return node if new is None else new.load(list(node.indices))
+
+    if not buffers:
+        return stmt
+    if deep:
+        stmt = map_blocks(stmt, lambda block: (swap_buffers(s, buffers) for s in block))
+    return map_operands(stmt, lambda expr: map_loads(expr, load), buffers)
+
+
+def substitute_in(block: Iterable[Stmt], values: Mapping[Var, Expr]) -> Block:
+    return rewrite(block, lambda stmt: [map_operands(stmt, lambda e: substitute(e, values))])

@@ -1,0 +1,81 @@
+"""Cutting layouts apart and putting them together, digit by digit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from tilegen.layout.core import LANE, REG, TMEM_COLUMN, WARP, Digit, Layout
+
+
+def split(digits: Sequence[Digit], weight: int) -> tuple[list[Digit], list[Digit]] | None:
+    """The digits of `index // weight` and of `index % weight`, if `weight` divides them so."""
+    high, low = list(digits), []
+    while weight > 1:
+        if not high:
+            return None
+        extent, stride, axis = digit = high.pop()
+        if weight % extent == 0:
+            weight //= extent
+        elif extent % weight == 0:
+            high.append(Digit(extent // weight, stride * weight, axis))
+            digit, weight = Digit(weight, stride, axis), 1
+        else:
+            return None
+        low.insert(0, digit)
+    return high, low
+
+
+def lowest(digits: Sequence[Digit], count: int) -> tuple[list[Digit], list[Digit]]:
+    """The digits left over, and the fewest that span the indices below `count`."""
+    for place in reversed(range(len(digits))):
+        extent, stride, axis = digits[place]
+        needed = -(-count // prod(digit.extent for digit in digits[place + 1 :]))
+        if needed <= extent:
+            if axis in (LANE, WARP):  # Every thread must keep a part, if only as a replica.
+                needed = next(d for d in range(needed, extent + 1) if extent % d == 0)
+            rest = Digit(extent // needed, stride * needed, axis)
+            return [*digits[:place], rest], [Digit(needed, stride, axis), *digits[place + 1 :]]
+    return [], list(digits)
+
+
+def corner(layout: Layout, extents: Sequence[int]) -> Layout:
+    """The layout of the box at the origin. Threads that hold none of it become replicas."""
+    cuts = [lowest(dim, extent) for dim, extent in zip(layout.dims, extents, strict=True)]
+    idle = [digit for rest, _ in cuts for digit in rest if digit.axis in (LANE, WARP)]
+    kept = [digits for _, digits in cuts]
+    return Layout(kept, [*layout.replicas, *idle], layout.swizzle, extents).compact()
+
+
+def side_by_side(layout: Layout, counts: Sequence[int], bits: int) -> Layout:
+    """Repeat a tile of `bits`-bit elements along the columns of tensor memory."""
+    step = -(-layout.extent(TMEM_COLUMN) * bits // 32) * 32 // bits
+    dims = [
+        [(count, step * prod(counts[i + 1 :]), TMEM_COLUMN), *dim]
+        for i, (count, dim) in enumerate(zip(counts, layout.dims, strict=True))
+    ]
+    shape = [size * count for size, count in zip(layout.shape, counts, strict=True)]
+    return Layout(dims, layout.replicas, shape=shape)
+
+
+def replica_count(layout: Layout) -> int:
+    return prod(digit.extent for digit in layout.replicas)
+
+
+def everywhere(shape: Sequence[int], warps: int) -> Layout:
+    """Every thread holds every element."""
+    return Layout(Layout.dense(shape, REG).dims, [(32, 1, LANE), (warps, 1, WARP)])
+
+
+def covers_threads(layout: Layout, warps: int) -> bool:
+    """Whether the digits number the lanes, `warps` warps and the registers without gaps."""
+    digits = [*(digit for *_, digit in layout.digits()), *layout.replicas]
+    for axis, count in ((LANE, 32), (WARP, warps), (REG, layout.extent(REG))):
+        reached = 1
+        for extent, stride, _ in sorted(
+            (d for d in digits if d.axis == axis), key=lambda d: d.stride
+        ):
+            reached = reached * extent if stride == reached else 0
+        if reached != count:
+            return False
+    return all(digit.axis in (LANE, WARP, REG) for digit in digits)

@@ -1,0 +1,363 @@
+"""Turns a scheduled, allocated and synchronised kernel into thread-level TIR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from tvm import tirx
+
+from tilegen.emitters import exchange, tma
+from tilegen.emitters.builder import FULL_WARP, Builder, Threads, c_name
+from tilegen.emitters.inline import Address
+from tilegen.emitters.intrinsics import (
+    address_of,
+    expect_bytes,
+    fence_proxy,
+    set_registers,
+    sync_cluster,
+)
+from tilegen.emitters.parallel import emit_parallel
+from tilegen.emitters.statements import ThreadCode
+from tilegen.emitters.storage import Fragment, GlobalTensor, LocalView, SharedTile
+from tilegen.emitters.tmem import TensorTile, transfer
+from tilegen.errors import CompileError
+from tilegen.hardware.targets import WARP_THREADS
+from tilegen.ir.effects import accesses
+from tilegen.ir.expr import TRUE, Var, cast, const, dtype_of, variable
+from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Stmt
+from tilegen.ir.walk import walk
+from tilegen.layout.core import Layout
+from tilegen.passes.allocate import Arena, barriers_in, rings_in
+from tilegen.passes.infer import default_tensor_layout
+from tilegen.passes.mma_code import MmaCode
+from tilegen.passes.nodes import (
+    AsyncLoop,
+    Barrier,
+    BulkCopy,
+    Fold,
+    Mma,
+    MmaWait,
+    Producer,
+    Rearrange,
+    RingStep,
+    Team,
+    Transfer,
+    signals,
+)
+from tilegen.passes.ring_code import RingCode
+from tilegen.passes.roles import Roles, plan_roles
+from tilegen.passes.unit import Unit, sites
+
+_NAMED_BARRIERS = 16
+_MOST_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    """One kernel's TIR, and what its parameters are, in order."""
+
+    body: Any
+    tensors: dict[Buffer, tuple[Var, int]]
+    tensor_maps: dict[tma.TensorMapRecipe, Var]
+    scalars: dict[Var, Var]
+    roles: Roles
+    #: A zeroed word that counts the blocks at `sync_grid`, which needs a cooperative launch.
+    grid_counter: Buffer | None
+
+
+def emit_kernel(
+    unit: Unit, body: Block, arena: Arena, symbols: list[Var], functions: dict[str, str]
+) -> DeviceCode:
+    roles = plan_roles(unit, body, arena)
+    out = Builder(unit.target, unit.facts, roles.threads, functions)
+    scalars = {symbol: out.declare(symbol) for symbol in symbols}
+    code = _KernelCode(out, unit, body, arena)
+    code.run(body, roles)
+    tensors = {
+        buffer: (pointer, max(view.alignment_bytes for view in code.views[buffer]))
+        for buffer, pointer in code.pointers.items()
+    }
+    return DeviceCode(out.finish(), tensors, out.tensor_maps, scalars, roles, code.grid_counter)
+
+
+class _KernelCode(ThreadCode):
+    def __init__(self, out: Builder, unit: Unit, body: Block, arena: Arena) -> None:
+        super().__init__(out)
+        self._unit, self._arena, kernel = unit, arena, unit.kernel
+        out.mark(kernel.span)
+        out.bind(kernel.thread, out.thread)
+        for var, axis in zip(kernel.blocks, "xyz", strict=True):
+            out.bind(var, cast(out.axis(f"blockIdx.{axis}", _MOST_BLOCKS), dtype_of(var)))
+        every = list(walk(body))
+        out.cta_group = 2 if any(isinstance(s, Mma) and s.pair for s in every) else 1
+        self._shared = out.let(tirx.call_extern("int32", "tg_shared_base"), "shared")
+        self._tmem = variable("tmem")
+        self.pointers: dict[Buffer, Var] = {}
+        self.views: dict[Buffer, list[GlobalTensor]] = {}
+        self._barriers = barriers_in(body)
+        for buffer in dict.fromkeys([*(a.region.buffer for a in accesses(*body)), *self._barriers]):
+            self._house(buffer)
+        self._rings = {ring: RingCode(out, ring, arena, self._shared) for ring in rings_in(body)}
+        self._mma = MmaCode(out, self.block, self._shared + arena.scratch)
+        self._explicit = [
+            site
+            for site in sites(body, unit.block)
+            if isinstance(site.stmt, Mma) and site.stmt.asynchronous
+        ]
+        self._stores_in_bulk = any(
+            isinstance(s, BulkCopy) and s.dst.buffer.scope == "global" for s in every
+        )
+        self._free_numbers = _free_barrier_numbers(unit, every)
+        self._numbers = {unit.block: 0}
+        self.grid_counter: Buffer | None = None
+
+    def _house(self, buffer: Buffer) -> None:
+        out, root, layouts = self.out, buffer.base or buffer, self._unit.layouts
+        if buffer.scope == "global":
+            if root.address is None and root not in self.pointers:
+                self.pointers[root] = variable(c_name(root.name), "int64")
+            base = self.pointers[root] if root.address is None else cast(root.address, "int64")
+            out.storage[buffer] = view = GlobalTensor(
+                out, buffer, base, written=root in self._unit.written
+            )
+            self.views.setdefault(root, []).append(view)
+        elif buffer.scope in ("shared", "barrier"):
+            layout = layouts.get(buffer) or Layout.dense(buffer.whole().extents)
+            out.storage[buffer] = SharedTile(
+                out, buffer, self._shared + self._arena.starts[root], layout
+            )
+        elif buffer.scope == "fragment":
+            out.storage[buffer] = Fragment(out, buffer.name, buffer.dtype, layouts[buffer])
+        elif buffer.scope == "tmem":
+            layout = layouts.get(buffer) or default_tensor_layout(buffer)
+            out.storage[buffer] = TensorTile(
+                self._tmem + self._arena.starts[root], buffer.dtype, layout
+            )
+        elif buffer.base:
+            out.storage[buffer] = LocalView(out, buffer)
+
+    # The kernel's beginning and end
+
+    def run(self, body: Block, roles: Roles) -> None:
+        out, block = self.out, self._unit.block
+        self._set_up()
+        if not isinstance(body[0] if body else None, Producer):
+            self._consume(body)
+            return
+        added = Threads(block.count, roles.threads - block.count)
+        with out.when(out.member_of(added)), out.acting_as(added):
+            if roles.registers:
+                set_registers(out, roles.registers[0], more=False)
+            with out.elected():
+                self.block(body[0].body)
+            self._leave()
+        with out.otherwise(), out.acting_as(block):
+            if roles.registers:
+                set_registers(out, roles.registers[1], more=True)
+            self._consume(body[1:])
+
+    @property
+    def _in_cluster(self) -> bool:
+        return self._unit.kernel.cluster != (1, 1, 1)
+
+    def _set_up(self) -> None:
+        out, arena = self.out, self._arena
+        counts = [
+            (arena.starts[barrier] + 8 * index, count)
+            for barrier in self._barriers
+            for index, count in enumerate(barrier.arrivals)
+        ]
+        counts += [(arena.scratch, 1)] if arena.tmem_columns else []
+        if not counts:
+            return
+        with out.elected():
+            for offset, count in counts:
+                out.ptx("mbarrier.init.shared::cta.b64", Address(self._shared + offset), count)
+            if out.target.has_tma:
+                out.ptx("fence.mbarrier_init.release.cluster")
+                fence_proxy(out)
+        slot, group = Address(self._shared + arena.scratch + 8), f"cta_group::{out.cta_group}"
+        if arena.tmem_columns:
+            if out.cta_group == 2:
+                sync_cluster(out)
+            with out.when(out.member_of(Threads(0, WARP_THREADS)) if out.team.warps > 1 else TRUE):
+                out.ptx(
+                    f"tcgen05.alloc.{group}.sync.aligned.shared::cta.b32", slot, arena.tmem_columns
+                )
+                out.ptx(f"tcgen05.relinquish_alloc_permit.{group}.sync.aligned")
+        with self._ordering_tensor_memory():
+            sync_cluster(out) if self._in_cluster else out.ptx("bar.sync", 0)
+        if arena.tmem_columns:
+            out.bind(self._tmem, out.value("ld.shared.b32", "int32", slot, pure=False))
+
+    def _consume(self, body: Block) -> None:
+        out, columns = self.out, self._arena.tmem_columns
+        self.block(body)
+        if self._stores_in_bulk:
+            out.ptx("cp.async.bulk.wait_group.read", 0)
+        if columns and not self._in_cluster:
+            self._barrier(Barrier())
+        self._leave()
+        if columns:
+            with out.when(tirx.EQ(out.warp, const(0))):
+                out.ptx(
+                    f"tcgen05.dealloc.cta_group::{out.cta_group}.sync.aligned.b32",
+                    self._tmem,
+                    columns,
+                )
+
+    def _leave(self) -> None:
+        """A block must outlive its peers' accesses to its shared and tensor memory."""
+        if self._in_cluster and (self._barriers or self._arena.tmem_columns):
+            with self._ordering_tensor_memory():
+                sync_cluster(self.out)
+
+    @contextmanager
+    def _ordering_tensor_memory(self) -> Iterator[None]:
+        if self._arena.tmem_columns:
+            self.out.ptx("tcgen05.fence::before_thread_sync")
+        yield
+        if self._arena.tmem_columns:
+            self.out.ptx("tcgen05.fence::after_thread_sync")
+
+    # Statements
+
+    def block(self, block: Block) -> None:
+        """Teams in a row that share no thread are the branches of one `if`, as setmaxnreg needs."""
+        out, done = self.out, []
+        with ExitStack() as branches:
+            for stmt in block:
+                if not isinstance(stmt, Team) or any(map(stmt.threads.meets, done)):
+                    branches.close()
+                    done.clear()
+                elif done:
+                    branches.enter_context(out.otherwise())
+                out.mark(stmt.span)
+                self.statement(stmt)
+                done += [stmt.threads] if isinstance(stmt, Team) else []
+
+    def statement(self, stmt: Stmt) -> None:
+        out, storage = self.out, self.out.storage
+        match stmt:
+            case Team():
+                with out.when(out.member_of(stmt.threads)), out.acting_as(stmt.threads):
+                    self.block(stmt.body)
+            case AsyncLoop() if stmt.ring:
+                with self._rings[stmt.ring].filling():
+                    emit_parallel(stmt, out, self.block, asynchronous=True)
+            case Parallel():
+                emit_parallel(stmt, out, self.block, asynchronous=isinstance(stmt, AsyncLoop))
+            case Mma():
+                self._mma.issue(stmt)
+            case MmaWait():
+                self._mma.wait(stmt)
+            case Barrier():
+                self._barrier(stmt)
+            case RingStep():
+                getattr(self._rings[stmt.ring], stmt.step)()
+            case BulkCopy():
+                with out.elected():
+                    self._bulk_copy(stmt)
+            case Fold():
+                flags = {
+                    name: getattr(stmt, name)
+                    for name in ("absolute", "propagate_nan", "across_lanes")
+                }
+                exchange.fold(
+                    out, storage[stmt.src], storage[stmt.dst], stmt.dim, stmt.kind, **flags
+                )
+            case Rearrange():
+                exchange.rearrange(out, storage[stmt.src], storage[stmt.dst])
+            case Transfer():
+                tile = storage[stmt.tile.buffer]
+                transfer(out, tile, stmt.tile.starts, storage[stmt.fragment], load=stmt.load)
+            case Intrinsic():
+                self._intrinsic(stmt)
+            case _:
+                super().statement(stmt)
+
+    def _intrinsic(self, stmt: Intrinsic) -> None:
+        if stmt.name == "sync_grid":
+            self._sync_grid()
+        elif signals(stmt) or stmt.name == "sync_cluster":
+            with self._ordering_tensor_memory():
+                super().statement(stmt)
+        else:
+            super().statement(stmt)
+        if stmt.name == "wgmma_wait":
+            mine = (site.stmt for site in self._explicit if site.team == self.out.team)
+            self._mma.pin(*dict.fromkeys(mma.c.buffer for mma in mine))
+
+    def _barrier(self, barrier: Barrier) -> None:
+        out, team = self.out, self.out.team
+        if barrier.drain:
+            out.ptx("cp.async.bulk.wait_group" + ".read" * (barrier.drain == "read"), 0)
+        if barrier.proxy_fence:
+            fence_proxy(out)
+        if team.warps > 1 and team not in self._numbers:
+            if not self._free_numbers:
+                raise CompileError(
+                    f"this kernel needs more than {_NAMED_BARRIERS} named barriers\n"
+                    "Use fewer different ranges of threads.",
+                    barrier.span,
+                )
+            self._numbers[team] = self._free_numbers.pop()
+        with self._ordering_tensor_memory():
+            if team.warps == 1:
+                out.ptx("bar.warp.sync", FULL_WARP)
+            else:
+                out.ptx("bar.sync", self._numbers[team], team.count)
+
+    def _bulk_copy(self, copy: BulkCopy) -> None:
+        out, plan = self.out, copy.plan
+        tensor = copy.dst if copy.dst.buffer.scope == "global" else copy.src
+        out.storage[tensor.buffer].rely_on_alignment(16)
+        if tensor is copy.dst:
+            tma.emit_store(out, plan, copy.dst, copy.src, add=copy.add)
+        elif copy.ring:
+            ring = self._rings[copy.ring]
+            expect_bytes(out, ring.full, plan.size_bytes)
+            with ring.filling():
+                tma.emit_load(out, plan, copy.src, copy.dst, ring.full)
+        else:
+            assert copy.barrier
+            barrier = address_of(out, copy.barrier)
+            expect_bytes(out, barrier, plan.size_bytes)
+            tma.emit_load(out, plan, copy.src, copy.dst, barrier, multicast=copy.multicast)
+
+    def _sync_grid(self) -> None:
+        """Each block counts itself in, and waits for the count to reach the next multiple."""
+        out = self.out
+        if self.grid_counter is None:
+            self.grid_counter = Buffer("grid_counter", (1,), "uint32", "global")
+            self._unit.written.add(self.grid_counter)
+            self._house(self.grid_counter)
+        where = Address(self.pointers[self.grid_counter])
+        blocks = cast(prod(cast(extent, "int32") for extent in self._unit.kernel.grid), "uint32")
+        self._barrier(Barrier())
+        with out.elected():
+            one = const(1, "uint32")
+            before = out.value("atom.acq_rel.gpu.global.add.u32", "uint32", where, one, pure=False)
+            goal = out.let((before // blocks + one) * blocks, "goal")
+            with out.repeat(
+                out.value("ld.acquire.gpu.global.u32", "uint32", where, pure=False) < goal
+            ):
+                pass
+        self._barrier(Barrier())
+
+
+def _free_barrier_numbers(unit: Unit, every: list[Stmt]) -> list[int]:
+    taken = {0}
+    for stmt in every:
+        if (
+            isinstance(stmt, Intrinsic)
+            and stmt.name in ("sync_threads", "named_arrive")
+            and stmt.args
+        ):
+            low, high = unit.facts.bounds(stmt.args[0])
+            taken.update(range(max(low, 0), min(high + 1, _NAMED_BARRIERS)))
+    return sorted(set(range(_NAMED_BARRIERS)) - taken)

@@ -1,0 +1,177 @@
+"""Rewrites tile operations in terms of a few simple ones.
+
+Afterwards a `Copy` is between a tensor and a shared tile of one dtype, a `Reduce` is between whole
+fragments, tensor memory meets registers only in `Transfer`s, and no fragment is a view.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+
+from tilegen.emitters.builder import flat_index
+from tilegen.errors import CompileError, Span
+from tilegen.ir.effects import accesses, element, own_accesses, replaces, writes
+from tilegen.ir.expr import Expr, Var, cast, dtype_of, map_loads, variable
+from tilegen.ir.nodes import (
+    Block,
+    Buffer,
+    Copy,
+    Intrinsic,
+    Parallel,
+    Reduce,
+    Region,
+    Stmt,
+    Store,
+    buffer_of,
+)
+from tilegen.ir.walk import map_operands, rewrite, swap_buffers
+from tilegen.passes.nodes import Transfer
+from tilegen.passes.unit import SLOW, Unit
+
+
+def expand(unit: Unit, body: Block) -> Block:
+    expanded = rewrite(rewrite(body, lambda stmt: _expand(unit, stmt)), _through_views)
+    unit.facts.learn(expanded)
+    return expanded
+
+
+def place_reinterpreted_fragments(unit: Unit, body: Block) -> Block:
+    """A fragment that is also read as another type has its bits in shared memory."""
+    moved: dict[Buffer, Buffer] = {}
+    views = dict.fromkeys(access.region.buffer for access in accesses(*body))
+    for view in views:
+        if view.scope == "fragment" and view.base and view.dtype != view.base.dtype:
+            moved.setdefault(view.base, unit.like(view.base, scope="shared"))
+            unit.note(
+                SLOW, f"{view.base.name} is in shared memory, to be {view.dtype} too", view.span
+            )
+    for view in views:
+        if view.base in moved:
+            moved[view] = unit.like(view, scope="shared", base=moved[view.base])
+    return tuple(swap_buffers(stmt, moved) for stmt in body)
+
+
+def _indices(region: Region, steps: Sequence[Var]) -> tuple[Expr, ...]:
+    remaining = iter(steps)
+    return tuple(
+        start if extent == 1 else start + cast(next(remaining), dtype_of(start))
+        for start, extent in zip(region.starts, region.extents, strict=True)
+    )
+
+
+def as_loop(src: Region, dst: Region, span: Span | None, *, add: bool = False) -> Parallel:
+    steps = tuple(variable("ijkl"[dim % 4]) for dim in range(len(src.shape)))
+    value = cast(src.buffer.load(_indices(src, steps)), dst.buffer.dtype)
+    place = _indices(dst, steps)
+    move: Stmt = Store(dst.buffer, place, value, span=span)
+    if add:
+        move = Intrinsic("atomic", ("add", "relaxed", element(dst.buffer, place), value), span=span)
+    return Parallel(steps, src.shape, (move,), span=span)
+
+
+def _expand(unit: Unit, stmt: Stmt) -> Iterator[Stmt]:
+    if isinstance(stmt, Copy):
+        yield from _copy(unit, stmt)
+    elif isinstance(stmt, Reduce):
+        yield from _reduce(unit, stmt)
+    elif isinstance(stmt, Parallel):
+        tiles = dict.fromkeys(a.region.buffer for a in accesses(stmt) if a.buffer.scope == "tmem")
+        held = {tile: unit.like(tile, scope="fragment") for tile in tiles}
+        loaded, stored = tiles.keys() - replaces(stmt), writes(stmt)
+        yield from (
+            Transfer(t.whole(), held[t], True, span=stmt.span) for t in tiles if t in loaded
+        )
+        yield swap_buffers(stmt, held)
+        for tile in tiles:
+            if (tile.base or tile) in stored:
+                yield Transfer(tile.whole(), held[tile], False, span=stmt.span)
+    else:
+        yield stmt
+
+
+def _copy(unit: Unit, copy: Copy) -> Iterator[Stmt]:
+    src, dst, span = copy.src, copy.dst, copy.span
+    if {src.buffer.scope, dst.buffer.scope} == {"global", "shared"} and (
+        src.buffer.dtype == dst.buffer.dtype
+    ):
+        yield copy
+        return
+    if copy.asynchronous:
+        raise CompileError(
+            f"TMA cannot copy {src.buffer.scope} {src.buffer.dtype} to {dst.buffer.scope} "
+            f"{dst.buffer.dtype}\nIt moves one dtype between a tensor and a shared tile. Use T.copy.",
+            span,
+        )
+
+    def held(region: Region) -> Region:
+        if region.buffer.scope != "tmem":
+            return region
+        return unit.like(region.buffer, scope="fragment", shape=region.extents).whole()
+
+    source, destination = held(src), held(dst)
+    if source is not src:
+        yield Transfer(src, source.buffer, True, span=span)
+    yield as_loop(source, destination, span, add=copy.add)
+    if destination is not dst:
+        yield Transfer(dst, destination.buffer, False, span=span)
+
+
+def _reduce(unit: Unit, stmt: Reduce) -> Iterator[Stmt]:
+    def whole(region: Region, shape: tuple[int, ...]) -> Region:
+        buffer = region.buffer
+        if buffer.scope == "fragment" and not buffer.base and buffer.shape == shape:
+            return region
+        return unit.like(buffer, scope="fragment", shape=shape).whole()
+
+    extents = stmt.src.extents
+    src = whole(stmt.src, extents)
+    dst = whole(stmt.dst, (*extents[: stmt.dim], *extents[stmt.dim + 1 :]) or (1,))
+    if src is not stmt.src:
+        yield from _copy(unit, Copy(stmt.src, src, span=stmt.span))
+    if dst is not stmt.dst and not stmt.clear:
+        yield from _copy(unit, Copy(stmt.dst, dst, span=stmt.span))
+    yield replace(stmt, src=src, dst=dst)
+    if dst is not stmt.dst:
+        yield from _copy(unit, Copy(dst, stmt.dst, span=stmt.span))
+
+
+def _in_base(view: Buffer, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Dimensions at either end that the view leaves alone keep their plain indices."""
+    assert view.base
+    old, new = view.base.shape, view.shape
+    head = tail = 0
+    while head < min(len(old), len(new)) - 1 and old[head] == new[head]:
+        head += 1
+    while head + tail < min(len(old), len(new)) - 1 and old[-1 - tail] == new[-1 - tail]:
+        tail += 1
+    middle = slice(head, -tail or None)
+    flat = flat_index(replace(view, shape=new[middle]), indices[middle])
+    sizes = old[middle]
+    split = [flat // prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+    split[1:] = [index % size for index, size in zip(split[1:], sizes[1:], strict=True)]
+    return (*indices[:head], *split, *indices[len(indices) - tail :])
+
+
+def _through_views(stmt: Stmt) -> list[Stmt]:
+    def is_view(buffer: Buffer) -> bool:
+        return buffer.scope == "fragment" and buffer.base is not None
+
+    def load(node: Expr) -> Expr:
+        view = buffer_of(node)
+        return view.base.load(_in_base(view, list(node.indices))) if is_view(view) else node
+
+    def region(arg: Expr | Region | str) -> Expr | Region | str:
+        if isinstance(arg, Region) and is_view(arg.buffer):
+            return element(arg.buffer.base, _in_base(arg.buffer, arg.starts))
+        return arg
+
+    if not any(is_view(access.region.buffer) for access in own_accesses(stmt)):
+        return [stmt]
+    stmt = map_operands(stmt, lambda expr: map_loads(expr, load))
+    if isinstance(stmt, Store) and is_view(stmt.buffer):
+        return [replace(stmt, buffer=stmt.buffer.base, indices=_in_base(stmt.buffer, stmt.indices))]
+    return [
+        replace(stmt, args=tuple(map(region, stmt.args))) if isinstance(stmt, Intrinsic) else stmt
+    ]

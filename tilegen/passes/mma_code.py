@@ -1,0 +1,98 @@
+"""The fences, commits and waits around an emitter's instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from tilegen.emitters.builder import FULL_WARP, Builder
+from tilegen.emitters.intrinsics import address_of, commit_mmas
+from tilegen.emitters.operands import Operands, RegisterOperand, SharedOperand, TensorOperand
+from tilegen.emitters.protocol import InRegisters, InShared, Placement
+from tilegen.emitters.storage import Fragment, SharedTile
+from tilegen.emitters.tmem import TensorTile
+from tilegen.ir.expr import Expr, cast, const, constant, dtype_of
+from tilegen.ir.nodes import Block, Buffer
+from tilegen.layout.algebra import corner
+from tilegen.passes.choose import blaming
+from tilegen.passes.infer import mma_operands
+from tilegen.passes.nodes import Mma, MmaWait
+from tilegen.passes.staging import Operand, placements_of
+
+
+class MmaCode:
+    def __init__(self, out: Builder, emit: Callable[[Block], None], done_barrier: Expr) -> None:
+        self._out, self._emit, self._done = out, emit, done_barrier
+        (self._parity,) = out.array("mma_parity", 1, "int32")
+        out.assign(self._parity, 0)
+
+    def _operand(self, operand: Operand, place: Placement, mma: Mma) -> object:
+        out, region = self._out, operand.region
+        storage = out.storage[region.buffer]
+        if isinstance(place, InRegisters):
+            assert isinstance(storage, Fragment)
+            return RegisterOperand(storage, place.layout)
+        if isinstance(place, InShared):
+            assert isinstance(storage, SharedTile)
+            return SharedOperand(region, operand.dims, storage, out, self._emit)
+        assert isinstance(storage, TensorTile)
+        if region.buffer.dtype == place.dtype and (
+            not mma.scales or mma.scales.k_start is None or region in (mma.a, mma.c)
+        ):
+            return TensorOperand(region, operand.dims, storage)
+        # The author's scales are raw words that are in the hardware's order already.
+        layout = corner(place.layout, (place.layout.shape[0], 4))
+        raw = Buffer(region.buffer.name, layout.shape, place.dtype, "tmem")
+        return TensorOperand(
+            raw.whole(), (0, 1), TensorTile(storage.address(region.starts), raw.dtype, layout)
+        )
+
+    def _words(self, *buffers: Buffer) -> list[Expr]:
+        fragments = [self._out.storage[buffer] for buffer in buffers]
+        return [word for f in fragments if isinstance(f, Fragment) for word in f.words()]
+
+    def issue(self, mma: Mma) -> None:
+        out, plan = self._out, mma.plan
+        pairs = zip(mma_operands(mma), placements_of(plan), strict=True)
+        a, b, c, *scales = (self._operand(operand, place, mma) for operand, place in pairs)
+        clear = out.let(mma.clear, "clear")
+        k_start = mma.scales.k_start if mma.scales else None
+        first = 0 if k_start is None else cast(k_start, "int32")
+        operands = Operands(a, b, c, clear, mma.negate_a, mma.negate_b, *scales, k_start=first)
+        if not plan.clears and constant(clear) != 0:
+            for word in self._words(mma.c.buffer):
+                out.assign(word, tirx.Select(clear, const(0, dtype_of(word)), word))
+        with blaming(mma.by, "emit", mma):
+            if plan.completion == "none":
+                mma.by.emit(plan, operands, out)
+            elif plan.completion == "group":
+                kept = [mma.a.buffer] if constant(clear) == 1 else [mma.a.buffer, mma.c.buffer]
+                self.pin(*kept)
+                out.ptx("wgmma.fence.sync.aligned")
+                mma.by.emit(plan, operands, out)
+                out.ptx("wgmma.commit_group.sync.aligned")
+            else:
+                with out.elected():
+                    out.ptx("tcgen05.fence::after_thread_sync")
+                    mma.by.emit(plan, operands, out)
+                    if mma.barrier:
+                        commit_mmas(out, address_of(out, mma.barrier), both_blocks=mma.pair)
+
+    def pin(self, *buffers: Buffer) -> None:
+        if words := self._words(*buffers):
+            self._out.pin(words)
+
+    def wait(self, wait: MmaWait) -> None:
+        out = self._out
+        if wait.retired[0].plan.completion == "group":
+            out.ptx("wgmma.wait_group.sync.aligned", wait.pending)
+            self.pin(*wait.settled)
+            return
+        # Only the issuing thread waits, so that none can fall two phases behind. The others learn
+        # of it at the block barrier that precedes their use of the result.
+        with out.elected():
+            commit_mmas(out, self._done, both_blocks=False)
+            out.wait_barrier(self._done, self._parity)
+        out.ptx("bar.warp.sync", FULL_WARP)
+        out.assign(self._parity, self._parity ^ 1)

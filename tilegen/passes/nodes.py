@@ -1,0 +1,196 @@
+"""The statements that the passes add to tile IR on its way to threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tilegen.emitters.builder import Threads
+from tilegen.emitters.protocol import MmaEmitter, MmaPlan
+from tilegen.emitters.tma import TmaPlan
+from tilegen.hardware.descriptors import SwizzleMode
+from tilegen.ir.effects import Access, operands, read, write
+from tilegen.ir.intrinsics import INTRINSICS
+from tilegen.ir.nodes import (
+    Block,
+    Break,
+    Buffer,
+    Continue,
+    Copy,
+    For,
+    Gemm,
+    Intrinsic,
+    Parallel,
+    Reduce,
+    ReduceKind,
+    Region,
+    Stmt,
+    While,
+)
+from tilegen.ir.walk import blocks, walk
+
+
+@dataclass(frozen=True, eq=False)
+class Team(Stmt):
+    """Some of the enclosing threads run the body, and share its tile operations."""
+
+    threads: Threads
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Stmt):
+    """The enclosing threads meet."""
+
+    #: First make this thread's writes visible to TMA and tensor cores.
+    proxy_fence: bool = False
+    #: First wait for this thread's bulk stores: until they have read their source, or are done.
+    drain: Literal["read", "done"] | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mma(Gemm):
+    """A GEMM whose operands are where its plan wants them. `dims` are each (rows, columns)."""
+
+    plan: MmaPlan
+    by: MmaEmitter
+    #: The swizzles in which the plan can read A and B, if it has descriptors for them.
+    swizzles: tuple[tuple[SwizzleMode, ...], tuple[SwizzleMode, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class MmaWait(Stmt):
+    """Waits for `retired`, leaving the `pending` newest wgmma groups in flight."""
+
+    retired: tuple[Mma, ...]
+    pending: int = 0
+    #: The accumulators that are now free to use.
+    settled: tuple[Buffer, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Stmt):
+    """The part of a reduction that stays within each warp."""
+
+    src: Buffer
+    dst: Buffer
+    dim: int
+    kind: ReduceKind
+    absolute: bool = False
+    propagate_nan: bool = False
+    across_lanes: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrange(Stmt):
+    """Copies a fragment to another layout by shuffles."""
+
+    src: Buffer
+    dst: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer(Stmt):
+    """Moves a region of tensor memory to or from a whole fragment."""
+
+    tile: Region
+    fragment: Buffer
+    load: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """Versions of some tiles that pass from their loader to their readers.
+
+    The loader acquires a slot, fills it and commits it. The readers wait for it, use it and release
+    it. Each of the four keeps its own place in the ring, and none is ever reset.
+    """
+
+    tiles: tuple[Buffer, ...]
+    depth: int
+    #: Counts the bytes of each slot's TMA loads. If None, a slot is a cp.async group.
+    full: Buffer | None = None
+    #: Counts each slot's releases. If None, the readers load, and a barrier stands for a release.
+    empty: Buffer | None = None
+    #: Only tcgen05 reads the tiles, so the issuing thread alone waits, and its commit releases.
+    released_by_commit: bool = False
+    #: Ordinary loads or stores touch the tiles.
+    generic: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class RingStep(Stmt):
+    step: Literal["acquire", "commit", "wait", "release"]
+    ring: Ring
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BulkCopy(Copy):
+    """A copy by TMA. Unless it is the author's or fills a ring, it is a store."""
+
+    plan: TmaPlan
+    ring: Ring | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AsyncLoop(Parallel):
+    """A load that may use cp.async. The next commit and wait of a ring complete it."""
+
+    ring: Ring | None = field(default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Producer(Stmt):
+    """What a thread that the compiler added runs, beside all the author's threads."""
+
+    body: Block
+
+
+TILE_OPERATIONS = (Parallel, Copy, Gemm, Reduce, Fold, Rearrange, Transfer)
+
+
+def is_thread_level(stmt: Stmt) -> bool:
+    """Whether the statement holds nothing that threads do together."""
+    return not any(isinstance(s, (*TILE_OPERATIONS, Team, Barrier, RingStep)) for s in walk([stmt]))
+
+
+def signals(stmt: Stmt) -> bool:
+    """Whether the statement itself is part of a schedule that the author wrote by hand."""
+    if isinstance(stmt, Intrinsic):
+        return INTRINSICS[stmt.name].signals or (stmt.name == "sync_threads" and bool(stmt.args))
+    return isinstance(stmt, Copy | Gemm) and (stmt.asynchronous or stmt.barrier is not None)
+
+
+def jumps_out(block: Block) -> bool:
+    """Whether the block holds a `break` or `continue` of a loop around it."""
+    return any(
+        isinstance(stmt, Break | Continue)
+        or (not isinstance(stmt, For | While | Parallel) and any(map(jumps_out, blocks(stmt))))
+        for stmt in block
+    )
+
+
+@operands.register
+def _(stmt: Fold | Rearrange) -> Iterator[Access]:
+    yield read(stmt.src.whole())
+    yield write(stmt.dst.whole())
+
+
+@operands.register
+def _(stmt: Transfer) -> Iterator[Access]:
+    tile, fragment = stmt.tile, stmt.fragment.whole()
+    yield from (read(tile), write(fragment)) if stmt.load else (read(fragment), write(tile))
+
+
+@operands.register
+def _(stmt: MmaWait) -> Iterator[Access]:
+    """An MMA's accesses to memory last until it is waited for."""
+    for mma in stmt.retired:
+        yield from (access for access in operands(mma) if access.buffer.scope != "fragment")
+
+
+@operands.register
+def _(stmt: RingStep) -> Iterator[Access]:
+    if stmt.step == "wait":
+        yield from (write(tile.whole(), reads=True) for tile in stmt.ring.tiles)

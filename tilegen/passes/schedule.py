@@ -1,0 +1,189 @@
+"""Decides who loads each shared tile, and how far ahead. The result is data; `rings` applies it.
+
+A load can run ahead when it replaces a whole tile that is used only by the statements after it in
+its block, and when its operands can be computed early. That is a property of one load, so it holds
+under conditions, in nested loops, and whatever else the loop does.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from tilegen.emitters.builder import Threads
+from tilegen.emitters.tma import TmaPlan, plan_tma
+from tilegen.hardware.targets import MAX_BLOCK_THREADS, WARPGROUP_THREADS
+from tilegen.ir.effects import accesses, reads, replaces, touched, writes
+from tilegen.ir.expr import constant
+from tilegen.ir.nodes import Block, Buffer, Copy, For, Intrinsic, Parallel, Region, Stmt, While
+from tilegen.ir.walk import blocks, contains, walk
+from tilegen.layout.core import Layout
+from tilegen.passes.nodes import Team, jumps_out, signals
+from tilegen.passes.taint import Taint, has_own_result
+from tilegen.passes.unit import SLOW, Unit
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """One entry of the schedule: a statement that fills `tile` up to `depth` versions ahead."""
+
+    stmt: Stmt
+    tile: Buffer
+    #: "producer": a thread that the compiler adds. "consumer": the tile's own readers.
+    role: Literal["producer", "consumer"]
+    depth: int
+    #: None for cp.async.
+    tma: TmaPlan | None
+    #: The first and the last statement of the same block that use the tile.
+    first_use: Stmt
+    last_use: Stmt
+    #: The pipelined loop whose trips a consumer's load runs ahead of.
+    loop: For | None
+    team: Threads
+
+    def __str__(self) -> str:
+        how = f"TMA, {len(self.tma.boxes)} x {self.tma.recipe.box}" if self.tma else "cp.async"
+        return f"{self.tile.name}: {self.role} role, {self.depth} stages, by {how}"
+
+
+@dataclass(frozen=True)
+class _Place:
+    block: Block
+    position: int
+    team: Threads
+    #: The innermost pipelined loop around it, and whether any other loop lies between.
+    loop: For | None
+    nested: bool
+
+
+def schedule_loads(unit: Unit, body: Block) -> list[Load]:
+    scheduler = _Scheduler(unit, body)
+    places = list(_places(body, unit.block, None, nested=False))
+    loads = [scheduler.schedule(place, roles=scheduler.may_add_role) for place in places]
+    if not any(load and load.role == "producer" and load.loop for load in loads):
+        loads = [scheduler.schedule(place, roles=False) for place in places]
+    for place, load in zip(places, loads, strict=True):
+        stmt = place.block[place.position]
+        if load:
+            unit.note("schedule", str(load), stmt.span)
+            unit.conditions += [load.tma.condition] if load.tma else []
+        for reason in scheduler.reasons[stmt]:
+            unit.note(SLOW, reason, stmt.span)
+    return [load for load in loads if load]
+
+
+def _is_load(stmt: Stmt) -> bool:
+    if isinstance(stmt, Copy):
+        return stmt.dst.buffer.scope == "shared" and not stmt.asynchronous and not stmt.add
+    if not isinstance(stmt, Parallel) or contains(stmt.body, Intrinsic):
+        return False
+    scopes = [buffer.scope for buffer in writes(stmt)]
+    return scopes == ["shared"] and any(buffer.scope == "global" for buffer in reads(stmt))
+
+
+def _places(block: Block, team: Threads, loop: For | None, *, nested: bool) -> Iterator[_Place]:
+    for position, stmt in enumerate(block):
+        if _is_load(stmt):
+            yield _Place(block, position, team, loop, nested)
+        elif isinstance(stmt, For) and stages_of(stmt):
+            yield from _places(stmt.body, team, stmt, nested=False)
+        elif not isinstance(stmt, Parallel):
+            inner = stmt.threads if isinstance(stmt, Team) else team
+            deeper = nested or isinstance(stmt, For | While | Team)
+            for body in blocks(stmt):
+                yield from _places(body, inner, loop, nested=deeper)
+
+
+def stages_of(loop: For) -> int:
+    return max(loop.stage) + 1 if loop.stage else loop.stages
+
+
+def tma_plan(unit: Unit, tensor: Region, tile: Region) -> TmaPlan | str:
+    """The plan for a copy, if this variant of the kernel may rely on its condition."""
+    layout = unit.layouts.get(tile.buffer) or Layout.dense(tile.buffer.whole().extents)
+    plan = plan_tma(tensor, tile, layout, unit.facts)
+    if isinstance(plan, TmaPlan) and constant(plan.condition) != 1 and not unit.speculative:
+        return f"the strides of {tensor.buffer.name} are not known to be in order"
+    return plan
+
+
+class _Scheduler:
+    def __init__(self, unit: Unit, body: Block) -> None:
+        self._unit = unit
+        self._uses = Counter(access.buffer for access in accesses(*body))
+        self.reasons: dict[Stmt, list[str]] = {}
+        by_hand = any(
+            signals(s) or (isinstance(s, Intrinsic) and s.name in ("set_max_nreg", "sync_cluster"))
+            for s in walk(body)
+        )
+        self._use_tma = unit.target.has_tma and unit.options.tma
+        self.may_add_role = (
+            self._use_tma
+            and unit.options.warp_roles
+            and not by_hand
+            and unit.block.count + WARPGROUP_THREADS <= MAX_BLOCK_THREADS
+        )
+        # A producer sees sizes, block numbers and tensors that never change, and nothing else.
+        hidden = {b for b in touched(*body) if b.scope not in ("global", "local")} | unit.written
+        self._hidden = (
+            self._taint(body, hidden, [unit.kernel.thread]) if self.may_add_role else None
+        )
+        self._changing: dict[For, Taint] = {}
+
+    def _taint(self, block: Block, buffers: set[Buffer], variables: list[object]) -> Taint:
+        def is_source(stmt: Stmt) -> bool:
+            return has_own_result(stmt) or (
+                isinstance(stmt, Team | Parallel) and not _is_load(stmt)
+            )
+
+        return Taint(block, variables, buffers, is_source)
+
+    def schedule(self, place: _Place, *, roles: bool) -> Load | None:
+        stmt, loop = place.block[place.position], place.loop
+        (tile,) = writes(stmt)
+        reasons = self.reasons[stmt] = []
+        depth = stages_of(loop) if loop else 1
+
+        def refuse(reason: str) -> None:
+            if depth > 1:
+                reasons.append(f"the load of {tile.name} is not pipelined: {reason}")
+
+        rest = place.block[place.position + 1 :]
+        users = [position for position, later in enumerate(rest) if tile in touched(later)]
+        inside = sum(access.buffer is tile for access in accesses(stmt, *rest))
+        if tile not in replaces(stmt):
+            return refuse("it fills only a part of the tile")
+        if not users or inside != self._uses[tile]:
+            return refuse("the tile is used outside the block that loads it, or on a later trip")
+        if jumps_out(rest[: users[-1] + 1]) or any(map(signals, walk(rest))):
+            return refuse("a break, a continue or a hand-written signal comes after it")
+        tma = self._tma(stmt, reasons if loop else [])
+        uses = rest[users[0]], rest[users[-1]]
+        if roles and tma and self._hidden and not self._hidden.reaches(stmt):
+            return Load(stmt, tile, "producer", depth, tma, *uses, loop, place.team)
+        if not loop or depth < 2:
+            return None
+        if place.nested or jumps_out(loop.body):
+            return refuse("it is inside another loop or thread range, or the loop can end early")
+        if loop not in self._changing:
+            self._changing[loop] = self._taint(loop.body, writes(loop), [])
+        if reads(stmt) & writes(loop) or any(map(self._changing[loop].reaches, walk([stmt]))):
+            return refuse("what it reads depends on what the loop computes")
+        if roles and tma:
+            reasons.append(
+                f"{tile.name} has no producer role: its address is computed by the block"
+            )
+        return Load(stmt, tile, "consumer", depth, tma, *uses, loop, place.team)
+
+    def _tma(self, stmt: Stmt, reasons: list[str]) -> TmaPlan | None:
+        if not self._use_tma or not isinstance(stmt, Copy) or not stmt.allow_tma:
+            return None
+        plan = tma_plan(self._unit, stmt.src, stmt.dst)
+        if not self._unit.written.isdisjoint(reads(stmt)):
+            plan = f"the kernel also writes {stmt.src.buffer.name}"
+        if isinstance(plan, str):
+            reasons.append(f"no TMA for {stmt.dst.buffer.name}: {plan}")
+            return None
+        return plan

@@ -1,0 +1,102 @@
+"""Puts a kernel's scalar code into the shape that the other passes read.
+
+Afterwards indices are written in terms of loop variables rather than names for them, a value
+loaded for use as an index has a name, no branch has a known condition, and no `while` condition
+reads a tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from tilegen.ir.effects import accesses, own_accesses
+from tilegen.ir.expr import (
+    TRUE,
+    Expr,
+    Var,
+    constant,
+    dtype_of,
+    is_lazy,
+    loads_in,
+    map_loads,
+    substitute,
+    variable,
+    variables_in,
+)
+from tilegen.ir.nodes import Block, Break, For, If, Let, Stmt, While, buffer_of
+from tilegen.ir.walk import expressions, map_blocks, map_operands
+from tilegen.passes.unit import Unit
+
+#: Inlining larger definitions could grow a chain of them exponentially.
+_MOST_INLINED_NODES = 64
+#: Loops up to these lengths are unrolled if that keeps a private array or a fragment in registers.
+_MOST_UNROLLED = {"local": 256, "fragment": 16}
+
+
+def simplify(unit: Unit, body: Block) -> Block:
+    return _Simplifier(unit).block(body)
+
+
+class _Simplifier:
+    def __init__(self, unit: Unit) -> None:
+        self._facts = unit.facts
+        self._inlined: dict[Var, Expr] = {}
+
+    def block(self, block: Block) -> Block:
+        return tuple(new for stmt in block for new in self._statement(stmt))
+
+    def _statement(self, stmt: Stmt) -> Iterator[Stmt]:
+        stmt = map_operands(stmt, lambda expr: substitute(expr, self._inlined))
+        if isinstance(stmt, Let) and _is_index_arithmetic(stmt.value):
+            self._inlined[stmt.var] = stmt.value
+            return
+        if isinstance(stmt, While) and loads_in(stmt.condition):
+            leave = If(tirx.Not(stmt.condition), (Break(span=stmt.span),), span=stmt.span)
+            stmt = replace(stmt, condition=TRUE, body=(leave, *stmt.body))
+        names, stmt = _name_loaded_indices(stmt)
+        self._facts.learn_from(*names, stmt)
+        yield from names
+        if isinstance(stmt, If) and (known := self._facts.value(stmt.condition)) is not None:
+            yield from self.block(stmt.then if known else stmt.otherwise)
+        elif not isinstance(stmt, For) or self._facts.bounds(stmt.extent)[1] > 0:
+            yield _unroll_if_needed(map_blocks(stmt, self.block))
+
+
+def _is_index_arithmetic(value: Expr) -> bool:
+    nodes: list[Expr] = []
+    tvm_ffi.structural_walk(value, (ir.Expr, nodes.append))
+    plain = dtype_of(value) in ("int32", "int64", "bool") and not loads_in(value)
+    return plain and len(nodes) <= _MOST_INLINED_NODES
+
+
+def _name_loaded_indices(stmt: Stmt) -> tuple[list[Let], Stmt]:
+    """An index is used several times, by bounds tests and swizzles, but must be loaded once."""
+    indices = [index for access in own_accesses(stmt) for index in access.region.starts]
+    inner = {load.__chandle__() for index in indices for load in loads_in(index)}
+    if not inner:
+        return [], stmt
+    wholes, names = list(expressions(stmt)), []
+
+    def name(load: Expr) -> Expr:
+        if load.__chandle__() not in inner or any(is_lazy(whole, load) for whole in wholes):
+            return load
+        names.append(Let(variable(buffer_of(load).name, dtype_of(load)), load, span=stmt.span))
+        return names[-1].var
+
+    return names, map_operands(stmt, lambda expr: map_loads(expr, name))
+
+
+def _unroll_if_needed(stmt: Stmt) -> Stmt:
+    if not isinstance(stmt, For) or stmt.kind != "serial" or stmt.stages:
+        return stmt
+    trips = constant(stmt.extent) or 2**31
+    for access in accesses(stmt):
+        if trips <= _MOST_UNROLLED.get(access.buffer.scope, 0) and any(
+            stmt.var in variables_in(index) for index in access.region.starts
+        ):
+            return replace(stmt, kind="unroll")
+    return stmt

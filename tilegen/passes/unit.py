@@ -1,0 +1,81 @@
+"""What the passes share while they compile one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tilegen.emitters.builder import Threads
+from tilegen.errors import Span
+from tilegen.hardware.targets import WARP_THREADS, Target
+from tilegen.ir.expr import Expr
+from tilegen.ir.facts import Facts
+from tilegen.ir.nodes import Block, Buffer, For, Kernel, Stmt, While
+from tilegen.ir.walk import blocks
+from tilegen.layout.core import Layout
+from tilegen.passes.nodes import Team
+from tilegen.passes.options import Options
+
+#: The topic of notes about whatever is slower than the author would expect.
+SLOW = "slow path"
+
+
+class Note(NamedTuple):
+    """A decision, for `explain()`."""
+
+    topic: str
+    text: str
+    span: Span | None
+
+
+@dataclass
+class Unit:
+    kernel: Kernel
+    target: Target
+    options: Options
+    facts: Facts
+    #: Of shared tiles, of tensor memory, and of each form of a fragment.
+    layouts: dict[Buffer, Layout] = field(default_factory=dict)
+    #: The global buffers that the kernel writes.
+    written: set[Buffer] = field(default_factory=set)
+    #: What the code assumes of sizes and strides. If they fail, another variant must run.
+    conditions: list[Expr] = field(default_factory=list)
+    #: Whether a fast path may add to `conditions`.
+    speculative: bool = True
+    notes: list[Note] = field(default_factory=list)
+    _buffers: list[Buffer] = field(default_factory=list)
+
+    @property
+    def block(self) -> Threads:
+        """The author's threads, in whole warps."""
+        return Threads(0, -(-self.kernel.threads // WARP_THREADS) * WARP_THREADS)
+
+    def note(self, topic: str, text: str, span: Span | None) -> None:
+        if (note := Note(topic, text, span)) not in self.notes:
+            self.notes.append(note)
+
+    def like(self, buffer: Buffer, **changes: object) -> Buffer:
+        """A new buffer that differs from an old one in `changes`."""
+        plain = {"strides": None, "base": None, "address": None, "arrivals": ()}
+        return self.keep(replace(buffer, **plain | changes))  # type: ignore[arg-type]
+
+    def keep(self, buffer: Buffer) -> Buffer:
+        self._buffers.append(buffer)
+        return buffer
+
+
+class Site(NamedTuple):
+    """A statement, the threads that run it, and the number of loops around it."""
+
+    stmt: Stmt
+    team: Threads
+    depth: int
+
+
+def sites(block: Block, team: Threads, depth: int = 0) -> Iterator[Site]:
+    for stmt in block:
+        yield Site(stmt, team, depth)
+        inner = stmt.threads if isinstance(stmt, Team) else team
+        for body in blocks(stmt):
+            yield from sites(body, inner, depth + isinstance(stmt, For | While))

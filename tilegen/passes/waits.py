@@ -1,0 +1,122 @@
+"""Waits for each asynchronous MMA only when something needs its result or its operands.
+
+An MMA that nothing else in its loop touches stays in flight across the back edge. A ring slot that
+it reads is released when it has been waited for, which is then one trip later.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from tilegen.ir.effects import independent, touched
+from tilegen.ir.expr import dtype_of, variable
+from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Parallel, Stmt, While
+from tilegen.ir.walk import blocks, contains, map_blocks, walk
+from tilegen.passes.nodes import Mma, MmaWait, RingStep, Team, jumps_out, signals
+from tilegen.passes.unit import Unit
+
+
+@dataclass(eq=False)
+class _Flight:
+    mma: Mma
+    releases: list[RingStep] = field(default_factory=list)
+
+    @property
+    def counted(self) -> bool:
+        return self.mma.plan.completion == "group"
+
+
+def place_waits(unit: Unit, body: Block) -> Block:
+    return _Waits(unit).drained(body)
+
+
+def _is_automatic(stmt: Stmt) -> bool:
+    return isinstance(stmt, Mma) and stmt.plan.completion != "none" and not stmt.asynchronous
+
+
+def _conflicts(mma: Mma, stmt: Stmt) -> bool:
+    """Whether `stmt` may not start while `mma` is in flight."""
+    if isinstance(stmt, RingStep):
+        refills = stmt.step in ("wait", "acquire") and not stmt.ring.empty
+        return refills and not touched(mma).keys().isdisjoint(stmt.ring.tiles)
+    if any(map(signals, walk([stmt]))) or mma.barrier or jumps_out((stmt,)):
+        return True
+    if blocks(stmt) and not isinstance(stmt, Parallel):
+        if isinstance(stmt, Team) or contains([stmt], Mma, RingStep):
+            return True
+    elif isinstance(stmt, Mma) and stmt.c.buffer is mma.c.buffer:
+        # MMAs of one shape on one accumulator are performed in order.
+        alike = stmt.plan.instruction == mma.plan.instruction and _is_automatic(stmt)
+        sources = {region.buffer for gemm in (mma, stmt) for region in (gemm.a, gemm.b)}
+        return not alike or mma.c.buffer in sources
+    return not independent(mma, stmt) or (isinstance(stmt, Intrinsic) and stmt.name == "extern")
+
+
+class _Waits:
+    def __init__(self, unit: Unit) -> None:
+        self._unit = unit
+
+    def drained(self, block: Block) -> Block:
+        flights: list[_Flight] = []
+        return (*self._block(block, flights), *self._retire(flights, len(flights)))
+
+    def _retire(self, flights: list[_Flight], count: int) -> list[Stmt]:
+        """Wait for the oldest `count`. A tcgen05 commit cannot tell its MMAs apart."""
+        if not count:
+            return []
+        if not all(flight.counted for flight in flights):
+            count = len(flights)
+        retired, flights[:] = flights[:count], flights[count:]
+        busy = {flight.mma.c.buffer for flight in flights}
+        mmas = tuple(flight.mma for flight in retired)
+        settled = tuple(dict.fromkeys(m.c.buffer for m in mmas if m.c.buffer not in busy))
+        wait = MmaWait(mmas, len(flights), settled, span=mmas[-1].span)
+        return [wait, *(release for flight in retired for release in flight.releases)]
+
+    def _block(self, block: Block, flights: list[_Flight]) -> list[Stmt]:
+        result: list[Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, RingStep) and stmt.step == "release":
+                result += self._release(stmt, flights)
+                continue
+            blocking = [n for n, flight in enumerate(flights, 1) if _conflicts(flight.mma, stmt)]
+            result += self._retire(flights, max(blocking, default=0))
+            if isinstance(stmt, For | While) and contains(stmt.body, Mma):
+                result += self._loop(stmt, flights)
+            elif blocks(stmt) and contains([stmt], Mma):
+                result.append(map_blocks(stmt, self.drained))
+            else:
+                result.append(stmt)
+                flights += [_Flight(stmt)] if _is_automatic(stmt) else []
+        return result
+
+    def _release(self, step: RingStep, flights: list[_Flight]) -> list[Stmt]:
+        readers = [f for f in flights if not touched(f.mma).keys().isdisjoint(step.ring.tiles)]
+        if not readers or step.ring.released_by_commit:
+            return [step]
+        readers[-1].releases.append(step)
+        return [] if readers[-1].counted else self._retire(flights, len(flights))
+
+    def _loop(self, loop: For | While, flights: list[_Flight]) -> list[Stmt]:
+        own: list[_Flight] = []
+        body = self._block(loop.body, own)
+        others = [stmt for stmt in body if not isinstance(stmt, MmaWait)]
+        stays = isinstance(loop, For) and not jumps_out(loop.body)
+        stays &= not any(_conflicts(flight.mma, stmt) for flight in own for stmt in others)
+        stays &= all(step.ring.depth > 1 for flight in own for step in flight.releases)
+        if not own or not stays or contains(body, MmaWait):
+            return [replace(loop, body=(*body, *self._retire(own, len(own))))]
+        assert isinstance(loop, For)
+        mmas = tuple(flight.mma for flight in own)
+        self._unit.note("schedule", f"{mmas[0].by.name} stays in flight across trips", mmas[0].span)
+        if not own[0].counted:
+            flights += own
+            return [replace(loop, body=tuple(body))]
+        releases = tuple(release for flight in own for release in flight.releases)
+        trips = variable("trips", dtype_of(loop.extent))
+        behind = [MmaWait(mmas, len(own), span=mmas[-1].span), If(loop.var > 0, releases)]
+        last = [
+            MmaWait(mmas, 0, tuple(dict.fromkeys(m.c.buffer for m in mmas)), span=mmas[-1].span),
+            If(trips > 0, releases),
+        ]
+        return [Let(trips, loop.extent), replace(loop, extent=trips, body=(*body, *behind)), *last]
