@@ -86,6 +86,15 @@ def test_a_race_names_both_lines_and_the_element():
         assert part in str(caught.value)
 
 
+def test_messages_use_the_callers_names():
+    source = """KERNEL(int* out) { extern __shared__ int s[];
+      if (T % 32 == 0) (out ? out : s)[20] = T + 1; }"""
+    names = {"argument_names": ["C"], "shared_buffers": {"a": range(64), "b": range(64, 128)}}
+    for out, where in ((np.zeros((4, 8), "i4"), r"element \[2, 4\] of C"), (None, "byte 16 of b")):
+        with pytest.raises(KernelError, match=f"race on {where}"):
+            cuda(source, out, threads=64, shared_bytes=128, **names)
+
+
 def test_overlapping_arguments_are_one_memory():
     source, a = "KERNEL(int* a, int* b) { b[T] = a[T] + 1; }", np.zeros(256, "i4")
     cuda(source, a[100:], a[100:], threads=64)

@@ -124,7 +124,7 @@ def test_atomics_from_many_blocks(completion):
       if (T == 0) atomicAdd(i, sum);
       atomicMin(i + 1, 50 - n); atomicMax(i + 2, n % 77); atomicXor(i + 3, n * n);
       atomicInc(u, 6); atomicDec(u + 1, 9); atomicOr(u + 2, 1 << n % 20);
-      for (u32 seen = 0, old; (old = atomicCAS(u + 3, seen, seen + 2)) != seen;) seen = old;
+      for (u32 seen = u[3], old; (old = atomicCAS(u + 3, seen, seen + 2)) != seen;) seen = old;
       atomicAdd(f + n % 2, 0.5f); atomicAdd(d, 0.25); atomicAdd((float2*)f + 1, make_float2(1, 2));
       PTX("red.global.add.noftz.f16x2 [%0], %1;", "l"(h), "r"(0x40003c00));
       tickets[1 + atomicAdd(tickets, 1)] = 1;

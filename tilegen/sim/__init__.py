@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from tilegen.errors import ArgumentError
 from tilegen.sim import isa  # noqa: F401  (registers the instructions)
 from tilegen.sim.check import uninitialised
 from tilegen.sim.check.record import Record
-from tilegen.sim.grid import Grid
+from tilegen.sim.grid import Grid, Options
 from tilegen.sim.plugin import Warp, instruction
 from tilegen.sim.program import link
 from tilegen.sim.report import Counts, Finding, Report
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Counts", "Finding", "Report", "Warp", "instruction", "run"]
 
-_POISON = 0xFF  # NaN in every floating-point type that has one.
-
 
 def run(
     launch: Launch,
@@ -32,23 +31,28 @@ def run(
     completion: Literal["late", "eager", "shuffled"] = "late",
     seed: int = 0,
     step_limit: int = 10_000_000,
+    argument_names: Sequence[str] = (),
+    shared_buffers: Mapping[str, range] | None = None,
 ) -> Report:
     """Executes `launch`, changing its arrays in place. A fault raises `tilegen.KernelError`.
 
     Without `check`, only stray accesses, broken hardware rules and deadlocks are found.
     `completion` says when asynchronous operations finish: as late as they may, at once, or at
     random from `seed`. A warp that runs more than `step_limit` instructions is taken as endless.
+    Messages use `argument_names`, and `shared_buffers`, which gives the bytes of each named buffer
+    within dynamic shared memory.
     """
     if completion not in ("late", "eager", "shuffled"):
         raise ArgumentError(f"completion is {completion!r}; it may be late, eager or shuffled")
     started = time.perf_counter()
     with np.errstate(all="ignore"):
         program = link(launch.ptx, launch.entry, tuple(launch.sources.items()))
-        grid = Grid(launch, program, completion, _POISON)
+        options = Options(completion, seed, step_limit, argument_names, shared_buffers or {})
+        grid = Grid(launch, program, options)
         grid.record = record = Record(grid) if check else None
-        report = Report(Scheduler(grid, seed, step_limit).run())
+        report = Report(Scheduler(grid).run())
         if record:
-            uninitialised.judge(record, lambda again: Scheduler(again, seed, step_limit).run())
+            uninitialised.judge(record)
             report.warnings, report.lines = list(record.warnings.values()), record.lines()
     report.seconds = time.perf_counter() - started
     return report

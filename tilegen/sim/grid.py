@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,14 +31,27 @@ _MOST_SHARED_KIB = 227
 _MOST_VARIABLE_BYTES = 1 << 32
 
 
+@dataclass(frozen=True)
+class Options:
+    """How to run; see `tilegen.sim.run`."""
+
+    completion: str
+    seed: int
+    step_limit: int
+    argument_names: Sequence[str]
+    shared_buffers: Mapping[str, range]
+    poison: int = 0xFF
+    """Each byte of fresh shared and tensor memory: NaN in every type that has one."""
+    prints: bool = True
+
+
 class Grid(Stateful):
     """What all the clusters of a launch share."""
 
-    def __init__(self, launch: Launch, program: Program, completion: str, poison: int) -> None:
-        self.launch, self.program = launch, program
-        self.completion, self.poison = completion, poison
+    def __init__(self, launch: Launch, program: Program, options: Options) -> None:
+        self.launch, self.program, self.options = launch, program, options
+        self.completion, self.poison = options.completion, options.poison
         self.record: Record | None = None
-        self.quiet = False
         self.progress = 0
         """Grows with every change that another warp could notice."""
         self.cluster_shape = self._cluster_shape()
@@ -112,7 +126,8 @@ class Grid(Stateful):
         return region
 
     def _argument(self, n: int, value: Any, parameter: Variable) -> bytes:
-        name = f"argument {n}"
+        names = self.options.argument_names
+        name = names[n] if n < len(names) else f"argument {n}"
         if value is None:
             blob = bytes(8)
         elif isinstance(value, np.ndarray):
@@ -122,7 +137,7 @@ class Grid(Stateful):
         elif isinstance(getattr(value, "array", None), np.ndarray):
             region = Region.of_array(name, value.array)
             self._map(region)
-            blob = f"tensor map of {name}".encode().ljust(128, b".")
+            blob = f"tensor map {n}".encode().ljust(128, b".")
             self.tensors[blob] = TiledTensor(value, region)
         else:
             raise ArgumentError(
@@ -164,8 +179,10 @@ class Grid(Stateful):
         return math.prod(self.launch.grid) // self.cluster_size
 
     def clusters(self) -> Iterator[Cluster]:
+        start, buffers = self.program.dynamic_start, self.options.shared_buffers
+        names = {name: range(start + at.start, start + at.stop) for name, at in buffers.items()}
+        names |= self.program.shared
         for index in range(self.cluster_count):
-            names = self.program.shared
             shared = SharedRegion(self.cluster_size, self.shared_end, names, self.poison)
             cluster = Cluster(self, index, shared)
             cluster.check = Checker(self.record, cluster) if self.record else None

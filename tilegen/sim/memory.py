@@ -8,7 +8,7 @@ address is `rank << 24 | offset`.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -175,17 +175,20 @@ class _Bytes:
 class SharedRegion(Region):
     """The shared memory of a whole cluster: rank r's address a is at `r * pitch + a`."""
 
-    def __init__(self, ranks: int, end: int, names: list[tuple[int, str]], fill: int) -> None:
+    def __init__(self, ranks: int, end: int, names: Mapping[str, range], fill: int) -> None:
         self.pitch, self.names = end + -end % 1024, names
+        """`names` has the addresses of each variable or buffer; buffers may overlap."""
         data = np.full(ranks * self.pitch, fill, np.uint8)
         super().__init__("shared", "shared memory", data, SHARED_START, end)
 
     def describe(self, offset: int) -> str:
         several = len(self.data) > self.pitch and 0 <= offset < len(self.data)
         rank, address = divmod(offset, self.pitch) if several else (0, offset)
-        start, name = max((e for e in self.names if e[0] <= address), default=(self.start, ""))
-        owner = f" of cluster rank {rank}" if several else ""
-        return f"byte {address - start} of {name + ' in ' if name else ''}shared memory{owner}"
+        places = [
+            f"byte {address - at.start} of {n}" for n, at in self.names.items() if address in at
+        ]
+        where = f"{' or '.join(places)} in" if places else f"byte {address - self.start} of"
+        return f"{where} shared memory" + f" of cluster rank {rank}" * several
 
 
 def shared_offset(warp: Warp, address: int, space: str, size: int, align: int) -> tuple[int, int]:

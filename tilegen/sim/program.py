@@ -63,6 +63,12 @@ def literal_bits(text: str, kind: str) -> int:
     return int.from_bytes(struct.pack("<" + _FLOAT_CODES[f"f{bits}"], value), "little")
 
 
+def _plain_name(symbol: str) -> str:
+    """`tile` for `_ZZ6kernelE4tile`, which is how C++ names a function's variable."""
+    match = re.fullmatch(r"_ZZ\w*?E(\d+)(\w+)", symbol)
+    return match[2] if match and len(match[2]) == int(match[1]) else symbol
+
+
 def _align(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 
@@ -78,7 +84,8 @@ class Program:
         self.specials: dict[tuple[str, int], int] = {}
         self.shared_slots: dict[tuple[int, int], int] = {}
         """Slots that hold a shared address, to which each block adds its rank."""
-        self.shared: list[tuple[int, str]] = []
+        self.shared: dict[str, range] = {}
+        """The addresses of the static shared variables."""
         self.static_end = self.dynamic_start = memory.SHARED_START
         self.parameters: list[tuple[int, Variable]] = []
         self.globals: dict[str, tuple[int, Variable]] = {}
@@ -255,7 +262,7 @@ class _Linker:
             )
             if variable.size_bytes:
                 program.static_end = start + variable.size_bytes
-            program.shared.append((start, variable.name))
+                program.shared[_plain_name(variable.name)] = range(start, program.static_end)
             self.top.known[variable.name] = Symbol("shared", start)
         program.dynamic_start = _align(program.static_end, dynamic_align)
 

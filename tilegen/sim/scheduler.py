@@ -37,9 +37,9 @@ class _History:
 
 
 class Scheduler:
-    def __init__(self, grid: Grid, seed: int, step_limit: int) -> None:
-        self.grid, self.code, self.step_limit = grid, grid.program.code, step_limit
-        self.random = random.Random(seed) if grid.completion == "shuffled" else None
+    def __init__(self, grid: Grid) -> None:
+        self.grid, self.code = grid, grid.program.code
+        self.random = random.Random(grid.options.seed) if grid.completion == "shuffled" else None
         self.steps = self.finished = self.fruitless = 0
         self.started = time.monotonic()
         self.next_notice = self.started + _QUIET_SECONDS
@@ -235,7 +235,7 @@ class Scheduler:
     def _watch_loop(self, warp: Warp) -> None:
         """Makes a warp that repeats itself exactly wait for others, and ends an endless one."""
         path = min(warp.paths, key=lambda p: (p.wait is not None or p.parked, p.pc))
-        if warp.steps > self.step_limit:
+        if warp.steps > self.grid.options.step_limit:
             message = (
                 f"a warp has run {warp.steps:,} instructions, so this loop looks endless\n"
                 "Check its bounds, or pass a larger step_limit to tilegen.sim.run."

@@ -1,7 +1,8 @@
 """Judges each access to shared and global memory against those before it.
 
 Two accesses race when one writes and neither happens before the other, whatever order they ran in.
-Excused are two strong accesses, and a thread's store of the value that is already there.
+Excused are two strong accesses, a thread's store of the value that is already there, and a read
+beside a compare-and-swap.
 """
 
 from __future__ import annotations
@@ -38,6 +39,11 @@ _REMEDIES = {
     "tcgen05.st": "Finish that store with tcgen05.wait::st first",
     "tcgen05": "Commit that operation to an mbarrier, and wait on it first",
 }
+
+
+def _swaps(site: Instruction) -> bool:
+    """A compare-and-swap loop starts from a plain read, as CUDA's own headers do."""
+    return ".cas." in site.text
 
 
 class Checker(Order):
@@ -167,6 +173,9 @@ class Checker(Order):
             repeats = table[REPEATS].take(index, 0)
             unseen = self._conflicts(warp, region, place, repeats, strong)
             late &= (repeats < last) | (False if unseen is None else unseen)
+            for stamp in np.unique(last[late]).tolist():
+                if _swaps(self.record.sites[stamp >> TIME_SHIFT]):
+                    late &= last != stamp
             self.require_order(region, place, last, late)
         shadow.note_read(cells, warp.number, stamps)
         if strong:
@@ -201,6 +210,8 @@ class Checker(Order):
         assert shadow is not None
         table, index, found = self._before_write(shadow, cells)
         late = self._conflicts(warp, region, place, found, strong)
+        if late is not None and _swaps(self.record.sites[-1]):
+            late[REPEATS + 1 :] = False
         if late is not None and values:
             new, old = values[0], values[1].take(place.index)
             changed = np.ascontiguousarray(new).view(np.uint8) != old.view(np.uint8)

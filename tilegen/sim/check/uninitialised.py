@@ -6,13 +6,14 @@ again with other bytes in fresh memory: it is a fault only if the arrays come ou
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tilegen.errors import KernelError
 from tilegen.sim.check.record import Record, keep_journal
 from tilegen.sim.grid import Grid
 from tilegen.sim.lanes import Array
+from tilegen.sim.scheduler import Scheduler
 
 _OTHER_POISON = 0x47  # A moderate positive number in every floating-point type.
 
@@ -22,15 +23,16 @@ def _undo(journal: list[tuple[Array, Any, Array]]) -> None:
         view[index] = old
 
 
-def _results_change(record: Record, execute: Callable[[Grid], object]) -> bool:
+def _results_change(record: Record) -> bool:
     first, journal = record.grid, list[tuple[Array, Any, Array]]()
     results = [(view, index, view[index].copy()) for view, index, _ in record.journal]
     _undo(record.journal)
-    second = Grid(first.launch, first.program, first.completion, _OTHER_POISON)
-    second.quiet = True
+    second = Grid(
+        first.launch, first.program, replace(first.options, poison=_OTHER_POISON, prints=False)
+    )
     keep_journal(second, journal)
     try:
-        execute(second)
+        Scheduler(second).run()
         same = (view[index].tobytes() == values.tobytes() for view, index, values in results)
         return len(journal) != len(results) or not all(same)
     except KernelError:
@@ -40,10 +42,10 @@ def _results_change(record: Record, execute: Callable[[Grid], object]) -> bool:
         _undo(results)
 
 
-def judge(record: Record, execute: Callable[[Grid], object]) -> None:
+def judge(record: Record) -> None:
     """Raises if the uninitialised reads in `record` matter, and warns of them otherwise."""
     reads, grid = list(record.uninitialised.items()), record.grid
-    if reads and _results_change(record, execute):
+    if reads and _results_change(record):
         site, where = reads[0]
         lines = [
             f"uninitialised data is read from {where}, and the results depend on it",

@@ -175,7 +175,7 @@ def _external_call(d: Decoder) -> Run:
 
     def vprintf(warp: Warp, r: Registers) -> None:
         for lane in warp.each_lane():
-            if not warp.grid.quiet:
+            if warp.grid.options.prints:
                 sys.stdout.write(_format(warp, lane, first(warp, lane), second(warp, lane)))
 
     def assert_fail(warp: Warp, r: Registers) -> None:
