@@ -46,7 +46,7 @@ class Fma:
             InRegisters(gemm.c.dtype, grid.c(atom)),
             gemm.k,
             cost=grid.work * gemm.k / _RATE + 1e6,
-            slow="no tensor core is used",
+            slow="plain FMA instructions do the work, not tensor cores",
         )
 
     def emit(self, plan: MmaPlan, operands: Operands, out: Builder) -> None:

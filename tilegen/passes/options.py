@@ -19,3 +19,23 @@ class Options:
     #: Names of emitters that are never chosen unless the author forces them.
     disabled_emitters: tuple[str, ...] = ()
     nvrtc_flags: tuple[str, ...] = ()
+
+    # The schedule. None leaves the choice to the compiler. None of these changes a result, except
+    # that splitting a sum changes its rounding.
+
+    #: Launch one block for each multiprocessor, and loop over the grid's tiles.
+    persistent: bool | None = None
+    #: Visit tiles in panels this many wide, for L2; 0 keeps the grid's order.
+    panel: int | None = None
+    #: 2 pairs blocks up, to multicast the tiles that both load or to share one tcgen05 MMA.
+    cluster: int | None = None
+    #: Let two consumer warpgroups take turns at the tensor cores.
+    ping_pong: bool | None = None
+    #: Rotate a loop so that its last MMA runs under the next trip's other work.
+    overlap: bool | None = None
+    #: Store fragments to global memory through shared memory, in wide pieces or by TMA.
+    staged_stores: bool | None = None
+    #: Split loops so that only the trips at a mask's edge test it.
+    split_masks: bool | None = None
+    #: Share each tile's accumulating loop among this many blocks.
+    split_k: int | None = None
