@@ -267,7 +267,8 @@ class Launch:
 
     `grid` counts blocks, also with clusters. `shared_bytes` is the dynamic part. `args` follows the
     PTX parameters: arrays, NumPy scalars, None for a null pointer, and `TensorMap`s. `sources` maps
-    the base names in the PTX's line information to the author's files.
+    the base names in the PTX's line information to the author's files. A `programmatic` launch may
+    start before the stream's previous kernel ends, and waits for it with `griddepcontrol.wait`.
     """
 
     ptx: str = field(repr=False)
@@ -279,6 +280,7 @@ class Launch:
     args: tuple[Any, ...] = field(default=(), repr=False)
     cooperative: bool = False
     sources: Mapping[str, str] = field(default_factory=dict, repr=False)
+    programmatic: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("grid", 0), ("block", 1), ("cluster", 1)):

@@ -1,9 +1,12 @@
 """What calls compute. These run on a GPU where there is one."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+import tilegen
 from tests.runtime import programs
 from tilegen.hardware.targets import find_target
 from tilegen.runtime.program import ScalarParameter, TensorParameter
@@ -133,3 +136,31 @@ def test_clusters(hopper):
 )
 def test_tensor_maps_fill_with_zeros(hopper, x):
     np.testing.assert_array_equal(programs.tile(hopper)(x), np.pad(x, (0, 8))[:4, :8])
+
+
+def test_check_reports_on_each_launch_and_changes_no_argument(native):
+    x, y = np.ones(64, np.float32), np.ones(64, np.float32)
+    (report,) = programs.axpy(native).check(x, y, 2.0, completion="eager")
+    assert report.total.global_bytes == 3 * x.nbytes
+    assert (y == 1).all()
+    assert len(programs.sixfold(native).check(x)) == 2
+
+
+def test_the_simulator_calls_arguments_and_shared_buffers_by_name(native):
+    y = TensorParameter("result", "int64", (1,), written=True)
+    stray = programs.step("put", "result", (1, "int32"), (0, "int64"), threads=1)
+    with pytest.raises(tilegen.KernelError, match="of result"):
+        programs.kernel("stray", [y], [stray], native).check(np.zeros(1, np.int64))
+    racy = programs.reverse(128, native, threads=(32, 2, 1), shared_buffers=(("staged", 0, 128),))
+    ptx = racy.ptx.replace("bar.sync", "// ")
+    with pytest.raises(tilegen.KernelError, match="of staged"):
+        tilegen.Kernel(dataclasses.replace(racy.program, ptx=ptx)).check(np.ones(32, np.float32))
+
+
+def test_workspaces_and_grids_may_follow_the_multiprocessor_count(native, monkeypatch):
+    monkeypatch.setenv("TILEGEN_BACKEND", "sim")
+    monkeypatch.setenv("TILEGEN_SIM_SMS", "5")
+    partial = TensorParameter("partial", "int64", (("*", "#sms", 2),), written=True)
+    put = programs.step("put", "partial", (0, "int32"), (0, "int64"), grid=("#sms", 1, 1))
+    (launch,) = programs.kernel("k", [], [put], native, workspaces=(partial,)).bind()
+    assert (launch.grid, launch.args[0].shape) == ((5, 1, 1), (10,))

@@ -191,6 +191,13 @@ def host_empty(form: Format) -> Array:
     return Array(value, "numpy", storage.ctypes.data + offset, form)
 
 
+def host_copy(array: Array) -> Array:
+    """A copy of a host array, with the same strides."""
+    copy = host_empty(array.format)
+    np.copyto(copy.span(), array.span())
+    return copy
+
+
 def torch_dtype(name: str) -> Any:
     """PyTorch's type of that name; bytes for the narrow floats that it lacks."""
     torch = sys.modules["torch"]

@@ -151,6 +151,11 @@ def _config(step: Step, grid: Sequence[int], stream: int) -> Any:
         attributes.append(attribute := cuda.CUlaunchAttribute())
         attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         attribute.value.cooperative = 1
+    if step.programmatic:
+        attributes.append(attribute := cuda.CUlaunchAttribute())
+        codes = cuda.CUlaunchAttributeID
+        attribute.id = codes.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
     if attributes:
         config.attrs, config.numAttrs = attributes, len(attributes)
     return config

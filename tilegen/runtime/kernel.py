@@ -16,6 +16,7 @@ from tilegen.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from tilegen.profiler import Profiler, TensorSupplyType
+    from tilegen.sim import Report
 
 
 class Kernel:
@@ -50,6 +51,14 @@ class Kernel:
         Host arrays appear in them as NumPy views. Outputs and workspaces are newly allocated.
         """
         return self._runner.bind(args)
+
+    def check(self, *args: Any, **options: Any) -> list[Report]:
+        """Run a call in the checking simulator, whatever the back end, and report on each launch.
+
+        It works on copies, so the arguments do not change. A fault raises `KernelError`. The
+        `options` are those of `tilegen.sim.run`: `completion`, `seed` and `step_limit`.
+        """
+        return self._runner.check(args, **options)
 
     @property
     def target(self) -> str:

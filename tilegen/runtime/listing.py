@@ -48,6 +48,7 @@ def _launch(step: Step) -> list[str]:
         sizes["cluster"] = step.cluster
     settings = [f"{name}={show_all(value)}" for name, value in sizes.items()]
     settings += [f"shared_bytes={step.shared_bytes}", *["cooperative=True"] * step.cooperative]
+    settings += ["programmatic=True"] * step.programmatic
     lines = [f"{text}," for text in (step.entry, *map(_argument, step.arguments), *settings)]
     return ["launch(", *_indent(lines), ")"]
 

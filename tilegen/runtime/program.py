@@ -112,6 +112,11 @@ class Step:
     cooperative: bool = False
     #: In the order of the entry's parameters.
     arguments: tuple[Argument, ...] = ()
+    #: May start before the stream's previous kernel ends, so it must run `griddepcontrol.wait`
+    #: before it touches global memory.
+    programmatic: bool = False
+    #: For the simulator's messages: name, first byte and end byte in dynamic shared memory.
+    shared_buffers: tuple[tuple[str, int, int], ...] = ()
 
     @property
     def block(self) -> tuple[int, int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -16,13 +16,18 @@ from tilegen.runtime.arrays import (
     Array,
     current_streams,
     hand_over,
+    host_copy,
     host_empty,
     torch_empty,
 )
 from tilegen.runtime.driver import Gpu, Packet
+from tilegen.runtime.formula import show
 from tilegen.runtime.plan import Float, Map, Plan, Planner, Pointer, Slot
-from tilegen.runtime.program import Program, Step
+from tilegen.runtime.program import Program, ScalarArgument, Step
 from tilegen.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from tilegen.sim import Report
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
@@ -61,11 +66,11 @@ class Runner:
         self._maps: dict[object, bytes] = {}
         self._functions: dict[tuple[Gpu, Step], Any] = {}
 
-    def prepare(self, args: Sequence[Any]) -> Invocation:
+    def prepare(self, args: Sequence[Any], simulated: bool = False) -> Invocation:
         """Check the arguments and allocate the other tensors. Writes to none of the arguments."""
         arrays, integers, floats = self.signature.read(args)
         device = self.signature.device_of(arrays)
-        gpu = backend.choose(self.program.name, self.target, device)
+        gpu = None if simulated else backend.choose(self.program.name, self.target, device)
         sms = gpu.sms if gpu else backend.simulated_sms()
         key = (tuple([array.format for array in arrays]), integers, sms)
         plan = self._plans.get(key) or _remember(
@@ -114,6 +119,7 @@ class Runner:
                 tuple(map(argument, slots)),
                 step.cooperative,
                 self._sources,
+                step.programmatic,
             )
             for step, grid, slots in invocation.plan.calls
         ]
@@ -173,18 +179,38 @@ class Runner:
             # By element, because the gaps in one view may be another's elements.
             np.copyto(invocation.arrays[index].raw(), gpu.download(copies[index]).raw())
 
-    def _simulate(self, invocation: Invocation) -> None:
+    def check(self, args: Sequence[Any], **options: Any) -> list[Report]:
+        """Simulate a call on copies of its arrays."""
+        invocation = self.prepare(args, simulated=True)
+        if home := invocation.home:
+            home.synchronize(invocation.stream or 0)
+        copies = list(map(home.download if home else host_copy, invocation.arrays))
+        return self._run_in_simulator(invocation, copies, **options)
+
+    def _run_in_simulator(
+        self, invocation: Invocation, arrays: Sequence[Array], **options: Any
+    ) -> list[Report]:
         from tilegen import sim
 
+        reports = []
+        launches = self._launches(invocation, arrays)
+        for launch, (step, _, _) in zip(launches, invocation.plan.calls, strict=True):
+            names = [
+                show(item.value) if isinstance(item, ScalarArgument) else item.tensor
+                for item in step.arguments
+            ]
+            buffers = {name: range(first, end) for name, first, end in step.shared_buffers}
+            reports.append(sim.run(launch, argument_names=names, shared_buffers=buffers, **options))
+        return reports
+
+    def _simulate(self, invocation: Invocation) -> None:
         home, arrays = invocation.home, invocation.arrays
         if home:
             home.synchronize(invocation.stream or 0)
             arrays = [home.download(array) for array in arrays]
-        launches = self._launches(invocation, arrays)
         backend.announce_simulator(self.target)
         Runner.simulated_calls += 1
-        for launch in launches:
-            sim.run(launch, check=True)
+        self._run_in_simulator(invocation, arrays)
         if home:
             for index in self._results(invocation.plan):
                 # The gaps are fetched anew, because an earlier result may lie in them.
