@@ -64,6 +64,7 @@ def cuda(source, *args, target="sm_90a", threads=32, blocks=1, cluster=1, **opti
         (cluster, 1, 1),
         args=args,
         cooperative=options.pop("cooperative", False),
+        programmatic=options.pop("programmatic", False),
         shared_bytes=options.pop("shared_bytes", 0),
     )
     return sim.run(launch, **options)

@@ -265,3 +265,27 @@ def test_narrowing_to_sixteen_bits(kind, dtype):
     np.testing.assert_array_equal(lanewise(f"cvt.rn.{kind}.f32", "u2", values), expected)
     pairs = lanewise(f"cvt.rn.{kind}x2.f32", "u4", values[1::2], values[::2])
     np.testing.assert_array_equal(pairs.view("u2"), expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_grouping_instructions_respects_their_registers(seed):
+    """Few registers, much reused, so that every kind of dependence occurs."""
+    chance, inputs = np.random.default_rng(seed), [integers("i4") for _ in range(3)]
+    values = {f"r{n}": inputs[n % 3] for n in range(12)}
+    lines = [".reg .b32 r<12>", *(f"mov.b32 r{n}, {'abc'[n % 3]}" for n in range(12))]
+    functions = {"max.s32": np.maximum, "mul.hi.s32": lambda x, y: x * y.astype("i8") >> 32}
+    functions |= {"xor.b32": np.bitwise_xor, "sub.s32": np.subtract, "min.s32": np.minimum}
+    total = np.zeros(96, "i4")
+    lines.append("mov.b32 d, 0")
+    for name in chance.choice([*functions, "memory"], 200):
+        result, x, y = chance.choice(list(values), 3)
+        if name == "memory":
+            lines.append(f"st.global.b32 [at], {x}; ld.global.b32 {result}, [at]")
+            values[result] = values[x]
+        else:
+            lines.append(f"{name} {result}, {x}, {y}")
+            values[result] = functions[name](values[x], values[y]).astype("i4")
+        lines.append(f"add.s32 d, d, {result}; mad.lo.s32 {x}, {x}, 3, a")
+        total += values[result]
+        values[x] = values[x] * 3 + inputs[0]
+    np.testing.assert_array_equal(lanewise("; ".join(lines), "i4", *inputs), total)

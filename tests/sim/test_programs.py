@@ -253,3 +253,37 @@ def test_setmaxnreg_shares_a_fixed_pool(producer, consumer, message):
     else:
         assert not sim.run(launch).warnings
         assert out.all()
+
+
+@pytest.mark.parametrize("completion", COMPLETIONS)
+def test_clusters_take_over_those_that_have_not_started(completion):
+    source = """KERNEL(int* visits, int* workers) {
+      __shared__ uint4 response; __shared__ u64 ready;
+      if (T == 0) init(&ready, 1);
+      for (u32 first = blockIdx.x & ~1, phase = 0, more = 1; more; phase ^= 1) {
+        proxy(); cluster_sync();
+        if (T == 0) {
+          visits[first + blockIdx.x % 2]++; workers[first + blockIdx.x % 2] = blockIdx.x;
+          expect(&ready, 16);
+          if (blockIdx.x % 2 == 0) PTX("clusterlaunchcontrol.try_cancel.async.shared::cta"
+            ".mbarrier::complete_tx::bytes.multicast::cluster::all.b128 [%0], [%1];",
+            "r"(at(&response)), "r"(at(&ready)));
+        }
+        wait(&ready, phase);
+        asm volatile("{ .reg .b128 r; .reg .pred p; ld.shared.b128 r, [%2];"
+          "clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p, r; selp.u32 %0, 1, 0, p;"
+          "@p clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %1, r; }"
+          : "=r"(more), "+r"(first) : "r"(at(&response)) : "memory");
+      }
+    }"""
+    visits, workers = np.zeros((2, 20), "i4")
+    cuda(source, visits, workers, target="sm_100a", blocks=20, cluster=2, completion=completion)
+    assert (visits == 1).all()
+    assert 2 < len(set(workers)) < 20
+
+
+def test_a_programmatic_launch_must_wait_before_using_memory():
+    source = 'KERNEL(int* out, int n) { if (n) RUN("griddepcontrol.wait;"); out[T] = 1; }'
+    for waits, kinds in ((1, []), (0, ["dependent launch"])):
+        report = cuda(source, np.zeros(32, "i4"), np.int32(waits), programmatic=True)
+        assert [warning.kind for warning in report.warnings] == kinds

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,11 +13,13 @@ from tilegen.sim.syntax import TYPE_BITS, Address, Operand, Position, Statement
 if TYPE_CHECKING:
     from tilegen.sim.machine import Warp
     from tilegen.sim.program import Names
+    from tilegen.sim.straight import Straight
 
 Run: TypeAlias = Callable[["Warp", Registers], Any]
 """Executes an instruction for the lanes in `warp.mask`. It may write all lanes of its results."""
 
 INTEGERS = frozenset(f"{kind}{bits}" for kind in "bus" for bits in (8, 16, 32, 64))
+_UNSIGNED = frozenset(["pred", *(kind for kind in INTEGERS if kind[0] != "s")])
 SCOPES = ("cta", "cluster", "gpu", "sys")
 ORDERS = ("weak", "relaxed", "acquire", "release", "acq_rel", "volatile", "sc")
 _SPACES = {
@@ -43,12 +45,25 @@ class UnsupportedError(Exception):
     """An instruction, or a form of one, that the simulator does not have."""
 
 
+class Wide(NamedTuple):
+    """How any number of pure instructions with the same `key` run as one.
+
+    `function` takes one array for each operand: its registers end to end, instruction after
+    instruction. It gives the results in the same way. `note` runs for each instruction.
+    """
+
+    key: Hashable
+    function: Callable[..., Array]
+    operands: Sequence[Sequence[int]]
+    note: Callable[[Warp], None] | None = None
+
+
 class Instruction:
     """A decoded statement."""
 
     __slots__ = (
-        *("flip", "guard", "index", "line", "members", "plain", "position", "run"),
-        *("straight", "target", "text", "writes"),
+        *("fixed", "flip", "guard", "index", "line", "members", "plain", "position", "pure"),
+        *("reads", "run", "straight", "target", "text", "wide", "writes"),
     )
     run: Run
 
@@ -56,14 +71,20 @@ class Instruction:
         self.index, self.text, self.line, self.position = index, text, line, position
         self.guard: int | None = None
         self.flip = 0
+        self.reads: list[int] = []
         self.writes: list[int] = []
+        self.pure = False
+        """Whether it does nothing but compute `writes` from `reads`."""
+        self.fixed = False
+        """Whether it may touch other registers than those."""
+        self.wide: Wide | None = None
         self.target: int | None = None
         """Where a branch goes."""
         self.plain = True
         """False if `run` may return a signal for the scheduler."""
         self.members: Callable[[Warp], int] | None = None
         """The lanes that must arrive before it runs."""
-        self.straight: tuple[Run, ...] | None = None
+        self.straight: Straight | None = None
         """The run of plain, unguarded instructions that starts here; found on first use."""
 
     def __str__(self) -> str:
@@ -142,7 +163,9 @@ class Decoder:
 
     def source(self, operand: int | Operand, kind: str = "b32", wider: bool = False) -> int:
         """The slot of a register, literal or symbol that is read as type `kind`."""
-        return self.names.source(self.scalar(operand), kind, wider)
+        slot = self.names.source(self.scalar(operand), kind, wider)
+        self.site.reads.append(slot)
+        return slot
 
     def result(self, operand: int | Operand, kind: str = "b32", wider: bool = False) -> int:
         slot = self.names.result(self.scalar(operand), kind, wider)
@@ -150,7 +173,7 @@ class Decoder:
         return slot
 
     def sources(self, operand: int, count: int | None = None, kind: str = "b32") -> list[int]:
-        return [self.names.source(name, kind, False) for name in self.vector(operand, count)]
+        return [self.source(name, kind) for name in self.vector(operand, count)]
 
     def results(self, operand: int, count: int | None = None, kind: str = "b32") -> list[int]:
         return [self.result(name, kind) for name in self.vector(operand, count)]
@@ -179,7 +202,14 @@ class Decoder:
         return address
 
     def pointer(self, operand: int, space: str) -> Pointer:
-        return self.names.pointer(self.address(operand), space)
+        pointer = self.names.pointer(self.address(operand), space)
+        self.site.reads.append(pointer.slot)
+        return pointer
+
+    def widen(self, function: Callable[..., Array], slots: Sequence[int]) -> None:
+        """Declares a pure instruction whose function takes registers of any length."""
+        key = self.opcode, *map(self.bits, (*slots, *self.site.writes))
+        self.site.pure, self.site.wide = True, Wide(key, function, [[slot] for slot in slots])
 
     def aligned(self) -> None:
         """Takes `.sync.aligned`: all of the warp's lanes run the instruction together."""
@@ -188,16 +218,20 @@ class Decoder:
         self.site.members = _whole_warp
 
     def lanewise(self, function: Callable[..., Any], result: str, *kinds: str) -> Run:
-        """The instruction `d = function(a, b, ...)`, with operands viewed as their types."""
+        """The instruction `d = function(a, b, ...)`, with operands viewed as their types.
+
+        Unless all the types are unsigned, `function` must take any number of lanes.
+        """
         if len(self.operands) != 1 + len(kinds):
             raise ValueError(f"it takes {1 + len(kinds)} operands")
         slots = [self.source(n, kind) for n, kind in enumerate(kinds, 1)]
-        views = [VIEWS.get(kind) for kind in kinds]
-        d = self.result(0, result)
-        if result in VIEWS or any(view is not None for view in views):
-            dtypes = [VIEWS.get(kind, storage(TYPE_BITS[kind])) for kind in kinds]
-            return _viewed(function, d, slots, dtypes, storage(TYPE_BITS[result]))
-        return _unviewed(function, d, slots)
+        d, self.site.pure = self.result(0, result), True
+        if all(kind in _UNSIGNED for kind in (result, *kinds)):
+            return _unviewed(function, d, slots)
+        dtypes = [VIEWS.get(kind, storage(TYPE_BITS[kind])) for kind in kinds]
+        unsigned = storage(TYPE_BITS[result])
+        self.widen(lambda *raw: function(*map(np.ndarray.view, raw, dtypes)).view(unsigned), slots)
+        return _viewed(function, d, slots, dtypes, unsigned)
 
 
 def _whole_warp(warp: Warp) -> int:

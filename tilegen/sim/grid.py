@@ -65,6 +65,9 @@ class Grid(Stateful):
         )
         self.shared_bytes = self.shared_end - memory.SHARED_START
         self._check_shape()
+        self.unstarted = iter(range(self.cluster_count))
+        self.finished = 0
+        """Clusters that have run or been cancelled."""
         self.registers = program.initial_registers()
         self.places: dict[object, Place] = {}
         self.regions: dict[int, Region] = {}
@@ -182,7 +185,7 @@ class Grid(Stateful):
         start, buffers = self.program.dynamic_start, self.options.shared_buffers
         names = {name: range(start + at.start, start + at.stop) for name, at in buffers.items()}
         names |= self.program.shared
-        for index in range(self.cluster_count):
+        for index in self.unstarted:
             shared = SharedRegion(self.cluster_size, self.shared_end, names, self.poison)
             cluster = Cluster(self, index, shared)
             cluster.check = Checker(self.record, cluster) if self.record else None

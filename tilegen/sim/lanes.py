@@ -55,6 +55,9 @@ def split(values: Array, mask: int) -> list[tuple[int, int]]:
     """Each distinct value among the lanes of `mask`, with the lanes that hold it."""
     if not mask & (mask - 1):
         return [(values.item(mask.bit_length() - 1), mask)]
+    data = values.tobytes()
+    if data == data[: len(data) >> 5] * 32:
+        return [(values.item(0), mask)]
     distinct = set((values if mask == FULL else values[lanes_of(mask)]).tolist())
     if len(distinct) == 1:
         return [(distinct.pop(), mask)]

@@ -196,13 +196,14 @@ class Warp(Stateful):
         if self.unsynchronised and self.check:
             self.check.converge(self)
 
-    def require_all_lanes(self) -> None:
+    def require_all_lanes(self, orders: bool = True) -> None:
         if self.mask != FULL:
             raise FaultError(
                 f"only {self.mask.bit_count()} lanes run an instruction that needs all 32\n"
                 "Move it out of the condition, and launch whole warps."
             )
-        self.converge()
+        if orders:
+            self.converge()
 
     def uniform(self, slot: int, what: str) -> int:
         """The value of a register that must be the same in every active lane."""

@@ -20,6 +20,7 @@ from tilegen.sim.grid import Grid
 from tilegen.sim.lanes import flags_of, mask_of
 from tilegen.sim.machine import Cluster, Path, Wait, Warp
 from tilegen.sim.memory import FaultError
+from tilegen.sim.straight import straighten
 
 _TURN = 20_000  # Instructions before a looping warp gives way.
 _FRUITLESS_ROUNDS = 500  # Rounds of time-outs with no progress that make a deadlock.
@@ -40,7 +41,7 @@ class Scheduler:
     def __init__(self, grid: Grid) -> None:
         self.grid, self.code = grid, grid.program.code
         self.random = random.Random(grid.options.seed) if grid.completion == "shuffled" else None
-        self.steps = self.finished = self.fruitless = 0
+        self.steps = self.fruitless = 0
         self.started = time.monotonic()
         self.next_notice = self.started + _QUIET_SECONDS
 
@@ -49,7 +50,7 @@ class Scheduler:
         grid, waiting = self.grid, self.grid.clusters()
         resident = list(waiting) if grid.launch.cooperative else []
         progress = polls = 0
-        while self.finished < grid.cluster_count:
+        while grid.finished < grid.cluster_count:
             resident = resident or [next(waiting)]
             before = grid.progress
             resident = [cluster for cluster in resident if not self._advance(cluster)]
@@ -93,7 +94,7 @@ class Scheduler:
         while self._finish_something(cluster):
             pass
         cluster.dissolve()
-        self.finished += 1
+        self.grid.finished += 1
         return True
 
     def _disturb(self, cluster: Cluster, chance: random.Random) -> None:
@@ -157,13 +158,13 @@ class Scheduler:
             while pc < stop:
                 site = code[pc]
                 if whole and site.plain and site.guard is None:
-                    straight = site.straight or self._straighten(site)
+                    straight = site.straight = site.straight or straighten(code, pc)
                     warp.mask = mask
-                    for run in straight:
+                    for run in straight.steps:
                         run(warp, r)
                     run = None
-                    pc += len(straight)
-                    steps += len(straight)
+                    pc += straight.length
+                    steps += straight.length
                     site = code[pc]
                 active = mask if site.guard is None else mask & (mask_of(r[site.guard]) ^ site.flip)
                 warp.mask = active
@@ -187,16 +188,9 @@ class Scheduler:
                     break
         except FaultError as fault:
             if run is not None:
-                site = next(later for later in code[pc:] if later.run is run)
+                site = straight.sites[straight.steps.index(run)]
             raise self.grid.error(fault, warp, site) from None
         path.pc, warp.steps = pc, steps
-
-    def _straighten(self, first: Instruction) -> tuple[Run, ...]:
-        end = first.index
-        while self.code[end].plain and self.code[end].guard is None:
-            end += 1
-        first.straight = tuple(site.run for site in self.code[first.index : end])
-        return first.straight
 
     def _obey(
         self, warp: Warp, path: Path, signal: Wait | list[tuple[int, int]], active: int
@@ -282,11 +276,11 @@ class Scheduler:
         elapsed, total = now - self.started, self.grid.cluster_count
         self.next_notice = now + max(_QUIET_SECONDS, elapsed / 4)
         size = self.grid.cluster_size
-        left = elapsed * (total - self.finished) / max(self.finished, 1)
+        left = elapsed * (total - self.grid.finished) / max(self.grid.finished, 1)
         print(
-            f"tilegen.sim: {self.grid.launch.entry}: {self.finished * size} of {total * size} "
+            f"tilegen.sim: {self.grid.launch.entry}: {self.grid.finished * size} of {total * size} "
             f"blocks and {self.steps:,} instructions in {elapsed:.0f} s"
-            + (f"; about {left:.0f} s to go" if self.finished else ""),
+            + (f"; about {left:.0f} s to go" if self.grid.finished else ""),
             file=sys.stderr,
         )
 

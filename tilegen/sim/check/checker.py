@@ -58,7 +58,7 @@ class Checker(Order):
         self.visits: list[dict[int, int]] = [{} for _ in range(cluster.grid.cluster_size)]
         """By rank and column: the last access that a block must know of before it exits."""
         self.departed: dict[int, Clock] = {}
-        self.warn = record.warn
+        self.warn, self.dependent = record.warn, cluster.grid.launch.programmatic
 
     @cached_property
     def copied(self) -> Array:
@@ -147,6 +147,16 @@ class Checker(Order):
             offset = int(place.offsets[run] + cell * place.width // last.shape[1])
             self.record.uninitialised.setdefault(site, region.describe(offset))
 
+    def _count(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
+        self.record.count(site, region, place)
+        if self.dependent and region.array is not None:
+            self._check_dependence(site, self.view(warp))
+
+    def _check_dependence(self, site: Instruction, clock: Clock) -> None:
+        if not clock.rows[HAPPENED, self.column("earlier grids")]:
+            message = "global memory is used before griddepcontrol.wait in a programmatic launch"
+            self.warn("dependent launch", site, message)
+
     def _thread_stamps(self, warp: Warp, site: Instruction, place: Place, strong: int) -> Array:
         assert place.lanes is not None
         stamps: Array = place.lanes + (self.stamp(warp, site, 0) + strong)
@@ -157,7 +167,7 @@ class Checker(Order):
         return stamps[:, None]
 
     def load(self, warp: Warp, site: Instruction, region: Region, place: Place, order: str) -> None:
-        self.record.count(site, region, place)
+        self._count(warp, site, region, place)
         shadow, cells = self._shadow(region, place)
         if shadow is None:
             return
@@ -243,7 +253,7 @@ class Checker(Order):
     def store(
         self, warp: Warp, site: Instruction, region: Region, place: Place, order: str, values: Array
     ) -> None:
-        self.record.count(site, region, place)
+        self._count(warp, site, region, place)
         if region.space == "shared" or region in self.record.shadows:
             strong = STRONG * (order != "weak")
             stamps = self._thread_stamps(warp, site, place, strong)
@@ -264,7 +274,7 @@ class Checker(Order):
     def atomic(
         self, warp: Warp, site: Instruction, region: Region, place: Place, order: str
     ) -> None:
-        self.record.count(site, region, place)
+        self._count(warp, site, region, place)
         shadow, cells = self._shadow(region, place)
         if shadow is None:
             return
@@ -281,7 +291,7 @@ class Checker(Order):
     def copy_to_shared(self, warp: Warp, site: Instruction, place: Place, values: Array) -> int:
         """A cp.async; gives its stamp."""
         region, stamp = self.cluster.shared, self.tick(site) + self.threads + warp.number
-        self.record.count(site, region, place)
+        self._count(warp, site, region, place)
         self._check_lanes_agree(region, place, values)
         copied = self.copied.view(UNIT[place.width])
         self._write(warp, region, place, stamp, (values, copied), 0)
@@ -294,6 +304,8 @@ class Checker(Order):
         if region.space == "global":
             counts.global_bytes += size
             counts.global_sectors += -(-size // 32)
+            if self.dependent:
+                self._check_dependence(ticket.site, ticket.clock)
         elif isinstance(place, Place):
             counts.shared_bytes += size
             self._visit(place.offsets.item(0) // self.cluster.shared.pitch, ticket.stamp)

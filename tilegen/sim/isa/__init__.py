@@ -10,6 +10,7 @@ from tilegen.sim.isa import (  # noqa: F401
     copies,
     floating,
     integer,
+    launch_control,
     matrices,
     mbarrier,
     mma,

@@ -31,7 +31,7 @@ def _move(d: Decoder) -> Run:
     result = d.result(0, kind)
     if origins[0] in CLOCKS:
         return _clock(result, storage(TYPE_BITS[kind]))
-    source = d.source(1, kind)
+    source, d.site.pure = d.source(1, kind), True
 
     def run(warp: Warp, r: Registers) -> None:
         r[result] = r[source]
@@ -58,7 +58,9 @@ def _regroup(d: Decoder, kind: str, inputs: int, outputs: int) -> Run:
 
     def regroup(*values: Array) -> Array:
         joined = values[0] if inputs == 1 else np.array(values).T.ravel()
-        return joined.view(dtype).reshape(32, outputs).T.copy()
+        return joined.view(dtype).reshape(-1, 32, outputs).swapaxes(1, 2).reshape(-1, 32).copy()
+
+    d.widen(regroup, sources)
 
     def run(warp: Warp, r: Registers) -> None:
         values = [r[slot] for slot in sources]
@@ -105,11 +107,17 @@ def _trap(d: Decoder) -> Run:
 
 
 @decodes(
-    *("nanosleep", "pmevent", "griddepcontrol", "prefetch", "prefetchu", "applypriority"),
+    *(
+        "nanosleep",
+        "pmevent",
+        "griddepcontrol.launch_dependents",
+        "prefetch",
+        "prefetchu",
+        "applypriority",
+    ),
     *("discard", "cp.async.bulk.prefetch", "cp.async.bulk.prefetch.tensor"),
 )
 def _hint(d: Decoder) -> Run:
-    """Launches run one after another, so griddepcontrol has nothing to wait for."""
     d.ignore("")
     return nothing
 

@@ -37,13 +37,17 @@ def _convert(d: Decoder) -> Run:
         raise ValueError(f"it takes {1 + count} operands")
     kind = of if of in TYPE_BITS else f"b{_BITS[of]}"
     slots = [d.source(n, kind, wider=True) for n in range(count, 0, -1)]
-    a, result = slots[0], d.result(0, f"b{_BITS[to]}", wider=True)
+    result = d.result(0, f"b{_BITS[to]}", wider=True)
     narrow, wide = storage(_BITS[of]), storage(d.bits(result))
 
-    def run(warp: Warp, r: Registers) -> None:
-        raw = r[a] if count == 1 else np.array((r[a], r[slots[1]])).T.ravel()
-        r[result] = function(raw.astype(narrow, copy=False)).astype(wide, copy=False)
+    def convert(*inputs: Array) -> Array:
+        raw = inputs[0] if count == 1 else np.array(inputs).T.ravel()
+        return function(raw.astype(narrow, copy=False)).astype(wide, copy=False)
 
+    def run(warp: Warp, r: Registers) -> None:
+        r[result] = convert(*[r[slot] for slot in slots])
+
+    d.widen(convert, slots)
     return run
 
 

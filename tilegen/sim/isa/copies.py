@@ -152,7 +152,7 @@ def _arrive_after_copies(d: Decoder) -> Run:
 
 
 @dataclass
-class _Delivery:
+class Delivery:
     """The operands of a copy into shared memory that say who hears of it."""
 
     site: Instruction
@@ -160,6 +160,8 @@ class _Delivery:
     ranks: int | None
     paired: bool = False
     combine: Combine | None = None
+    everyone: bool = False
+    """Whether it goes to the whole cluster, with no mask."""
 
     def send(
         self,
@@ -174,6 +176,8 @@ class _Delivery:
         pitch, ticket = warp.cluster.shared.pitch, None
         signal = mbarrier.offset_of(warp, self.barrier, lane)
         ranks = None if self.ranks is None else int(warp.registers[self.ranks][lane])
+        if self.everyone:
+            ranks = (1 << warp.grid.cluster_size) - 1
         for target in mbarrier.multicast(warp, offset, ranks):
             # A pair's copy signals the block of the target's pair that the barrier's address picks.
             rank = target // pitch & ~1 | signal // pitch & 1 if self.paired else target // pitch
@@ -250,10 +254,10 @@ def _locate_run(warp: Warp, pointer: Pointer, lane: int, size: int) -> tuple[Reg
     return region, offset
 
 
-def _delivery(d: Decoder, operand: int, combine: Combine | None = None) -> _Delivery:
+def _delivery(d: Decoder, operand: int, combine: Combine | None = None) -> Delivery:
     ranks = d.source(operand + 1, "b16", wider=True) if d.take("multicast::cluster") else None
     paired = d.choose(("cta_group::1", "cta_group::2"), "") == "cta_group::2"
-    return _Delivery(d.site, d.pointer(operand, "cluster"), ranks, paired, combine)
+    return Delivery(d.site, d.pointer(operand, "cluster"), ranks, paired, combine)
 
 
 @decodes("cp.async.bulk", "cp.reduce.async.bulk")
@@ -328,7 +332,7 @@ def _tensor(d: Decoder) -> Run:
     d.choose(["bulk_group" if operands.storing else _COMPLETE_TX])
     delivery = None if operands.storing else _delivery(d, 2)
 
-    def load(warp: Warp, lane: int, delivery: _Delivery) -> None:
+    def load(warp: Warp, lane: int, delivery: Delivery) -> None:
         tensor, coordinates, offset = operands.evaluate(warp, lane)
         window = tensor.window(coordinates, False)
         ticket = delivery.send(

@@ -157,7 +157,7 @@ def compare(d: Decoder, kind: str, test: Callable[[Array, Array], Any], packed: 
     """setp or set, with `test` on the raw registers. A packed test gives two results a lane."""
     combine = _BOOLEAN.get(d.choose(_BOOLEAN, ""))
     other = d.predicate(3) if combine else None
-    a, b = d.source(1, kind), d.source(2, kind)
+    a, b, d.site.pure = d.source(1, kind), d.source(2, kind), True
 
     def outcome(r: Registers, truth: Array) -> Any:
         return combine(truth, other(r)) if combine and other else truth.copy()
@@ -166,6 +166,7 @@ def compare(d: Decoder, kind: str, test: Callable[[Array, Array], Any], packed: 
         return _set(d, packed, lambda r: test(r[a], r[b]), outcome)
     if not (combine or packed or "|" in d.scalar(0)):
         only = d.result(0, "pred")
+        d.widen(test, (a, b))
 
         def single(warp: Warp, r: Registers) -> None:
             r[only] = test(r[a], r[b])
@@ -219,6 +220,7 @@ def integer_comparison(d: Decoder, kind: str) -> Run:
 def _select(d: Decoder) -> Run:
     kind = d.type()
     a, b, p, result = d.source(1, kind), d.source(2, kind), d.source(3, "pred"), d.result(0, kind)
+    d.widen(np.where, (p, a, b))
 
     def run(warp: Warp, r: Registers) -> None:
         r[result] = np.where(r[p], r[a], r[b])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilegen.sim import numbers
-from tilegen.sim.decode import Decoder, Run, UnsupportedError, decodes
+from tilegen.sim.decode import Decoder, Run, UnsupportedError, Wide, decodes
 from tilegen.sim.lanes import Array, Registers, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.memory import FaultError
@@ -138,26 +138,33 @@ def _mma(d: Decoder) -> Run:
     a, b = (d.sources(i, rows * k * bits // word // 32, f"b{word}") for i, rows in ((1, m), (2, n)))
     c_packing, d_packing = (1 + (t == "f16") for t in (c_type, d_type))
     c = d.sources(3, m // 4 // c_packing, "f64" if bits == 64 else "f32")
-    results = d.results(0, m // 4 // d_packing, f"b{word}")
-    a_order, b_order = operand_order(m, k, bits), operand_order(n, k, bits)
+    results, site = d.results(0, m // 4 // d_packing, f"b{word}"), d.site
+    a_order, b_order = operand_order(m, k, bits), operand_order(n, k, bits).T.copy()
     c_order, d_order = accumulator_order(m, n, c_packing)[0], accumulator_order(m, n, d_packing)[1]
     scales = _scales(d, kind, k) if d.take("block_scale") else None
-    site, unsigned = d.site, storage(word)
 
-    def run(warp: Warp, r: Registers) -> None:
-        warp.require_all_lanes()
-        left = element_values(a_type, _gather(r, a), packed).take(a_order)
-        right = element_values(b_type, _gather(r, b), packed).take(b_order)
-        if scales:
-            a_scales, b_scales = scales(r)
-            product = np.dot(left * a_scales, (right * b_scales).T).astype(np.float32)
+    def multiply(a: Array, b: Array, c: Array, factors: Sequence[Array] = ()) -> Any:
+        left = element_values(a_type, a, packed).reshape(-1, m * k).take(a_order, 1)
+        right = element_values(b_type, b, packed).reshape(-1, n * k).take(b_order, 1)
+        if factors:
+            product = ((left * factors[0]) @ (right * factors[1].T)).astype(np.float32)
         else:
-            product = np.dot(left, right.T)
-        old = accumulator_values(c_type, _gather(r, c)).take(c_order)
-        values = accumulate(d_type, product, old, saturates).take(d_order).view(unsigned)
-        for i, slot in enumerate(results):
-            r[slot] = values[32 * i : 32 * i + 32]
+            product = left @ right
+        old = accumulator_values(c_type, c).reshape(-1, m * n).take(c_order, 1)
+        codes = accumulate(d_type, product, old, saturates).reshape(-1, m * n)
+        return codes.take(d_order, 1).view(storage(word))
+
+    def note(warp: Warp) -> None:
+        warp.require_all_lanes(orders=False)
         if warp.check:
             warp.check.count_flops(site, 2 * m * n * k)
 
+    def run(warp: Warp, r: Registers) -> None:
+        note(warp)
+        values = multiply(_gather(r, a), _gather(r, b), _gather(r, c), scales(r) if scales else ())
+        for slot, row in zip(results, values.reshape(-1, 32), strict=True):
+            r[slot] = row
+
+    if not scales:
+        site.pure, site.wide = True, Wide(d.opcode, multiply, (a, b, c), note)
     return run

@@ -183,7 +183,7 @@ def _multiply(d: Decoder) -> Run:
         raise UnsupportedError("it has no sparse or 1-bit wgmma")
     d.aligned()
     form = _Form(d)
-    d.site.writes = []  # All lanes run it, so there is nothing to put back.
+    d.site.fixed, d.site.writes = True, []  # All lanes run it, so there is nothing to put back.
 
     def run(warp: Warp, r: Registers) -> None:
         warp.require_all_lanes()
@@ -219,6 +219,7 @@ def _multiply(d: Decoder) -> Run:
 @decodes("wgmma.fence")
 def _fence(d: Decoder) -> Run:
     d.aligned()
+    d.site.fixed = True
 
     def run(warp: Warp, r: Registers) -> None:
         warp.require_all_lanes()
