@@ -9,7 +9,7 @@ import tilegen
 import tilegen.language as T
 from tests.language.tracing import refused, table
 from tests.reference.interpreter import interpret
-from tilegen.compiler import api
+from tilegen.compiler import pipeline
 from tilegen.passes.options import Options
 
 OFFSET = {"value": 0}
@@ -24,7 +24,7 @@ def builds(monkeypatch):
         requests.append(SimpleNamespace(target=target.name, options=options, outputs=outputs))
         return lambda *arguments: interpret(function, *arguments)
 
-    monkeypatch.setattr(api, "_pipeline", lambda: SimpleNamespace(build=build))
+    monkeypatch.setattr(pipeline, "build", build)
     monkeypatch.setenv("TILEGEN_TARGET", "sm_80")
     return requests
 
@@ -98,11 +98,15 @@ def test_pass_configs(builds):
     configs = {keys.TL_ENABLE_FAST_MATH: True, "tl.disable_tma_lower": True, keys.ENABLE_TF32: 1}
     configs |= {keys.TL_DISABLE_WGMMA: True, keys.DISABLED_EMITTERS: ["tcgen05"]}
     configs |= {keys.TL_DISABLE_WARP_SPECIALIZED: False, keys.TL_DISABLE_SHUFFLE_ELECT: True}
+    configs |= {keys.PERSISTENT: False, "tilegen.panel": 0, keys.SPLIT_K: 4, keys.OVERLAP: None}
     tilegen.compile(factory(4), pass_configs=configs, compile_flags=["-O3 -DX=1"])
     assert builds[0].options == Options(
         fast_math=True,
         tf32=True,
         tma=False,
+        persistent=False,
+        panel=0,
+        split_k=4,
         disabled_emitters=("tcgen05", "wgmma"),
         nvrtc_flags=("-DX=1",),
     )
@@ -115,6 +119,8 @@ def test_pass_configs(builds):
         (lambda: tilegen.compile(factory(4), out_idx=1), "`value` is a scalar"),
         (lambda: tilegen.compile(factory(4), out_idx=[2, -1]), "twice"),
         (lambda: tilegen.compile(factory(4), pass_configs={"tl.fast_math": 1}), "enable_fast_math"),
+        (lambda: tilegen.compile(factory(4), pass_configs={"tilegen.cluster": 3}), "1 or 2"),
+        (lambda: tilegen.compile(factory(4), pass_configs={"tilegen.split_k": True}), "a count"),
         (lambda: tilegen.compile(factory), "@T.prim_func"),
         (lambda: tilegen.jit(factory)(), "missing"),
         (lambda: tilegen.jit(scaled)(table(3), table(3, 8), 1), r"`A` has shape \(3,\)"),

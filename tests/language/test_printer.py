@@ -62,6 +62,16 @@ def test_every_field_of_a_gemm_shows():
     assert len(texts | {show(gemm)}) == len(names) + 1
 
 
+def test_the_kind_of_a_barrier_shows():
+    def text(allocate):
+        def body():
+            T.mbarrier_arrive(allocate(1))
+
+        return show(trace(body)[0])
+
+    assert text(T.alloc_barrier) != text(T.alloc_cluster_barrier)
+
+
 def test_statements_of_other_modules():
     @dataclass(frozen=True, eq=False)
     class Roles(ir.Stmt):

@@ -313,6 +313,18 @@ def test_mistakes(words):
         trace(body, table(16, 32))
 
 
+def test_a_reducer_that_is_never_finalised():
+    def body(A):
+        sums = T.alloc_reducer(4, T.float32)
+        T.clear(sums)
+        for i, j in T.Parallel(4, 4):
+            sums[i] += A[i, j]  # here
+        T.copy(sums, A[0, :])
+
+    with refused("T.finalize_reducer"):
+        trace(body, table(4, 4))
+
+
 def test_scales_of_the_wrong_shape():
     def body():
         a, b, scales = tiles("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilegen.compiler import pipeline
 from tilegen.compiler.configs import options_from
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import Target, find_target
@@ -54,11 +54,6 @@ def resolve_outputs(function: ir.Function, out_idx: OutIdx) -> tuple[int, ...]:
     return returned or tuple(outputs)
 
 
-def _pipeline() -> Any:
-    """The back end, which tracing alone does not need."""
-    return importlib.import_module("tilegen.compiler.pipeline")
-
-
 def build(function: object, out_idx: OutIdx, target: Target, options: Options) -> Kernel:
     if not isinstance(function, ir.Function):
         raise CompileError(
@@ -66,8 +61,7 @@ def build(function: object, out_idx: OutIdx, target: Target, options: Options) -
             "Pass, or return from the @tilegen.jit function, one decorated with @T.prim_func."
         )
     outputs = resolve_outputs(function, out_idx)
-    kernel: Kernel = _pipeline().build(function, target, options, outputs)
-    return kernel
+    return pipeline.build(function, target, options, outputs)
 
 
 def compile(

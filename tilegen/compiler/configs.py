@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from numbers import Integral
 from typing import Any
 
 from tilegen.errors import CompileError
@@ -14,6 +15,14 @@ from tilegen.passes.options import Options
 class PassConfigKey(StrEnum):
     ENABLE_TF32 = "tilegen.enable_tf32"
     DISABLED_EMITTERS = "tilegen.disabled_emitters"
+    PERSISTENT = "tilegen.persistent"
+    PANEL = "tilegen.panel"
+    CLUSTER = "tilegen.cluster"
+    PING_PONG = "tilegen.ping_pong"
+    OVERLAP = "tilegen.overlap"
+    STAGED_STORES = "tilegen.staged_stores"
+    SPLIT_MASKS = "tilegen.split_masks"
+    SPLIT_K = "tilegen.split_k"
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
@@ -85,6 +94,18 @@ _SWITCHES = {
     PassConfigKey.TL_DISABLE_TMA_LOWER: ("tma", False),
     PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: ("barriers", False),
 }
+_ON_OR_OFF = (range(2), "True or False")
+#: The keys that set the option of their own name, with the values that each takes.
+_SCHEDULE = {
+    PassConfigKey.PERSISTENT: _ON_OR_OFF,
+    PassConfigKey.PANEL: (range(2**31), "a width of 0 or more"),
+    PassConfigKey.CLUSTER: (range(1, 3), "1 or 2"),
+    PassConfigKey.PING_PONG: _ON_OR_OFF,
+    PassConfigKey.OVERLAP: _ON_OR_OFF,
+    PassConfigKey.STAGED_STORES: _ON_OR_OFF,
+    PassConfigKey.SPLIT_MASKS: _ON_OR_OFF,
+    PassConfigKey.SPLIT_K: (range(1, 2**31), "a count of 1 or more"),
+}
 _FAST_MATH_FLAGS = ("--use_fast_math", "-use_fast_math")
 #: Flags of nvcc's that NVRTC would reject, and that ask for what it does anyway.
 _NEEDLESS_FLAGS = ("-O", "--expt-", "-U__CUDA_NO_", "--ptxas-options=-v", "-DENABLE_BF16")
@@ -106,11 +127,27 @@ def _words(value: object, what: str) -> list[str]:
     return [word for item in items for word in item.split()]
 
 
+def _schedule_choice(key: PassConfigKey, value: Any) -> int | None:
+    if value is None:
+        return None
+    legal, remedy = _SCHEDULE[key]
+    is_switch = _SCHEDULE[key] is _ON_OR_OFF
+    is_number = isinstance(value, Integral) and (is_switch or not isinstance(value, bool))
+    if not is_number or int(value) not in legal:
+        raise CompileError(
+            f"pass_configs[{str(key)!r}] is {value!r}\n"
+            f"Use {remedy}, or None to leave the choice to the compiler."
+        )
+    return bool(value) if is_switch else int(value)
+
+
 def options_from(pass_configs: Mapping[Any, Any] | None, compile_flags: object = None) -> Options:
     if pass_configs is not None and not isinstance(pass_configs, Mapping):
         raise CompileError(f"pass_configs is {pass_configs!r}\nPass a dict of keys and values.")
     configs = {_key(key): value for key, value in (pass_configs or {}).items()}
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {
+        key.name.lower(): _schedule_choice(key, configs.get(key)) for key in _SCHEDULE
+    }
     for key in configs.keys() & {*_SWITCHES, PassConfigKey.TL_DISABLE_WGMMA}:
         if configs[key] not in (True, False):
             raise CompileError(

@@ -114,10 +114,12 @@ class JITFunction:
         functools.update_wrapper(self, function)
         self.func, self.out_idx, self.target = function, out_idx, target
         self.options = options_from(pass_configs, compile_flags)
+        self.pass_configs, self.compile_flags = dict(pass_configs or {}), compile_flags
         self.signature = inspect.signature(function)
         self._plain = source.check_function(inspect.unwrap(function), "@tilegen.jit")
         eager = EagerFunction(self._plain)
         self._eager = eager if eager.is_eager() else None
+        self.is_eager = self._eager is not None
         #: For each set of things that a trace has asked of its arguments: kernels by the answers.
         self._kernels: dict[tuple[Observation, ...], dict[Hashable, tuple[Kernel, Any]]] = {}
         self._surroundings: list[tuple[Callable[[], Any], Any]] = []

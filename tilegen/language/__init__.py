@@ -6,6 +6,7 @@ from tilegen.language.allocation import (
     Tensor,
     alloc_barrier,
     alloc_buffer,
+    alloc_cluster_barrier,
     alloc_fragment,
     alloc_global,
     alloc_local,
@@ -202,7 +203,6 @@ from tilegen.language.warps import (
 )
 
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
-alloc_cluster_barrier = alloc_barrier
 symbolic = dynamic
 c2d_im2col = im2col
 print = device_print

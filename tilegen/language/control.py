@@ -182,6 +182,10 @@ def choose(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) 
         return select(condition, a, b)
     # A side has statements of its own, so the choice becomes a branch that sets a variable.
     dtype = common_type(a, b, adapt=True)
+    for value, _ in sides:
+        if isinstance(value, Value):
+            # Its loads stay in its own side, where nothing has happened since they were written.
+            value.made = None
     result = tracer.declare(ir.Buffer("chosen", (1,), dtype, "local", here()))
     blocks = [
         (*block, ir.Store(result, (ex.const(0),), expression(value, dtype), span=here()))

@@ -290,6 +290,8 @@ def Persistent(
 
     They are visited in panels of `group_size` along the last dimension.
     """
+    if not domain:
+        refuse("T.Persistent needs at least one extent")
     *leading, last = [integer(size, "an extent of T.Persistent") for size in domain]
     workers, worker = integer(wave_size, "wave_size"), integer(index, "the worker's index")
     width, rows = maximum(1, integer(group_size, "group_size")), prod(leading)
