@@ -5,6 +5,7 @@ compared for equality. Kernels compile for the default target, which `on` sets.
 """
 
 import contextlib
+import copy
 import os
 from unittest import mock
 
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import tilegen
+from tests.reference.interpreter import interpret
 from tests.reference.scalars import is_float, numpy_dtype, widen
 
 EVERY_SCHEDULE = ("late", "eager", "shuffled")
@@ -58,8 +60,8 @@ def call(kernel, *arguments, completion="late"):
     """`kernel(*arguments)`. If that is simulated, the simulator must find nothing to warn about."""
     simulate = tilegen.sim.run
 
-    def strictly(launch, check):
-        report = simulate(launch, check=check, completion=completion)
+    def strictly(launch, **options):
+        report = simulate(launch, **options | {"completion": completion})
         assert not report.warnings, "\n".join(map(str, report.warnings))
         return report
 
@@ -86,6 +88,18 @@ def run(function, *arguments, schedules=("late",), pass_configs=None):
     """Compiles and executes a function, and returns its kernel."""
     kernel = tilegen.compile(function, pass_configs=pass_configs)
     execute(kernel, *arguments, schedules=schedules)
+    return kernel
+
+
+def agrees(function, *arguments):
+    """A function writes what the interpreter does. Tensors left out hold small integers."""
+    rest = function.params[len(arguments) :]
+    actual = [*arguments, *(integers(tensor.whole().extents, tensor.dtype) for tensor in rest)]
+    expected = [copy.copy(argument) for argument in actual]
+    interpret(function, *expected)
+    kernel = run(function, *actual)
+    for parameter, result, reference in zip(function.params, actual, expected, strict=True):
+        assert_equal(np.asarray(result), reference, f"in {parameter.name}")
     return kernel
 
 

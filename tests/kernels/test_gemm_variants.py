@@ -14,6 +14,7 @@ from tests.kernels.harness import (
     on,
     on_both,
     run,
+    sass,
     slow_paths,
     summation_slack,
 )
@@ -80,7 +81,7 @@ def test_float32_is_exact_by_default():
     b = np.random.permutation(np.diag(integers(128, "float32", 1025, 2047)))
     kernel, c = Product((128, 128, 128), (64, 64, 16), dtype="float32").multiply(a, b)
     assert_equal(c, exact(a) @ exact(b))
-    assert "tf32" not in kernel.ptx and "FMA" in slow_paths(kernel)
+    assert not uses_tensor_cores(kernel) and "FMA" in slow_paths(kernel)
 
 
 @on_both
@@ -88,7 +89,7 @@ def test_float32_is_exact_by_default():
 def test_tf32_when_the_author_opts_in(transposes):
     a, b = normal((72, 104), "float32"), normal((104, 88), "float32")
     kernel, c = Product(dtype="float32", transposes=transposes).multiply(a, b, pass_configs=TF32)
-    assert "tf32" in kernel.ptx and uses_tensor_cores(kernel)
+    assert "TF32" in sass(kernel)
     # Each operand keeps ten fraction bits, and may be truncated.
     slack = 2 * 2.0**-10 * (np.abs(exact(a)) @ np.abs(exact(b))) + summation_slack(a, b)
     assert_rounded(c, exact(a) @ exact(b), slack)

@@ -44,9 +44,15 @@ __device__ __forceinline__ double tg_floordiv(double a, double b) { return floor
 template <class T> __device__ __forceinline__ T tg_toward(T rest, T b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
-template <class T> __device__ __forceinline__ T tg_floormod(T a, T b) { return tg_toward(a % b, b); }
-__device__ __forceinline__ float tg_floormodf(float a, float b) { return tg_toward(fmodf(a, b), b); }
-__device__ __forceinline__ double tg_floormod(double a, double b) { return tg_toward(fmod(a, b), b); }
+template <class T> __device__ __forceinline__ T tg_floormod(T a, T b) {
+  return tg_toward(a % b, b);
+}
+__device__ __forceinline__ float tg_floormodf(float a, float b) {
+  return tg_toward(fmodf(a, b), b);
+}
+__device__ __forceinline__ double tg_floormod(double a, double b) {
+  return tg_toward(fmod(a, b), b);
+}
 """,
     "tg_abs": """\
 template <class T> __device__ __forceinline__ T tg_abs(T a) { return a > 0 ? a : -a; }

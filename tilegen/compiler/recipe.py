@@ -11,8 +11,8 @@ from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import strides_of
 from tilegen.emitters.tma import TensorMapRecipe
 from tilegen.errors import CompileError
-from tilegen.ir.expr import Var, as_expr, constant, dtype_of, variables_in
-from tilegen.ir.nodes import Buffer, Function, Size
+from tilegen.ir.expr import Expr, Var, as_expr, constant, dtype_of, variables_in
+from tilegen.ir.nodes import Buffer, Function
 from tilegen.ir.printer import show
 from tilegen.launch import DataType, L2Promotion
 from tilegen.runtime.program import (
@@ -87,7 +87,7 @@ class Recipe:
             self._names[named] = name
         return self._names[named]
 
-    def formula(self, size: Size) -> Formula:
+    def formula(self, size: Expr) -> Formula:
         if (known := constant(size)) is not None:
             return known
         if isinstance(size, tirx.Var) and size in self._names:

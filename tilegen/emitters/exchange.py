@@ -51,7 +51,8 @@ def neutral(kind: str, dtype: str, *, propagate_nan: bool = False) -> Expr:
         edge = {"max": -np.inf, "min": np.inf}.get(kind, -0.0)
         return const(edge if propagate_nan or kind == "sum" else np.nan, dtype)
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return const({"max": low, "min": high, "and": low and -1 or high}.get(kind, 0), dtype)
+    ones = -1 if low else high
+    return const({"max": low, "min": high, "and": ones}.get(kind, 0), dtype)
 
 
 def shuffle(out: Builder, mode: str, value: Expr, lane: Expr, width: Size = WARP_THREADS) -> Expr:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from math import prod
 from typing import Any
@@ -18,9 +18,19 @@ from tilegen.emitters.vector import Group, Iteration
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses, own_accesses, writes
 from tilegen.ir.evaluate import NotStaticError, evaluate
-from tilegen.ir.expr import Expr, as_expr, conjunction, const, constant, separate, substitute
+from tilegen.ir.expr import (
+    Expr,
+    Var,
+    as_expr,
+    conjunction,
+    const,
+    constant,
+    separate,
+    substitute,
+    variables_in,
+)
 from tilegen.ir.nodes import Block, Continue, For, If, Intrinsic, Parallel, Stmt
-from tilegen.ir.walk import contains, rewrite
+from tilegen.ir.walk import bound_by, contains, rewrite, walk
 from tilegen.layout.core import LANE, OFFSET, REG, WARP, Layout
 
 #: Addresses are compared for at most this many corners of a region.
@@ -95,6 +105,7 @@ class _Placement:
         self._lanes = np.arange(WARP_THREADS)[:, None]
         self._registers = np.arange(self.layout.extent(REG))
         self._tables: dict[tuple[int, ...], tuple[Sequence[Expr], Table | None]] = {}
+        self._inner = {var for stmt in walk(loop.body) for var in bound_by(stmt)}
         self.group_size = self._choose_group()
 
     def _choose_group(self) -> int:
@@ -126,9 +137,14 @@ class _Placement:
         parts = element(reg=every), element(reg=every // size * size), element(reg=every % size)
         return all(np.all(whole == a + b) for whole, a, b in zip(*parts, strict=True))
 
+    def _parts(self, indices: Sequence[Expr], side: int) -> list[Expr]:
+        """Of each index, the part that moves with the loop (side 0), or the rest (side 1)."""
+        pairs = (separate(index, self._loop.vars) for index in indices)
+        return [pair[side] for pair in pairs if pair]
+
     def _moving(self, indices: Sequence[Expr], **position: Any) -> list[Any]:
         values = dict(zip(self._loop.vars, self.layout.element(**position), strict=True))
-        parts = [(separate(index, self._loop.vars) or ())[0] for index in indices]
+        parts = self._parts(indices, 0)
         if any(isinstance(where, np.ndarray) for where in position.values()):
             return [evaluate(part, values) for part in parts]
         return [substitute(part, {v: as_expr(i) for v, i in values.items()}) for part in parts]
@@ -164,6 +180,9 @@ class _Placement:
         packed = 32 // tile.bits
         if not packed or len(self._registers) % packed:
             return None
+        # Lanes give each other's addresses, so the corner must be the same in all of them.
+        if any(variables_in(index) & self._inner for index in indices):
+            return None
         if (table := self._table(tile, indices)) is None:
             return None
         by_row = table.reshape(*table.shape[:2], 8, 4, -1, packed)
@@ -189,7 +208,7 @@ class _Placement:
                 return {"lane": lane % 8 * 4, "reg": word}
             return {"lane": lane % 8 // 2, "reg": word + lane % 2}
 
-        address = Address(self._address(tile, indices, row, 0))
+        address = Address(self._address(tile, indices, row, 0, {}))
         opcode = f"matrix.sync.aligned.x{len(words)}{form}.shared.b16"
         if load:
             self._out.ptx(f"ld{opcode}", Out(words), address)
@@ -197,10 +216,12 @@ class _Placement:
             self._out.ptx(f"st{opcode}", address, words)
         return True
 
-    def address(self, tile: SharedTile, indices: Sequence[Expr], position: int) -> Expr | None:
+    def address(
+        self, tile: SharedTile, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
+    ) -> Expr | None:
         if self._table(tile, indices) is None:
             return None
-        return self._address(tile, indices, lambda lane: {"lane": lane, "reg": 0}, position)
+        return self._address(tile, indices, lambda lane: {"lane": lane, "reg": 0}, position, values)
 
     def _address(
         self,
@@ -208,6 +229,7 @@ class _Placement:
         indices: Sequence[Expr],
         source: Callable[[Any], dict[str, Any]],
         position: int,
+        values: Mapping[Var, Expr],
     ) -> Expr:
         """The address of a thread's own part plus a part that is the same in all threads.
 
@@ -219,7 +241,7 @@ class _Placement:
         own = self._moving(indices, warp=out.warp, **source(out.lane))
         common = self._moving(indices, reg=self.counter * self.group_size + position)
         origin = self._moving(indices)
-        fixed = [(separate(index, self._loop.vars) or ())[1] for index in indices]
+        fixed = [substitute(part, values) for part in self._parts(indices, 1)]
         own = [a - b for a, b in zip(own, origin, strict=True)]
         common = [a + b for a, b in zip(common, fixed, strict=True)]
 

@@ -6,7 +6,7 @@ under a condition that differs between them, they run one after another.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -65,8 +65,10 @@ class Iteration:
 class Placement(Protocol):
     """What a loop's layout knows about its accesses to shared memory."""
 
-    def address(self, tile: SharedTile, indices: Sequence[Expr], position: int) -> Expr | None:
-        """A cheaper form of the address in the iteration at `position` of the group."""
+    def address(
+        self, tile: SharedTile, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
+    ) -> Expr | None:
+        """A cheaper form of the address in the iteration at `position`, which has `values`."""
 
     def move_matrices(
         self, tile: SharedTile, indices: Sequence[Expr], registers: Registers, *, load: bool
@@ -275,7 +277,8 @@ class Group:
 
     def _address(self, memory: Memory, indices: Sequence[Expr], run: _Run) -> Expr:
         if self.placement and isinstance(memory, SharedTile):
-            address = self.placement.address(memory, indices, run.members[0][0])
+            first = run.members[0][0]
+            address = self.placement.address(memory, indices, first, self.iterations[first].values)
             if address is not None:
                 return address
         return memory.address(run.indices)

@@ -12,6 +12,7 @@ from tilegen.ir.intrinsics import INTRINSICS
 from tilegen.ir.nodes import (
     Block,
     Buffer,
+    Continue,
     Copy,
     Gemm,
     If,
@@ -23,7 +24,7 @@ from tilegen.ir.nodes import (
     Store,
     buffer_of,
 )
-from tilegen.ir.walk import blocks, expressions
+from tilegen.ir.walk import blocks, contains, expressions
 
 
 class Access(NamedTuple):
@@ -146,6 +147,8 @@ def _covered(block: Block, loop: Parallel) -> set[Buffer]:
     extents = dict(zip(loop.vars, loop.extents, strict=True))
     covered: set[Buffer] = set()
     for stmt in block:
+        if contains([stmt], Continue):
+            break
         if isinstance(stmt, If):
             covered |= _covered(stmt.then, loop) & _covered(stmt.otherwise, loop)
         elif isinstance(stmt, Store) and stmt.buffer.base is None:

@@ -1,7 +1,7 @@
 """What is known about a kernel's integers, on top of TVM's analyzer.
 
-The analyzer only answers questions. Its rewrites assume unbounded integers, so no expression
-that it has simplified is ever emitted.
+The analyzer only answers questions. Its rewrites assume unbounded integers and exact reals, so no
+expression that it has simplified is emitted, and it never sees arithmetic that wraps or rounds.
 """
 
 from __future__ import annotations
@@ -9,21 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from math import gcd
 
+import numpy as np
+import tvm_ffi
 from tvm import ir, sym, tirx
 
-from tilegen.ir.expr import (
-    Expr,
-    Var,
-    as_expr,
-    const,
-    constant,
-    dtype_of,
-    map_loads,
-    variable,
-    variables_in,
-)
+from tilegen.ir.expr import Expr, Load, Var, as_expr, const, constant, dtype_of, variable
 from tilegen.ir.nodes import For, Let, Parallel, Size, Stmt
 from tilegen.ir.walk import walk
+
+#: The types whose arithmetic the analyzer models. A program that overflows them has no meaning.
+_MODELLED = ("int32", "int64", "bool")
+#: The nodes through which a value of any other type can reach a modelled one.
+_GATES = (Load, ir.Call, tirx.Cast, tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 
 
 class Facts:
@@ -32,9 +29,10 @@ class Facts:
     def __init__(self) -> None:
         self._analyzer = sym.Analyzer()
         self._known: set[Var] = set()
+        self._unknowns: dict[int, tuple[Expr, Expr]] = {}
 
     def _is_news(self, var: Var) -> bool:
-        if var in self._known or not dtype_of(var).startswith("int"):
+        if var in self._known or dtype_of(var) not in ("int32", "int64"):
             return False
         self._known.add(var)
         return True
@@ -42,20 +40,20 @@ class Facts:
     def count(self, var: Var, stop: Size, start: int = 0) -> None:
         """`start <= var < stop`."""
         if self._is_news(var):
-            end = _opaque(as_expr(stop, dtype_of(var)))
+            end = self._model(as_expr(stop, dtype_of(var)))
             if self.bounds(end)[1] > start:
                 self._analyzer.bind(var, ir.Range(const(start, dtype_of(var)), end))
 
     def define(self, var: Var, value: Expr) -> None:
         if self._is_news(var):
-            self._analyzer.bind(var, _opaque(value))
+            self._analyzer.bind(var, self._model(value))
 
     def multiple(self, var: Var, factor: int, *, size: bool) -> None:
         """`var` is a multiple of `factor`, and not negative if it is a size."""
         dtype = dtype_of(var)
         quotient = variable(var.name, dtype)
         if size and dtype.startswith("int"):
-            self.count(quotient, (2 ** (min(int(dtype[3:]), 48) - 1) - 1) // factor)
+            self.count(quotient, (2 ** (min(int(dtype[3:]), 48) - 1) - 1) // factor + 1)
         self.define(var, quotient * factor)
 
     def learn(self, block: Iterable[Stmt]) -> None:
@@ -76,14 +74,16 @@ class Facts:
         """The least and the greatest value, inclusive."""
         if (known := constant(value)) is not None:
             return known, known
-        found = self._analyzer.const_int_bound(value)
+        if (dtype := dtype_of(value)) not in _MODELLED:
+            return _limits(dtype)
+        found = self._analyzer.const_int_bound(self._model(value))
         return found.min_value, found.max_value
 
     def value(self, expr: Size) -> int | None:
         """The value of an integer or a condition, if it provably has only one."""
-        if (known := constant(expr)) is not None:
+        if (known := constant(expr)) is not None or dtype_of(expr) not in _MODELLED:
             return known
-        return constant(self._analyzer.simplify(expr)) if _is_signed(expr) else None
+        return constant(self._analyzer.simplify(self._model(expr)))
 
     def proves(self, condition: Expr) -> bool:
         return self.value(condition) == 1
@@ -92,7 +92,9 @@ class Facts:
         """A number that divides every value; 0 if the value is always 0."""
         if (known := constant(value)) is not None:
             return abs(known)
-        found = self._analyzer.modular_set(value)
+        if dtype_of(value) not in _MODELLED:
+            return 1
+        found = self._analyzer.modular_set(self._model(value))
         return gcd(found.coeff, found.base)
 
     def divides(self, factor: int, value: Size) -> bool:
@@ -101,20 +103,46 @@ class Facts:
     def within(self, index: Expr, size: Size) -> tuple[bool, bool]:
         """Whether `0 <= index` is certain, and whether `index < size` is."""
         low, high = self.bounds(index)
-        if low < 0 and dtype_of(index).startswith("uint"):
-            return False, False
-        if constant(size) is not None:
+        if constant(size) is not None or dtype_of(index) not in _MODELLED:
             return low >= 0, high < self.bounds(size)[0]
         return low >= 0, self.proves(index < size)
 
+    def _model(self, expr: Expr) -> Expr:
+        """`expr` with an unknown for each part that the analyzer would get wrong."""
+        return tvm_ffi.structural_map(expr, (_GATES, self._gate))
 
-def _opaque(expr: Expr) -> Expr:
-    """A load may give another value later, so it stands for an unknown."""
-    return map_loads(expr, lambda load: variable("loaded", dtype_of(load)))
+    def _gate(self, node: Expr) -> Expr:
+        if not isinstance(node.ty, ir.PrimType):
+            return node
+        dtype = dtype_of(node)
+        if isinstance(node, Load | ir.Call):  # It may give another value each time.
+            return variable("unknown", dtype) if dtype else node
+        source = dtype_of(node.value if isinstance(node, tirx.Cast) else node.a)
+        if dtype not in _MODELLED or (source in _MODELLED and self._keeps_value(node)):
+            return node
+        key = tvm_ffi.structural_hash(node)
+        if key not in self._unknowns or not tvm_ffi.structural_equal(self._unknowns[key][0], node):
+            self._unknowns[key] = node, self._unknown(node, source, dtype)
+        return self._unknowns[key][1]
+
+    def _keeps_value(self, node: Expr) -> bool:
+        if not isinstance(node, tirx.Cast) or dtype_of(node) == "int64":
+            return True
+        found, (low, high) = self._analyzer.const_int_bound(node.value), _limits(dtype_of(node))
+        return bool(low <= found.min_value and found.max_value <= high)
+
+    def _unknown(self, node: Expr, source: str, dtype: str) -> Expr:
+        unknown = variable("unknown", dtype)
+        if dtype == "bool" or "float" in source:
+            return unknown
+        if source == "int64":  # Cutting off high bits leaves the low ones.
+            divisor = self.divisor(node.value) or 1
+            return unknown * min(divisor & -divisor, 1024)
+        low, high = _limits(source)
+        if high < _limits(dtype)[1]:
+            self.count(unknown, high + 1, low)
+        return unknown
 
 
-def _is_signed(expr: Expr) -> bool:
-    """Unsigned arithmetic wraps and floats round, neither of which the analyzer models."""
-    if isinstance(expr, tirx.And | tirx.Or):
-        return _is_signed(expr.a) and _is_signed(expr.b)
-    return all(dtype_of(v) in ("int32", "int64", "bool") for v in variables_in(_opaque(expr)))
+def _limits(dtype: str) -> tuple[int, int]:
+    return (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))

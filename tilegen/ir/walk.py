@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
-from functools import cache
 from typing import Any, TypeVar
 
 from tvm import ir
@@ -16,16 +15,18 @@ S = TypeVar("S", bound=Stmt)
 
 _BLOCK_FIELDS = ("body", "then", "otherwise")
 _BINDER_FIELDS = ("var", "vars", "result")
+_FIELD_NAMES: dict[type[Stmt], tuple[list[str], list[str]]] = {}
 
 
-@cache
-def _field_names(kind: type[Stmt]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _field_names(kind: type[Stmt]) -> tuple[list[str], list[str]]:
     """The fields that hold blocks, and those that may hold operands."""
-    names = [field.name for field in fields(kind) if field.name not in (*_BINDER_FIELDS, "span")]
-    return (
-        tuple(name for name in names if name in _BLOCK_FIELDS),
-        tuple(name for name in names if name not in _BLOCK_FIELDS),
-    )
+    if kind not in _FIELD_NAMES:
+        names = [f.name for f in fields(kind) if f.name not in (*_BINDER_FIELDS, "span")]
+        _FIELD_NAMES[kind] = (
+            [name for name in names if name in _BLOCK_FIELDS],
+            [name for name in names if name not in _BLOCK_FIELDS],
+        )
+    return _FIELD_NAMES[kind]
 
 
 def blocks(stmt: Stmt) -> list[Block]:

@@ -10,7 +10,8 @@ from tilegen.layout.core import LANE, REG, TMEM_COLUMN, WARP, Digit, Layout
 
 def split(digits: Sequence[Digit], weight: int) -> tuple[list[Digit], list[Digit]] | None:
     """The digits of `index // weight` and of `index % weight`, if `weight` divides them so."""
-    high, low = list(digits), []
+    high = list(digits)
+    low: list[Digit] = []
     while weight > 1:
         if not high:
             return None

@@ -139,7 +139,7 @@ class _Converter:
                 "cannot reach\nPass it through a shared tile, or give each role its own fragment.",
                 span,
             )
-        steps = [step for source in sources if (step := self._step(source, form, team, span))]
+        steps = [way for source in sources if (way := self._step(source, form, team, span))]
         if not steps:
             yield from self._ensure(self._stopover(sources, form, team, span), team, valid, span)
             yield from self._ensure(form, team, valid, span)

@@ -101,9 +101,17 @@ def _copy(unit: Unit, copy: Copy) -> Iterator[Stmt]:
     if copy.asynchronous:
         raise CompileError(
             f"TMA cannot copy {src.buffer.scope} {src.buffer.dtype} to {dst.buffer.scope} "
-            f"{dst.buffer.dtype}\nIt moves one dtype between a tensor and a shared tile. Use T.copy.",
+            f"{dst.buffer.dtype}\n"
+            "It moves one dtype between a tensor and a shared tile. Use T.copy.",
             span,
         )
+
+    if _may_overlap(unit, src, dst):
+        # All the source is read before any of the destination is written.
+        between = unit.like(src.buffer, scope="fragment", shape=src.shape or (1,)).whole()
+        yield from _copy(unit, Copy(src, between, span=span))
+        yield from _copy(unit, replace(copy, src=between))
+        return
 
     def held(region: Region) -> Region:
         if region.buffer.scope != "tmem":
@@ -116,6 +124,16 @@ def _copy(unit: Unit, copy: Copy) -> Iterator[Stmt]:
     yield as_loop(source, destination, span, add=copy.add)
     if destination is not dst:
         yield Transfer(dst, destination.buffer, False, span=span)
+
+
+def _may_overlap(unit: Unit, a: Region, b: Region) -> bool:
+    if a.buffer is not b.buffer:
+        return (a.buffer.base or a.buffer) is (b.buffer.base or b.buffer)
+    for first, size, second, other in zip(a.starts, a.extents, b.starts, b.extents, strict=True):
+        low, high = unit.facts.bounds(cast(second, "int64") - cast(first, "int64"))
+        if low >= size or high <= -other:
+            return False
+    return True
 
 
 def _reduce(unit: Unit, stmt: Reduce) -> Iterator[Stmt]:
@@ -137,7 +155,11 @@ def _reduce(unit: Unit, stmt: Reduce) -> Iterator[Stmt]:
         yield from _copy(unit, Copy(dst, stmt.dst, span=stmt.span))
 
 
-def _in_base(view: Buffer, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+def _is_view(buffer: Buffer) -> bool:
+    return buffer.scope == "fragment" and buffer.base is not None
+
+
+def _in_base(view: Buffer, indices: Sequence[Expr]) -> Region:
     """Dimensions at either end that the view leaves alone keep their plain indices."""
     assert view.base
     old, new = view.base.shape, view.shape
@@ -151,27 +173,27 @@ def _in_base(view: Buffer, indices: Sequence[Expr]) -> tuple[Expr, ...]:
     sizes = old[middle]
     split = [flat // prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
     split[1:] = [index % size for index, size in zip(split[1:], sizes[1:], strict=True)]
-    return (*indices[:head], *split, *indices[len(indices) - tail :])
+    return element(view.base, (*indices[:head], *split, *indices[len(indices) - tail :]))
 
 
 def _through_views(stmt: Stmt) -> list[Stmt]:
-    def is_view(buffer: Buffer) -> bool:
-        return buffer.scope == "fragment" and buffer.base is not None
-
     def load(node: Expr) -> Expr:
-        view = buffer_of(node)
-        return view.base.load(_in_base(view, list(node.indices))) if is_view(view) else node
+        if not _is_view(view := buffer_of(node)):
+            return node
+        place = _in_base(view, list(node.indices))
+        return place.buffer.load(place.starts)
 
     def region(arg: Expr | Region | str) -> Expr | Region | str:
-        if isinstance(arg, Region) and is_view(arg.buffer):
-            return element(arg.buffer.base, _in_base(arg.buffer, arg.starts))
+        if isinstance(arg, Region) and _is_view(arg.buffer):
+            return _in_base(arg.buffer, arg.starts)
         return arg
 
-    if not any(is_view(access.region.buffer) for access in own_accesses(stmt)):
+    if not any(_is_view(access.region.buffer) for access in own_accesses(stmt)):
         return [stmt]
     stmt = map_operands(stmt, lambda expr: map_loads(expr, load))
-    if isinstance(stmt, Store) and is_view(stmt.buffer):
-        return [replace(stmt, buffer=stmt.buffer.base, indices=_in_base(stmt.buffer, stmt.indices))]
-    return [
-        replace(stmt, args=tuple(map(region, stmt.args))) if isinstance(stmt, Intrinsic) else stmt
-    ]
+    if isinstance(stmt, Store) and _is_view(stmt.buffer):
+        place = _in_base(stmt.buffer, stmt.indices)
+        return [replace(stmt, buffer=place.buffer, indices=place.starts)]
+    if isinstance(stmt, Intrinsic):
+        return [replace(stmt, args=tuple(map(region, stmt.args)))]
+    return [stmt]

@@ -129,23 +129,20 @@ class _Assigner:
         return {buffer: self._form(loop, buffer, own, team) for buffer, own in by_buffer.items()}
 
     def _form(self, loop: Parallel, buffer: Buffer, used: list[Access], team: Threads) -> Buffer:
-        assert loop.layout
+        threads = loop.layout
+        assert threads
 
         def candidates() -> Iterator[Layout | None]:
             if (home := self._homes.get(buffer)) and home.team == team:
                 yield home.layout
-            guess = push(
-                loop, loop.layout, used[0].region.starts, buffer.whole().extents, gaps=True
-            )
-            most = max(_MOST_COPIED_REGISTERS, loop.layout.extent(REG))
+            guess = push(loop, threads, used[0].region.starts, buffer.whole().extents, gaps=True)
+            most = max(_MOST_COPIED_REGISTERS, threads.extent(REG))
             yield guess if guess and guess.extent(REG) <= most else None
 
         addressed = any(a.atomic or (a.reads and a.writes) for a in used)
         for layout in () if addressed else filter(None, candidates()):
             if all(
-                is_local(
-                    loop, loop.layout, a.region.starts, layout, self._unrolled, writes=a.writes
-                )
+                is_local(loop, threads, a.region.starts, layout, self._unrolled, writes=a.writes)
                 for a in used
             ):
                 return self.forms.in_registers(buffer, layout, team)

@@ -11,6 +11,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ def infer_layouts(unit: Unit, body: Block) -> tuple[Block, dict[Buffer, Home]]:
             home = inference.decided.get(stmt)
             if home is None:
                 inner = stmt.threads if isinstance(stmt, Team) else team
-                yield map_blocks(stmt, lambda block, inner=inner: apply(block, inner))
+                yield map_blocks(stmt, partial(apply, team=inner))
                 continue
             new = replace(stmt, layout=home.layout) if isinstance(stmt, Parallel) else stmt
             # Work on a fragment that only some warps hold is theirs alone.
@@ -91,8 +92,8 @@ def transfer_layout(unit: Unit, stmt: Transfer, team: Threads) -> Layout:
     if team.warps % 4 or not (aligned and whole_words and all_lanes):
         raise CompileError(
             f"{team} cannot move this part of {buffer.name} between tensor memory and registers\n"
-            "Each warp reaches a quarter of the rows, so it takes a multiple of 128 threads, and a\n"
-            "region of all the rows of one MMA by whole 32-bit columns.",
+            "Each warp reaches a quarter of the rows, so it takes a multiple of 128 threads,\n"
+            "and a region of all the rows of one MMA by whole 32-bit columns.",
             stmt.span,
         )
     return register_layout(part, buffer.dtype, team.warps)
@@ -158,6 +159,7 @@ class _Inference:
 
         def size(site: Site) -> int:
             stmt = site.stmt
+            assert isinstance(stmt, Parallel | Reduce)
             return prod(stmt.extents if isinstance(stmt, Parallel) else stmt.src.extents)
 
         def priority(site: Site) -> tuple[int, bool]:

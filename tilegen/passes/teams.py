@@ -96,8 +96,9 @@ class _Teams:
             return []
         if (mask == outer).all():
             return list(self.block(block, mask))
-        if len(block) == 1 and isinstance(block[0], If):
-            if (roles := self._roles(block[0], mask, outer)) is not None:
-                return roles
-        threads = _as_threads(mask)
-        return threads and [Team(threads, self.block(block, mask), span=stmt.span)]
+        only = block[0] if len(block) == 1 else None
+        if isinstance(only, If) and (roles := self._roles(only, mask, outer)) is not None:
+            return roles
+        if (threads := _as_threads(mask)) is None:
+            return None
+        return [Team(threads, self.block(block, mask), span=stmt.span)]

@@ -64,8 +64,9 @@ def _require(unit: Unit, capability: int, what: str, stmt: Stmt) -> None:
 
 
 def _check_collective(stmt: Stmt, team: Threads, taint: Taint) -> None:
-    is_barrier = isinstance(stmt, Intrinsic) and stmt.name in _COLLECTIVES
-    if not isinstance(stmt, TILE_OPERATIONS) and not (is_barrier and len(stmt.args) < 2):
+    # A barrier with a count of its own says which threads meet.
+    is_barrier = isinstance(stmt, Intrinsic) and stmt.name in _COLLECTIVES and len(stmt.args) < 2
+    if not isinstance(stmt, TILE_OPERATIONS) and not is_barrier:
         return
     issued_by_one = isinstance(stmt, Copy | Gemm) and stmt.asynchronous
     issued_by_one &= not isinstance(stmt, Gemm) or stmt.c.buffer.scope == "tmem"
