@@ -53,6 +53,11 @@ RACES = {
         "__syncthreads();",
         {},
     ),
+    "a write after several warps have read": (
+        'int v = g[T % 32]; PTX("", "r"(v)); {} if (T >= 32) g[T - 32] = v + 1;',
+        "__syncthreads();",
+        {},
+    ),
     "two blocks write": ("g[T {}] = blockIdx.x + 1;", "+ 64 * blockIdx.x", {"blocks": 2}),
     "a block overwrites what another read": (
         "if (blockIdx.x == 0) g[T] = g[64 + T] + 1; else g[64 + T {}] = 5;",

@@ -12,7 +12,7 @@ from tilegen.sim.check import clocks
 from tilegen.sim.check.clocks import HAPPENED, Clock, Ticket, join, join_foreign
 from tilegen.sim.check.record import Flag, Record
 from tilegen.sim.decode import Instruction
-from tilegen.sim.lanes import lanes_of
+from tilegen.sim.lanes import FULL, lanes_of
 
 if TYPE_CHECKING:
     from tilegen.sim.machine import Cluster, Warp
@@ -80,7 +80,8 @@ class Order:
         clock = reduce(join, known) if known else mine.clock
         rows, first = clock.rows.copy(), 32 * warp.number
         mine.last_release = self.now()
-        rows[HAPPENED, first : first + 32][lanes_of(mask)] = mine.last_release
+        own = slice(first, first + 32) if mask == FULL else first + lanes_of(mask)
+        rows[HAPPENED, own] = mine.last_release
         return Clock(rows, clock.foreign)
 
     def acquire(self, warp: Warp, clock: Clock | None, mask: int | None = None) -> None:

@@ -14,7 +14,7 @@ from tilegen.sim.memory import Place
 WRITES, REPEATS = 0, 1
 """Rows: the last write, and the last unordered write of the value that was already there."""
 _PAGE_BITS = 12
-_DEFERRED_READS = 20_000
+_DEFERRED_READS, _BATCH_RUNS = 20_000, 50_000
 _READER = CLUSTER_MASK << CLUSTER_SHIFT | COLUMN_MASK & ~31
 
 
@@ -95,6 +95,28 @@ class GlobalShadow(Shadow):
             self.catch_up()
 
     def catch_up(self) -> None:
-        for place, stamps in self.deferred:
-            self.note_read(place(), None, stamps)
+        """Notes the deferred reads, many at a time."""
+        batch: list[tuple[Place, Any]] = []
+        size = 0
+        for find, stamps in self.deferred:
+            place = find()
+            if batch and (place.width != batch[0][0].width or size > _BATCH_RUNS):
+                self._note_reads(batch)
+                batch, size = [], 0
+            batch.append((place, stamps))
+            size += len(place.index)
+        if batch:
+            self._note_reads(batch)
         self.deferred.clear()
+
+    def _note_reads(self, reads: list[tuple[Place, Any]]) -> None:
+        """As `note_read` on each in turn: where an index repeats, NumPy keeps the last value."""
+        offsets = np.concatenate([place.offsets for place, _ in reads])
+        stamps = np.concatenate(
+            [np.full((len(p.index), 1), s) if isinstance(s, int) else s for p, s in reads]
+        )
+        place = Place(offsets, reads[0][0].width)
+        self.note_read(place, None, stamps)
+        table, index = self.runs(place)
+        other = (table[2].take(index, 0)[:, 0] ^ stamps[:, 0]) & _READER != 0
+        table[3][index[other]] = stamps[other]
