@@ -15,11 +15,15 @@ from tilegen.emitters.protocol import (
     MmaPlan,
 )
 from tilegen.emitters.registry import emitters, register, unregister
+from tilegen.hardware.targets import Target
+from tilegen.ir.expr import Expr, as_expr, cast, const, constant
+from tilegen.layout.algebra import side_by_side
 
 __all__ = [
     "Address",
     "Builder",
     "Declined",
+    "Expr",
     "GemmRequest",
     "InOut",
     "InRegisters",
@@ -32,10 +36,16 @@ __all__ = [
     "Out",
     "RegisterOperand",
     "SharedOperand",
+    "Target",
     "TensorOperand",
     "WarpGrid",
+    "as_expr",
+    "cast",
+    "const",
+    "constant",
     "emitters",
     "register",
     "round_up",
+    "side_by_side",
     "unregister",
 ]

@@ -14,15 +14,16 @@ from tilegen.emitters import (
     InShared,
     MmaPlan,
     Operands,
+    Target,
     WarpGrid,
+    cast,
 )
-from tilegen.hardware.dtypes import DTYPES
-from tilegen.hardware.targets import Target
-from tilegen.ir.expr import cast
-from tilegen.layout.core import LANE, REG, Layout
+from tilegen.layout import Layout
 
 #: Multiply-adds in a cycle of one multiprocessor, allowing for the loads that feed them.
 _RATE = 32
+#: Added to the cost, so that any tensor-core plan wins however much it pads.
+_LAST_RESORT = 1e6
 
 
 class Fma:
@@ -38,26 +39,27 @@ class Fma:
             ((grid, rows, run) for grid, rows, run in grids if grid),
             key=lambda found: (found[0].work, found[0].m // found[1] + found[0].n * found[1] // 32),
         )
-        atom = Layout([[(rows, 32 // rows, LANE)], [(32 // rows, 1, LANE), (run, 1, REG)]])
+        across = 32 // rows
+        atom = Layout([[(rows, across, "lane")], [(across, 1, "lane"), (run, 1, "reg")]])
+        narrow = "float" in gemm.c.dtype and gemm.c.bits < 32
         return MmaPlan(
             "fma",
             InShared(gemm.a.dtype, gemm.a.k_major),
             InShared(gemm.b.dtype, gemm.b.k_major),
             InRegisters(gemm.c.dtype, grid.c(atom)),
             gemm.k,
-            cost=grid.work * gemm.k / _RATE + 1e6,
+            cost=grid.work * gemm.k / _RATE + _LAST_RESORT,
             slow="plain FMA instructions do the work, not tensor cores",
+            # Narrow floats are multiplied and added in float32, and rounded once for each term.
+            detail="float32" if narrow else gemm.c.dtype,
         )
 
     def emit(self, plan: MmaPlan, operands: Operands, out: Builder) -> None:
-        layout, dtype = plan.c.layout, plan.c.dtype
-        # Narrow floats are multiplied and added in float32, and rounded once for each term.
-        narrow = DTYPES[dtype].kind == "float" and DTYPES[dtype].bits < 32
-        wide = "float32" if narrow else dtype
+        layout, dtype, wide = plan.c.layout, plan.c.dtype, plan.detail
         with out.loop(plan.k, unroll=False) as k:
             a = operands.a.fetch(layout.select([0, None]), k)
             b = operands.b.fetch(layout.select([1, None]), k)
-            with out.loop(layout.extent(REG), unroll=True) as register:
+            with out.loop(layout.extent("reg"), unroll=True) as register:
                 row, column = layout.element(reg=register)
                 term = tirx.Mul(cast(a.get(row, 0), wide), cast(b.get(column, 0), wide))
                 total = tirx.Add(cast(operands.c.get(row, column), wide), term)

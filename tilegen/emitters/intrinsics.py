@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 from tvm import tirx
@@ -19,11 +20,14 @@ from tilegen.errors import CompileError
 from tilegen.hardware.descriptors import Tcgen05Descriptor
 from tilegen.ir.expr import Expr, cast, const, constant, dtype_of
 from tilegen.ir.nodes import Intrinsic, Region
+from tilegen.layout.algebra import corner
+from tilegen.layout.core import Layout
+from tilegen.layout.tmem import tmem_columns
 
 #: What CUDA code of the author's calls the narrow floats.
 _CUDA_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16"}
-#: The words of scales that one `tcgen05.cp.32x128b.warpx4` moves, into four columns.
-_CHUNK_WORDS = 128
+#: What one `tcgen05.cp.32x128b.warpx4` reads and fills (PTX ISA 9.7.16.9.2).
+_CHUNK_BYTES, _CHUNK_COLUMNS = 512, 4
 
 Handler = Callable[..., "Expr | None"]
 _HANDLERS: dict[str, Handler] = {}
@@ -299,42 +303,65 @@ def _tcgen05_commit(out: Builder, stmt: Intrinsic, barrier: Region, pair: Expr) 
         commit_mmas(out, address_of(out, barrier), both_blocks=bool(constant(pair)))
 
 
-def _chunks(region: Region) -> range:
-    return range(
-        region.extents[-1] * (region.shape[0] if len(region.shape) > 1 else 1) // _CHUNK_WORDS
-    )
+def _chunks(out: Builder, stmt: Intrinsic, words: Region) -> list[Expr]:
+    """The address of each chunk of a region of scales."""
+    tile = out.storage[words.buffer]
+    count = prod(words.extents)
+    first = next((dim for dim, extent in enumerate(words.extents) if extent > 1), 0)
+    whole_rows = words.extents[first + 1 :] == words.buffer.shape[first + 1 :]
+    aligned = out.facts.divides(128 // tile.bits, tile.offset(words.starts))
+    if not (whole_rows and aligned) or tile.layout != Layout.dense(tile.layout.shape):
+        raise CompileError(
+            f"these scales in {words.buffer.name} are not one run of bytes from a multiple of 16\n"
+            "Slice only the leading dimensions of the tile, and give it no layout.",
+            stmt.span,
+        )
+    start = out.let(tile.address(words.starts), "scales")
+    return [start + step for step in range(0, count * tile.bits // 8, _CHUNK_BYTES)]
 
 
 @_handles
 def _tcgen05_copy_scales(
     out: Builder, stmt: Intrinsic, words: Region, tile: Region, column: Expr, pair: Expr
 ) -> None:
-    storage = out.storage[tile.buffer]
+    storage, chunks = out.storage[tile.buffer], _chunks(out, stmt, words)
     assert isinstance(storage, TensorTile)
-    bits = Tcgen05Descriptor(0, 0, 128).encode()
+    room = tmem_columns(corner(storage.layout, tile.extents), storage.bits)
+    needed = max(out.facts.bounds(column)[0], 0) + _CHUNK_COLUMNS * len(chunks)
+    if needed > room:
+        raise CompileError(
+            f"these scales need {needed} columns of {tile.buffer.name}, which has {room}\n"
+            f"Allocate {_CHUNK_COLUMNS} columns for each {_CHUNK_BYTES} bytes.",
+            stmt.span,
+        )
+    if bool(constant(pair)) != (out.cta_group == 2):
+        raise CompileError(
+            "this copy and the kernel's MMAs differ in use_2cta\nGive them all the same.", stmt.span
+        )
+    high = const(Tcgen05Descriptor(0, 0, 128).encode() >> 32, "uint32")
+    first = storage.address(tile.starts) + cast(column, "int32")
     with out.elected():
-        for chunk in _chunks(words):
-            low = (address_of(out, words) // 16 + chunk * _CHUNK_WORDS // 4) % (1 << 14)
-            source = out.value("mov.b64", "uint64", [low, const(bits >> 32, "uint32")])
-            target = storage.address(tile.starts) + cast(column, "int32") + 4 * chunk
+        out.ptx("tcgen05.fence::after_thread_sync")
+        for number, chunk in enumerate(chunks):
             out.ptx(
-                f"tcgen05.cp.cta_group::{out.cta_group}.32x128b.warpx4", Address(target), source
+                f"tcgen05.cp.cta_group::{out.cta_group}.32x128b.warpx4",
+                Address(first + _CHUNK_COLUMNS * number),
+                out.value("mov.b64", "uint64", [chunk // 16 % (1 << 14), high]),
             )
 
 
 @_handles
 def _transpose_scales(out: Builder, stmt: Intrinsic, words: Region) -> None:
     """Word `32 * i + lane` of each chunk goes to `4 * lane + i`."""
+    if out.team.count == 1:
+        raise CompileError("one thread cannot transpose scales\nLet a whole warp.", stmt.span)
     with out.when(tirx.EQ(out.warp, const(0))):
-        for chunk in _chunks(words):
-            start, held = (
-                out.let(address_of(out, words) + 4 * chunk * _CHUNK_WORDS),
-                out.array("w", 4, "uint32"),
-            )
+        for chunk in _chunks(out, stmt, words):
+            held = out.array("scales", 4, "uint32")
             for i, word in enumerate(held):
-                out.ptx("ld.shared.b32", Out(word), Address(start + 4 * (32 * i + out.lane)))
+                out.ptx("ld.shared.b32", Out(word), Address(chunk + 4 * (32 * i + out.lane)))
             out.ptx("bar.warp.sync", FULL_WARP)
-            out.ptx("st.shared.v4.b32", Address(start + 16 * out.lane), held)
+            out.ptx("st.shared.v4.b32", Address(chunk + 16 * out.lane), held)
 
 
 @_handles
@@ -348,7 +375,9 @@ def _clc_try_cancel(out: Builder, stmt: Intrinsic, answer: Region, barrier: Regi
 
 
 def _query(out: Builder, answer: Region, question: str) -> Expr:
-    code = f"{{{{ .reg .b128 answer; .reg .pred p; ld.shared.b128 answer, {{1}}; {question}; }}}}"
+    """The fence keeps the next answer, which is written asynchronously, behind this read."""
+    read = "ld.shared.b128 answer, {1}; fence.proxy.async.shared::cta"
+    code = f"{{{{ .reg .b128 answer; .reg .pred p; {read}; {question}; }}}}"
     return out.value(code, "int32", Address(address_of(out, answer)), pure=False)
 
 

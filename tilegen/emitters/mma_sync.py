@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilegen.emitters import (
     Builder,
     Declined,
+    Expr,
     GemmRequest,
     InOut,
     InRegisters,
@@ -12,31 +15,19 @@ from tilegen.emitters import (
     Matrix,
     MmaPlan,
     Operands,
+    RegisterOperand,
     SharedOperand,
+    Target,
     WarpGrid,
     round_up,
 )
-from tilegen.hardware.atoms import (
-    E2M1,
-    E2M3,
-    E3M2,
-    E4M3,
-    F16,
-    F32,
-    F64,
-    FP8,
-    MmaSyncAtom,
-    NoAtom,
-    Scaling,
-    select_mma_sync,
-)
-from tilegen.hardware.dtypes import DTYPES
-from tilegen.hardware.targets import Target
-from tilegen.layout.core import Layout
+from tilegen.hardware import MmaSyncAtom, NoAtom, select_mma_sync
+from tilegen.layout import Layout
 from tilegen.layout.fragments import mma_a, mma_b, mma_c, mma_scale_a, mma_scale_b
 
 #: Multiply-adds of 16-bit operands in a cycle of one A100 multiprocessor.
 _RATE = 1024
+_SCALES_PER_WORD = 4
 
 
 class MmaSync:
@@ -45,11 +36,11 @@ class MmaSync:
     def plan(self, gemm: GemmRequest, target: Target) -> MmaPlan | Declined:
         if gemm.c.space == "tensor" or gemm.pair:
             return Declined("its accumulator is in the registers of one block", absent=True)
-        if F32 in (gemm.a.dtype, gemm.b.dtype) and not gemm.tf32:
-            return Declined(NEEDS_TF32)
         atom = _choose_atom(gemm, target)
         if isinstance(atom, NoAtom):
             return Declined(str(atom))
+        if refusal := gemm.refusal_of_tf32():
+            return refusal
         grid = WarpGrid.choose(gemm, atom.m, atom.n)
         assert grid
         k, bits = round_up(gemm.k, atom.k), atom.element_bits
@@ -60,11 +51,11 @@ class MmaSync:
             # ldmatrix transposes only 16-bit elements, and narrower ones would come byte by byte.
             return InShared(dtype, matrix.k_major or bits < 16)
 
-        scales = [None, None]
-        if atom.scaling and gemm.scale_a and gemm.scale_b:
-            count, dtype = k // atom.scaling.block, atom.scaling.dtype
-            layouts = grid.a(mma_scale_a(4), count), grid.b(mma_scale_b(4), count)
-            scales = [InRegisters(dtype, layout) for layout in layouts]
+        scale_a = scale_b = None
+        if scaling := atom.scaling:
+            count = k // scaling.block
+            scale_a = InRegisters(scaling.dtype, grid.a(mma_scale_a(_SCALES_PER_WORD), count))
+            scale_b = InRegisters(scaling.dtype, grid.b(mma_scale_b(_SCALES_PER_WORD), count))
         return MmaPlan(
             atom.ptx,
             place(gemm.a, atom.a, grid.a(mma_a(atom.m, atom.k, bits), k)),
@@ -72,76 +63,63 @@ class MmaSync:
             InRegisters(atom.d, grid.c(mma_c(atom.m))),
             k,
             cost=grid.work * k * bits / 16 / _RATE,
-            scale_a=scales[0],
-            scale_b=scales[1],
+            scale_a=scale_a,
+            scale_b=scale_b,
             slow=grid.waste,
             detail=(atom, grid),
         )
 
     def emit(self, plan: MmaPlan, operands: Operands, out: Builder) -> None:
         atom, grid = plan.detail
-        a_atom, b_atom = mma_a(atom.m, atom.k, atom.element_bits), mma_b(atom.k, atom.element_bits)
+        a_step = grid.a(mma_a(atom.m, atom.k, atom.element_bits), atom.k)
+        b_step = grid.b(mma_b(atom.k, atom.element_bits), atom.k)
+        # C is both the first operand and the fourth.
+        code = atom.ptx + " {0}, {1}, {2}, {0}" + ", {3}, {4}, {5}, {6}" * bool(atom.scaling)
         for k in range(0, plan.k, atom.k):
-            (a, a_k), (b, b_k) = (
-                (operand.fetch(layout, k), 0)
-                if isinstance(operand, SharedOperand)
-                else (operand, k)
-                for operand, layout in (
-                    (operands.a, grid.a(a_atom, atom.k)),
-                    (operands.b, grid.b(b_atom, atom.k)),
-                )
-            )
+            (a, a_k), (b, b_k) = _held(operands.a, a_step, k), _held(operands.b, b_step, k)
             with (
                 out.loop(grid.m // atom.m, unroll=True) as i,
                 out.loop(grid.n // atom.n, unroll=True) as j,
             ):
                 row, column = i * atom.m, j * atom.n
-                c = operands.c.registers(row, column, atom.m * atom.n // 32)
-                scales = []
-                if atom.scaling:
-                    scale = k // atom.scaling.block
-                    for operand, at in ((operands.scale_a, row), (operands.scale_b, column)):
-                        scales += [*operand.registers(at, scale // 4 * 4, 4), [scale % 4, 0]]
                 out.ptx(
-                    _template(atom, len(scales)),
-                    InOut(c),
-                    a.registers(row, a_k, atom.m * atom.k // 32),
-                    b.registers(column, b_k, atom.n * atom.k // 32),
-                    *scales,
+                    code,
+                    InOut(operands.c.registers(row, column, atom.m * atom.n // 32)),
+                    a.words(row, a_k, atom.m * atom.k // 32),
+                    b.words(column, b_k, atom.n * atom.k // 32),
+                    *_scales(atom, operands.scale_a, row, k),
+                    *_scales(atom, operands.scale_b, column, k),
                 )
 
 
-NEEDS_TF32 = (
-    'float32 would be rounded to tf32. To allow that, pass {"tilegen.enable_tf32": True} '
-    "in pass_configs."
-)
+def _held(
+    operand: SharedOperand | RegisterOperand, step: Layout, k: int
+) -> tuple[RegisterOperand, int]:
+    """Registers that hold one step along K, and the column at which it starts in them."""
+    return (operand.fetch(step, k), 0) if isinstance(operand, SharedOperand) else (operand, k)
 
 
-def _template(atom: MmaSyncAtom, scale_operands: int) -> str:
-    """C is both the first operand and the fourth."""
-    positions = [0, 1, 2, 0, *range(3, 3 + scale_operands)]
-    return f"{atom.ptx} {', '.join(f'{{{position}}}' for position in positions)}"
-
-
-def as_fp8(a: str, b: str, *, packed: bool) -> tuple[str, str]:
-    """e4m3 holds every 6- and 4-bit float, and multiplies as fast as they do unless `packed`."""
-    if packed and a == b == E2M1:
-        return a, b
-    narrow = (E2M3, E3M2, E2M1)
-    return E4M3 if a in narrow else a, E4M3 if b in narrow else b
+def _scales(atom: MmaSyncAtom, scales: RegisterOperand, row: Expr, k: int) -> list[Any]:
+    """The word with the scales of a step, then `{byte-id, thread-id}` (PTX ISA 9.7.14.3)."""
+    if not atom.scaling:
+        return []
+    word, byte = divmod(k // atom.scaling.block, _SCALES_PER_WORD)
+    return [*scales.registers(row, word * _SCALES_PER_WORD, _SCALES_PER_WORD), [byte, 0]]
 
 
 def _choose_atom(gemm: GemmRequest, target: Target) -> MmaSyncAtom | NoAtom:
-    scaling = None
-    if gemm.scale_a and gemm.scale_b:
-        if gemm.scale_a.dtype != gemm.scale_b.dtype or len(set(gemm.scale_blocks)) > 1:
-            return NoAtom("A and B have different kinds of scales", "Give them the same.")
-        scaling = Scaling(gemm.scale_a.dtype, gemm.scale_blocks[0])
-    a, b = as_fp8(gemm.a.dtype, gemm.b.dtype, packed=scaling is not None)
-    if a in FP8 and b in FP8 and target.capability < 89 and not scaling:
-        a = b = F16
-    m = 8 if a == F64 and (target.capability < 90 or gemm.m < 16) else 16
-    step = max(128 // DTYPES[a].bits, 4) * (2 if scaling else 1)
-    return select_mma_sync(
-        a, b, gemm.c.dtype, (m, 8, round_up(gemm.k, step)), target, scaling=scaling
-    )
+    def operand_dtype(matrix: Matrix) -> str:
+        if target.capability >= 120 and matrix.bits == 6:
+            return matrix.dtype
+        if gemm.scaling:
+            return matrix.dtype if gemm.a.bits == gemm.b.bits == 4 else matrix.byte_dtype
+        emulated = "float8" in matrix.byte_dtype and target.capability < 89
+        return "float16" if emulated else matrix.byte_dtype
+
+    a, b = operand_dtype(gemm.a), operand_dtype(gemm.b)
+    m = 8 if a == "float64" and (target.capability < 90 or gemm.m < 16) else 16
+    # The least K spans 16 bytes of a row, but 32 with scales or 6-bit elements, and 4 doubles.
+    bits = {Matrix(dtype, "registers").bits for dtype in (a, b)}
+    step = 64 if bits == {4} else 32 if gemm.scaling or 6 in bits else max(128 // max(bits), 4)
+    shape = m, 8, round_up(gemm.k, step)
+    return select_mma_sync(a, b, gemm.c.dtype, shape, target, scaling=gemm.scaling)

@@ -8,10 +8,11 @@ from typing import Any
 
 from tilegen.emitters.builder import Builder
 from tilegen.emitters.parallel import emit_parallel
+from tilegen.emitters.scalars import reinterpret
 from tilegen.emitters.storage import Fragment, SharedTile
 from tilegen.emitters.tmem import TensorTile
 from tilegen.hardware.descriptors import Tcgen05Descriptor, WgmmaDescriptor
-from tilegen.ir.expr import FALSE, Expr, as_expr, cast, const, variable
+from tilegen.ir.expr import FALSE, Expr, as_expr, cast, const, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, Parallel, Region, Size, Store
 from tilegen.layout.core import Layout
 from tilegen.layout.shared import matrix_view
@@ -26,6 +27,11 @@ class RegisterOperand:
     def registers(self, row: Size, column: Size, count: int) -> list[Expr]:
         """The words that hold `count` elements, from the one that the first thread has there."""
         return self.fragment.words(self._register(row, column), count)
+
+    def words(self, row: Size, column: Size, count: int) -> list[Expr]:
+        """`registers`, to be read as untyped bits, which is how instructions take tf32."""
+        found = self.registers(row, column, count)
+        return [reinterpret(x, "uint32") if dtype_of(x) == "float32" else x for x in found]
 
     def get(self, row: Size, column: Size) -> Expr:
         """This thread's element in the register where the first thread has that one."""

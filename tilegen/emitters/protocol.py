@@ -12,7 +12,9 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from tilegen.emitters.builder import Builder
 from tilegen.emitters.operands import Operands
+from tilegen.hardware.atoms import E4M3, F32, Scaling
 from tilegen.hardware.descriptors import SwizzleMode
+from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import Target
 from tilegen.layout.core import Layout
 
@@ -25,6 +27,15 @@ class Matrix:
     space: Literal["shared", "registers", "tensor"]
     #: K is its last dimension.
     k_major: bool = True
+
+    @property
+    def bits(self) -> int:
+        return DTYPES[self.dtype].bits
+
+    @property
+    def byte_dtype(self) -> str:
+        """Its dtype, or e4m3 for a narrower float, all of whose values e4m3 holds."""
+        return E4M3 if self.bits < 8 else self.dtype
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,20 @@ class GemmRequest:
     def dtypes(self) -> tuple[str, str, str]:
         return self.a.dtype, self.b.dtype, self.c.dtype
 
+    @property
+    def scaling(self) -> Scaling | None:
+        """The type and the block of A's scales. B's are alike, unless they are in tensor memory."""
+        return Scaling(self.scale_a.dtype, self.scale_blocks[0]) if self.scale_a else None
+
+    def refusal_of_tf32(self) -> Declined | None:
+        """What an instruction that rounds float32 operands must answer, if it may not run this."""
+        if self.tf32 or F32 not in (self.a.dtype, self.b.dtype):
+            return None
+        return Declined(
+            'float32 would be rounded to tf32. To allow that, pass {"tilegen.enable_tf32": True} '
+            "in pass_configs."
+        )
+
 
 @dataclass(frozen=True)
 class InShared:
@@ -61,6 +86,16 @@ class InShared:
     k_major: bool
     #: The layouts that its descriptors can read, best first.
     swizzles: tuple[SwizzleMode, ...] = ()
+
+    @classmethod
+    def described(cls, dtype: str, k_major: bool, extent: int) -> InShared:
+        """Read by descriptors, `extent` rows at a time. MN-major, those fill whole swizzle rows."""
+        if dtype == F32 and not k_major:
+            return cls(dtype, k_major, (SwizzleMode.B128_ATOM32,))
+        modes = SwizzleMode.B128, SwizzleMode.B64, SwizzleMode.B32, SwizzleMode.NONE
+        size_bytes = extent * DTYPES[dtype].bits // 8
+        fitting = (mode for mode in modes if k_major or size_bytes % mode.width_bytes == 0)
+        return cls(dtype, k_major, tuple(fitting))
 
 
 @dataclass(frozen=True)
@@ -96,8 +131,8 @@ class MmaPlan:
     #: has seen to them.
     clears: bool = False
     negates: bool = False
-    scale_a: Placement | None = None
-    scale_b: Placement | None = None
+    scale_a: InRegisters | InTensorMemory | None = None
+    scale_b: InRegisters | InTensorMemory | None = None
     #: Why this is slower than the instruction could be, if it is.
     slow: str = ""
     #: Whatever `emit` needs to know.

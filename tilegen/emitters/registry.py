@@ -7,6 +7,7 @@ import inspect
 import uuid
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tilegen.emitters.protocol import MmaEmitter
@@ -15,7 +16,8 @@ from tilegen.errors import CompileError
 ENTRY_POINT_GROUP = "tilegen.emitters"
 E = TypeVar("E")
 
-_PLUG_INS: dict[str, MmaEmitter] = {}
+#: Each plug-in, with a digest of its code as it was when it registered.
+_PLUG_INS: dict[str, tuple[MmaEmitter, str]] = {}
 
 
 def register(emitter: E) -> E:
@@ -31,8 +33,21 @@ def register(emitter: E) -> E:
             f"the emitter name {name!r} is taken by a built-in one\n"
             "Choose another name. The plan with the lowest cost wins, whoever makes it."
         )
-    _PLUG_INS[name] = instance
+    _PLUG_INS[name] = instance, _code_digest(type(instance))
     return emitter
+
+
+def _code_digest(kind: type) -> str:
+    """Covers the modules of a class and of its bases, and in a package the modules beside them."""
+    files: set[Path] = set()
+    for base in kind.__mro__[:-1]:
+        module = inspect.getmodule(base)
+        file = Path(getattr(module, "__file__", None) or "")
+        if "<locals>" in base.__qualname__ or not file.is_file():
+            # A closure or a notebook cell has no source that tells two versions apart.
+            return uuid.uuid4().hex
+        files.update([file], file.parent.glob("*.py") if module and module.__package__ else ())
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
 def unregister(name: str) -> None:
@@ -70,8 +85,9 @@ def _load_entry_points() -> None:
 
 
 def emitters() -> dict[str, MmaEmitter]:
+    """Every emitter by name: the built-in ones, fastest first, and then the plug-ins."""
     _load_entry_points()
-    return {**_built_in(), **dict(sorted(_PLUG_INS.items()))}
+    return _built_in() | {name: _PLUG_INS[name][0] for name in sorted(_PLUG_INS)}
 
 
 def is_built_in(emitter: MmaEmitter) -> bool:
@@ -81,16 +97,8 @@ def is_built_in(emitter: MmaEmitter) -> bool:
 def plug_in_fingerprint() -> str:
     """Changes with the set of plug-ins, their attributes, and the modules that define them."""
     _load_entry_points()
-    digest = hashlib.sha256()
-    for name, emitter in sorted(_PLUG_INS.items()):
-        kind = type(emitter)
-        digest.update(f"{name} {kind.__qualname__} {getattr(emitter, '__dict__', '')}".encode())
-        try:
-            digest.update(inspect.getsource(inspect.getmodule(kind) or kind).encode())
-        except (OSError, TypeError):
-            # With no source to tell two versions apart, no other definition may share the key.
-            digest.update(repr((id(kind), _PROCESS)).encode())
-    return digest.hexdigest()
-
-
-_PROCESS = uuid.uuid4()
+    parts = [
+        (name, type(emitter).__qualname__, getattr(emitter, "__dict__", None), code)
+        for name, (emitter, code) in sorted(_PLUG_INS.items())
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -6,35 +6,45 @@ goes to tensor memory.
 
 from __future__ import annotations
 
+from dataclasses import replace
+from itertools import product
+
 from tvm import tirx
 
 from tilegen.emitters import (
     Address,
     Builder,
     Declined,
+    Expr,
     GemmRequest,
     InShared,
     InTensorMemory,
     MmaPlan,
     Operands,
     SharedOperand,
+    Target,
+    as_expr,
+    cast,
+    const,
     round_up,
+    side_by_side,
 )
-from tilegen.emitters.mma_sync import NEEDS_TF32, as_fp8
-from tilegen.emitters.wgmma import described
-from tilegen.hardware.atoms import E2M1, E8M0, F32, K_BITS, NoAtom, Scaling, Tcgen05Atom
-from tilegen.hardware.atoms import select_tcgen05 as select
-from tilegen.hardware.descriptors import SwizzleMode, Tcgen05Descriptor, instruction_descriptor
-from tilegen.hardware.dtypes import DTYPES
-from tilegen.hardware.targets import Target
-from tilegen.ir.expr import Expr, as_expr, cast, const
-from tilegen.layout.algebra import side_by_side
+from tilegen.hardware import (
+    NoAtom,
+    Scaling,
+    Tcgen05Atom,
+    Tcgen05Descriptor,
+    instruction_descriptor,
+    select_tcgen05,
+)
 from tilegen.layout.tmem import tmem_a, tmem_accumulator, tmem_scales
 
 #: Multiply-adds of 16-bit operands in a cycle of one B200 multiprocessor.
 _RATE = 8192
 #: Where the scale ids of A and of B lie in the instruction descriptor (PTX ISA 9.7.16.4.2).
 _SCALE_ID_BITS = 29, 4
+_SCALES_PER_WORD = 4
+_E8M0 = "float8_e8m0fnu"
 
 
 class Tcgen05:
@@ -45,106 +55,119 @@ class Tcgen05:
     def plan(self, gemm: GemmRequest, target: Target) -> MmaPlan | Declined:
         if not target.has_tcgen05:
             return Declined("needs sm_100a or sm_103a", absent=True)
-        if gemm.c.space != "tensor" and gemm.warps % 4:
-            return Declined(
-                f"{32 * gemm.warps} threads cannot read all of tensor memory. "
-                "Use a multiple of 128 threads."
-            )
-        if F32 in (gemm.a.dtype, gemm.b.dtype) and not gemm.tf32 and gemm.c.space != "tensor":
-            return Declined(NEEDS_TF32)
+        # The weight-stationary form is for short tiles; that it declines others is no news.
+        quiet = self._weight_stationary or gemm.a.bits == 64
+        if gemm.warps % 4 and "registers" in (gemm.a.space, gemm.c.space):
+            reason = f"{32 * gemm.warps} threads cannot reach all of tensor memory"
+            return Declined(f"{reason}. Use a multiple of 128 threads.", quiet)
         atom = self._choose_atom(gemm, target)
         if isinstance(atom, NoAtom):
-            return Declined(str(atom), absent=self._weight_stationary or gemm.a.dtype == "float64")
+            return Declined(str(atom), quiet)
+        if refusal := gemm.refusal_of_tf32():
+            return replace(refusal, absent=quiet)
         k, rows, bits = round_up(gemm.k, atom.k), atom.m // atom.cta_group, atom.element_bits
-        form = {"cta_group": atom.cta_group, "weight_stationary": atom.weight_stationary}
-        a: InShared | InTensorMemory = _in_shared(atom.a, not atom.a_mn_major, rows)
+        group, stationary = atom.cta_group, atom.weight_stationary
+        a: InShared | InTensorMemory = InShared.described(atom.a, not atom.a_mn_major, rows)
         if gemm.a.space != "shared":
-            layout = side_by_side(tmem_a(atom.m, k, bits, **form), (gemm.m // rows, 1), bits)
-            a = InTensorMemory(atom.a, layout)
-        c_bits = DTYPES[atom.d].bits
-        c = tmem_accumulator(atom.m, atom.n, c_bits, **form)
-        scales: list[InTensorMemory | None] = [None, None]
-        if atom.scaling:
-            count, halved = -(-k // atom.scaling.block), gemm.pair and atom.m == 128
-            for_a = side_by_side(tmem_scales(rows, count), (gemm.m // rows, 1), 8)
-            for_b = side_by_side(
-                tmem_scales(atom.n, count, halved=halved), (gemm.n // atom.n, 1), 8
-            )
-            scales = [InTensorMemory(atom.scaling.dtype, layout) for layout in (for_a, for_b)]
+            one = tmem_a(atom.m, atom.k, bits, cta_group=group, weight_stationary=stationary)
+            a = InTensorMemory(atom.a, side_by_side(one, (gemm.m // rows, k // atom.k), bits))
+        c = tmem_accumulator(
+            atom.m, atom.n, gemm.c.bits, cta_group=group, weight_stationary=stationary
+        )
+        counts = gemm.m // rows, gemm.n // atom.n
         # An instruction takes as long with fewer than 128 rows to a block.
-        work = gemm.m // rows * 128 * gemm.n * (1.01 if self._weight_stationary else 1)
+        work = counts[0] * 128 * gemm.n * (1.01 if stationary else 1)
         return MmaPlan(
             f"{atom.ptx} m{atom.m}n{atom.n}k{atom.k} {'SS' if gemm.a.space == 'shared' else 'TS'}",
             a,
-            _in_shared(atom.b, not atom.b_mn_major, atom.n // atom.cta_group),
-            InTensorMemory(atom.d, side_by_side(c, (gemm.m // rows, gemm.n // atom.n), c_bits)),
+            InShared.described(atom.b, not atom.b_mn_major, atom.n // group),
+            InTensorMemory(atom.d, side_by_side(c, counts, gemm.c.bits)),
             k,
             cost=work * k * bits / 16 / _RATE,
             completion="barrier",
             clears=True,
             negates=atom.kind != "i8",
-            scale_a=scales[0],
-            scale_b=scales[1],
+            scale_a=_scale_place(atom, rows, counts[0], k, gemm.scale_blocks[0], halved=False),
+            scale_b=_scale_place(
+                atom, atom.n, counts[1], k, gemm.scale_blocks[1], halved=gemm.pair and rows == 64
+            ),
             detail=(atom, gemm),
         )
 
     def _choose_atom(self, gemm: GemmRequest, target: Target) -> Tcgen05Atom | NoAtom:
-        scaling = None
-        if gemm.scale_a and gemm.scale_b:
-            scaling = Scaling(gemm.scale_a.dtype, gemm.scale_blocks[0])
-            if gemm.scale_a.space == "tensor":
-                # The author's words hold four e8m0 bytes, each of which may serve several MMAs.
-                coarse = gemm.a.dtype != E2M1 and not any(b % 32 for b in gemm.scale_blocks)
-                scaling = Scaling(E8M0, 32 if coarse else scaling.block)
-            elif gemm.scale_a.dtype != gemm.scale_b.dtype or len(set(gemm.scale_blocks)) > 1:
-                return NoAtom("A and B have different kinds of scales", "Give them the same.")
-        a, b = as_fp8(gemm.a.dtype, gemm.b.dtype, packed=scaling is not None)
-        bits, blocks = DTYPES[a].bits, 2 if gemm.pair else 1
-        atom = select(
+        scaling, blocks = _scaling(gemm), 2 if gemm.pair else 1
+        if isinstance(scaling, NoAtom):
+            return scaling
+        packed = scaling is not None and gemm.a.bits == gemm.b.bits == 4
+        a, b = (gemm.a.dtype, gemm.b.dtype) if packed else (gemm.a.byte_dtype, gemm.b.byte_dtype)
+        bits = 4 if packed else max(gemm.a.bits, 8)
+        # An MN-major B that is too narrow for its layout is transposed instead.
+        b_step = {16: 8, 8: 16, 32: 32}.get(bits, 0) * blocks
+        atom = select_tcgen05(
             a,
             b,
             gemm.c.dtype,
-            (gemm.m * blocks, gemm.n, round_up(gemm.k, K_BITS // bits)),
+            (gemm.m * blocks, gemm.n, round_up(gemm.k, 256 // bits)),
             target,
             cta_group=blocks,
             weight_stationary=self._weight_stationary,
-            a_mn_major=not gemm.a.k_major and gemm.a.space == "shared" and bits >= 8,
-            b_mn_major=not gemm.b.k_major
-            and bits >= 8
-            and gemm.n % ((8 if bits == 16 else 32) * blocks) == 0,
+            a_mn_major=not gemm.a.k_major and gemm.a.space == "shared" and not packed,
+            b_mn_major=not gemm.b.k_major and b_step > 0 and gemm.n % b_step == 0,
             scaling=scaling,
         )
-        if isinstance(atom, Tcgen05Atom) and atom.n != gemm.n:
-            if gemm.pair or (scaling and atom.n % 128):
-                return NoAtom(f"N = {gemm.n} needs several instructions", "Try N = 256.")
-        return atom
+        if isinstance(atom, NoAtom):
+            return atom
+        if atom.n != gemm.n and (gemm.pair or (scaling and atom.n % 128)):
+            return NoAtom(f"N = {gemm.n} needs several instructions", "Try N = 256.")
+        if scaling and gemm.pair and atom.m == 128 and atom.n % 64:
+            nearest = f"Try N = {round_up(atom.n, 64)}."
+            return NoAtom(f"the scales of N = {atom.n} cannot be halved for 64 rows", nearest)
+        return replace(atom, b_mn_major=atom.b_mn_major and atom.n % b_step == 0)
 
     def emit(self, plan: MmaPlan, operands: Operands, out: Builder) -> None:
         atom, gemm = plan.detail
         a, b = operands.a, operands.b
-        signs = {"negate_a": operands.negate_a, "negate_b": operands.negate_b}
-        shape = const(instruction_descriptor(atom, **signs).encode(), "uint32")
-        for k in range(0, plan.k, atom.k):
-            for row in range(0, gemm.m, atom.m // atom.cta_group):
-                for column in range(0, gemm.n, atom.n):
-                    ids, scales = _scales(operands, gemm, row, column, k)
-                    out.ptx(
-                        atom.ptx,
-                        Address(operands.c.address(row, column)),
-                        a.descriptor(Tcgen05Descriptor, row, k)
-                        if isinstance(a, SharedOperand)
-                        else Address(a.address(row, k)),
-                        b.descriptor(Tcgen05Descriptor, column, k),
-                        shape | ids,
-                        *scales,
-                        as_expr(True) if k else tirx.Not(operands.clear),
-                    )
+        shape = instruction_descriptor(atom, negate_a=operands.negate_a, negate_b=operands.negate_b)
+        rows, columns = range(0, gemm.m, atom.m // atom.cta_group), range(0, gemm.n, atom.n)
+        for k, row, column in product(range(0, plan.k, atom.k), rows, columns):
+            ids, scales = _scales(operands, gemm, row, column, k)
+            out.ptx(
+                atom.ptx,
+                Address(operands.c.address(row, column)),
+                a.descriptor(Tcgen05Descriptor, row, k)
+                if isinstance(a, SharedOperand)
+                else Address(a.address(row, k)),
+                b.descriptor(Tcgen05Descriptor, column, k),
+                const(shape.encode(), "uint32") | ids,
+                *scales,
+                as_expr(True) if k else tirx.Not(operands.clear),
+            )
 
 
-def _in_shared(dtype: str, k_major: bool, extent: int) -> InShared:
-    if dtype == F32 and not k_major:
-        return InShared(dtype, k_major, (SwizzleMode.B128_ATOM32,))
-    return described(dtype, k_major, extent)
+def _scaling(gemm: GemmRequest) -> Scaling | NoAtom | None:
+    """An author's scales in tensor memory are untyped bytes, and may each serve several MMAs."""
+    if not gemm.scale_a or gemm.scale_a.space != "tensor":
+        return gemm.scaling
+    blocks, packed = gemm.scale_blocks, gemm.a.bits == gemm.b.bits == 4
+    if packed and blocks == (16, 16):
+        return Scaling(_E8M0 if gemm.scale_a.dtype == _E8M0 else "float8_e4m3fn", 16)
+    if blocks == (32, 32) or not (packed or any(block % 32 for block in blocks)):
+        return Scaling(_E8M0, 32)
+    return NoAtom(
+        f"scales cannot cover {blocks[0]} elements of A and {blocks[1]} of B",
+        "Use 16 for both, or 32 for both." if packed else "Use multiples of 32.",
+    )
+
+
+def _scale_place(
+    atom: Tcgen05Atom, rows: int, count: int, k: int, block: int, *, halved: bool
+) -> InTensorMemory | None:
+    """The scales of `count` instructions' rows: each row's first word, then each one's second."""
+    if not atom.scaling:
+        return None
+    words = -(-k // (block * _SCALES_PER_WORD))
+    first = side_by_side(tmem_scales(rows, _SCALES_PER_WORD, halved=halved), (count, 1), 8)
+    return InTensorMemory(atom.scaling.dtype, side_by_side(first, (1, words), 8))
 
 
 def _scales(
@@ -156,6 +179,7 @@ def _scales(
         sides = (operands.scale_a, operands.scale_b), (row, column)
         for scales, at, block, low in zip(*sides, gemm.scale_blocks, _SCALE_ID_BITS, strict=True):
             scale = as_expr(operands.k_start + k) // block
-            ids |= cast(scale % 4, "uint32") << const(low, "uint32")
-            addresses.append(Address(scales.address(at, scale // 4 * 4 % scales.columns)))
+            ids |= cast(scale % _SCALES_PER_WORD, "uint32") << const(low, "uint32")
+            first = scale // _SCALES_PER_WORD * _SCALES_PER_WORD
+            addresses.append(Address(scales.address(at, first % scales.columns)))
     return ids, addresses

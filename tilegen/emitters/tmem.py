@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from tilegen.emitters.builder import Builder
 from tilegen.emitters.inline import Address, Out
@@ -70,8 +71,18 @@ def transfer(
     out: Builder, tile: TensorTile, starts: Sequence[Expr], fragment: Fragment, *, load: bool
 ) -> None:
     """Move a region to or from a fragment that has its `register_layout`, and wait for that."""
-    layout = fragment.layout
-    words = fragment.words()
+    spans = (d.extent * d.stride for *_, d in fragment.layout.digits() if d.axis == WARP)
+    # Of warpgroups that hold the same elements, one stores them.
+    repeated = not load and out.team.warps > 4 and max(spans, default=1) <= 4
+    with out.when(out.warp < 4) if repeated else nullcontext():
+        _move(out, tile, starts, fragment, load=load)
+        out.ptx(f"tcgen05.wait::{'ld' if load else 'st'}.sync.aligned")
+
+
+def _move(
+    out: Builder, tile: TensorTile, starts: Sequence[Expr], fragment: Fragment, *, load: bool
+) -> None:
+    layout, words = fragment.layout, fragment.words()
     columns = [tile.column(layout.element(reg=i * fragment.per_word)) for i in range(len(words))]
     # A 16-bit accumulator has one element to a column, which the transfer packs in pairs.
     sparse = fragment.per_word == 2 and tile.column(layout.element(reg=1)) == 1
@@ -91,4 +102,3 @@ def transfer(
         else:
             out.ptx(f"tcgen05.st.{shape}", address, part)
         first += count
-    out.ptx(f"tcgen05.wait::{'ld' if load else 'st'}.sync.aligned")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -141,13 +142,18 @@ class Layout:
         return {axis: np.broadcast_to(where, self.shape) for axis, where in located.items()}
 
     def tile(self, axis: str, counts: Sequence[int]) -> Layout:
-        """Repeat this layout `counts` times in each dimension, row-major along `axis`."""
+        """Repeat this layout `counts` times in each dimension, row-major along `axis`.
+
+        Each copy starts after the padding of the one before, and the last keeps its own.
+        """
         step = self.extent(axis)
         dims = [
             [(count, step * prod(counts[i + 1 :]), axis), *dim]
             for i, (count, dim) in enumerate(zip(counts, self.dims, strict=True))
         ]
-        return Layout(dims, self.replicas, self.swizzle)
+        sizes = zip(counts, self.padded_shape, self.shape, strict=True)
+        shape = [(count - 1) * padded + size for count, padded, size in sizes]
+        return Layout(dims, self.replicas, self.swizzle, shape)
 
     def select(self, dims: Sequence[int | None]) -> Layout:
         """Keep these dimensions in this order, None being a new one of extent 1.
@@ -165,6 +171,10 @@ class Layout:
         strides = {d: prod(r.extent for r in registers[:i]) for i, d in enumerate(registers)}
         dims = [[d._replace(stride=strides.get(d, d.stride)) for d in dim] for dim in self.dims]
         return replace(self, dims=tuple(map(tuple, dims)))
+
+    def _repr_svg_(self) -> str:
+        """What Jupyter shows. The pictures' module imports this one."""
+        return str(importlib.import_module("tilegen.layout.picture").draw(self))
 
     def __str__(self) -> str:
         parts = [" ".join(map(str, dim)) or "1" for dim in self.dims]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tilegen.emitters.builder import Threads
 from tilegen.emitters.protocol import (
@@ -17,17 +18,31 @@ from tilegen.emitters.protocol import (
 )
 from tilegen.emitters.registry import emitters, is_built_in
 from tilegen.errors import CompileError, Error
+from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import WARP_THREADS
-from tilegen.ir.nodes import Block, Gemm, Reduce, Stmt
+from tilegen.ir.nodes import Block, Gemm, Intrinsic, Reduce, Stmt
 from tilegen.ir.walk import map_blocks, walk
 from tilegen.layout.algebra import covers_threads
-from tilegen.passes.nodes import Team
+from tilegen.layout.core import TMEM_COLUMN, TMEM_LANE
+from tilegen.passes.nodes import Barrier, Mma, Team
 from tilegen.passes.staging import Stager, matrices_of
 from tilegen.passes.unit import SLOW, Unit
 
 
+class NoEmitterError(CompileError):
+    """Every emitter that was asked declined."""
+
+
 def choose_emitters(unit: Unit, body: Block) -> Block:
-    return _Chooser(unit, body).block(body, unit.block)
+    chosen = _Chooser(unit, body).block(body, unit.block)
+    tensor = [s for s in walk(chosen) if isinstance(s, Mma) and s.plan.completion == "barrier"]
+    if len({mma.pair for mma in tensor}) > 1:
+        raise CompileError(
+            "this tcgen05 MMA is for one block, and another in the kernel is for a pair\n"
+            "The hardware allows only one kind. Use T.tcgen05_gemm with use_2cta=True for all.",
+            next(mma.span for mma in tensor if not mma.pair),
+        )
+    return chosen
 
 
 class _Chooser:
@@ -48,27 +63,44 @@ class _Chooser:
             yield map_blocks(stmt, lambda block: self.block(block, inner))
             return
         request = self._request(stmt, team)
-        answers = {e.name: (e, self._ask(e, request, stmt)) for e in self._candidates(stmt)}
-        plans = [(e, plan) for e, plan in answers.values() if isinstance(plan, MmaPlan)]
-        declines = {name: no for name, (_, no) in answers.items() if isinstance(no, Declined)}
-        if not plans and stmt.scales and not stmt.emitter and stmt.c.buffer.scope != "tmem":
-            why = "; ".join(
-                f"{name}: {no.reason}" for name, no in declines.items() if not no.absent
-            )
-            self._unit.note(SLOW, f"the operands are dequantised to bfloat16 ({why})", stmt.span)
+        answers = [(each, self._ask(each, request, stmt)) for each in self._candidates(stmt)]
+        plans = [(each, plan) for each, plan in answers if isinstance(plan, MmaPlan)]
+        declines = {each.name: no for each, no in answers if isinstance(no, Declined)}
+        if not plans and stmt.scales and not stmt.emitter:
+            why = [f"{name}: {no.reason}" for name, no in declines.items() if not no.absent]
+            text = f"the operands are dequantised to bfloat16 ({'; '.join(why)})"
+            self._unit.note(SLOW, text, stmt.span)
             yield from self.block(self._stager.dequantized(stmt), team)
             return
         if not plans:
             raise self._no_emitter(stmt, request, declines)
         emitter, plan = min(plans, key=lambda pair: pair[1].cost)
-        shape = f"{request.m} x {request.n} x {request.k}"
-        self._unit.note("gemm", f"{shape} by {emitter.name}: {plan.instruction}", stmt.span)
+        self._explain(stmt, request, emitter, plan, declines)
+        if stmt.barrier and plan.completion != "barrier":
+            # Only tcgen05 can signal a barrier itself.
+            yield from self._stager.staged(replace(stmt, barrier=None), emitter, plan)
+            arrival = Intrinsic("mbarrier_arrive", (stmt.barrier,), span=stmt.span)
+            yield from (Barrier(span=stmt.span), Team(Threads(team.start, 1), (arrival,)))
+        else:
+            yield from self._stager.staged(stmt, emitter, plan)
+
+    def _explain(
+        self,
+        gemm: Gemm,
+        request: GemmRequest,
+        emitter: MmaEmitter,
+        plan: MmaPlan,
+        declines: dict[str, Declined],
+    ) -> None:
+        note, names = self._unit.note, list(emitters())
+        note("gemm", f"{_shape(request)} by {emitter.name}: {plan.instruction}", gemm.span)
         if plan.slow:
-            self._unit.note(SLOW, f"{emitter.name}: {plan.slow}", stmt.span)
-        for name in list(answers)[: list(answers).index(emitter.name)]:
-            if name in declines and not declines[name].absent and is_built_in(emitter):
-                self._unit.note(SLOW, f"{name} declined: {declines[name].reason}", stmt.span)
-        yield from self._stager.staged(stmt, emitter, plan)
+            note(SLOW, f"{emitter.name}: {plan.slow}", gemm.span)
+        # The built-in emitters stand in order of speed.
+        faster = names[: names.index(emitter.name)] if is_built_in(emitter) else []
+        for name, declined in declines.items():
+            if name in faster and not declined.absent and not emitter.name.startswith(name):
+                note(SLOW, f"{name} declined: {declined.reason}", gemm.span)
 
     def _request(self, gemm: Gemm, team: Threads) -> GemmRequest:
         a, b, c, *scales = matrices_of(gemm)
@@ -79,11 +111,13 @@ class _Chooser:
             a.matrix,
             b.matrix,
             c.matrix,
-            team.warps,
-            team.start // WARP_THREADS,
-            "full_row" if gemm.policy == "square" and self._by_rows else gemm.policy,
-            self._unit.options.tf32,
-            *(scale.matrix for scale in scales),
+            warps=team.warps,
+            first_warp=team.start // WARP_THREADS,
+            policy="full_row" if gemm.policy == "square" and self._by_rows else gemm.policy,
+            # An explicit MMA names its instruction, which has no other way to multiply float32.
+            tf32=self._unit.options.tf32 or gemm.asynchronous,
+            scale_a=scales[0].matrix if scales else None,
+            scale_b=scales[1].matrix if scales else None,
             scale_blocks=(gemm.scales.block_a, gemm.scales.block_b) if gemm.scales else (0, 0),
             pair=gemm.pair,
         )
@@ -116,16 +150,18 @@ class _Chooser:
     def _no_emitter(
         self, gemm: Gemm, request: GemmRequest, declines: dict[str, Declined]
     ) -> CompileError:
+        lines = []
+        for name, emitter in emitters().items():
+            answer = declines.get(name) or self._ask(emitter, request, gemm)
+            unasked = "could run it" if gemm.emitter else "is disabled, and could run it"
+            lines.append(f"{name:<11} {answer.reason if isinstance(answer, Declined) else unasked}")
         who = f"the emitter {gemm.emitter} cannot" if gemm.emitter else "no emitter can"
-        lines = [f"{name:<12}{declined.reason}" for name, declined in declines.items()]
-        for emitter in emitters().values() if gemm.emitter else ():
-            if emitter.name not in declines:
-                answer = self._ask(emitter, request, gemm)
-                verdict = answer.reason if isinstance(answer, Declined) else "could run it"
-                lines.append(f"{emitter.name:<12}{verdict}")
-        shape = f"{request.m} x {request.n} x {request.k}"
-        headline = f"{who} run this {shape} gemm of {request.a.dtype} on {self._unit.target}"
-        return CompileError("\n".join([headline, *lines]), gemm.span)
+        what = f"{_shape(request)} gemm of {request.a.dtype} on {self._unit.target}"
+        return NoEmitterError("\n".join([f"{who} run this {what}", *lines]), gemm.span)
+
+
+def _shape(request: GemmRequest) -> str:
+    return f"{request.m} x {request.n} x {request.k}"
 
 
 @contextmanager
@@ -151,18 +187,34 @@ def _fault_in(plan: object, gemm: GemmRequest) -> str | None:
         return f"{plan!r} is neither an MmaPlan nor Declined"
     if plan.k < gemm.k or not plan.cost >= 0:
         return f"k = {plan.k} must be at least {gemm.k}, and cost = {plan.cost} at least 0"
-    if plan.completion not in ("none", "group", "barrier") or isinstance(plan.c, InShared):
-        return f"completion {plan.completion!r} is unknown, or C is in shared memory"
-    if gemm.scale_a and not (plan.scale_a and plan.scale_b):
-        return "it places no scales, though the gemm has them"
+    if plan.completion not in ("none", "group", "barrier"):
+        return f"completion {plan.completion!r} is not 'none', 'group' or 'barrier'"
+    wanted = InTensorMemory if plan.completion == "barrier" else InRegisters
+    if not isinstance(plan.c, wanted):
+        return f"with completion {plan.completion!r}, c must be {wanted.__name__}"
+    if plan.completion == "barrier" and not plan.clears:
+        return "an emitter that accumulates in tensor memory must clear it, and say clears=True"
+    if {bool(gemm.scale_a), bool(plan.scale_a), bool(plan.scale_b)} == {False, True}:
+        return "it must place both scales if the gemm has them, and neither if not"
     b_rows = gemm.n // 2 if gemm.pair else gemm.n
     shapes = {"a": (gemm.m, plan.k), "b": (b_rows, plan.k), "c": (gemm.m, gemm.n)}
     for name, shape in shapes.items():
-        place = getattr(plan, name)
-        if not isinstance(place, InShared | InRegisters | InTensorMemory):
-            return f"{name} is {place!r}, which is not a placement"
-        if not isinstance(place, InShared) and place.layout.shape != shape:
-            return f"the layout of {name} has the shape {place.layout.shape}, not {shape}"
-        if isinstance(place, InRegisters) and not covers_threads(place.layout, gemm.warps):
-            return f"the layout of {name} does not give each of {gemm.warps} warps' threads a part"
+        if fault := _fault_in_place(getattr(plan, name), shape, gemm.warps):
+            return f"{name} {fault}"
     return None
+
+
+def _fault_in_place(place: object, shape: tuple[int, int], warps: int) -> str | None:
+    if not isinstance(place, InShared | InRegisters | InTensorMemory):
+        return f"is {place!r}, which is not a placement"
+    if place.dtype not in DTYPES:
+        return f"has the unknown dtype {place.dtype!r}"
+    if isinstance(place, InShared):
+        return None
+    if place.layout.shape != shape:
+        return f"has a layout of the shape {place.layout.shape}, not {shape}"
+    if isinstance(place, InRegisters):
+        covered = covers_threads(place.layout, warps)
+        return None if covered else f"has a layout that does not number {warps} warps' threads"
+    axes = {digit.axis for *_, digit in place.layout.digits()}
+    return None if axes <= {TMEM_LANE, TMEM_COLUMN} else "has a layout outside tensor memory"

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from tvm import tirx
 
 from tilegen.emitters.builder import FULL_WARP, Builder
-from tilegen.emitters.intrinsics import address_of, commit_mmas
+from tilegen.emitters.intrinsics import address_of, cluster_rank, commit_mmas
 from tilegen.emitters.operands import Operands, RegisterOperand, SharedOperand, TensorOperand
 from tilegen.emitters.protocol import InRegisters, InShared, Placement
 from tilegen.emitters.storage import Fragment, SharedTile
 from tilegen.emitters.tmem import TensorTile
 from tilegen.ir.expr import Expr, cast, const, constant, dtype_of
 from tilegen.ir.nodes import Block, Buffer
-from tilegen.layout.algebra import corner
 from tilegen.passes.choose import blaming
 from tilegen.passes.infer import mma_operands
 from tilegen.passes.nodes import Mma, MmaWait
@@ -27,7 +27,7 @@ class MmaCode:
         (self._parity,) = out.array("mma_parity", 1, "int32")
         out.assign(self._parity, 0)
 
-    def _operand(self, operand: Operand, place: Placement, mma: Mma) -> object:
+    def _operand(self, operand: Operand, place: Placement, *, raw: bool = False) -> object:
         out, region = self._out, operand.region
         storage = out.storage[region.buffer]
         if isinstance(place, InRegisters):
@@ -37,29 +37,30 @@ class MmaCode:
             assert isinstance(storage, SharedTile)
             return SharedOperand(region, operand.dims, storage, out, self._emit)
         assert isinstance(storage, TensorTile)
-        if region.buffer.dtype == place.dtype and (
-            not mma.scales or mma.scales.k_start is None or region in (mma.a, mma.c)
-        ):
+        if not raw:
             return TensorOperand(region, operand.dims, storage)
-        # The author's scales are raw words that are in the hardware's order already.
-        layout = corner(place.layout, (place.layout.shape[0], 4))
-        raw = Buffer(region.buffer.name, layout.shape, place.dtype, "tmem")
-        return TensorOperand(
-            raw.whole(), (0, 1), TensorTile(storage.address(region.starts), raw.dtype, layout)
-        )
+        view = Buffer(region.buffer.name, place.layout.shape, place.dtype, "tmem")
+        tile = TensorTile(storage.address(region.starts), place.dtype, place.layout)
+        return TensorOperand(view.whole(), (0, 1), tile)
+
+    def _operands(self, mma: Mma) -> Operands:
+        pairs = list(zip(mma_operands(mma), placements_of(mma.plan), strict=True))
+        a, b, c = (self._operand(*pair) for pair in pairs[:3])
+        k_start = mma.scales.k_start if mma.scales else None
+        # Scales that the author moved to tensor memory are words, already in the hardware's order.
+        scales = [self._operand(*pair, raw=k_start is not None) for pair in pairs[3:]]
+        scale_a, scale_b = scales or (None, None)
+        first = 0 if k_start is None else cast(k_start, "int32")
+        clear = self._out.let(mma.clear, "clear")
+        return Operands(a, b, c, clear, mma.negate_a, mma.negate_b, scale_a, scale_b, first)
 
     def _words(self, *buffers: Buffer) -> list[Expr]:
         fragments = [self._out.storage[buffer] for buffer in buffers]
         return [word for f in fragments if isinstance(f, Fragment) for word in f.words()]
 
     def issue(self, mma: Mma) -> None:
-        out, plan = self._out, mma.plan
-        pairs = zip(mma_operands(mma), placements_of(plan), strict=True)
-        a, b, c, *scales = (self._operand(operand, place, mma) for operand, place in pairs)
-        clear = out.let(mma.clear, "clear")
-        k_start = mma.scales.k_start if mma.scales else None
-        first = 0 if k_start is None else cast(k_start, "int32")
-        operands = Operands(a, b, c, clear, mma.negate_a, mma.negate_b, *scales, k_start=first)
+        out, plan, operands = self._out, mma.plan, self._operands(mma)
+        clear = operands.clear
         if not plan.clears and constant(clear) != 0:
             for word in self._words(mma.c.buffer):
                 out.assign(word, tirx.Select(clear, const(0, dtype_of(word)), word))
@@ -73,7 +74,9 @@ class MmaCode:
                 mma.by.emit(plan, operands, out)
                 out.ptx("wgmma.commit_group.sync.aligned")
             else:
-                with out.elected():
+                # The even block of a pair issues for both.
+                leads = out.when(cluster_rank(out) % 2 < 1) if mma.pair else nullcontext()
+                with leads, out.elected():
                     out.ptx("tcgen05.fence::after_thread_sync")
                     mma.by.emit(plan, operands, out)
                     if mma.barrier:

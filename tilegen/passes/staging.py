@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from math import prod
+from typing import Any
 
 from tvm import tirx
 
@@ -23,8 +25,13 @@ from tilegen.ir.nodes import Block, Buffer, Gemm, Parallel, Region, Scope, Stmt,
 from tilegen.layout.algebra import side_by_side
 from tilegen.layout.core import TMEM_COLUMN, Layout
 from tilegen.layout.shared import matrix_view
+from tilegen.layout.tmem import tmem_columns
 from tilegen.passes.nodes import Mma
 from tilegen.passes.unit import SLOW, Unit
+
+#: The place of the accumulator among a GEMM's operands: A and B come before, scales after.
+_C = 2
+_TMEM_LANES = 128
 
 
 @dataclass(frozen=True)
@@ -81,10 +88,11 @@ def matrices_of(gemm: Gemm) -> list[Operand]:
 
 
 def placements_of(plan: MmaPlan) -> list[Placement]:
-    return [place for place in (plan.a, plan.b, plan.c, plan.scale_a, plan.scale_b) if place]
+    scales = [place for place in (plan.scale_a, plan.scale_b) if place]
+    return [plan.a, plan.b, plan.c, *scales]
 
 
-def with_operands(gemm: Gemm, operands: list[Operand]) -> dict[str, object]:
+def with_operands(gemm: Gemm, operands: list[Operand]) -> dict[str, Any]:
     """The fields of `gemm` when it has these operands instead."""
     a, b, c, *scales = operands
     found = {field.name: getattr(gemm, field.name) for field in fields(Gemm)}
@@ -139,36 +147,38 @@ class Stager:
         return first, second, Gemm(**with_operands(gemm, [a, b, c]))
 
     def staged(self, gemm: Gemm, emitter: MmaEmitter, plan: MmaPlan) -> list[Stmt]:
-        operands, before, after = matrices_of(gemm), [], []
-        negated = [gemm.negate_a and not plan.negates, gemm.negate_b and not plan.negates]
+        """The MMA, with the copies that must come before and after it."""
+        operands = matrices_of(gemm)
+        result, fresh = operands[_C], constant(gemm.clear) == 1
+        before: list[Stmt] = []
+        after: list[Stmt] = []
         for position, (old, place) in enumerate(zip(operands, placements_of(plan), strict=True)):
-            negate = position < 2 and negated[position]
-            columns = plan.k if position < 2 else old.columns
-            if position > 2 and old.matrix.space != "tensor":
+            columns = plan.k if position < _C else old.columns
+            if position > _C:
+                assert not isinstance(place, InShared)
+                if old.matrix.space == "tensor":
+                    _check_raw_scales(old, place.layout, gemm)
+                    continue
                 columns = place.layout.shape[1]
-            aliased = (
-                position != 2
-                and old.region.buffer is gemm.c.buffer
-                and old.matrix.space != "tensor"
-            )
-            reason = "is negated" if negate else "is also the result" if aliased else ""
-            reason = reason or self._misfit(old, place, columns, is_scale=position > 2)
+            reason = self._misfit(old, place, columns)
+            if position != _C and old.matrix.space != "tensor" and _shares_storage(old, result):
+                reason = "is also the result"
             if not reason:
                 continue
-            self._report(gemm, emitter, old, reason, quiet=position > 2)
-            operands[position], fill = self._copy(gemm, old, place, columns, negate, position > 2)
-            if position != 2 or constant(gemm.clear) != 1:
-                before.append(fill)
-            if position == 2:
-                after.append(_copy_back(operands[position], old, gemm))
-        modes = [self._modes(*pair) for pair in zip(operands[:2], (plan.a, plan.b), strict=True)]
-        signs = {
-            "negate_a": gemm.negate_a and plan.negates,
-            "negate_b": gemm.negate_b and plan.negates,
-        }
-        mma = Mma(
-            **with_operands(gemm, operands) | signs, plan=plan, by=emitter, swizzles=tuple(modes)
-        )
+            self._report(gemm, emitter, old, reason, quiet=position > _C)
+            operands[position], fill = self._copy(gemm, old, place, columns, pad=int(position > _C))
+            before += [] if position == _C and fresh else [fill]
+            after += [_assign(old, operands[_C].load, gemm)] if position == _C else []
+        if not plan.negates:
+            if gemm.negate_a != gemm.negate_b:
+                # C - A B is -(-C + A B), even for integers that have no negative of their own.
+                text = f"{emitter.name} cannot negate an operand, so C is negated twice"
+                self._unit.note(SLOW, text, gemm.span)
+                before += [] if fresh else [_negate(operands[_C], gemm)]
+                after.insert(0, _negate(operands[_C], gemm))
+            gemm = replace(gemm, negate_a=False, negate_b=False)
+        modes = self._modes(operands[0], plan.a), self._modes(operands[1], plan.b)
+        mma = Mma(**with_operands(gemm, operands), plan=plan, by=emitter, swizzles=modes)
         return [*before, mma, *after]
 
     def _report(
@@ -179,36 +189,32 @@ class Stager:
             raise CompileError(
                 f"{emitter.name} cannot use this operand as it is: {text}\n"
                 "Operands of an explicit MMA, and tiles in tensor memory, are never copied.\n"
-                "Store it as the instruction needs it, or use T.gemm on shared tiles and fragments.",
+                "Store it as the instruction needs, or use T.gemm on shared tiles and fragments.",
                 gemm.span,
             )
         if not quiet:
             self._unit.note(SLOW, f"{text}, so it is copied for {emitter.name}", gemm.span)
 
     def _copy(
-        self, gemm: Gemm, old: Operand, place: Placement, columns: int, negate: bool, scale: bool
+        self, gemm: Gemm, old: Operand, place: Placement, columns: int, *, pad: int
     ) -> tuple[Operand, Stmt]:
         def element(row: Expr, column: Expr) -> Expr:
             value = old.load(row, column)
-            if negate:
-                value = tirx.Mul(value, const(-1, dtype_of(value)))
             if dtype_of(value) != place.dtype and "float" in place.dtype:
                 value = cast(value, "float64" if place.dtype == "float64" else "float32")
             value = cast(value, place.dtype)
             if columns == old.columns:
                 return value
-            return tirx.Select(column < old.columns, value, const(int(scale), place.dtype))
+            return tirx.Select(column < old.columns, value, const(pad, place.dtype))
 
+        shape = old.rows, columns
         if isinstance(place, InShared):
-            shape = old.rows, columns
             return self._temporary(old, shape, element, "shared", gemm, k_major=place.k_major)
-        return self._temporary(old, (old.rows, columns), element, "fragment", gemm)
+        return self._temporary(old, shape, element, "fragment", gemm)
 
-    def _misfit(self, operand: Operand, place: Placement, columns: int, *, is_scale: bool) -> str:
+    def _misfit(self, operand: Operand, place: Placement, columns: int) -> str:
         """Why the operand cannot be used where it is, or nothing."""
         buffer = operand.region.buffer
-        if is_scale and buffer.scope == "tmem":
-            return ""
         if buffer.dtype != place.dtype:
             return f"must be converted to {place.dtype}"
         if columns != operand.columns:
@@ -277,10 +283,30 @@ class Stager:
         return ""
 
 
-def _copy_back(temporary: Operand, result: Operand, gemm: Gemm) -> Stmt:
+def _shares_storage(first: Operand, second: Operand) -> bool:
+    a, b = first.region.buffer, second.region.buffer
+    return (a.base or a) is (b.base or b)
+
+
+def _check_raw_scales(scales: Operand, layout: Layout, gemm: Gemm) -> None:
+    buffer, (*rows, columns) = scales.region.buffer, scales.region.extents
+    held = -(-prod(rows) // _TMEM_LANES) * columns * packed_bits(buffer.dtype) // 32
+    if held < (needed := tmem_columns(layout, 8)):
+        raise CompileError(
+            f"{buffer.name} has {held} columns of tensor memory, and these scales take {needed}\n"
+            "Four scales for each of 128 rows take 4 columns.\n"
+            f'Use T.alloc_tmem(({_TMEM_LANES}, {needed}), "uint32").',
+            gemm.span,
+        )
+
+
+def _assign(target: Operand, element: Callable[[Expr, Expr], Expr], gemm: Gemm) -> Stmt:
     i, j = variable("i"), variable("j")
-    buffer = result.region.buffer
-    store = Store(
-        buffer, result.indices(i, j), cast(temporary.load(i, j), buffer.dtype), span=gemm.span
-    )
-    return Parallel((i, j), (result.rows, result.columns), (store,), span=gemm.span)
+    buffer = target.region.buffer
+    store = Store(buffer, target.indices(i, j), cast(element(i, j), buffer.dtype), span=gemm.span)
+    return Parallel((i, j), (target.rows, target.columns), (store,), span=gemm.span)
+
+
+def _negate(result: Operand, gemm: Gemm) -> Stmt:
+    zero = const(0, result.region.buffer.dtype)
+    return _assign(result, lambda i, j: tirx.Sub(zero, result.load(i, j)), gemm)
