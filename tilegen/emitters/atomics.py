@@ -8,12 +8,29 @@ from tilegen.emitters.builder import Builder
 from tilegen.emitters.exchange import combine
 from tilegen.emitters.inline import Address
 from tilegen.emitters.scalars import reinterpret
-from tilegen.emitters.storage import Memory
+from tilegen.emitters.storage import VECTOR_BITS, Memory, Registers
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir.expr import TRUE, Expr, cast, const, dtype_of
 from tilegen.ir.nodes import Region
 
 _WORDS = ("int32", "uint32", "int64", "uint64")
+
+
+def widest_add(memory: Memory, capability: int) -> int:
+    """How many adjacent elements one `red` can add to."""
+    dtype = memory.buffer.dtype
+    if memory.space != "global" or dtype not in ("float16", "bfloat16", "float32"):
+        return 1
+    return VECTOR_BITS // memory.bits if capability >= 90 else 2 if dtype == "float16" else 1
+
+
+def add_vector(out: Builder, registers: Registers, address: Expr, guard: Expr) -> None:
+    """Add two or more elements at an aligned global address, each of them atomically."""
+    words, kind = registers.words(), DTYPES[registers.dtype].ptx
+    vector = f".v{len(words)}" if len(words) > 1 else ""
+    suffix = f"{vector}.f32" if kind == "f32" else f".noftz{vector}.{kind}x2"
+    value = words if vector else words[0]
+    out.ptx(f"red.relaxed.gpu.global.add{suffix}", Address(address), value, guard=guard)
 
 
 class Atomic:

@@ -56,6 +56,8 @@ class Scalars:
             return expr
         if isinstance(expr, Load):
             return self._out.lower_load(expr)
+        if isinstance(expr, ir.Call) and expr.op.name == "tirx.address_of":
+            return tirx.address_of(self.lower(expr.args[0]))
         dtype = dtype_of(expr)
         if isinstance(expr, tirx.FloatImm):
             return self._literal(expr.value, dtype)
@@ -120,7 +122,7 @@ class Scalars:
         if dtype == F64:  # TVM prints only 15 digits of a double.
             bits = int(np.float64(value).view(np.int64))
             return _extern(_BIT_CASTS[64, F64], F64, const(bits, "int64"))
-        if dtype in _MINIFLOATS and np.isfinite(value):
+        if dtype in _MINIFLOATS and not (dtype == E5M2 and np.isinf(value)):
             return self._round(self._literal(value, F32), dtype)
         with np.errstate(over="ignore"):
             code = np.array(value).astype(DTYPES[dtype].numpy).view(storage_dtype(dtype))
@@ -197,8 +199,6 @@ class Scalars:
         return word
 
     def _call(self, expr: Expr, dtype: str) -> Expr:
-        if expr.op.name == "tirx.address_of":
-            return tirx.address_of(self.lower(expr.args[0]))
         name, args = called(expr)
         if name not in FUNCTIONS or expr.op.name != "tirx.call_pure_extern":
             lowered = map(self.lower, args)

@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from tvm import tirx
 
+from tilegen.emitters.atomics import Atomic, add_vector, widest_add
 from tilegen.emitters.builder import Builder
 from tilegen.emitters.inline import Address
 from tilegen.emitters.storage import Fragment, GlobalTensor, Memory, Registers, SharedTile
-from tilegen.ir.effects import accesses
+from tilegen.ir.effects import accesses, element
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
     TRUE,
@@ -33,6 +34,7 @@ from tilegen.ir.expr import (
     map_loads,
     same,
     substitute,
+    terms,
     variables_in,
 )
 from tilegen.ir.nodes import (
@@ -122,6 +124,8 @@ class Group:
 
     def _together(self, stmt: Stmt) -> bool:
         first, inner = self.iterations[0], replace(self, converged=False)
+        if isinstance(stmt, Intrinsic) and stmt.name == "atomic":
+            return self._add(*stmt.args)
         if isinstance(stmt, If) and self._agree(stmt.condition):
             with self.out.when(self._resolve(stmt.condition, first)):
                 inner.block(stmt.then)
@@ -211,8 +215,8 @@ class Group:
         for load in loads_in(expr):
             twin = next((pair for pair in done if same(pair[0], load)), None)
             done.append(twin or (load, self._load(load, expr)))
-            for table, element in zip(loaded, done[-1][1] or (), strict=False):
-                table[load.__chandle__()] = element
+            for table, value in zip(loaded, done[-1][1] or (), strict=False):
+                table[load.__chandle__()] = value
         return [self._resolve(expr, *pair) for pair in zip(self.iterations, loaded, strict=True)]
 
     def _load(self, load: Expr, whole: Expr) -> list[Expr] | None:
@@ -339,6 +343,29 @@ class Group:
             address = self._address(memory, stmt.indices, run)
             memory.store_vector(registers, address, memory.guard(run.indices))
 
+    def _add(self, operation: Any, order: Any, place: Any, value: Any) -> bool:
+        """Emit atomic additions as vectors, if each iteration has an element of its own."""
+        out, memory = self.out, self.out.storage.get(place.buffer)
+        if (operation, order) != ("add", "relaxed") or not isinstance(memory, Memory):
+            return False
+        runs = self._runs(memory, place.starts, widest_add(memory, out.target.capability))
+        width = len(runs[0].members) if runs else 1
+        if not runs or width == 1 or len(runs) * width != len(self.iterations):
+            return False
+        memory.rely_on_alignment(width * memory.bits // 8)
+        values = self._values(cast(value, place.buffer.dtype))
+        for run in runs:
+            registers = Registers(out, memory.buffer.name, memory.buffer.dtype, width)
+            registers.set_words(0, [values[users[0]] for users in run.members])
+            whole = memory.guard(run.at(width - 1))
+            add_vector(out, registers, memory.address(run.indices), whole)
+            if self._straddles(memory, run):
+                with out.when(tirx.Not(whole)):
+                    for step in range(width - 1):
+                        one = Atomic(out, element(place.buffer, run.at(step)), order)
+                        one.update(operation, registers.get(step), returns=False)
+        return True
+
     def _store_registers(self, fragment: Fragment, stmt: Store, values: list[Expr]) -> None:
         registers = [self._register(fragment, stmt.indices, at) for at in self.iterations]
         size = fragment.per_word
@@ -407,6 +434,12 @@ def is_zero(expr: Expr) -> bool:
     return literal and expr.value == 0 and not np.signbit(expr.value)
 
 
+def _steps_with(index: Expr, var: Var) -> bool:
+    """Whether `index` is a multiple of `var` plus something free of it."""
+    moving = [(factor, term) for factor, term in terms(index) if var in variables_in(term)]
+    return all(term.same_as(var) for _, term in moving) and sum(f for f, _ in moving) != 0
+
+
 def vectorized_loop(loop: For, out: Builder, emit: Callable[[Block], None]) -> bool:
     """Emit a `T.vectorized` loop, unless its iterations turn out to depend on one another."""
     extent = constant(loop.extent)
@@ -415,7 +448,7 @@ def vectorized_loop(loop: For, out: Builder, emit: Callable[[Block], None]) -> b
     every = accesses(*loop.body)
     for store in (access for access in every if access.writes):
         others = [access.region for access in every if access.buffer is store.buffer]
-        if not any(loop.var in variables_in(index) for index in store.region.starts):
+        if not any(_steps_with(index, loop.var) for index in store.region.starts):
             return False
         if not all(same(list(region.starts), list(store.region.starts)) for region in others):
             return False

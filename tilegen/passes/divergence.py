@@ -1,7 +1,8 @@
 """Prepares thread-level code for barriers, which no divergent branch may hold.
 
 Afterwards a store that is the same in all threads is a tile operation of one iteration, and a
-divergent branch in which threads exchange shared data is a run of predicated statements.
+divergent branch in which threads exchange data is a run of predicated statements. A loop whose
+trips differ between threads stays as it is, so its threads cannot exchange data.
 """
 
 from __future__ import annotations
@@ -12,32 +13,54 @@ from itertools import combinations
 
 from tvm import tirx
 
-from tilegen.ir.effects import own_accesses
-from tilegen.ir.expr import Expr, const, dtype_of, variable
+from tilegen.ir.effects import Access, own_accesses
+from tilegen.ir.expr import Expr, Var, const, dtype_of, loads_in, same, variable, variables_in
 from tilegen.ir.nodes import Block, Buffer, For, If, Intrinsic, Let, Parallel, Stmt, Store
-from tilegen.ir.walk import map_blocks, walk
-from tilegen.passes.nodes import Barrier, Team, jumps_out
+from tilegen.ir.walk import bound_by, map_blocks, walk
+from tilegen.passes.nodes import Barrier, Team, jumps_out, signals
 from tilegen.passes.taint import divergence, diverges
 from tilegen.passes.unit import Unit
 
 
 def separate_threads(unit: Unit, body: Block) -> Block:
+    body = _read_first(body)
     return _Separator(unit, body).block(body)
 
 
+def _elsewhere(a: Access, b: Access) -> bool:
+    """Whether two accesses to one buffer may be at different places in one thread."""
+    one, other = a.region, b.region
+    return one.buffer is not other.buffer or not same(list(one.starts), list(other.starts))
+
+
+def _read_first(block: Block) -> Block:
+    """Makes room for a barrier in `tile[x] = tile[y]`, where y may be another thread's x."""
+    result: list[Stmt] = []
+    for stmt in block:
+        if isinstance(stmt, Store) and stmt.buffer.scope != "local":
+            *loads, store = own_accesses(stmt)
+            if any(load.buffer is store.buffer and _elsewhere(load, store) for load in loads):
+                value = variable(stmt.buffer.name, stmt.buffer.dtype)
+                result += [Let(value, stmt.value, span=stmt.span), replace(stmt, value=value)]
+                continue
+        result.append(stmt if isinstance(stmt, Parallel) else map_blocks(stmt, _read_first))
+    return tuple(result)
+
+
 def _exchanges(stmt: Stmt) -> bool:
-    """Whether one statement inside writes a tile that another touches."""
+    """Whether one statement inside writes what another may touch in a different thread."""
     inside = [
         (inner, access)
         for inner in walk([stmt])
         for access in own_accesses(inner)
-        if access.buffer.scope in ("shared", "fragment")
+        if access.buffer.scope in ("shared", "fragment", "global")
     ]
     return any(
         s is not t
         and a.buffer is b.buffer
         and (a.writes or b.writes)
         and not (a.atomic and b.atomic)
+        and (a.buffer.scope != "global" or (a.writes != b.writes and _elsewhere(a, b)))
         for (s, a), (t, b) in combinations(inside, 2)
     )
 
@@ -56,7 +79,8 @@ class _Separator:
         elif isinstance(stmt, Intrinsic) and stmt.name == "sync_threads" and not stmt.args:
             yield Barrier(span=stmt.span)
         elif isinstance(stmt, If) and diverges(stmt, self._taint) and self._can_flatten(stmt):
-            yield from self._predicated((stmt,), kernel.thread < kernel.threads)
+            inner = {var for each in walk([stmt]) for var in bound_by(each)}
+            yield from self._predicated((stmt,), kernel.thread < kernel.threads, inner)
         elif isinstance(stmt, Store | Intrinsic) or diverges(stmt, self._taint):
             visible = any(a.writes and a.buffer.scope != "local" for a in own_accesses(stmt))
             if isinstance(stmt, Store) and visible and not self._taint.reaches(stmt):
@@ -70,22 +94,27 @@ class _Separator:
             yield map_blocks(stmt, self.block)
 
     def _can_flatten(self, stmt: Stmt) -> bool:
-        return not jumps_out((stmt,)) and _exchanges(stmt)
+        return not jumps_out((stmt,)) and not any(map(signals, walk([stmt]))) and _exchanges(stmt)
 
-    def _predicated(self, block: Block, active: Expr) -> Iterator[Stmt]:
+    def _predicated(self, block: Block, active: Expr, inner: set[Var]) -> Iterator[Stmt]:
+        """The `inner` variables mean nothing in threads that are not active."""
         for stmt in block:
             if isinstance(stmt, If):
                 taken = variable("taken", "bool")
                 yield Let(taken, tirx.And(active, stmt.condition), span=stmt.span)
-                yield from self._predicated(stmt.then, taken)
-                yield from self._predicated(stmt.otherwise, tirx.And(active, tirx.Not(taken)))
-            elif isinstance(stmt, For) and self._is_uniform(stmt):
-                yield replace(stmt, body=tuple(self._predicated(stmt.body, active)))
+                yield from self._predicated(stmt.then, taken, inner)
+                yield from self._predicated(
+                    stmt.otherwise, tirx.And(active, tirx.Not(taken)), inner
+                )
+            elif isinstance(stmt, For) and self._is_uniform(stmt, inner):
+                body = self._predicated(stmt.body, active, inner - {stmt.var})
+                yield replace(stmt, body=tuple(body))
             else:
                 yield from self._only_if(stmt, active)
 
-    def _is_uniform(self, loop: For) -> bool:
-        return isinstance(loop.extent, tirx.IntImm) and not jumps_out(loop.body)
+    def _is_uniform(self, loop: For, inner: set[Var]) -> bool:
+        known = not (loads_in(loop.extent) or variables_in(loop.extent) & inner)
+        return known and not self._taint.of(loop.extent) and not jumps_out(loop.body)
 
     def _only_if(self, stmt: Stmt, active: Expr) -> Iterator[Stmt]:
         """Whatever the statement binds stays in scope, as 0 where it did not run."""

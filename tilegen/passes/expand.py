@@ -27,6 +27,7 @@ from tilegen.ir.nodes import (
     buffer_of,
 )
 from tilegen.ir.walk import map_operands, rewrite, swap_buffers
+from tilegen.layout.core import Layout
 from tilegen.passes.nodes import Transfer
 from tilegen.passes.unit import SLOW, Unit
 
@@ -38,7 +39,10 @@ def expand(unit: Unit, body: Block) -> Block:
 
 
 def place_reinterpreted_fragments(unit: Unit, body: Block) -> Block:
-    """A fragment that is also read as another type has its bits in shared memory."""
+    """A fragment that is also read as another type has its bits in shared memory.
+
+    Whatever is viewed in shared memory lies there in row-major order, as its views do.
+    """
     moved: dict[Buffer, Buffer] = {}
     views = dict.fromkeys(access.region.buffer for access in accesses(*body))
     for view in views:
@@ -50,6 +54,8 @@ def place_reinterpreted_fragments(unit: Unit, body: Block) -> Block:
     for view in views:
         if view.base in moved:
             moved[view] = unit.like(view, scope="shared", base=moved[view.base])
+        if (placed := moved.get(view, view)).scope == "shared" and placed.base:
+            unit.layouts[placed.base] = Layout.dense(placed.base.whole().extents)
     return tuple(swap_buffers(stmt, moved) for stmt in body)
 
 

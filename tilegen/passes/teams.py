@@ -44,7 +44,8 @@ def _conjuncts(condition: Expr) -> list[Expr]:
 class _Teams:
     def __init__(self, unit: Unit) -> None:
         self._thread = unit.kernel.thread
-        self._every = np.arange(unit.block.count)
+        # The threads that fill up the last warp go where the author's last one does.
+        self._every = np.minimum(np.arange(unit.block.count), unit.kernel.threads - 1)
 
     def _values(self, expr: Expr) -> Mask | None:
         """The expression in each thread, if it depends on nothing but the thread."""

@@ -1,0 +1,216 @@
+"""Refuses parallel loops whose iterations are not independent, wherever that can be shown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from tvm import tirx
+
+from tilegen.errors import CompileError
+from tilegen.ir.effects import own_accesses
+from tilegen.ir.evaluate import NotStaticError, evaluate
+from tilegen.ir.expr import (
+    Expr,
+    Var,
+    cast,
+    is_lazy,
+    loads_in,
+    same,
+    separate,
+    variables_in,
+)
+from tilegen.ir.facts import Facts
+from tilegen.ir.nodes import Block, Buffer, If, Intrinsic, Let, Parallel, Stmt, Store, buffer_of
+from tilegen.ir.walk import blocks, bound_by, expressions, walk
+from tilegen.passes.nodes import jumps_out
+
+#: Longer loops are not enumerated.
+_MOST_ITERATIONS = 1 << 18
+Table = np.ndarray[Any, Any]
+
+
+def check_races(body: Block, facts: Facts) -> None:
+    for loop in walk(body):
+        if isinstance(loop, Parallel) and prod(loop.extents) > 1:
+            _Loop(loop, facts).check()
+    _check_private(body, {})
+
+
+class _Step(NamedTuple):
+    stmt: Stmt
+    #: What decides whether it runs: conditions that all hold, and values that play some other part.
+    conditions: tuple[Expr, ...]
+    others: tuple[Expr, ...]
+
+
+def _steps(block: Block, conditions: tuple[Expr, ...], others: tuple[Expr, ...]) -> Iterator[_Step]:
+    for stmt in block:
+        yield _Step(stmt, conditions, others)
+        if isinstance(stmt, If):
+            yield from _steps(stmt.then, (*conditions, stmt.condition), others)
+            yield from _steps(stmt.otherwise, (*conditions, tirx.Not(stmt.condition)), others)
+        else:
+            for body in blocks(stmt):
+                yield from _steps(body, conditions, (*others, *expressions(stmt)))
+        if jumps_out((stmt,)):
+            others += tuple(expr for inner in walk([stmt]) for expr in expressions(inner))
+
+
+class _Loop:
+    def __init__(self, loop: Parallel, facts: Facts) -> None:
+        self._loop, self._facts = loop, facts
+        self._steps = list(_steps(loop.body, (), ()))
+        #: For each variable of the loop or its body, the loop variables that it depends on.
+        self._sources = {var: {var} for var in loop.vars}
+        for stmt, _, _ in self._steps:
+            moving = self._depends(*expressions(stmt))
+            moving = set(loop.vars) if isinstance(stmt, Intrinsic) else moving
+            self._sources |= dict.fromkeys(bound_by(stmt), moving)
+
+    def _depends(self, *exprs: Expr) -> set[Var]:
+        if any(buffer_of(load).scope == "local" for expr in exprs for load in loads_in(expr)):
+            return set(self._loop.vars)
+        return {s for expr in exprs for v in variables_in(expr) for s in self._sources.get(v, ())}
+
+    def check(self) -> None:
+        for step in self._steps:
+            if isinstance(store := step.stmt, Store) and store.buffer.scope != "local":
+                self._check_writes(store, step)
+                self._check_reads(store, step)
+
+    def _inputs(self, store: Store) -> list[Expr]:
+        """The loads that the stored value is surely made of."""
+        values = [store.value]
+        for stmt, _, _ in reversed(self._steps):
+            if isinstance(stmt, Let) and any(stmt.var in variables_in(value) for value in values):
+                values.append(stmt.value)
+        return [load for value in values for load in loads_in(value) if not is_lazy(value, load)]
+
+    def _check_writes(self, store: Store, step: _Step) -> None:
+        loop, inputs, place = self._loop, self._inputs(store), store.buffer.load(store.indices)
+        moving = {var for var, extent in zip(loop.vars, loop.extents, strict=True) if extent > 1}
+        if moving <= set(store.indices):
+            return
+        updates = any(same(load, place) for load in inputs)
+        unseen = moving - self._depends(*store.indices, *step.conditions, *step.others)
+        clash = bool(unseen if updates else unseen & self._depends(store.value))
+        runs, written = self._running(step), self._places(store.indices, store.indices)
+        if runs is not None and written is not None and not clash:
+            places = _distinct(written[:, runs])
+            read = (self._places(load.indices, load.indices) for load in inputs)
+            clash = (updates and places < runs.sum()) or any(
+                _distinct(np.vstack([written, each])[:, runs]) > places
+                for each in read
+                if each is not None
+            )
+        if clash:
+            raise CompileError(
+                f"several iterations of a T.Parallel loop write the same element of "
+                f"{store.buffer.name}\nThe iterations run at once, on different threads, so all "
+                "but one write would be lost.\nUse T.reduce_sum or a reducer, T.atomic_add, or a "
+                "T.serial loop inside the parallel one.",
+                store.span,
+            )
+
+    def _check_reads(self, store: Store, step: _Step) -> None:
+        for reader, load in self._loads_of(store.buffer):
+            if same(list(load.indices), list(store.indices)) or self._exclusive(step, reader):
+                continue
+            writes, reads = self._running(step), self._running(reader)
+            written = self._places(store.indices, store.indices)
+            read = self._places(load.indices, store.indices)
+            if writes is None or reads is None or written is None or read is None:
+                continue
+            foreign = read[:, reads & ~(writes & (read == written).all(axis=0))]
+            own = written[:, writes]
+            if _distinct(np.hstack([own, foreign])) < _distinct(own) + _distinct(foreign):
+                raise CompileError(
+                    f"an iteration of a T.Parallel loop reads an element of {store.buffer.name} "
+                    "that another writes\nThe iterations run at once, so it could find the old "
+                    "value or the new one.\nWrite to another tile, and copy that back afterwards.",
+                    reader.stmt.span,
+                )
+
+    def _exclusive(self, first: _Step, second: _Step) -> bool:
+        """Whether the two are on opposite sides of a branch that all iterations take alike."""
+        pairs = zip(first.conditions, second.conditions, strict=False)
+        return any(not same(a, b) and not self._depends(a, b) for a, b in pairs)
+
+    def _loads_of(self, buffer: Buffer) -> Iterator[tuple[_Step, Expr]]:
+        for step in self._steps:
+            for expr in expressions(step.stmt):
+                loads = (load for load in loads_in(expr) if buffer_of(load) is buffer)
+                yield from ((step, load) for load in loads if not is_lazy(expr, load))
+
+    def _table(self, expr: Expr) -> Table | None:
+        """The value in each iteration, if the loop's variables decide it."""
+        loop, count = self._loop, prod(self._loop.extents)
+        if count > _MOST_ITERATIONS:
+            return None
+        values = dict(zip(loop.vars, np.indices(loop.extents, sparse=True), strict=True))
+        try:
+            return np.broadcast_to(evaluate(expr, values), loop.extents).ravel()
+        except NotStaticError:
+            return None
+
+    def _running(self, step: _Step) -> Table | None:
+        """The iterations that run a statement if any does."""
+        tables = [self._table(test) for test in step.conditions if self._depends(test)]
+        known = [table for table in tables if table is not None]
+        if len(known) < len(tables) or self._depends(*step.others):
+            return None
+        return np.asarray(np.all([np.ones(prod(self._loop.extents), bool), *known], axis=0))
+
+    def _places(self, indices: Sequence[Expr], anchor: Sequence[Expr]) -> Table | None:
+        """By dimension and iteration, the indices less the part of `anchor` that never moves."""
+        rows = []
+        for pair in zip(indices, anchor, strict=True):
+            own, other = (separate(index, self._loop.vars) for index in pair)
+            if not own or not other or self._depends(own[1]):
+                return None
+            gap = self._facts.value(cast(own[1], "int64") - cast(other[1], "int64"))
+            if gap is None or (row := self._table(own[0])) is None:
+                return None
+            rows.append(row + gap)
+        return np.array(rows)
+
+
+def _distinct(columns: Table) -> int:
+    ordered = columns[:, np.lexsort(columns)]
+    return int(np.diff(ordered).any(axis=0).sum()) + bool(columns.size)
+
+
+def _check_private(block: Block, stale: dict[Buffer, Stmt]) -> None:
+    """What an iteration leaves in a private variable means nothing once the iteration is over."""
+    for stmt in block:
+        own = [access for access in own_accesses(stmt) if access.buffer.scope == "local"]
+        for buffer in (access.buffer for access in own if not access.writes):
+            if buffer in stale:
+                raise CompileError(
+                    f"{buffer.name} would carry a value out of an iteration of a T.Parallel loop\n"
+                    "Each thread has its own, and any thread may run any iteration. Set it anew in "
+                    "each one.\nTo combine iterations, use T.reduce_sum, a reducer or an atomic.",
+                    stale[buffer].span,
+                )
+        for buffer in (access.buffer for access in own if access.writes):
+            stale.pop(buffer, None)
+        stores = _private_stores(stmt) if isinstance(stmt, Parallel) else {}
+        stale.update(stores)
+        ways = [dict(stale) for _ in blocks(stmt)]
+        for inner, way in zip(blocks(stmt), ways, strict=True):
+            _check_private(inner, way)
+        # Which of an array's elements a branch sets is not followed, so any store renews it.
+        for buffer in [b for b in stale if ways and not all(b in way for way in ways)]:
+            if buffer.size > 1 or not any(buffer in way for way in ways):
+                del stale[buffer]
+        stale.update(item for way in ways for item in way.items() if item[0].size == 1)
+        stale.update(stores)
+
+
+def _private_stores(loop: Parallel) -> dict[Buffer, Stmt]:
+    stores = (stmt for stmt in walk(loop.body) if isinstance(stmt, Store))
+    private = {s.buffer.base or s.buffer: s for s in stores if s.buffer.scope == "local"}
+    return dict(private) if prod(loop.extents) > 1 else {}
