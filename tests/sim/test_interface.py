@@ -23,6 +23,7 @@ from tilegen.sim import scheduler
         (module("mov.u32 %r1, 0;"), "line 6: .*%r1 is not a declared register"),
         (module(".reg .b64 a;\nadd.u32 a, a, a;"), "line 7: .*64 bits where 32"),
         (module(".reg .b32 a; add.u32 a, a;"), "takes 3 operands"),
+        (module(f".reg .b32 a; ld.shared.b32 a, [a+{10**20}];"), "line 6: cannot read"),
         (module("bra nowhere;"), "nowhere is not a label"),
         (module("{" * 500 + "}" * 500), "nest over"),
         (module(".local .b8 big[99999999999];"), "bytes of local memory"),

@@ -287,7 +287,7 @@ def _private_place(
     warp: Warp, addresses: Array, offset: int, space: str, width: int, mask: int
 ) -> tuple[Region, Place]:
     region, lanes = warp.local if space == "local" else warp.grid.parameters, lanes_of(mask)
-    offsets = (addresses[lanes].astype(np.int64) + offset) & FULL
+    offsets = (addresses[lanes].astype(np.int64) + (offset & FULL)) & FULL
     if max(offsets.tolist()) + width > region.end or _ragged(offsets, width):
         _verify(region, offsets, lanes, width, width)
     if space == "local":
@@ -305,7 +305,7 @@ def _shared_place(
     if place is not None:
         return place
     lanes, region = lanes_of(mask), warp.cluster.shared
-    active = (addresses[lanes].astype(np.int64) + offset) & FULL
+    active = (addresses[lanes].astype(np.int64) + (offset & FULL)) & FULL
     offsets, values, ranks = active - (rank << RANK_SHIFT), active.tolist(), {rank}
     low, high = (value - (rank << RANK_SHIFT) for value in (min(values), max(values)))
     if low >= region.start and high + width <= region.end and not _ragged(offsets, width):

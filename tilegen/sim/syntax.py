@@ -113,7 +113,10 @@ def malformed(line: int, problem: str) -> ArgumentError:
 def integer(text: str) -> int:
     """An integer literal; raises ValueError."""
     digits = text.replace(" ", "").rstrip("U")
-    return int(digits, 8 if re.fullmatch(r"-?0\d+", digits) else 0)
+    value = int(digits, 8 if re.fullmatch(r"-?0\d+", digits) else 0)
+    if abs(value) >> 64:
+        raise ValueError(f"{text} has more than 64 bits")
+    return value
 
 
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
