@@ -87,10 +87,9 @@ class Tcgen05:
             completion="barrier",
             clears=True,
             negates=atom.kind != "i8",
-            scale_a=_scale_place(atom, rows, counts[0], k, gemm.scale_blocks[0], halved=False),
-            scale_b=_scale_place(
-                atom, atom.n, counts[1], k, gemm.scale_blocks[1], halved=gemm.pair and rows == 64
-            ),
+            scale_a=_scale_place(atom, rows, counts[0], k, gemm.scale_blocks[0]),
+            scale_b=_scale_place(atom, atom.n, counts[1], k, gemm.scale_blocks[1]),
+            slow=_waste(gemm, atom),
             detail=(atom, gemm),
         )
 
@@ -119,9 +118,9 @@ class Tcgen05:
             return atom
         if atom.n != gemm.n and (gemm.pair or (scaling and atom.n % 128)):
             return NoAtom(f"N = {gemm.n} needs several instructions", "Try N = 256.")
-        if scaling and gemm.pair and atom.m == 128 and atom.n % 64:
-            nearest = f"Try N = {round_up(atom.n, 64)}."
-            return NoAtom(f"the scales of N = {atom.n} cannot be halved for 64 rows", nearest)
+        if scaling and gemm.pair and atom.m == 128:
+            # Each half of B's scales goes in half of the lanes, and `warpx4` copies fill them all.
+            return NoAtom("a pair with block scales needs 128 rows in each block", "Try M = 256.")
         return replace(atom, b_mn_major=atom.b_mn_major and atom.n % b_step == 0)
 
     def emit(self, plan: MmaPlan, operands: Operands, out: Builder) -> None:
@@ -159,14 +158,21 @@ def _scaling(gemm: GemmRequest) -> Scaling | NoAtom | None:
     )
 
 
+def _waste(gemm: GemmRequest, atom: Tcgen05Atom) -> str:
+    """What to tell an author whose tile is cut into more instructions than its size needs."""
+    if atom.m < 128 <= gemm.m or atom.n < min(gemm.n, 128):
+        return f"the {gemm.m} x {gemm.n} tile takes instructions of only {atom.m} x {atom.n}"
+    return ""
+
+
 def _scale_place(
-    atom: Tcgen05Atom, rows: int, count: int, k: int, block: int, *, halved: bool
+    atom: Tcgen05Atom, rows: int, count: int, k: int, block: int
 ) -> InTensorMemory | None:
     """The scales of `count` instructions' rows: each row's first word, then each one's second."""
     if not atom.scaling:
         return None
     words = -(-k // (block * _SCALES_PER_WORD))
-    first = side_by_side(tmem_scales(rows, _SCALES_PER_WORD, halved=halved), (count, 1), 8)
+    first = side_by_side(tmem_scales(rows, _SCALES_PER_WORD), (count, 1), 8)
     return InTensorMemory(atom.scaling.dtype, side_by_side(first, (1, words), 8))
 
 

@@ -33,9 +33,10 @@ class TensorTile:
 
 
 def register_layout(layout: Layout, dtype: str, warps: int) -> Layout:
-    """The fragment that `.32x32b` transfers make of a tile: a thread for each lane of the memory.
+    """The fragment that transfers make of a tile: a thread for each lane of the memory.
 
-    Warpgroups share out the columns. Threads whose lanes the tile leaves empty hold padding.
+    Warpgroups share out the columns, and so do the halves of a warp if it has only 16 lanes to
+    serve. Warps whose lanes the tile leaves empty hold padding.
     """
 
     def convert(digit: Digit) -> list[Digit]:
@@ -50,21 +51,27 @@ def register_layout(layout: Layout, dtype: str, warps: int) -> Layout:
     replicas = [new for digit in layout.replicas for new in convert(digit)]
     partial = Layout(dims, replicas)
     rows = next((d for d, _, digit in layout.digits() if digit.axis == TMEM_LANE), 0)
-    for axis, full in ((LANE, WARP_THREADS), (WARP, 4)):
-        dims[rows].insert(0, Digit(full // partial.extent(axis), partial.extent(axis), axis))
+    quarters = partial.extent(WARP)
+    dims[rows].insert(0, Digit(4 // quarters, quarters, WARP))
+    lanes = partial.extent(LANE)
+    for threads in (Digit(warps // 4, 4, WARP), Digit(WARP_THREADS // lanes, lanes, LANE)):
+        if not _share_columns(dims, threads, 32 // packed_bits(dtype)):
+            replicas.append(threads)
+    return Layout(dims, replicas, shape=layout.shape).compact()
 
-    groups, per_word = warps // 4, 32 // packed_bits(dtype)
-    places = [(d, i) for d, dim in enumerate(dims) for i, x in enumerate(dim) if x.axis == REG]
-    if places:
-        dim, place = max(places, key=lambda at: dims[at[0]][at[1]].stride)
-        extent, stride, _ = dims[dim][place]
-        if extent % groups == 0 and (stride >= per_word * 2 or extent // groups % per_word == 0):
-            dims[dim][place : place + 1] = (
-                Digit(groups, 4, WARP),
-                Digit(extent // groups, stride, REG),
-            )
-            groups = 1
-    return Layout(dims, [*replicas, (groups, 4, WARP)], shape=layout.shape).compact()
+
+def _share_columns(dims: list[list[Digit]], threads: Digit, per_word: int) -> bool:
+    """Give the highest part of the registers' digits to `threads`, if whole words are left."""
+    places = [(dim, i) for dim in dims for i, x in enumerate(dim) if x.axis == REG and x.extent > 1]
+    if not places:
+        return False
+    dim, place = max(places, key=lambda at: at[0][at[1]].stride)
+    extent, stride, _ = dim[place]
+    left, uneven = divmod(extent, threads.extent)
+    if uneven or (stride < per_word * 2 and left % per_word):
+        return False
+    dim[place : place + 1] = threads, Digit(left, stride, REG)
+    return True
 
 
 def transfer(
@@ -90,15 +97,18 @@ def _move(
     own = tile.column([as_expr(index) for index in layout.element(warp=out.warp // 4 * 4)])
     quarter = out.warp % 4 * (WARP_THREADS << 16)
     base = out.let(tile.address(starts) + own + quarter, "tmem")
+    # With 16 lanes to a warp, an operand says how many columns on its upper half starts.
+    halves = tile.layout.locate(*layout.element(lane=16)).get(TMEM_LANE, 0) == 0
+    split = [tile.column(layout.element(lane=16))] if halves else []
     first = 0
     while first < len(words):
         count = _MOST_WORDS
         while columns[first : first + count] != [columns[first] + i * step for i in range(count)]:
             count //= 2
-        shape = f"sync.aligned.32x32b.x{count}{packing}.b32"
+        shape = f"sync.aligned.{'16x32bx2' if halves else '32x32b'}.x{count}{packing}.b32"
         part, address = words[first : first + count], Address(base + columns[first])
         if load:
-            out.ptx(f"tcgen05.ld.{shape}", Out(part), address)
+            out.ptx(f"tcgen05.ld.{shape}", Out(part), address, *split)
         else:
-            out.ptx(f"tcgen05.st.{shape}", address, part)
+            out.ptx(f"tcgen05.st.{shape}", address, *split, part)
         first += count

@@ -24,7 +24,8 @@ from tilegen.ir.nodes import Block, Gemm, Intrinsic, Reduce, Stmt
 from tilegen.ir.walk import map_blocks, walk
 from tilegen.layout.algebra import covers_threads
 from tilegen.layout.core import TMEM_COLUMN, TMEM_LANE
-from tilegen.passes.nodes import Barrier, Mma, Team
+from tilegen.passes.explicit import check_pairs, fence_authors_copies
+from tilegen.passes.nodes import Barrier, Team
 from tilegen.passes.staging import Stager, matrices_of
 from tilegen.passes.unit import SLOW, Unit
 
@@ -35,14 +36,8 @@ class NoEmitterError(CompileError):
 
 def choose_emitters(unit: Unit, body: Block) -> Block:
     chosen = _Chooser(unit, body).block(body, unit.block)
-    tensor = [s for s in walk(chosen) if isinstance(s, Mma) and s.plan.completion == "barrier"]
-    if len({mma.pair for mma in tensor}) > 1:
-        raise CompileError(
-            "this tcgen05 MMA is for one block, and another in the kernel is for a pair\n"
-            "The hardware allows only one kind. Use T.tcgen05_gemm with use_2cta=True for all.",
-            next(mma.span for mma in tensor if not mma.pair),
-        )
-    return chosen
+    check_pairs(chosen)
+    return fence_authors_copies(chosen)
 
 
 class _Chooser:

@@ -20,6 +20,7 @@ from tilegen.testing.marks import (
 
 __all__ = [
     "check_emitter",
+    "inferred_layouts",
     "main",
     "requires_cuda",
     "requires_cuda_compute_version",
@@ -32,9 +33,11 @@ __all__ = [
     "set_random_seed",
 ]
 
+#: These need the whole compiler, which the decorators do not.
+_HOMES = {"check_emitter": "emitters", "inferred_layouts": "layouts"}
+
 
 def __getattr__(name: str) -> Any:
-    # It needs the whole compiler, which the decorators do not.
-    if name == "check_emitter":
-        return importlib.import_module(f"{__name__}.emitters").check_emitter
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
