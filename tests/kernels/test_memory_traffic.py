@@ -5,7 +5,7 @@ import pytest
 import tilegen
 import tilegen.language as T
 from examples import attention, rms_norm
-from tests.kernels.harness import blank, integers, on_both
+from tests.kernels.harness import assert_equal, blank, integers, on_both
 from tests.kernels.products import Product
 
 
@@ -29,17 +29,22 @@ def test_attention_has_no_bank_conflicts():
 
 
 @on_both
-def test_a_transpose_through_shared_memory_is_coalesced_and_free_of_conflicts():
+@pytest.mark.parametrize(
+    ("dtype", "rows", "columns"), [("float32", 64, 64), ("float16", 64, 128), ("float32", 32, 32)]
+)
+def test_a_transpose_through_shared_memory_is_coalesced_and_free_of_conflicts(dtype, rows, columns):
     @T.prim_func
-    def transpose(A: T.Tensor((64, 64), "float32"), B: T.Tensor((64, 64), "float32")):
+    def transpose(A: T.Tensor((rows, columns), dtype), B: T.Tensor((columns, rows), dtype)):
         with T.Kernel(1):
-            tile = T.alloc_shared((64, 64), "float32")
+            tile = T.alloc_shared((rows, columns), dtype)
             T.copy(A, tile)
-            for i, j in T.Parallel(64, 64):
+            for i, j in T.Parallel(columns, rows):
                 B[i, j] = tile[j, i]
 
-    report = traffic(tilegen.compile(transpose), integers((64, 64), "float32"), blank((64, 64)))
-    assert report.total.global_sectors == 2 * 64 * 64 * 4 // 32, report
+    a, b = integers((rows, columns), dtype), blank((columns, rows), dtype)
+    report = traffic(tilegen.compile(transpose), a, b)
+    assert_equal(b, a.T)
+    assert report.total.global_sectors == 2 * a.nbytes // 32, report
     assert report.bank_conflicts == 0, report
 
 

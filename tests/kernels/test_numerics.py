@@ -2,9 +2,11 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+import tilegen
 import tilegen.language as T
 from tests.kernels.harness import (
     assert_equal,
@@ -13,10 +15,12 @@ from tests.kernels.harness import (
     exact,
     integers,
     normal,
+    on,
     on_both,
     run,
 )
 from tests.reference.scalars import numpy_dtype
+from tilegen import mx
 
 
 def mapped(functions, source, dtype):
@@ -91,13 +95,6 @@ def test_fp8_saturates():
     assert_equal(narrowed[0], [448, -448, 448, 448])
 
 
-@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
-def test_every_fp8_code_widens_exactly(dtype):
-    codes = np.arange(256, dtype=np.uint8).view(numpy_dtype(dtype))
-    with np.errstate(invalid="ignore"):
-        assert_equal(mapped([lambda x: x], codes, "float32")[0], codes)
-
-
 def test_integers_narrow_by_wrapping_and_floats_by_truncating():
     a = integers(512, "int32", -1000, 1000)
     functions = [lambda x: x, lambda x: T.cast(x, "float32") / 8, lambda x: T.cast(x, "uint8") >> 1]
@@ -138,3 +135,59 @@ def test_scalar_functions(dtype):
     expected = np.array([FUNCTIONS[name](exact(a)) for name in names])
     # CUDA documents at most 2 ulp for each float32 function here; sigmoid adds two operations.
     assert_rounded(results, expected, 3 * 2.0**-23 * np.abs(expected))
+
+
+SMALL_FLOATS = ["float8_e4m3fn", "float8_e5m2", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
+
+
+@on("sm_80", "sm_100a")
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
+@pytest.mark.parametrize("dtype", [*SMALL_FLOATS, "float8_e8m0fnu"])
+def test_small_floats_convert_as_ml_dtypes_does_at_every_code_and_boundary(dtype):
+    kind = numpy_dtype(dtype)
+    info = ml_dtypes.finfo(kind)
+    codes = np.resize(np.arange(2**info.bits, dtype=np.uint8), 256).view(kind)
+    values = np.sort(exact(codes)[np.isfinite(exact(codes))])
+    edges = np.concatenate([values, (values[1:] + values[:-1]) / 2]).astype(np.float32)
+    beyond = [1e-40, 3e38, np.inf] if dtype in SMALL_FLOATS else []
+    near = [np.nextafter(edges, np.float32(side)) for side in (-np.inf, np.inf)]
+    wide = np.resize(np.float32([*beyond, *np.negative(beyond), *edges, *near[0], *near[1]]), 2048)
+
+    @T.prim_func
+    def convert(
+        Codes: T.Tensor((256,), dtype),
+        Wide: T.Tensor((2048,), "float32"),
+        Widened: T.Tensor((256,), "float32"),
+        Narrowed: T.Tensor((2048,), dtype),
+    ):
+        with T.Kernel(1):
+            T.copy(Codes, Widened)
+            T.copy(Wide, Narrowed)
+
+    pack = mx.pack_fp4 if info.bits == 4 else np.asarray
+    widened, narrowed = blank(256), pack(np.ones(2048, kind))
+    run(convert, pack(codes), wide, widened, narrowed)
+    assert_equal(widened, codes)
+    expected = pack(np.clip(wide, -float(info.max), float(info.max)).astype(kind))
+    assert_equal(narrowed.view(np.uint8), expected.view(np.uint8))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float6_e2m3fn", "float4_e2m1fn"])
+def test_tiles_of_the_narrowest_types_are_transposed_and_partly_filled(dtype):
+    @T.prim_func
+    def shuffle(A: T.Tensor((18, 34), dtype), B: T.Tensor((34, 18), dtype)):
+        with T.Kernel(1):
+            tile, held = T.alloc_shared((18, 34), dtype), T.alloc_fragment((18, 34), dtype)
+            T.copy(A, tile)
+            T.copy(tile, held)
+            T.fill(held[3:9, 1:8], 1)
+            for i, j in T.Parallel(34, 18):
+                B[i, j] = held[j, i]
+
+    pack = mx.pack_fp4 if "float4" in dtype else np.asarray
+    a = integers((18, 34), dtype)
+    b = pack(integers((34, 18), dtype))
+    # Storing a nibble reads the word around it, which the simulator may note as uninitialised.
+    tilegen.compile(shuffle)(pack(a), b)
+    a[3:9, 1:8] = 1
+    assert_equal(b, pack(a.T))

@@ -1,10 +1,13 @@
 """Every element counts once, however many threads hold a copy of it."""
 
+import re
+
 import numpy as np
 import pytest
 
 import tilegen.language as T
 from tests.kernels.harness import (
+    agrees,
     assert_equal,
     blank,
     exact,
@@ -12,6 +15,7 @@ from tests.kernels.harness import (
     on_both,
     right_or_refused,
     run,
+    sass,
 )
 
 REDUCTIONS = {
@@ -270,3 +274,34 @@ def test_blocks_add_tiles_atomically(dtype):
     expected = exact(b) + exact(a).sum(axis=0)[:13]
     run(summed, a, b)
     assert_equal(b, expected)
+
+
+@on_both
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_atomic_additions_of_a_tile_are_vectors_up_to_a_ragged_edge(dtype, target):
+    @T.prim_func
+    def add(A: T.Tensor((32, 32), dtype), B: T.StridedTensor((30, 27), (32, 1), dtype)):
+        with T.Kernel(2):
+            tile = T.alloc_fragment((32, 32), dtype)
+            T.copy(A, tile)
+            T.atomic_add(B[0, 0], tile)
+
+    a, b = integers((2, 32, 32), dtype)
+    expected = exact(b)
+    expected[:30, :27] += 2 * exact(a[:30, :27])
+    code = sass(run(add, a, b[:30, :27]))
+    assert_equal(b, expected)
+    if target == "sm_90a" or dtype == "float16":
+        assert re.search(r"(RED|ATOM)G?\.E\.ADD\.B?F(32x4|16x[28])", code), code
+
+
+def test_the_maxima_of_many_columns_cross_warps_in_one_exchange():
+    @T.prim_func
+    def maxima(A: T.Tensor((64, 64), "float16"), B: T.Tensor((64,), "float16")):
+        with T.Kernel(1):
+            tile, most = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment(64, "float16")
+            T.copy(A, tile)
+            T.reduce_max(tile, most, dim=0)
+            T.copy(most, B)
+
+    assert sass(agrees(maxima)).count("BAR.SYNC") == 1

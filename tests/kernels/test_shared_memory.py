@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 import tilegen.language as T
-from tests.kernels.harness import EVERY_SCHEDULE, assert_equal, blank, exact, integers, run
+from tests.kernels.harness import (
+    EVERY_SCHEDULE,
+    agrees,
+    assert_equal,
+    blank,
+    exact,
+    integers,
+    on_both,
+    run,
+)
 
 pytestmark = pytest.mark.usefixtures("target")
 
@@ -121,3 +130,16 @@ def test_views_of_a_tile_see_its_bits():
     run(viewed, a, flat, words)
     assert_equal(flat, a[1].reshape(16, 256))
     assert_equal(words, a[1].view(np.int32))
+
+
+@on_both
+def test_a_tile_is_filled_through_a_view_and_multiplied():
+    @T.prim_func
+    def product(A: T.Tensor((4096,), "float16"), C: T.Tensor((4096,), "float32")):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A, T.reshape(a, (4096,)))
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(T.reshape(c, (4096,)), C)
+
+    agrees(product)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilegen.language as T
-from tests.kernels.harness import assert_equal, blank, exact, integers, on_both, run
+from tests.kernels.harness import agrees, assert_equal, blank, exact, integers, on_both, run
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
@@ -88,3 +88,34 @@ def test_simplification_never_overflows_where_the_source_does_not():
     signed = [s // 65536 // 65536, s // 3 < 10**9, s // 4 * 2 + s % 4]
     unsigned = [u - 5 < 10, u * 4 // 4, u + 1 > u]
     assert_equal(b, exact([*signed, *unsigned, s.astype(np.int64) * 131072 // 3]))
+
+
+def test_no_range_is_assumed_across_a_cast_that_wraps_or_rounds():
+    @T.prim_func
+    def casts(A: T.Tensor((100,), "int32"), B: T.Tensor((256, 5), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                wrapped = T.cast(i, "int8")
+                if wrapped >= 0:
+                    B[i, 0] = 9
+                if T.cast(i - 1, "uint32") < 300:
+                    B[i, 1] = 9
+                if T.cast(i + 2**24, "float32") == T.cast(i + 2**24 + 1, "float32"):
+                    B[i, 2] = 9
+                B[i, 3] = T.cast(wrapped, "int32") // 3
+                B[i, 4] = A[T.cast(wrapped, "int32") // 2]
+
+    agrees(casts)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "uint64"])
+def test_indices_of_any_integer_type_are_guarded(dtype):
+    Rows = T.Tensor((64, 8), "float32")
+
+    @T.prim_func
+    def gather(X: T.Tensor((64,), dtype), A: T.Tensor((200, 8), "float32"), B: Rows):
+        with T.Kernel(1):
+            for i, j in T.Parallel(64, 8):
+                B[i, j] = A[X[i] - 1, j] + A[X[i] * 50, j]
+
+    agrees(gather)

@@ -35,6 +35,8 @@ from tilegen.layout.core import LANE, OFFSET, REG, WARP, Layout
 
 #: Addresses are compared for at most this many corners of a region.
 _MOST_CORNERS = 64
+#: The most iterations that are emitted side by side.
+_LARGEST_GROUP = 64
 Table = np.ndarray[Any, Any]
 
 
@@ -122,6 +124,10 @@ class _Placement:
         if layout.padded_shape != layout.shape:
             whole = layout.dims[dim][-1] == digit or layout.padded_shape[dim] == layout.shape[dim]
             return power_dividing(size, loop.extents[dim]) if whole else 1
+        for *_, above, last in (digits for digits in layout.dims if len(digits) > 1):
+            # A box of elements may be vectors along either of its sides.
+            if last.axis == REG and last.stride == size == digit.extent and above.axis == LANE:
+                size *= power_dividing(max(_LARGEST_GROUP // size, 1), last.extent)
         for access in (a for stmt in loop.body for a in own_accesses(stmt)):
             tile = self._out.storage.get(access.region.buffer)
             if isinstance(tile, SharedTile) and self._matrix_form(tile, access.region.starts):

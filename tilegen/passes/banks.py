@@ -101,7 +101,7 @@ def _scrambled(shape: tuple[int, ...], bits: int) -> Iterator[Layout]:
 def _pattern(unit: Unit, region: Region, loop: Parallel | None) -> Pattern:
     lanes = np.arange(WARP_THREADS)[:, None]
     values = {unit.kernel.thread: lanes}
-    registers = np.arange(min(loop.layout.extent(REG), 16) if loop and loop.layout else 1)
+    registers = np.arange(min(loop.layout.extent(REG), 64) if loop and loop.layout else 1)
     if loop and loop.layout:
         values |= dict(zip(loop.vars, loop.layout.element(lane=lanes, reg=registers), strict=True))
     return [evaluate(index, values, 0) + 0 * (lanes + registers) for index in region.starts]
@@ -114,6 +114,7 @@ def _least_conflicts(options: list[Layout], patterns: list[Pattern], bits: int) 
 def _cycles(layout: Layout, pattern: Pattern, bits: int) -> float:
     """Passes through the banks for each element of a thread, with a little for each instruction."""
     offsets = layout.locate(*pattern).get(OFFSET, 0) + 0 * pattern[0]
+    offsets = offsets[:, np.unique(offsets[0], return_index=True)[1]]
     width = min(VECTOR_BITS // bits, offsets.shape[1] & -offsets.shape[1])
     while (offsets[:, :width] != offsets[:, :1] // width * width + np.arange(width)).any():
         width //= 2

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import VECTOR_BITS, global_run, power_dividing
@@ -17,27 +18,74 @@ from tilegen.layout.core import LANE, REG, WARP, Layout
 
 #: Global memory moves in sectors of this size.
 _SECTOR_BITS = 256
+#: The most elements that a thread transposes at once.
+_LARGEST_BOX = 64
 
 
-def coalesced(loop: Parallel, warps: int, facts: Facts) -> Layout:
-    """Neighbouring lanes take neighbouring vectors of the access that moves the most memory."""
-    inner, width, bits, best = len(loop.vars) - 1, 0, 32, (-1, 0, 0)
+class _Stream(NamedTuple):
+    """An access whose neighbouring elements belong to neighbouring iterations."""
+
+    weight: tuple[int, bool, int]
+    #: The loop's dimension that it runs along, the widest vector, and the size of an element.
+    dim: int
+    width: int
+    bits: int
+
+
+def _streams(loop: Parallel, facts: Facts) -> Iterator[_Stream]:
     for access in accesses(loop):
         buffer = access.region.buffer
         if buffer.scope not in ("global", "shared"):
             continue
-        size = packed_bits(buffer.dtype)
-        dim, run = len(buffer.shape) - 1, VECTOR_BITS // size
+        bits = packed_bits(buffer.dtype)
+        dim, run = len(buffer.shape) - 1, 1 if access.atomic else VECTOR_BITS // bits
         if buffer.scope == "global":
             dim, run = global_run(buffer, facts)
         used = set().union(*map(variables_in, access.region.starts))
         moving = [d for d, var in enumerate(loop.vars) if loop.extents[d] > 1 and var in used]
         along = [d for d in moving if loop.vars[d] in variables_in(access.region.starts[dim])]
-        weight = prod(loop.extents[d] for d in moving), buffer.scope == "global", -size
-        if along and weight > best:
-            inner, bits, best = along[-1], size, weight
-            width = 1 if access.atomic and buffer.scope == "shared" else run
-    return spread(loop.extents, warps, inner, width or 4, bits)
+        weight = prod(loop.extents[d] for d in moving), buffer.scope == "global", -bits
+        if along:
+            yield _Stream(weight, along[-1], run, bits)
+
+
+def coalesced(loop: Parallel, warps: int, facts: Facts) -> Layout:
+    """Neighbouring lanes take neighbouring vectors of the access that moves the most memory."""
+    streams = sorted(_streams(loop, facts), key=lambda stream: stream.weight, reverse=True)
+    if not streams:
+        return spread(loop.extents, warps, len(loop.vars) - 1, 4, 32)
+    main = streams[0]
+    for other in streams:
+        transposed = other.dim != main.dim and other.weight[0] == main.weight[0]
+        if transposed and (layout := _crossed(loop.extents, warps, main, other)):
+            return layout
+    return spread(loop.extents, warps, main.dim, main.width, main.bits)
+
+
+def _crossed(shape: tuple[int, ...], warps: int, main: _Stream, other: _Stream) -> Layout | None:
+    """For a transposition: each thread takes a box, which is vectors to both accesses.
+
+    The eight lanes that shared memory serves together lie side by side for `other`, so they meet
+    no bank twice. The four groups of eight lie side by side for `main`, and fill its sectors.
+    """
+    if shape[main.dim] % (4 * main.width) or shape[other.dim] % 8:
+        return None
+    depth = power_dividing(min(other.width, _LARGEST_BOX // main.width), shape[other.dim] // 8)
+    while depth * other.bits > 32 and prod(shape) < main.width * depth * WARP_THREADS * warps:
+        depth //= 2
+    dims: list[list[tuple[int, int, str]]] = [[] for _ in shape]
+    dims[main.dim] = [(4, 8, LANE), (main.width, 1, REG)]
+    dims[other.dim] = [(8, 1, LANE), (depth, main.width, REG)]
+    one = Layout(dims)
+    counts = [size // part for size, part in zip(shape, one.shape, strict=True)]
+    exact = (
+        (*across, idle)
+        for *across, idle in _factorings(warps, counts)
+        if all(count % n == 0 for count, n in zip(counts, across, strict=True))
+    )
+    *across, idle = min(exact, key=lambda choice: choice[-1])
+    repeats = [count // n for count, n in zip(counts, across, strict=True)]
+    return Layout(one.tile(WARP, across).tile(REG, repeats).dims, [(idle, prod(across), WARP)])
 
 
 @lru_cache(maxsize=1024)
