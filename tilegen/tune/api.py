@@ -1,0 +1,348 @@
+"""`autotune`, `AutoTuner` and `set_autotune_inputs`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tilegen.compiler.api import OutIdx, resolve_target
+from tilegen.compiler.jit import JITFunction
+from tilegen.errors import ArgumentError
+from tilegen.hardware.targets import Target
+from tilegen.language.eager import is_tensor
+from tilegen.runtime import Kernel
+from tilegen.runtime.backend import gpu_for
+from tilegen.tune import machines, space
+from tilegen.tune.estimate import estimate
+from tilegen.tune.problem import Axis, Candidate, Problem, bucket, call_with, read_sizes, summary
+from tilegen.tune.records import NO_GPU, Records
+from tilegen.tune.report import Tuning
+from tilegen.tune.search import Search
+from tilegen.tune.settings import Settings
+from tilegen.tune.trials import GOOD, Trial, vote
+
+_INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=None)
+#: Two searches at once would disturb each other's times.
+_SEARCHING = threading.RLock()
+_LOG = logging.getLogger("tilegen")
+
+
+@contextlib.contextmanager
+def set_autotune_inputs(*args: Any) -> Iterator[None]:
+    """Within the block, searches run on copies of these arguments, or of one list of them."""
+    one_list = len(args) == 1 and isinstance(args[0], list | tuple)
+    token = _INPUTS.set(list(args[0] if one_list else args))
+    try:
+        yield
+    finally:
+        _INPUTS.reset(token)
+
+
+def get_autotune_inputs() -> list[Any] | None:
+    return _INPUTS.get()
+
+
+class TunedKernel(Kernel):
+    """A kernel that knows how it was chosen. `tuning` is None if the caller chose."""
+
+    config: dict[str, Any]
+    latency: float | None = None
+    ref_latency: float | None = None
+    tuning: Tuning | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.program, self.sources)
+
+
+class _Deferred(TunedKernel):
+    """The model's choice, which stands in until a call shows the arguments to tune on."""
+
+    choose: Callable[[Sequence[Any]], TunedKernel]
+
+    def __call__(self, *args: Any) -> Any:
+        chosen = self.choose(args)
+        self.config, self.latency = chosen.config, chosen.latency
+        self.ref_latency, self.tuning = chosen.ref_latency, chosen.tuning
+        return chosen(*args)
+
+
+class _Choice(NamedTuple):
+    kernel: TunedKernel
+    #: The jit function with the winner's options, and what it gave.
+    function: JITFunction
+    compiled: Kernel
+    #: The parameters that the kernel takes, and those of their axes that are dynamic.
+    names: Sequence[str]
+    axes: Sequence[Axis]
+
+
+@dataclass(frozen=True)
+class _Call:
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    #: What the caller gave, by name.
+    arguments: dict[str, Any]
+    inputs: Sequence[Any] | None
+
+
+class TunedFunction:
+    """A jit function whose tuned parameters are filled in by a search."""
+
+    def __init__(self, function: JITFunction, configs: Any, settings: Settings) -> None:
+        functools.update_wrapper(self, function.func)
+        self.function, self.settings = function, settings
+        self.configs = list(configs) if isinstance(configs, Iterator) else configs
+        self._parameters = function.signature.parameters
+        space.check_names(settings.do_not_specialize or (), self._parameters, "do_not_specialize")
+        self._variants: dict[str, JITFunction] = {}
+        #: The latest choice for calls with the same arguments, whatever their tensors' sizes.
+        self._latest: dict[str, _Choice] = {}
+        self._choices: dict[str, _Choice] = {}
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._bind(args, kwargs)
+        choice = self._choose(call)
+        if not self.function.is_eager:
+            return choice.kernel
+        values = {
+            name: p.default for name, p in self._parameters.items() if p.default is not p.empty
+        }
+        values |= call.arguments | choice.kernel.config
+        if missing := [name for name in choice.names if name not in values]:
+            raise ArgumentError(f"{self.function.func.__name__} needs `{missing[0]}`\nPass it.")
+        return Kernel.__call__(choice.kernel, *(values[name] for name in choice.names))
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> TunedKernel:
+        """The best kernel, without running it on the caller's tensors."""
+        return self._choose(self._bind(args, kwargs)).kernel
+
+    def get_tir(self, /, *args: Any, **kwargs: Any) -> Any:
+        config = space.parameters_of(self.compile(*args, **kwargs).config)
+        return call_with(self.function, "get_tir", self._bind(args, kwargs).arguments | config)
+
+    def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Call:
+        # Other keywords are sizes of an eager kernel, or go to **kwargs, or are refused by jit.
+        named = {name: value for name, value in kwargs.items() if name in self._parameters}
+        try:
+            bound = self.function.signature.bind_partial(*args, **named)
+        except TypeError as error:
+            raise ArgumentError(
+                f"{self.function.func.__name__}: {error}\n"
+                f"Its parameters are {', '.join(self._parameters)}."
+            ) from None
+        return _Call(args, kwargs, {**bound.arguments, **kwargs}, _INPUTS.get())
+
+    def _choose(self, call: _Call) -> _Choice:
+        """The choice that this process has made for such a call, or else a new one."""
+        tensors = list(filter(is_tensor, [*call.arguments.values(), *(call.inputs or ())]))
+        target = resolve_target(self.function.target, *tensors)
+        loose = self.settings.do_not_specialize or ()
+        fixed = {name: value for name, value in call.arguments.items() if name not in loose}
+        kinds = {k: v.dtype if is_tensor(v) else type(v).__name__ for k, v in fixed.items()}
+        gpu = gpu_for(target)
+        family = repr((kinds, call.inputs is None, target.name, gpu and gpu.ordinal))
+        if (latest := self._latest.get(family)) and (
+            choice := self._choices.get(family + self._particulars(call, fixed, latest))
+        ):
+            # The jit function knows when a global or an argument calls for another kernel.
+            compiled = self._compile(choice.function, call, choice.kernel.config)
+            if compiled is choice.compiled:
+                return choice
+            if len(fixed) < len(call.arguments):
+                kernel = _annotated(
+                    TunedKernel, compiled, choice.kernel.config, choice.kernel.tuning
+                )
+                return choice._replace(kernel=kernel, compiled=compiled)
+        with _SEARCHING:
+            choice = self._latest[family] = self._decide(call, target)
+        self._choices[family + self._particulars(call, fixed, choice)] = choice
+        return choice
+
+    def _particulars(self, call: _Call, fixed: dict[str, Any], like: _Choice) -> str:
+        """The call's values and shapes, with those that are dynamic in their buckets."""
+        launched = like.names if self.function.is_eager else ()
+        values = {k: summary(v) for k, v in fixed.items() if k not in launched}
+        inputs = [fixed.get(name) for name in launched] or list(call.inputs or ())
+        shapes = [list(value.shape) if is_tensor(value) else [] for value in inputs]
+        for index, axis, _ in like.axes:
+            with contextlib.suppress(ArgumentError):
+                size = bucket(read_sizes([(index, axis, "")], inputs)[""])
+                shapes[index][axis or 0 : (axis or 0) + 1] = [size]
+        return repr((values, shapes))
+
+    def _compile(self, function: JITFunction, call: _Call, config: space.Config) -> Kernel:
+        kernel: Kernel = call_with(
+            function, "compile", call.arguments | space.parameters_of(config)
+        )
+        return kernel
+
+    def _variant(self, config: space.Config, target: object) -> JITFunction:
+        base, options = self.function, config.get(space.PASS_CONFIGS, {})
+        if (key := repr((options, target))) not in self._variants:
+            merged = {str(name): value for name, value in base.pass_configs.items()} | options
+            made = JITFunction(base.func, base.out_idx, target, merged, base.compile_flags)
+            self._variants[key] = made
+        return self._variants[key]
+
+    def _space(self, call: _Call) -> list[space.Config]:
+        listed = self.configs(*call.args, **call.kwargs) if callable(self.configs) else self.configs
+        defaults = {n: p.default for n, p in self._parameters.items() if p.default is not p.empty}
+        configs = space.expand(listed, defaults | call.arguments)
+        if not any(p.kind is p.VAR_KEYWORD for p in self._parameters.values()):
+            names = dict.fromkeys(
+                name for config in configs for name in space.parameters_of(config)
+            )
+            space.check_names(names, self._parameters, "a configuration")
+        return configs
+
+    def _decide(self, call: _Call, target: Target) -> _Choice:
+        configs, settings = self._space(call), self.settings
+        tuned = {name for config in configs for name in config}
+        if given := {name: value for name, value in call.arguments.items() if name in tuned}:
+            compiled = self._compile(self.function, call, {})
+            passed = enumerate(compiled.program.parameters)
+            names = [p.name for index, p in passed if index not in compiled.program.outputs]
+            kernel = _annotated(TunedKernel, compiled, given, None)
+            return _Choice(kernel, self.function, compiled, names, ())
+        if settings.cluster and settings.budget:
+            cluster = importlib.import_module("tilegen.tune.cluster")
+            where = cluster.machines(self.function.target, settings)
+        else:
+            where = machines.local(target, settings, call.inputs or list(call.arguments.values()))
+        problem = Problem(self.function, call.arguments, configs, call.inputs, settings, where)
+        defers = bool(problem.lacks and settings.budget)
+        (best, trials, reference_ms), gpu = _solve(
+            problem, run=bool(settings.budget) and not defers
+        )
+        config = space.with_options(best.config, best.schedule)
+        function = self._variant(config, where.target)
+        compiled = self._compile(function, call, config)
+        tuning = Tuning(problem.name, compiled, config, trials, gpu, reference_ms)
+        kernel = _annotated(_Deferred if defers else TunedKernel, compiled, config, tuning)
+        if isinstance(kernel, _Deferred):
+            _LOG.info("%s is tuned on its first call, which gives %s", problem.name, problem.lacks)
+            kernel.choose = lambda inputs: (
+                self._choose(_Call(call.args, call.kwargs, call.arguments, inputs)).kernel
+            )
+        return _Choice(kernel, function, compiled, best.parameters.names, problem.axes)
+
+
+def _annotated(
+    kind: type[TunedKernel], compiled: Kernel, config: space.Config, tuning: Tuning | None
+) -> TunedKernel:
+    kernel = kind(compiled.program, compiled.sources)
+    kernel.config, kernel.tuning = config, tuning
+    if tuning:
+        kernel.latency, kernel.ref_latency = tuning.latency, tuning.ref_latency
+    return kernel
+
+
+def _solve(
+    problem: Problem, *, run: bool
+) -> tuple[tuple[Candidate, list[Trial], float | None], str | None]:
+    """The winner, the trials and the reference's time; and the GPU, unless they are estimates."""
+    settings, gpu = problem.settings, problem.machines.gpu
+    records = Records(settings.records)
+    # Without a GPU, any card's measurement beats an estimate. With one, only its own counts.
+    found = [record for record in records.find(problem.key) if gpu in (None, record.gpu)]
+    for record in sorted(found, key=lambda record: record.gpu == NO_GPU):
+        any_search = record.gpu != NO_GPU and not (gpu and run)
+        trials = vote(record.trials, settings.rtol, settings.atol)
+        names = {
+            n for search, n in record.winners.items() if any_search or search == problem.search
+        }
+        for name in sorted(names & trials.keys(), key=lambda name: trials[name].rank):
+            if trials[name].status in GOOD and (best := problem.recall(name, trials[name])):
+                listed = [trials.pop(name), *sorted(trials.values(), key=lambda t: t.rank)]
+                return (best, listed, record.reference_ms), record.gpu or None
+    if gpu and run:
+        return Search(problem, records, found[0].trials if found else {}).run(), gpu
+    solution = estimate(problem, records, check=run)
+    if run:
+        _LOG.warning(
+            "tilegen: with no GPU to time it on, %s gets the model's choice, and its latency is an "
+            "estimate: %s",
+            problem.name,
+            solution[1][0].label,
+        )
+    return solution, None
+
+
+def autotune(func: Any = None, *, configs: Any, **options: Any) -> Any:
+    """Decorate a `@tilegen.jit` function, so that a search fills in the parameters of `configs`.
+
+    `configs` is a list of dicts, a dict of ranges, a `Space`, or a function of the call's
+    arguments that returns one of those. The options are the fields of `tune.settings.Settings`.
+    """
+    settings = Settings().updated(options)
+
+    def decorate(function: Any) -> TunedFunction:
+        if not isinstance(function, JITFunction):
+            raise ArgumentError(
+                f"@tilegen.autotune was given {getattr(function, '__name__', function)!r}, which is "
+                "not a jit function\nPut it above @tilegen.jit."
+            )
+        return TunedFunction(function, configs, settings)
+
+    return decorate if func is None else decorate(func)
+
+
+class AutoTuner:
+    """The same search as a chain of calls, for a function that returns a `@T.prim_func`."""
+
+    def __init__(self, fn: Callable[..., Any], configs: Any) -> None:
+        self.configs, self.settings = configs, Settings()
+        self.function = (
+            fn if isinstance(fn, JITFunction) else JITFunction(fn, None, None, None, None)
+        )
+
+    @classmethod
+    def from_kernel(cls, kernel: Callable[..., Any], configs: Any) -> AutoTuner:
+        return cls(kernel, configs)
+
+    def set_compile_args(
+        self,
+        out_idx: OutIdx = None,
+        target: object = None,
+        execution_backend: str | None = None,
+        target_host: object = None,
+        verbose: bool | None = None,
+        pass_configs: Mapping[Any, Any] | None = None,
+    ) -> AutoTuner:
+        old = self.function
+        self.function = JITFunction(
+            old.func,
+            old.out_idx if out_idx is None else out_idx,
+            target or old.target,
+            pass_configs or old.pass_configs,
+            old.compile_flags,
+        )
+        return self
+
+    def set_profile_args(self, *limits: float, **options: Any) -> AutoTuner:
+        """Takes `autotune`'s options; `warmup`, `rep` and `timeout` also by position."""
+        named = dict(zip(("warmup", "rep", "timeout"), limits, strict=False))
+        self.settings = self.settings.updated(named | options)
+        return self
+
+    def run(self, *limits: float, **options: Any) -> Tuning:
+        """Search, with any further options of `set_profile_args`."""
+        settings = self.set_profile_args(*limits, **options).settings
+        kernel = TunedFunction(self.function, self.configs, settings).compile()
+        assert kernel.tuning is not None
+        return replace(kernel.tuning, kernel=kernel)
+
+    __call__ = run

@@ -1,0 +1,63 @@
+"""Where a search runs: which GPUs time the candidates, and which processes compile them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilegen.errors import ArgumentError
+from tilegen.hardware.targets import Target
+from tilegen.runtime.arrays import view_of
+from tilegen.runtime.backend import forced_backend, gpu_at, gpu_for, why_no_gpu
+from tilegen.runtime.driver import survey
+from tilegen.tune.bench import name_of
+from tilegen.tune.settings import Settings
+from tilegen.tune.workers import Process, Worker
+from tilegen.tune.workload import is_array
+
+#: Each compiling process holds TVM and NVRTC, and takes over a second to start.
+MOST_COMPILERS = 32
+
+
+@dataclass(frozen=True)
+class Machines:
+    target: Target
+    #: The model of the GPUs; None if there is none.
+    gpu: str | None
+    sms: int | None
+    #: Each makes workers that have not started yet.
+    compilers: Callable[[], Sequence[Worker]]
+    timers: Callable[[], Sequence[Worker]]
+
+
+def local(target: Target, settings: Settings, inputs: Sequence[Any]) -> Machines:
+    """Every GPU here of the same model as the one that would run the call."""
+    gpu = gpu_for(target)
+    if gpu is None and forced_backend() == "cuda" and settings.budget:
+        raise ArgumentError(
+            f"TILEGEN_BACKEND is cuda, but {why_no_gpu(target)}\nUnset it to tune by the model."
+        )
+    if gpu is None:
+        return Machines(target, None, None, lambda: [Process()], lambda: [Process()])
+    homes = [view_of(value).device for value in inputs if is_array(value)]
+    chosen = [gpu_at(device) for device in settings.benchmark_devices or ()]
+    gpu = chosen[0] if chosen else gpu if not homes or homes[0] is None else gpu_at(homes[0])
+    name = name_of(gpu)
+    devices = [other.ordinal for other in chosen or survey().gpus if name_of(other) == name]
+    if not target.runs_on(gpu.capability) or len(devices) < len(chosen):
+        raise ArgumentError(
+            f"cannot time {target} kernels on {' and '.join(map(str, chosen or [gpu]))}\n"
+            "Use GPUs of one model, which runs the target."
+        )
+    # A timer's process needs a core to itself, or its launches come late.
+    cores = len(os.sched_getaffinity(0)) - len(devices)
+    count = settings.workers or min(max(cores, 2), MOST_COMPILERS)
+    return Machines(
+        target,
+        name,
+        gpu.sms,
+        lambda: [Process() for _ in range(count)],
+        lambda: list(map(Process, devices)),
+    )

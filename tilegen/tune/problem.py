@@ -1,0 +1,251 @@
+"""One call of a tuned function: its candidates, their ranking, and the key of its records."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from tilegen.compiler.api import resolve_outputs
+from tilegen.compiler.configs import options_from
+from tilegen.compiler.jit import JITFunction
+from tilegen.errors import ArgumentError, CompileError
+from tilegen.language.eager import is_tensor, shape_of
+from tilegen.passes.options import Options
+from tilegen.tune import model, traces
+from tilegen.tune.cards import card_for
+from tilegen.tune.compiling import Build, compiler_digest
+from tilegen.tune.machines import Machines
+from tilegen.tune.settings import Settings, source_of
+from tilegen.tune.space import PASS_CONFIGS, Config, parameters_of, with_options
+from tilegen.tune.trials import (
+    NOT_COMPILED,
+    TOO_LARGE,
+    UNTRIED,
+    Trial,
+    all_failed,
+    describe,
+    digest,
+)
+from tilegen.tune.workers import reason_of
+
+#: An argument, its axis unless it is a scalar, and the name of the size that it gives.
+Axis = tuple[int, int | None, str]
+#: A fifth of the space is timed, but at least this many.
+_FEWEST_TRIALS = 24
+
+
+def bucket(size: int) -> int:
+    """The next power of two. Dynamic sizes in one bucket share a search."""
+    return 1 << (size - 1).bit_length() if size > 0 else size
+
+
+def read_sizes(axes: Iterable[Axis], inputs: Sequence[Any]) -> dict[str, int]:
+    try:
+        return {
+            name: operator.index(inputs[index] if axis is None else shape_of(inputs[index])[axis])
+            for index, axis, name in axes
+        }
+    except (AttributeError, IndexError, TypeError):
+        shapes = ", ".join(str(getattr(value, "shape", value)) for value in inputs)
+        raise ArgumentError(
+            f"the arguments ({shapes}) do not give the sizes {', '.join(a[2] for a in axes)}\n"
+            "Pass the tensors and scalars that the kernel takes, in its order."
+        ) from None
+
+
+def summary(value: Any) -> Any:
+    return f"{value.dtype}{list(value.shape)}" if is_tensor(value) else describe(value)
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    config: Config
+    build: Build
+    launches: list[model.Launch]
+    estimate_ms: float
+    schedule: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def name(self) -> str:
+        """Equal for candidates that compile alike, and changed by any edit that matters."""
+        return traces.fingerprint(*self.build)
+
+    @cached_property
+    def parameters(self) -> traces.Parameters:
+        return traces.Parameters(self.build.function, self.build.outputs)
+
+    @cached_property
+    def signature(self) -> str:
+        return digest(self.parameters.describe())
+
+    def trial(self, status: str, reason: str = "") -> Trial:
+        estimate = float(f"{self.estimate_ms:.4g}")
+        return Trial(describe(self.config), status, self.schedule, reason, estimate)
+
+
+class Problem:
+    def __init__(
+        self,
+        function: JITFunction,
+        arguments: Mapping[str, Any],
+        configs: list[Config],
+        inputs: Sequence[Any] | None,
+        settings: Settings,
+        machines: Machines,
+    ) -> None:
+        """`arguments` are the call's, by name. `inputs` are the kernel's, if anyone gave them."""
+        self.function, self.arguments, self.configs = function, arguments, configs
+        self.settings, self.machines, self.name = settings, machines, function.func.__name__
+        self._card = card_for(machines.target, machines.sms)
+        self._traces: dict[str, traces.Function | Exception] = {}
+        self._options: dict[str, Options] = {}
+        for config in configs:
+            self.options(config)
+        probe = self._first_trace()
+        self.parameters = traces.Parameters(probe, resolve_outputs(probe, function.out_idx))
+        if inputs is None and function.is_eager:
+            given = [arguments[name] for name in self.parameters.names if name in arguments]
+            inputs = given if len(given) == len(self.parameters.names) else None
+        self.inputs = inputs
+        self.axes = self.parameters.dynamic_axes()
+        self.sizes: dict[str, float] = {**settings.sizes}
+        if inputs is not None:
+            self.sizes |= read_sizes(self.axes, inputs)
+
+    @property
+    def lacks(self) -> list[str]:
+        """What would have to be made up in order to run the kernel, and must not be."""
+        given = self.inputs is not None or self.settings.supply_prog
+        return [] if given else self.parameters.cannot_make_up(self.sizes)
+
+    @property
+    def trials(self) -> int:
+        return self.settings.trials or max(_FEWEST_TRIALS, len(self.configs) // 5)
+
+    @cached_property
+    def key(self) -> dict[str, Any]:
+        loose = self.settings.do_not_specialize or ()
+        launched = self.parameters.names if self.function.is_eager else ()
+        fixed = {k: v for k, v in self.arguments.items() if k not in (*loose, *launched)}
+        sizes = {
+            name: bucket(int(self.sizes[name])) for *_, name in self.axes if name in self.sizes
+        }
+        return {
+            "kernel": self.function.func.__qualname__,
+            "arguments": {name: summary(value) for name, value in fixed.items()},
+            "parameters": self.parameters.describe(),
+            "sizes": {name: size for name, size in sizes.items() if name not in loose},
+            "outputs": describe(self.function.out_idx),
+            "target": self.machines.target.name,
+            "compiler": compiler_digest(),
+            "checks": self.settings.judging(),
+        }
+
+    @cached_property
+    def search(self) -> str:
+        """Searches with the same key and the same value of this would do the same work."""
+        s = self.settings
+        limits = self.trials, s.budget, s.schedule, s.rep, s.timeout
+        return digest(describe([source_of(self.function.func), self.configs, *limits]))
+
+    def options(self, config: Config) -> Options:
+        own = config.get(PASS_CONFIGS, {})
+        if (key := repr(own)) not in self._options:
+            base = {str(name): value for name, value in self.function.pass_configs.items()}
+            self._options[key] = options_from(base | own, self.function.compile_flags)
+        return self._options[key]
+
+    def _trace(self, config: Config) -> traces.Function | Exception:
+        parameters = parameters_of(config)
+        key = repr(
+            [(name, value, id(value) * callable(value)) for name, value in parameters.items()]
+        )
+        if key not in self._traces:
+            try:
+                traced = call_with(self.function, "get_tir", {**self.arguments, **parameters})
+                if not isinstance(traced, traces.Function):
+                    raise CompileError(f"{self.name} returned {traced!r}, not a @T.prim_func")
+                self._traces[key] = traced
+            except Exception as error:
+                self._traces[key] = error
+        return self._traces[key]
+
+    def _first_trace(self) -> traces.Function:
+        for config in self.configs:
+            if not isinstance(traced := self._trace(config), Exception):
+                return traced
+        errors = list(self._traces.values())
+        if all(isinstance(e, ArgumentError) and str(e) == str(errors[0]) for e in errors):
+            # The call is at fault, and no candidate.
+            raise errors[0]  # type: ignore[misc]
+        raise all_failed(self.name, [t for t in map(self.assess, self.configs) if type(t) is Trial])
+
+    def assess(self, config: Config, *, drop: bool = True) -> Candidate | Trial:
+        """A candidate with its estimate, or the reason why there is none."""
+        traced, target = self._trace(config), self.machines.target
+        if isinstance(traced, Exception):
+            return Trial(describe(config), NOT_COMPILED, reason=reason_of(traced))
+        launches = traces.launches(traced, self.sizes)
+        if drop and (reason := model.misfit(launches, target)):
+            return Trial(describe(config), TOO_LARGE, reason=reason)
+        options = self.options(config)
+        build = Build(traced, resolve_outputs(traced, self.function.out_idx), target, options)
+        estimate = model.estimate_ms(launches, target, self._card, options)
+        return Candidate(config, build, launches, estimate)
+
+    def rank(self) -> tuple[list[Candidate], list[Trial]]:
+        """The candidates from the model's favourite down, and those that were dropped."""
+        found = list(map(self.assess, self.configs))
+        if not any(isinstance(item, Candidate) for item in found):
+            # Before giving up, let the compiler have the last word on what fits.
+            found = [self.assess(config, drop=False) for config in self.configs]
+        candidates = [item for item in found if isinstance(item, Candidate)]
+        dropped = [item for item in found if isinstance(item, Trial)]
+        return sorted(candidates, key=lambda candidate: candidate.estimate_ms), dropped
+
+    def rescheduled(self, candidate: Candidate, schedule: Mapping[str, Any]) -> Candidate:
+        options = self.options(with_options(candidate.config, schedule))
+        build = candidate.build._replace(options=options)
+        return replace(candidate, build=build, schedule=dict(schedule))
+
+    def variations(self, candidate: Candidate) -> list[dict[str, Any]]:
+        """Single changes to the schedule, among the options that the author leaves open."""
+        products, target = traces.pipelined_products(candidate.build.function), self.machines.target
+        values: dict[str, tuple[Any, ...]] = {"panel": (0, 4, 8, 16)}
+        if target.has_tma:
+            values |= {"persistent": (False, True), "cluster": (1, 2)}
+        if target.has_wgmma:
+            values |= {"ping_pong": (False, True)}
+        if target.has_tma and products > 1:
+            values |= {"overlap": (False, True)}
+        return [
+            {f"tilegen.{name}": value}
+            for name, choices in values.items()
+            if products and getattr(candidate.build.options, name) is None
+            for value in choices
+        ]
+
+    def recall(self, name: str, trial: Trial) -> Candidate | None:
+        """The candidate of a recorded trial, if it is in the space and still the same program."""
+        config = next((c for c in self.configs if describe(c) == trial.config), None)
+        found = None if config is None else self.assess(config, drop=False)
+        if not isinstance(found, Candidate):
+            return None
+        found = self.rescheduled(found, trial.schedule)
+        return found if found.name == name else None
+
+
+def untried(candidates: Iterable[Candidate]) -> list[Trial]:
+    return [candidate.trial(UNTRIED) for candidate in candidates]
+
+
+def call_with(function: JITFunction, method: str, arguments: Mapping[str, Any]) -> Any:
+    """Call a method of a jit function with arguments that are all given by name."""
+    parameters = function.signature.parameters
+    bound = function.signature.bind_partial()
+    bound.arguments.update((name, arguments[name]) for name in parameters if name in arguments)
+    others = {name: value for name, value in arguments.items() if name not in parameters}
+    return getattr(function, method)(*bound.args, **bound.kwargs, **others)
