@@ -22,6 +22,9 @@ _HOMES = {
     "load": "runtime",
     "compile": "compiler.api",
     "jit": "compiler.jit",
+    "autotune": "tune.api",
+    "Graph": "runtime.graphs",
+    "Pool": "runtime.pools",
     "PassConfigKey": "compiler.configs",
     "TensorSupplyType": "profiler",
     "JITKernel": "runtime",
@@ -32,17 +35,29 @@ _HOMES = {
     "cdiv": "math",
     "next_power_of_2": "math",
 }
-_SUBMODULES = ("language", "layout", "math", "mx", "profiler", "sim", "testing")
+_SUBMODULES = (
+    "emitters",
+    "hardware",
+    "language",
+    "layout",
+    "math",
+    "mx",
+    "ops",
+    "profiler",
+    "sim",
+    "testing",
+    "tune",
+)
 #: TileLang's names for things of ours.
 _ALIASES = {"JITKernel": "Kernel", "DataType": "dtype"}
-#: Modules that only programs written for TileLang need.
-_COMPATIBILITY = ("carver", "contrib")
+#: Modules that `import *` leaves out: those for programs written for TileLang, and PyTorch's.
+_ON_REQUEST = ("autotuner", "carver", "contrib", "torch")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES + _COMPATIBILITY:
+    if name in _SUBMODULES + _ON_REQUEST:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

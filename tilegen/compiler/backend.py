@@ -64,7 +64,7 @@ def _entry(name: str, variant: Variant) -> Entry:
     code = variant.code
     pointers = (pointer for pointer, _ in code.tensors.values())
     parameters = [*pointers, *code.tensor_maps.values(), *code.scalars.values()]
-    return Entry(name, parameters, code.body, code.roles.resident_blocks)
+    return Entry(name, parameters, code.body, code.roles.register_blocks)
 
 
 def _authors_text(function: Function) -> list[str]:
@@ -77,7 +77,7 @@ def _authors_text(function: Function) -> list[str]:
 def _check_registers(variant: Variant, usage: nvrtc.Usage, assembly: nvrtc.Assembly) -> None:
     """`setmaxnreg.inc` waits for ever if the block was launched with too few registers."""
     roles = variant.code.roles
-    ignored = any("C7507" in note or "C7508" in note for note in assembly.notes)
+    ignored = any("setmaxnreg" in note for note in assembly.notes)
     if roles.registers and not ignored and usage.registers < roles.entry_registers:
         raise CompileError(
             f"ptxas gave each thread {usage.registers} registers, and the warp roles need "

@@ -23,6 +23,7 @@ class PassConfigKey(StrEnum):
     STAGED_STORES = "tilegen.staged_stores"
     SPLIT_MASKS = "tilegen.split_masks"
     SPLIT_K = "tilegen.split_k"
+    PROMOTE = "tilegen.promote"
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
@@ -104,11 +105,12 @@ _SCHEDULE = {
     PassConfigKey.OVERLAP: _ON_OR_OFF,
     PassConfigKey.STAGED_STORES: _ON_OR_OFF,
     PassConfigKey.SPLIT_MASKS: _ON_OR_OFF,
+    PassConfigKey.PROMOTE: _ON_OR_OFF,
     PassConfigKey.SPLIT_K: (range(1, 2**31), "a count of 1 or more"),
 }
 _FAST_MATH_FLAGS = ("--use_fast_math", "-use_fast_math")
 #: Flags of nvcc's that NVRTC would reject, and that ask for what it does anyway.
-_NEEDLESS_FLAGS = ("-O", "--expt-", "-U__CUDA_NO_", "--ptxas-options=-v", "-DENABLE_BF16")
+_NEEDLESS_FLAGS = ("-O", "-W", "--expt-", "-U__CUDA_NO_", "--ptxas-options=-v", "-DENABLE_BF16")
 
 
 def _key(spelling: object) -> PassConfigKey:

@@ -10,7 +10,7 @@ from tilegen.ir.expr import constant
 from tilegen.ir.printer import show
 from tilegen.passes.unit import SLOW
 
-_TOPICS = ("gemm", "roles", "schedule", "layout")
+_TOPICS = ("gemm", "schedule", "layout")
 
 
 def explain(entry: str, variant: Variant, usage: Usage) -> Iterator[str]:
@@ -23,6 +23,10 @@ def explain(entry: str, variant: Variant, usage: Usage) -> Iterator[str]:
         f"resources: {variant.code.roles.threads} threads, {usage.registers} registers at entry, "
         f"{arena.shared_bytes} bytes of shared memory{tensor}"
     )
+    if registers := variant.code.roles.registers:
+        yield "roles: a producer warpgroup with {} registers a thread; consumers have {}".format(
+            *registers
+        )
     for topic in _TOPICS:
         yield from (f"{topic}: {n.span}: {n.text}" for n in unit.notes if n.topic == topic)
     for tile, size in arena.sizes.items():

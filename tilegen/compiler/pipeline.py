@@ -50,4 +50,5 @@ def build(function: Function, target: Target, options: Options, outputs: tuple[i
         warnings.warn(message, PerformanceWarning, stacklevel=4)
     statements = (stmt for kernel in function.kernels for stmt in (kernel, *walk(kernel.body)))
     files = {stmt.span.file for stmt in statements if stmt.span}
-    return Kernel(program, {os.path.basename(file): file for file in files})
+    sources = {os.path.basename(file): file for file in files}
+    return Kernel(program, sources, rebuild=lambda other: build(function, other, options, outputs))

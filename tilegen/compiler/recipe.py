@@ -16,6 +16,7 @@ from tilegen.ir.nodes import Buffer, Function
 from tilegen.ir.printer import show
 from tilegen.launch import DataType, L2Promotion
 from tilegen.runtime.program import (
+    SM_COUNT,
     Argument,
     Formula,
     PointerArgument,
@@ -134,10 +135,10 @@ class Recipe:
         )
 
     def workspaces(self, variants: list[Variant]) -> tuple[TensorParameter, ...]:
-        counters = [v.code.grid_counter for v in variants if v.code.grid_counter]
+        added = [pair for variant in variants for pair in variant.unit.workspaces]
         return (
             *(self.tensor(buffer, variants) for buffer in self._function.workspaces),
-            *(self.tensor(buffer, variants, zeroed=True) for buffer in counters),
+            *(self.tensor(buffer, variants, zeroed=zeroed) for buffer, zeroed in added),
         )
 
     def _tensor_map(self, recipe: TensorMapRecipe) -> TensorMapArgument:
@@ -161,6 +162,11 @@ class Recipe:
         arguments += map(self._tensor_map, code.tensor_maps)
         arguments += [ScalarArgument(self.name(var), dtype_of(var)) for var in code.scalars]
         x, y, z = map(self.formula, kernel.grid)
+        arena = variant.arena
+        if variant.unit.workers is not None:
+            resident, blocks = code.roles.resident_blocks(variant.unit, arena), kernel.cluster[0]
+            x = "min", x, ("*", ("max", ("//", ("*", SM_COUNT, resident), blocks), 1), blocks)
+        tiles = [tile for tile in arena.sizes if tile.scope == "shared"]
         return Step(
             entry,
             self.formula(variant.condition),
@@ -168,6 +174,9 @@ class Recipe:
             code.roles.threads,
             kernel.cluster,
             variant.arena.shared_bytes,
-            cooperative=code.grid_counter is not None,
+            cooperative=code.cooperative,
+            shared_buffers=tuple(
+                (t.name, arena.starts[t], arena.starts[t] + arena.sizes[t]) for t in tiles
+            ),
             arguments=tuple(arguments),
         )

@@ -57,7 +57,7 @@ class LaunchCompiler:
         wished, ones = _wishes(kernel)
         wished = {v: f for v, f in wished.items() if assumed.get(v, 1) % f and v not in ones}
         both = {var: lcm(wished.get(var, 1), assumed.get(var, 1)) for var in wished | assumed}
-        fast = self._variant(kernel, both, ones, speculative=True)
+        fast = self._variant(kernel, both, ones, speculative=True, has_other=bool(wished or ones))
         tests = [_is_multiple(var, factor) for var, factor in wished.items()]
         tests += [tirx.EQ(var, const(1, dtype_of(var))) for var in ones]
         condition = conjunction([*tests, *fast.unit.conditions])
@@ -84,18 +84,37 @@ class LaunchCompiler:
         return found
 
     def _variant(
-        self, kernel: Kernel, multiples: dict[Var, int], ones: list[Var], *, speculative: bool
+        self,
+        kernel: Kernel,
+        multiples: dict[Var, int],
+        ones: list[Var],
+        *,
+        speculative: bool,
+        has_other: bool = False,
     ) -> Variant:
         """The first schedule that fits shared memory, from the fastest to the most frugal."""
         options, given_up = self._options, []
-        economies = [("warp_roles", "there is no producer role")]
+        economies = [
+            ("staged_stores", "stores are not staged"),
+            ("persistent", "blocks are not persistent"),
+            ("warp_roles", "there is no producer role"),
+        ]
+        symbols = list(dict.fromkeys([*self._symbols.scalars, *self._symbols.sizes]))
         while True:
             facts = Facts()
             for var in ones:
                 facts.define(var, const(1, dtype_of(var)))
             for var in [*self._symbols.sizes, *multiples]:
                 facts.multiple(var, multiples.get(var, 1), size=var in set(self._symbols.sizes))
-            unit = Unit(kernel, self._target, options, facts, speculative=speculative)
+            unit = Unit(
+                kernel,
+                self._target,
+                options,
+                facts,
+                speculative=speculative,
+                has_other_variant=has_other,
+                symbols=symbols,
+            )
             try:
                 body, arena = lower(unit)
                 break
@@ -105,10 +124,9 @@ class LaunchCompiler:
                 option, loss = economies.pop(0)
                 options = replace(options, **{option: False})
                 given_up.append(loss)
-        for loss in given_up:
-            unit.note(SLOW, f"{loss}: shared memory would not suffice", kernel.span)
-        symbols = list(dict.fromkeys([*self._symbols.scalars, *self._symbols.sizes]))
-        code = emit_kernel(unit, body, arena, symbols, self._functions)
+        if given_up:
+            unit.note(SLOW, f"to fit shared memory, {' and '.join(given_up)}", kernel.span)
+        code = emit_kernel(unit, body, arena, self._functions)
         return Variant(unit, arena, code, as_expr(True))
 
 

@@ -229,7 +229,9 @@ class Builder:
             yield
             return
         code = "{{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 {0}, 1, 0, p; }}"
-        chosen = tirx.NE(self.value(code, "uint32", pure=False), const(0, "uint32"))
+        chosen = tirx.EQ(self.lane, const(0))
+        if self.target.has_tma:
+            chosen = tirx.NE(self.value(code, "uint32", pure=False), const(0, "uint32"))
         first = self.member_of(Threads(outer.start, WARP_THREADS))
         with self.when(chosen if outer.warps == 1 else tirx.And(first, chosen)):
             self.team = Threads(outer.start, 1)

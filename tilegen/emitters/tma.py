@@ -46,6 +46,9 @@ class TmaPlan:
     #: What must hold of the run-time strides.
     condition: Expr
 
+    def __str__(self) -> str:
+        return f"by TMA, {len(self.boxes)} x {self.recipe.box}"
+
 
 def plan_tma(tensor: Region, tile: Region, layout: Layout, facts: Facts) -> TmaPlan | str:
     """How TMA moves a region, found by matching the tile's digits; or why it cannot."""
@@ -177,8 +180,10 @@ def emit_load(
     pair: bool = False,
 ) -> None:
     """Issue the load from one thread. Its bytes count on `barrier`, which must expect them."""
+    # On sm_120a the cluster form is a call, with which ptxas drops setmaxnreg.
+    space = "cluster" if pair or multicast is not None else "cta"
     opcode = (
-        f"cp.async.bulk.tensor.{len(plan.recipe.dims)}d.shared::cluster.global"
+        f"cp.async.bulk.tensor.{len(plan.recipe.dims)}d.shared::{space}.global"
         f".mbarrier::complete_tx::bytes{'.multicast::cluster' * (multicast is not None)}"
         f"{'.cta_group::2' * pair}"
     )

@@ -25,6 +25,8 @@ class Target:
     capability: int
     #: The most shared memory that one block may use.
     shared_bytes: int
+    #: Of the generation's largest card. Schedules are chosen for it, and run on any.
+    multiprocessors: int
 
     def __str__(self) -> str:
         return self.name
@@ -52,13 +54,13 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 80, 163 * 1024),
-        Target("sm_86", 86, 99 * 1024),
-        Target("sm_89", 89, 99 * 1024),
-        Target("sm_90a", 90, 227 * 1024),
-        Target("sm_100a", 100, 227 * 1024),
-        Target("sm_103a", 103, 227 * 1024),
-        Target("sm_120a", 120, 99 * 1024),
+        Target("sm_80", 80, 163 * 1024, 108),
+        Target("sm_86", 86, 99 * 1024, 84),
+        Target("sm_89", 89, 99 * 1024, 128),
+        Target("sm_90a", 90, 227 * 1024, 132),
+        Target("sm_100a", 100, 227 * 1024, 148),
+        Target("sm_103a", 103, 227 * 1024, 148),
+        Target("sm_120a", 120, 99 * 1024, 170),
     )
 }
 

@@ -47,6 +47,8 @@ class Buffer:
     address: Var | None = None
     #: Barriers: the arrivals that end a phase, for each element.
     arrivals: tuple[int, ...] = ()
+    #: Barriers: the bytes of bulk loads count in the first block of the pair.
+    cluster: bool = False
     #: What expressions refer to this buffer by; see `buffer_of`.
     handle: Expr = field(init=False, repr=False)
 

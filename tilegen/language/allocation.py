@@ -167,18 +167,12 @@ def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = N
     return Variable(buffer, made_for=tracing("T.alloc_var").targets)
 
 
-@dataclass(frozen=True, eq=False)
-class _Barriers(ir.Buffer):
-    #: The bytes of bulk loads count in the first block of the pair, not in the block that loads.
-    cluster: bool = False
-
-
 def _barriers(arrive_count: Any, cluster: bool) -> Buffer:
     name = on_device("T.alloc_barrier").target_name("barrier")
     counts = tuple(static(count, "a count of arrivals", 1) for count in _sequence(arrive_count))
     if not counts or max(counts) > _MAX_ARRIVALS:
         refuse(f"T.alloc_barrier needs counts from 1 to {_MAX_ARRIVALS}, not {list(counts)}")
-    node = _Barriers(
+    node = ir.Buffer(
         name, (len(counts),), "uint64", "barrier", here(), arrivals=counts, cluster=cluster
     )
     return Buffer(node)

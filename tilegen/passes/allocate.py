@@ -13,12 +13,12 @@ from tilegen.emitters.scalars import packed_bits
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import TMEM_COLUMNS
 from tilegen.ir.effects import accesses, own_accesses, replaces, touched
-from tilegen.ir.nodes import Block, Buffer, For, Parallel, Region, Stmt, While
+from tilegen.ir.nodes import Block, Buffer, Copy, For, Parallel, Region, Stmt, While
 from tilegen.ir.walk import blocks, walk
 from tilegen.layout.core import OFFSET
 from tilegen.layout.tmem import tmem_columns
 from tilegen.passes.infer import default_tensor_layout
-from tilegen.passes.nodes import Producer, Ring, RingStep, is_thread_level, signals
+from tilegen.passes.nodes import Producer, is_thread_level, rings_in, signals
 from tilegen.passes.unit import Unit
 
 #: Sharing the memory of a smaller tile saves little, and costs a barrier.
@@ -49,10 +49,6 @@ class Arena:
         return all(self.starts[x] < self.starts[y] + self.sizes[y] for x, y in ((a, b), (b, a)))
 
 
-def rings_in(body: Block) -> list[Ring]:
-    return list(dict.fromkeys(stmt.ring for stmt in walk(body) if isinstance(stmt, RingStep)))
-
-
 def barriers_in(body: Block) -> list[Buffer]:
     found = [barrier for ring in rings_in(body) for barrier in (ring.full, ring.empty) if barrier]
     for stmt in walk(body):
@@ -66,6 +62,7 @@ def barriers_in(body: Block) -> list[Buffer]:
 def allocate(unit: Unit, body: Block) -> Arena:
     arena, lives = Arena(), _lifetimes(body)
     depths = {tile: ring.depth for ring in rings_in(body) for tile in ring.tiles if ring.depth > 1}
+    copied = {*depths, *touched(*(stmt for stmt in walk(body) if isinstance(stmt, Copy)))}
     alignments = {}
     for tile in lives:
         bits = packed_bits(tile.dtype)
@@ -75,7 +72,7 @@ def allocate(unit: Unit, body: Block) -> Arena:
         else:
             layout = unit.layouts[tile]
             size = -(-layout.extent(OFFSET) * bits // 8)
-            alignments[tile] = 16 if size < 128 and tile not in depths else 128
+            alignments[tile] = 128 if size >= 128 or tile in copied else 16
             if swizzle := layout.swizzle:
                 alignments[tile] = max(
                     128, min(1024, bits << (swizzle.base + swizzle.shift + swizzle.bits) >> 3)
@@ -176,6 +173,9 @@ def _lifetimes(body: Block) -> dict[Buffer, list[int]]:
     open_blocks: list[object] = []
     loops: list[tuple[int, int, Stmt]] = []
     visit(tuple(stmt for stmt in body if not isinstance(stmt, Producer)))
+    for tile in (tile for tile in touched(*body) if tile in produced and tile not in lives):
+        if tile.scope in ("shared", "tmem"):
+            lives[tile] = [0, clock]
     first = {tile: life[0] for tile, life in lives.items()}
     for start, stop, loop in loops:
         for tile in touched(loop).keys() & lives.keys():

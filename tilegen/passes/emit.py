@@ -12,10 +12,9 @@ from tvm import tirx
 
 from tilegen.emitters import exchange, tma
 from tilegen.emitters.builder import FULL_WARP, Builder, Threads, c_name
+from tilegen.emitters.explicit import emit_explicit_copy
 from tilegen.emitters.inline import Address
 from tilegen.emitters.intrinsics import (
-    address_of,
-    expect_bytes,
     fence_proxy,
     set_registers,
     sync_cluster,
@@ -27,11 +26,11 @@ from tilegen.emitters.tmem import TensorTile, transfer
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses
-from tilegen.ir.expr import TRUE, Var, cast, const, dtype_of, variable
+from tilegen.ir.expr import Var, cast, const, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Stmt
 from tilegen.ir.walk import walk
 from tilegen.layout.core import Layout
-from tilegen.passes.allocate import Arena, barriers_in, rings_in
+from tilegen.passes.allocate import Arena, barriers_in
 from tilegen.passes.infer import default_tensor_layout
 from tilegen.passes.mma_code import MmaCode
 from tilegen.passes.nodes import (
@@ -41,12 +40,13 @@ from tilegen.passes.nodes import (
     Fold,
     Mma,
     MmaWait,
-    Producer,
     Rearrange,
     RingStep,
     Team,
     Transfer,
+    rings_in,
     signals,
+    split_roles,
 )
 from tilegen.passes.ring_code import RingCode
 from tilegen.passes.roles import Roles, plan_roles
@@ -65,23 +65,22 @@ class DeviceCode:
     tensor_maps: dict[tma.TensorMapRecipe, Var]
     scalars: dict[Var, Var]
     roles: Roles
-    #: A zeroed word that counts the blocks at `sync_grid`, which needs a cooperative launch.
-    grid_counter: Buffer | None
+    cooperative: bool
 
 
-def emit_kernel(
-    unit: Unit, body: Block, arena: Arena, symbols: list[Var], functions: dict[str, str]
-) -> DeviceCode:
-    roles = plan_roles(unit, body, arena)
+def emit_kernel(unit: Unit, body: Block, arena: Arena, functions: dict[str, str]) -> DeviceCode:
+    roles = plan_roles(unit, body)
     out = Builder(unit.target, unit.facts, roles.threads, functions)
-    scalars = {symbol: out.declare(symbol) for symbol in symbols}
+    scalars = {symbol: out.declare(symbol) for symbol in unit.symbols}
     code = _KernelCode(out, unit, body, arena)
     code.run(body, roles)
     tensors = {
         buffer: (pointer, max(view.alignment_bytes for view in code.views[buffer]))
         for buffer, pointer in code.pointers.items()
     }
-    return DeviceCode(out.finish(), tensors, out.tensor_maps, scalars, roles, code.grid_counter)
+    return DeviceCode(
+        out.finish(), tensors, out.tensor_maps, scalars, roles, bool(code.grid_counter)
+    )
 
 
 class _KernelCode(ThreadCode):
@@ -92,6 +91,8 @@ class _KernelCode(ThreadCode):
         out.bind(kernel.thread, out.thread)
         for var, axis in zip(kernel.blocks, "xyz", strict=True):
             out.bind(var, cast(out.axis(f"blockIdx.{axis}", _MOST_BLOCKS), dtype_of(var)))
+        if unit.workers is not None:
+            out.bind(unit.workers, out.value("mov.u32", "int32", "%%nctaid.x") // kernel.cluster[0])
         every = list(walk(body))
         out.cta_group = 2 if any(isinstance(s, Mma) and s.pair for s in every) else 1
         self._shared = out.let(tirx.call_extern("int32", "tg_shared_base"), "shared")
@@ -145,20 +146,23 @@ class _KernelCode(ThreadCode):
     def run(self, body: Block, roles: Roles) -> None:
         out, block = self.out, self._unit.block
         self._set_up()
-        if not isinstance(body[0] if body else None, Producer):
+        added, consumer = split_roles(body)
+        if not added:
             self._consume(body)
             return
-        added = Threads(block.count, roles.threads - block.count)
-        with out.when(out.member_of(added)), out.acting_as(added):
+        helpers = Threads(block.count, roles.threads - block.count)
+        with out.when(out.member_of(helpers)), out.acting_as(helpers):
             if roles.registers:
                 set_registers(out, roles.registers[0], more=False)
-            with out.elected():
-                self.block(body[0].body)
+            for number, role in enumerate(added):
+                warp = Threads(block.count + number * WARP_THREADS, WARP_THREADS)
+                with out.when(out.member_of(warp)), out.acting_as(warp), out.elected():
+                    self.block(role.body)
             self._leave()
         with out.otherwise(), out.acting_as(block):
             if roles.registers:
                 set_registers(out, roles.registers[1], more=True)
-            self._consume(body[1:])
+            self._consume(consumer)
 
     @property
     def _in_cluster(self) -> bool:
@@ -184,7 +188,7 @@ class _KernelCode(ThreadCode):
         if arena.tmem_columns:
             if out.cta_group == 2:
                 sync_cluster(out)
-            with out.when(out.member_of(Threads(0, WARP_THREADS)) if out.team.warps > 1 else TRUE):
+            with out.when(out.member_of(Threads(0, WARP_THREADS))):
                 out.ptx(
                     f"tcgen05.alloc.{group}.sync.aligned.shared::cta.b32", slot, arena.tmem_columns
                 )
@@ -319,15 +323,9 @@ class _KernelCode(ThreadCode):
         if tensor is copy.dst:
             tma.emit_store(out, plan, copy.dst, copy.src, add=copy.add)
         elif copy.ring:
-            ring = self._rings[copy.ring]
-            expect_bytes(out, ring.full, plan.size_bytes)
-            with ring.filling():
-                tma.emit_load(out, plan, copy.src, copy.dst, ring.full)
+            self._rings[copy.ring].load(copy)
         else:
-            assert copy.barrier
-            barrier = address_of(out, copy.barrier)
-            expect_bytes(out, barrier, plan.size_bytes)
-            tma.emit_load(out, plan, copy.src, copy.dst, barrier, multicast=copy.multicast)
+            emit_explicit_copy(out, copy, plan)
 
     def _sync_grid(self) -> None:
         """Each block counts itself in, and waits for the count to reach the next multiple."""
@@ -335,6 +333,7 @@ class _KernelCode(ThreadCode):
         if self.grid_counter is None:
             self.grid_counter = Buffer("grid_counter", (1,), "uint32", "global")
             self._unit.written.add(self.grid_counter)
+            self._unit.workspaces.append((self.grid_counter, True))
             self._house(self.grid_counter)
         where = Address(self.pointers[self.grid_counter])
         blocks = cast(prod(cast(extent, "int32") for extent in self._unit.kernel.grid), "uint32")

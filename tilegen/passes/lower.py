@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+from tilegen.hardware.targets import RESERVED_SHARED_BYTES
 from tilegen.ir.effects import writes
 from tilegen.ir.nodes import Block
+from tilegen.passes.accumulation import promote, split_sum
 from tilegen.passes.allocate import Arena, allocate
 from tilegen.passes.banks import lay_out_shared
-from tilegen.passes.block_order import order_blocks
+from tilegen.passes.block_order import GridPlan, plan_grid, walk_grid
 from tilegen.passes.choose import choose_emitters
+from tilegen.passes.clears import fold_clears
 from tilegen.passes.convert import insert_conversions
+from tilegen.passes.copies import lower_copies
 from tilegen.passes.divergence import separate_threads
+from tilegen.passes.epilogue import stage_stores
 from tilegen.passes.expand import expand, place_reinterpreted_fragments
 from tilegen.passes.forms import assign_forms
 from tilegen.passes.infer import infer_layouts
+from tilegen.passes.issuer import add_issuer
+from tilegen.passes.prefetch import prefetch_operands
 from tilegen.passes.rings import apply_schedule
+from tilegen.passes.roles import plan_roles
 from tilegen.passes.schedule import schedule_loads
 from tilegen.passes.simplify import simplify
+from tilegen.passes.softmax import defer_row_sums, fuse_exponents
+from tilegen.passes.steady import reshape_loops
 from tilegen.passes.synchronize import synchronize
 from tilegen.passes.teams import form_teams
+from tilegen.passes.turns import take_turns
 from tilegen.passes.unit import Unit
 from tilegen.passes.values import split_values
 from tilegen.passes.verify import verify
@@ -25,22 +36,49 @@ from tilegen.passes.waits import place_waits
 
 
 def lower(unit: Unit) -> tuple[Block, Arena]:
+    body = _schedule(unit, _lay_out(unit, _prepare(unit)))
+    arena = allocate(unit, body)
+    return take_turns(unit, synchronize(unit, body, arena)), arena
+
+
+def _prepare(unit: Unit) -> Block:
     kernel = unit.kernel
     unit.layouts.update(kernel.layouts)
     unit.written = {buffer for buffer in writes(*kernel.body) if buffer.scope == "global"}
     unit.facts.count(kernel.thread, unit.block.count)
     for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
         unit.facts.count(var, extent)
-
     body = form_teams(unit, simplify(unit, kernel.body))
     verify(unit, body)
     body = place_reinterpreted_fragments(unit, separate_threads(unit, body))
+    body = tuple(promote(unit, split_sum(unit, body)))
+    return fuse_exponents(body) if unit.options.fast_math else body
+
+
+def _lay_out(unit: Unit, body: Block) -> Block:
     body = split_values(unit, expand(unit, choose_emitters(unit, body)))
     body, homes = infer_layouts(unit, body)
     body, forms = assign_forms(unit, body, homes)
     body = insert_conversions(unit, body, forms)
     lay_out_shared(unit, body)
-    body = order_blocks(unit, body)
-    body = place_waits(unit, apply_schedule(unit, body, schedule_loads(unit, body)))
+    return tuple(defer_row_sums(unit, body)) if unit.options.fast_math else body
+
+
+def _schedule(unit: Unit, body: Block) -> Block:
+    body = apply_schedule(unit, body, schedule_loads(unit, body))
+    body = fold_clears(unit, tuple(reshape_loops(unit, body)))
+    body = add_issuer(unit, tuple(prefetch_operands(unit, body)))
+    grid, body = plan_grid(unit, body)
+    if unit.options.staged_stores is not False:
+        body = stage_stores(unit, body, _room_for_staging(unit, body, grid))
+    body = walk_grid(unit, lower_copies(unit, body), grid)
+    return place_waits(unit, body)
+
+
+def _room_for_staging(unit: Unit, body: Block, grid: GridPlan) -> int:
+    """The shared memory that costs no resident block. Past its last tile, a block's rings are free."""
     arena = allocate(unit, body)
-    return synchronize(unit, body, arena), arena
+    blocks = plan_roles(unit, body).resident_blocks(unit, arena)
+    share = (unit.target.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
+    spare = share - arena.shared_bytes - 1024
+    return spare if grid.persistent else max(spare, arena.shared_bytes - 1024)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from tilegen.emitters.builder import Threads
 from tilegen.emitters.protocol import MmaEmitter, MmaPlan
@@ -29,6 +29,9 @@ from tilegen.ir.nodes import (
     While,
 )
 from tilegen.ir.walk import blocks, walk
+
+S = TypeVar("S", bound=Stmt)
+Step: TypeAlias = Literal["acquire", "commit", "wait", "release"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,11 +120,19 @@ class Ring:
     released_by_commit: bool = False
     #: Ordinary loads or stores touch the tiles.
     generic: bool = True
+    #: "multicast": both blocks of a cluster fill each slot, so each reader releases it in both.
+    #: "pair": the first block's issuer serves both, and waits on its own barriers alone.
+    scope: Literal["block", "multicast", "pair"] = "block"
+
+
+def barriers(tile: Buffer, name: str, depth: int, arrivals: int) -> Buffer:
+    counts = (arrivals,) * depth
+    return Buffer(f"{tile.name}_{name}", (depth,), "uint64", "barrier", arrivals=counts)
 
 
 @dataclass(frozen=True, eq=False)
 class RingStep(Stmt):
-    step: Literal["acquire", "commit", "wait", "release"]
+    step: Step
     ring: Ring
 
 
@@ -137,7 +148,7 @@ class BulkCopy(Copy):
 class AsyncLoop(Parallel):
     """A load that may use cp.async. The next commit and wait of a ring complete it."""
 
-    ring: Ring | None = field(default=None)
+    ring: Ring | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +156,33 @@ class Producer(Stmt):
     """What a thread that the compiler added runs, beside all the author's threads."""
 
     body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class TileLoop(For):
+    """A persistent block's loop over the grid's tiles, whose global accesses are independent."""
+
+
+def recast(stmt: Stmt, kind: type[S], **more: Any) -> S:
+    """The same statement as one of a subclass."""
+    return kind(**{field.name: getattr(stmt, field.name) for field in fields(stmt)} | more)
+
+
+def split_roles(body: Block) -> tuple[tuple[Producer, ...], Block]:
+    """The roles that the compiler added, which stand first, and what the author's threads run."""
+    added = tuple(stmt for stmt in body if isinstance(stmt, Producer))
+    return added, body[len(added) :]
+
+
+def rings_in(body: Block) -> list[Ring]:
+    return list(dict.fromkeys(stmt.ring for stmt in walk(body) if isinstance(stmt, RingStep)))
+
+
+def orders_memory(stmt: Stmt) -> bool:
+    """Whether the statement is an atomic that acquires or releases."""
+    if not isinstance(stmt, Intrinsic) or not stmt.name.startswith("atomic"):
+        return False
+    return not any(isinstance(arg, str) and arg == "relaxed" for arg in stmt.args)
 
 
 TILE_OPERATIONS = (Parallel, Copy, Gemm, Reduce, Fold, Rearrange, Transfer)

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tvm import tirx
 
+from tilegen.emitters import tma
 from tilegen.emitters.builder import FULL_WARP, Builder
 from tilegen.emitters.inline import Address
-from tilegen.emitters.intrinsics import commit_mmas, fence_proxy
-from tilegen.emitters.storage import SharedTile
+from tilegen.emitters.intrinsics import (
+    cluster_rank,
+    commit_mmas,
+    expect_bytes,
+    fence_proxy,
+    in_block,
+)
 from tilegen.ir.expr import Expr, const
 from tilegen.ir.nodes import Buffer
 from tilegen.passes.allocate import Arena
-from tilegen.passes.nodes import Ring
+from tilegen.passes.clusters import BLOCKS
+from tilegen.passes.nodes import BulkCopy, Ring
 
 
 class _Cursor:
@@ -22,73 +29,99 @@ class _Cursor:
 
     def __init__(self, out: Builder, name: str, depth: int) -> None:
         self._out, self._depth = out, depth
-        self._slot, self.parity = out.array(name, 2, "int32")
-        self.slot = self._slot if depth > 1 else const(0)
-        out.assign(self._slot, 0)
-        out.assign(self.parity, 0)
+        (self._count, self._parity) = out.array(name, 2, "int32")
+        out.assign(self._count, 0)
+        out.assign(self._parity, 0)
+        self._counts_laps = depth & (depth - 1) == 0
+        self.slot = self._count % depth if self._counts_laps else self._count
+        self.parity = self._count // depth % 2 if self._counts_laps else self._parity
 
     def advance(self) -> None:
-        wraps = self._out.let(tirx.EQ(self.slot, const(self._depth - 1)), "wraps")
-        self._out.assign(self.parity, tirx.Select(wraps, self.parity ^ 1, self.parity))
-        self._out.assign(self._slot, tirx.Select(wraps, const(0), self.slot + 1))
+        out = self._out
+        if self._counts_laps:
+            out.assign(self._count, (self._count + 1) % (2 * self._depth))
+            return
+        wraps = out.let(tirx.EQ(self._count, const(self._depth - 1)), "wraps")
+        out.assign(self._parity, tirx.Select(wraps, self._parity ^ 1, self._parity))
+        out.assign(self._count, tirx.Select(wraps, const(0), self._count + 1))
 
 
 class RingCode:
-    def __init__(self, out: Builder, ring: Ring, arena: Arena, base: Expr) -> None:
-        self._out, self._ring, self._arena, self._base = out, ring, arena, base
+    def __init__(self, out: Builder, ring: Ring, arena: Arena, shared: Expr) -> None:
+        self._out, self._ring, self._arena, self._shared = out, ring, arena, shared
         self._filling, self._waiting, self._releasing = (
             _Cursor(out, name, ring.depth) for name in ("filling", "waiting", "releasing")
         )
-        (self._reading,) = out.array("reading", 1, "int32")
-        out.assign(self._reading, 0)
-        if ring.depth > 1:
-            self._point_tiles_at(self._reading)
+        self._bases = {tile: out.storage[tile].base for tile in ring.tiles}
+        self._in_tensor_memory = ring.tiles[0].scope == "tmem"
+        #: The slot that this thread's statements use: an issuer's is the one that it fills.
+        (self._current,) = out.array("slot", 1, "int32")
+        out.assign(self._current, 0)
+        self._point_tiles_at(self._current)
 
     def _point_tiles_at(self, slot: Expr) -> None:
-        for tile in self._ring.tiles:
-            old = self._out.storage[tile]
-            assert isinstance(old, SharedTile)
-            old.base = self._base + self._arena.starts[tile] + slot * self._arena.strides[tile]
+        for tile, base in self._bases.items() if self._ring.depth > 1 else ():
+            self._out.storage[tile].base = base + slot * self._arena.strides[tile]
 
     def _barrier(self, barriers: Buffer | None, cursor: _Cursor) -> Expr:
         assert barriers
-        return self._base + self._arena.starts[barriers] + cursor.slot * 8
+        return self._shared + self._arena.starts[barriers] + cursor.slot * 8
 
     @contextmanager
     def filling(self) -> Iterator[None]:
         self._point_tiles_at(self._filling.slot)
         yield
-        self._point_tiles_at(self._reading if self._ring.depth > 1 else const(0))
+        self._point_tiles_at(self._current)
 
-    @property
-    def full(self) -> Expr:
-        """The barrier that counts the bytes of the slot being filled."""
-        return self._barrier(self._ring.full, self._filling)
+    def _owner(self) -> AbstractContextManager[None]:
+        """In a pair, only the first block's barrier counts the loads."""
+        first = tirx.EQ(cluster_rank(self._out), const(0)) if self._ring.scope == "pair" else None
+        return nullcontext() if first is None else self._out.when(first)
+
+    def load(self, copy: BulkCopy) -> None:
+        out, paired = self._out, self._ring.scope == "pair"
+        full = self._barrier(self._ring.full, self._filling)
+        shared = paired or copy.multicast is not None
+        with self._owner():
+            expect_bytes(out, full, copy.plan.size_bytes * (BLOCKS if shared else 1))
+        full = in_block(out, full, const(0)) if paired else full
+        with self.filling():
+            tma.emit_load(
+                out, copy.plan, copy.src, copy.dst, full, multicast=copy.multicast, pair=paired
+            )
 
     def acquire(self) -> None:
         """On the first lap this passes at once, since a new barrier's previous phase is over."""
+        out, cursor = self._out, self._filling
         if self._ring.empty:
-            cursor = self._filling
-            self._out.wait_barrier(self._barrier(self._ring.empty, cursor), cursor.parity ^ 1)
+            out.wait_barrier(self._barrier(self._ring.empty, cursor), cursor.parity ^ 1)
+        if self._in_tensor_memory:
+            out.assign(self._current, cursor.slot)
 
     def commit(self) -> None:
-        if self._ring.full:
-            with self._out.elected():
-                self._out.ptx("mbarrier.arrive.shared::cta.b64", "_", Address(self.full))
+        out, ring = self._out, self._ring
+        if not ring.full:
+            out.ptx("cp.async.commit_group")
+        elif self._in_tensor_memory:
+            commit_mmas(
+                out, self._barrier(ring.full, self._filling), both_blocks=ring.scope == "pair"
+            )
         else:
-            self._out.ptx("cp.async.commit_group")
+            with out.elected(), self._owner():
+                full = Address(self._barrier(ring.full, self._filling))
+                out.ptx("mbarrier.arrive.shared::cta.b64", "_", full)
         self._filling.advance()
 
     def wait(self) -> None:
         out, ring, cursor = self._out, self._ring, self._waiting
         if not ring.full:
             out.ptx("cp.async.wait_group", max(ring.depth - 2, 0))
-        elif ring.released_by_commit:
-            with out.elected():
-                out.wait_barrier(self._barrier(ring.full, cursor), cursor.parity)
         else:
-            out.wait_barrier(self._barrier(ring.full, cursor), cursor.parity)
-        out.assign(self._reading, cursor.slot)
+            with out.elected() if ring.released_by_commit else nullcontext():
+                out.wait_barrier(self._barrier(ring.full, cursor), cursor.parity)
+        if self._in_tensor_memory:
+            out.ptx("tcgen05.fence::after_thread_sync")
+        out.assign(self._current, cursor.slot)
         cursor.advance()
 
     def release(self) -> None:
@@ -96,12 +129,25 @@ class RingCode:
         empty = self._barrier(ring.empty, self._releasing)
         if ring.released_by_commit:
             with out.elected():
-                commit_mmas(out, empty, both_blocks=False)
+                commit_mmas(out, empty, both_blocks=ring.scope == "pair")
         else:
             if ring.generic:
-                # One lane speaks for the warp, and TMA must not overtake the warp's accesses.
-                fence_proxy(out)
+                fence_proxy(out)  # TMA must not overtake ordinary accesses to the slot.
+            if self._in_tensor_memory:
+                out.ptx("tcgen05.fence::before_thread_sync")
+            if ring.generic or self._in_tensor_memory:
                 out.ptx("bar.warp.sync", FULL_WARP)
-            first = tirx.EQ(out.lane, const(0))
-            out.ptx("mbarrier.arrive.shared::cta.b64", "_", Address(empty), guard=first)
+            self._arrive_for_warp(empty)
         self._releasing.advance()
+
+    def _arrive_for_warp(self, empty: Expr) -> None:
+        """Lane r tells block r. Cluster-wide ordering would cost a MEMBAR, and no data is sent."""
+        out, scope = self._out, self._ring.scope
+        blocks, space = (
+            BLOCKS if scope == "multicast" else 1,
+            "cta" if scope == "block" else "cluster",
+        )
+        where = empty if scope == "block" else in_block(out, empty, out.lane % blocks)
+        out.ptx(
+            f"mbarrier.arrive.shared::{space}.b64", "_", Address(where), guard=out.lane < blocks
+        )

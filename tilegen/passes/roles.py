@@ -1,52 +1,72 @@
-"""How many threads a block has, and how its registers are shared between its roles."""
+"""How many threads a block has, and how it shares a multiprocessor and its registers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilegen.hardware.targets import REGISTERS_PER_SM, WARP_THREADS, WARPGROUP_THREADS
+from tilegen.hardware.targets import (
+    MAX_THREAD_REGISTERS,
+    REGISTERS_PER_SM,
+    RESERVED_SHARED_BYTES,
+    TMEM_COLUMNS,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+)
 from tilegen.ir.effects import accesses
 from tilegen.ir.nodes import Block
 from tilegen.passes.allocate import Arena
-from tilegen.passes.nodes import Producer
+from tilegen.passes.nodes import split_roles
 from tilegen.passes.unit import Unit
 
 #: setmaxnreg counts in steps of 8, from 24 (PTX ISA 9.7.19.5).
 _STEP, _FEWEST, _MOST = 8, 24, 240
-#: For a producer that keeps values loaded from memory.
-_PRODUCER_WITH_LOADS = 40
+#: For a role that keeps values loaded from memory, or issues MMAs.
+_BUSY_PRODUCER = 40
 
 
 @dataclass(frozen=True)
 class Roles:
     threads: int
     #: The second argument of `__launch_bounds__`, which fixes the registers at entry.
-    resident_blocks: int = 1
+    register_blocks: int = 1
     #: Of each producer thread and each consumer thread, if the kernel moves them.
     registers: tuple[int, int] | None = None
 
     @property
     def entry_registers(self) -> int:
-        return REGISTERS_PER_SM // (self.threads * self.resident_blocks) // _STEP * _STEP
+        share = REGISTERS_PER_SM // (self.threads * self.register_blocks) // _STEP * _STEP
+        return min(share, MAX_THREAD_REGISTERS)
+
+    def resident_blocks(self, unit: Unit, arena: Arena) -> int:
+        """How many blocks surely fit one multiprocessor."""
+        room = unit.target.shared_bytes + RESERVED_SHARED_BYTES
+        by_memory = room // (arena.shared_bytes + RESERVED_SHARED_BYTES)
+        return min(self.register_blocks, by_memory, TMEM_COLUMNS // max(arena.tmem_columns, 1))
 
 
-def plan_roles(unit: Unit, body: Block, arena: Arena) -> Roles:
+def _with_producer(unit: Unit, producer: int, added_warps: int = 1) -> Roles:
     consumers = unit.block.count
-    if not body or not isinstance(body[0], Producer):
-        return Roles(consumers)
+    plain = Roles(consumers + added_warps * WARP_THREADS)
     if consumers % WARPGROUP_THREADS or not unit.kernel.rebalance_registers:
-        return Roles(consumers + WARP_THREADS)
+        return plain
     # With one consumer warpgroup, two blocks fit a multiprocessor and hide each other's epilogues.
     roles = Roles(consumers + WARPGROUP_THREADS, 2 if consumers == WARPGROUP_THREADS else 1)
-    loads = any(access.region.shape == () for access in accesses(body[0]))
-    producer = _PRODUCER_WITH_LOADS if loads else _FEWEST
     left = roles.entry_registers * roles.threads - producer * WARPGROUP_THREADS
     consumer = min(left // consumers // _STEP * _STEP, _MOST)
     if consumer <= roles.entry_registers:
-        return Roles(consumers + WARP_THREADS)
-    unit.note(
-        "roles",
-        f"a producer warpgroup with {producer} registers; consumers have {consumer}",
-        unit.kernel.span,
-    )
-    return Roles(roles.threads, roles.resident_blocks, (producer, consumer))
+        return plain
+    return Roles(roles.threads, roles.register_blocks, (producer, consumer))
+
+
+def consumer_registers(unit: Unit) -> int:
+    """What each of the author's threads may use beside a producer role."""
+    roles = _with_producer(unit, _FEWEST)
+    return roles.registers[1] if roles.registers else roles.entry_registers
+
+
+def plan_roles(unit: Unit, body: Block) -> Roles:
+    added, _ = split_roles(body)
+    if not added:
+        return Roles(unit.block.count)
+    busy = len(added) > 1 or any(access.region.shape == () for access in accesses(*added))
+    return _with_producer(unit, _BUSY_PRODUCER if busy else _FEWEST, len(added))

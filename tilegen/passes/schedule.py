@@ -44,8 +44,9 @@ class Load:
     team: Threads
 
     def __str__(self) -> str:
-        how = f"TMA, {len(self.tma.boxes)} x {self.tma.recipe.box}" if self.tma else "cp.async"
-        return f"{self.tile.name}: {self.role} role, {self.depth} stages, by {how}"
+        return (
+            f"{self.tile.name}: {self.role} role, {self.depth} stages, {self.tma or 'by cp.async'}"
+        )
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,16 @@ def tma_plan(unit: Unit, tensor: Region, tile: Region) -> TmaPlan | str:
     return plan
 
 
+def _is_consumers_own(stmt: Stmt) -> bool:
+    return has_own_result(stmt) or (isinstance(stmt, Team | Parallel) and not _is_load(stmt))
+
+
+def hidden_from_producers(unit: Unit, body: Block) -> Taint:
+    """An added role sees sizes, block numbers and tensors that never change, and nothing else."""
+    tiles = {buffer for buffer in touched(*body) if buffer.scope not in ("global", "local")}
+    return Taint(body, [unit.kernel.thread], tiles | unit.written, _is_consumers_own)
+
+
 class _Scheduler:
     def __init__(self, unit: Unit, body: Block) -> None:
         self._unit = unit
@@ -125,20 +136,8 @@ class _Scheduler:
             and not by_hand
             and unit.block.count + WARPGROUP_THREADS <= MAX_BLOCK_THREADS
         )
-        # A producer sees sizes, block numbers and tensors that never change, and nothing else.
-        hidden = {b for b in touched(*body) if b.scope not in ("global", "local")} | unit.written
-        self._hidden = (
-            self._taint(body, hidden, [unit.kernel.thread]) if self.may_add_role else None
-        )
+        self._hidden = hidden_from_producers(unit, body) if self.may_add_role else None
         self._changing: dict[For, Taint] = {}
-
-    def _taint(self, block: Block, buffers: set[Buffer], variables: list[object]) -> Taint:
-        def is_source(stmt: Stmt) -> bool:
-            return has_own_result(stmt) or (
-                isinstance(stmt, Team | Parallel) and not _is_load(stmt)
-            )
-
-        return Taint(block, variables, buffers, is_source)
 
     def schedule(self, place: _Place, *, roles: bool) -> Load | None:
         stmt, loop = place.block[place.position], place.loop
@@ -168,7 +167,7 @@ class _Scheduler:
         if place.nested or jumps_out(loop.body):
             return refuse("it is inside another loop or thread range, or the loop can end early")
         if loop not in self._changing:
-            self._changing[loop] = self._taint(loop.body, writes(loop), [])
+            self._changing[loop] = Taint(loop.body, [], writes(loop), _is_consumers_own)
         if reads(stmt) & writes(loop) or any(map(self._changing[loop].reaches, walk([stmt]))):
             return refuse("what it reads depends on what the loop computes")
         if roles and tma:

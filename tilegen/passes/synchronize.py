@@ -40,7 +40,9 @@ from tilegen.passes.nodes import (
     Producer,
     RingStep,
     Team,
+    TileLoop,
     is_thread_level,
+    orders_memory,
     signals,
 )
 from tilegen.passes.taint import divergence, diverges
@@ -78,12 +80,6 @@ def _is_asynchronous(stmt: Stmt) -> bool:
     )
 
 
-def _orders(stmt: Intrinsic) -> bool:
-    return stmt.name.startswith("atomic") and not any(
-        isinstance(a, str) and a == "relaxed" for a in stmt.args
-    )
-
-
 class _Synchronizer:
     def __init__(self, unit: Unit, body: Block, arena: Arena) -> None:
         self._unit, self._arena = unit, arena
@@ -113,7 +109,7 @@ class _Synchronizer:
             used = [write(tile.whole()) for tile in ring.tiles] if counts else []
         elif ring:
             used = [access for access in used if access.buffer not in ring.tiles]
-        elif isinstance(stmt, Intrinsic) and _orders(stmt):
+        elif any(map(orders_memory, walk([stmt]) if isinstance(stmt, Parallel) else [stmt])):
             # One thread's acquire or release speaks for the whole block.
             yield from (_Touch(tensor, None, True, "atomic", team) for tensor in self._unit.written)
         direct = {a.region.buffer for a in operands(stmt)} if _is_asynchronous(stmt) else set()
@@ -301,5 +297,7 @@ class _Synchronizer:
         while size != (size := len(pending)):
             self._escaping.append(set())
             body, after = self.block(body, team, pending)
+            if isinstance(stmt, TileLoop):
+                after = frozenset(touch for touch in after if touch.buffer.scope != "global")
             pending |= after | self._escaping.pop()
         return replace(stmt, body=body), pending

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilegen.emitters.builder import Threads
 from tilegen.errors import Span
 from tilegen.hardware.targets import WARP_THREADS, Target
-from tilegen.ir.expr import Expr
+from tilegen.ir.expr import Expr, Var
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Block, Buffer, For, Kernel, Stmt, While
 from tilegen.ir.walk import blocks
@@ -43,6 +43,14 @@ class Unit:
     conditions: list[Expr] = field(default_factory=list)
     #: Whether a fast path may add to `conditions`.
     speculative: bool = True
+    #: Whether a general variant is compiled anyway, so that one more condition costs nothing.
+    has_other_variant: bool = False
+    #: The sizes and scalar parameters, which the host knows.
+    symbols: list[Var] = field(default_factory=list)
+    #: Global buffers that the passes added, and whether each starts as zeros.
+    workspaces: list[tuple[Buffer, bool]] = field(default_factory=list)
+    #: If the kernel is persistent, the number of blocks or clusters that were launched.
+    workers: Var | None = None
     notes: list[Note] = field(default_factory=list)
     _buffers: list[Buffer] = field(default_factory=list)
 

@@ -12,7 +12,7 @@ from tilegen.ir.effects import independent, touched
 from tilegen.ir.expr import dtype_of, variable
 from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Parallel, Stmt, While
 from tilegen.ir.walk import blocks, contains, map_blocks, walk
-from tilegen.passes.nodes import Mma, MmaWait, RingStep, Team, jumps_out, signals
+from tilegen.passes.nodes import Mma, MmaWait, Producer, RingStep, Team, jumps_out, signals
 from tilegen.passes.unit import Unit
 
 
@@ -83,7 +83,7 @@ class _Waits:
             result += self._retire(flights, max(blocking, default=0))
             if isinstance(stmt, For | While) and contains(stmt.body, Mma):
                 result += self._loop(stmt, flights)
-            elif blocks(stmt) and contains([stmt], Mma):
+            elif blocks(stmt) and contains([stmt], Mma) and not isinstance(stmt, Producer):
                 result.append(map_blocks(stmt, self.drained))
             else:
                 result.append(stmt)

@@ -1,0 +1,99 @@
+"""Lets the first MMA on an accumulator discard it, instead of filling it with zeros."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tvm import tirx
+
+from tilegen.emitters.vector import is_zero
+from tilegen.ir.effects import replaces, touched
+from tilegen.ir.expr import TRUE, Expr, const, constant, dtype_of, loads_in, variables_in
+from tilegen.ir.nodes import Block, Buffer, For, If, Parallel, Stmt, Store
+from tilegen.ir.walk import contains, map_blocks
+from tilegen.passes.nodes import Mma, Transfer, jumps_out
+from tilegen.passes.unit import Unit
+
+
+def fold_clears(unit: Unit, block: Block) -> Block:
+    result = [
+        map_blocks(stmt, lambda inner: fold_clears(unit, inner)) if contains([stmt], Mma) else stmt
+        for stmt in block
+    ]
+    for position in reversed(range(len(result))):
+        if accumulator := zeroed_by(result[position]):
+            result[position:] = _fold(unit, result[position:], accumulator)
+    return tuple(result)
+
+
+def zeroed_by(stmt: Stmt) -> Buffer | None:
+    """The fragment that the statement does nothing but fill with zeros."""
+    if (
+        isinstance(stmt, Parallel)
+        and len(stmt.body) == 1
+        and isinstance(store := stmt.body[0], Store)
+    ):
+        if store.buffer.scope == "fragment" and is_zero(store.value) and replaces(stmt):
+            return store.buffer
+    return None
+
+
+def _accumulates(stmt: Stmt, accumulator: Buffer) -> bool:
+    return (
+        isinstance(stmt, Mma)
+        and stmt.plan.clears
+        and not stmt.asynchronous
+        and stmt.c.buffer is accumulator
+        and stmt.c.is_whole
+        and constant(stmt.clear) == 0
+    )
+
+
+def _fold(unit: Unit, run: list[Stmt], accumulator: Buffer) -> list[Stmt]:
+    """`run` begins with the fill, which may go on to tensor memory."""
+    clearing, forms = [run[0]], {accumulator}
+    for position, stmt in enumerate(run[1:], 1):
+        if jumps_out((stmt,)):
+            break
+        if forms.isdisjoint(touched(stmt)):
+            continue
+        if isinstance(stmt, Transfer) and not stmt.load and stmt.tile.is_whole and len(forms) == 1:
+            accumulator = stmt.tile.buffer
+            clearing.append(stmt)
+            forms.add(accumulator)
+            continue
+        if new := _discarding(unit, stmt, accumulator, forms, tuple(clearing)):
+            unit.note(
+                "schedule", f"the first MMA replaces the clear of {accumulator.name}", stmt.span
+            )
+            return [*(s for s in run[:position] if s not in clearing), *new, *run[position + 1 :]]
+        break
+    return run
+
+
+def _discarding(
+    unit: Unit, stmt: Stmt, accumulator: Buffer, forms: set[Buffer], clearing: Block
+) -> Block:
+    if isinstance(stmt, Mma) and _accumulates(stmt, accumulator):
+        return (replace(stmt, clear=TRUE),)
+    if not isinstance(stmt, For) or jumps_out(stmt.body) or loads_in(stmt.extent):
+        return ()
+    first = next(inner for inner in stmt.body if not forms.isdisjoint(touched(inner)))
+    if not isinstance(first, Mma) or not _accumulates(first, accumulator):
+        return ()
+    zero = const(0, dtype_of(stmt.var))
+    discarding = replace(first, clear=tirx.EQ(stmt.var, zero))
+    loop = replace(stmt, body=tuple(discarding if inner is first else inner for inner in stmt.body))
+    if _runs(unit, stmt.extent):
+        return (loop,)
+    return If(stmt.extent <= 0, clearing, span=stmt.span), loop
+
+
+def _runs(unit: Unit, trips: Expr) -> bool:
+    """Whether there is at least one trip. A variant that is chosen at launch may assume so."""
+    if unit.facts.bounds(trips)[0] > 0:
+        return True
+    if unit.speculative and unit.has_other_variant and variables_in(trips) <= set(unit.symbols):
+        unit.conditions.append(trips > 0)
+        return True
+    return False

@@ -1,0 +1,125 @@
+"""Lowers the copies that no ring took: to TMA where that is safe, else to loops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilegen.emitters.builder import Threads
+from tilegen.emitters.scalars import packed_bits
+from tilegen.errors import CompileError
+from tilegen.ir.effects import accesses, independent, writes
+from tilegen.ir.nodes import Block, Copy, Intrinsic, Parallel, Stmt
+from tilegen.ir.walk import map_blocks, walk
+from tilegen.passes.coalescing import coalesced
+from tilegen.passes.expand import as_loop
+from tilegen.passes.nodes import (
+    AsyncLoop,
+    BulkCopy,
+    Ring,
+    RingStep,
+    Team,
+    orders_memory,
+    recast,
+    rings_in,
+)
+from tilegen.passes.schedule import tma_plan
+from tilegen.passes.unit import Unit
+
+#: Types that a TMA reduction can add (PTX ISA 9.7.9.25.5.3).
+_BULK_ADDS = ("float16", "bfloat16", "float32", "int32", "uint32", "uint64")
+
+
+def lower_copies(unit: Unit, body: Block) -> Block:
+    return _Copies(unit, body).block(body, unit.block)
+
+
+def copy_loop(unit: Unit, copy: Copy, team: Threads) -> Parallel:
+    loop = as_loop(copy.src, copy.dst, copy.span, add=copy.add)
+    return replace(loop, layout=coalesced(loop, team.warps, unit.facts))
+
+
+def _may_signal_other_blocks(stmt: Stmt) -> bool:
+    if not isinstance(stmt, Intrinsic):
+        return False
+    counts = stmt.name == "atomic" and stmt.result is not None
+    return counts or orders_memory(stmt) or stmt.name in ("sync_grid", "sync_cluster", "extern")
+
+
+class _Copies:
+    def __init__(self, unit: Unit, body: Block) -> None:
+        self._unit = unit
+        self._uses = Counter(access.buffer for access in accesses(*body))
+        self._stores = Counter((s.dst.buffer, s.add) for s in walk(body) if isinstance(s, Copy))
+        self._signals = any(map(_may_signal_other_blocks, walk(body)))
+        self._in_rings = {tile for ring in rings_in(body) for tile in ring.tiles}
+
+    def block(self, block: Block, team: Threads) -> Block:
+        """Loads in a row are in flight together, through a ring of one slot."""
+        result: list[Stmt] = []
+        loading: list[Stmt] = []
+
+        def finish_loads() -> Iterator[Stmt]:
+            if loading:
+                ring = Ring(tuple(dict.fromkeys(tile for s in loading for tile in writes(s))), 1)
+                yield RingStep("commit", ring, span=loading[-1].span)
+                yield RingStep("wait", ring, span=loading[-1].span)
+                loading.clear()
+
+        for stmt in block:
+            new = self._statement(stmt, team)
+            is_load = isinstance(new, AsyncLoop) and new is not stmt
+            if not is_load or not all(independent(earlier, new) for earlier in loading):
+                result += finish_loads()
+            loading += [new] if is_load else []
+            result.append(new)
+        return (*result, *finish_loads())
+
+    def _statement(self, stmt: Stmt, team: Threads) -> Stmt:
+        if isinstance(stmt, BulkCopy | Parallel):
+            return stmt
+        if not isinstance(stmt, Copy):
+            inner = stmt.threads if isinstance(stmt, Team) else team
+            return map_blocks(stmt, lambda block: self.block(block, inner))
+        if bulk := self._by_tma(stmt, team):
+            return bulk
+        loop = copy_loop(self._unit, stmt, team)
+        is_load = stmt.dst.buffer.scope == "shared" and not stmt.add
+        return recast(loop, AsyncLoop) if is_load else loop
+
+    def _by_tma(self, copy: Copy, team: Threads) -> BulkCopy | None:
+        unit, loading = self._unit, copy.dst.buffer.scope == "shared"
+        tensor, tile = (copy.src, copy.dst) if loading else (copy.dst, copy.src)
+        allowed = unit.target.has_tma and unit.options.tma and copy.allow_tma
+        if not copy.asynchronous and (loading or not allowed):
+            return None
+        unsafe = "" if copy.asynchronous else self._why_unsafe(copy, team)
+        plan = unsafe or tma_plan(unit, tensor, tile)
+        if not isinstance(plan, str):
+            unit.conditions.append(plan.condition)
+            unit.note("schedule", f"{tile.buffer.name}: {plan}", copy.span)
+            return recast(copy, BulkCopy, plan=plan)
+        if copy.asynchronous:
+            raise CompileError(f"TMA cannot do this copy: {plan}\nUse T.copy instead.", copy.span)
+        unit.note("schedule", f"{tile.buffer.name}: by plain stores, since {plan}", copy.span)
+        return None
+
+    def _why_unsafe(self, copy: Copy, team: Threads) -> str:
+        """Why a store must not be left to finish in its own time, or nothing."""
+        tensor, facts = copy.dst.buffer, self._unit.facts
+        if team != self._unit.block:
+            return "only some warps run it"
+        if (copy.src.buffer.base or copy.src.buffer) in self._in_rings:
+            return "its tile is about to be refilled"
+        if self._uses[tensor.base or tensor] != self._stores[tensor, copy.add]:
+            return f"the kernel has other kinds of access to {tensor.name}"
+        if any(facts.bounds(start)[0] < 0 for start in copy.dst.starts):
+            return "it may start before the tensor does"
+        if not facts.divides(128, tensor.shape[-1] * packed_bits(tensor.dtype)):
+            return f"the rows of {tensor.name} do not end at a multiple of 16 bytes"
+        if self._signals:
+            return "other blocks may be told that it is done"
+        if copy.add and tensor.dtype not in _BULK_ADDS:
+            return f"TMA cannot add {tensor.dtype}"
+        return ""

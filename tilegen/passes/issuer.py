@@ -1,0 +1,111 @@
+"""Gives a loop that only issues tcgen05 MMAs a role of its own.
+
+Its accumulator becomes one more ring: the issuer fills a version in tensor memory while the
+author's threads read out the one before. They are then the epilogue's role.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from tilegen.emitters.scalars import packed_bits
+from tilegen.hardware.targets import TMEM_COLUMNS, WARPGROUP_THREADS
+from tilegen.ir.effects import accesses, touched, writes
+from tilegen.ir.expr import const, dtype_of, same
+from tilegen.ir.nodes import Block, Buffer, For, Let, Parallel, Stmt
+from tilegen.ir.walk import blocks, map_blocks, walk
+from tilegen.layout.tmem import tmem_columns
+from tilegen.passes.nodes import (
+    Mma,
+    Producer,
+    Ring,
+    RingStep,
+    Team,
+    Transfer,
+    barriers,
+    jumps_out,
+    split_roles,
+)
+from tilegen.passes.schedule import hidden_from_producers
+from tilegen.passes.slicing import slice_for
+from tilegen.passes.unit import Unit
+
+
+def add_issuer(unit: Unit, body: Block) -> Block:
+    roles, consumer = split_roles(body)
+    if not roles or not unit.target.has_tcgen05 or unit.block.count % WARPGROUP_THREADS:
+        return body
+    uses, hidden = (
+        Counter(a.buffer for a in accesses(*consumer)),
+        hidden_from_producers(unit, consumer),
+    )
+    tiles = [buffer for buffer in uses if buffer.scope == "tmem"]
+    columns = sum(
+        tmem_columns(unit.layouts[t], packed_bits(t.dtype)) for t in tiles if t in unit.layouts
+    )
+    moved: dict[Stmt, Block] = {}
+
+    def visit(block: Block) -> Iterator[Stmt]:
+        before: dict[Stmt, Stmt] = {}
+        after: dict[Stmt, Stmt] = {}
+        for position, stmt in enumerate(block):
+            tile, rest = _filled_by(stmt), block[position + 1 :]
+            readers = [later for later in rest if tile in touched(later)]
+            if (
+                tile
+                and readers
+                and all(isinstance(reader, Transfer) and reader.load for reader in readers)
+                and sum(a.buffer is tile for a in accesses(stmt, *readers)) == uses[tile]
+                and not any(map(hidden.reaches, walk([stmt])))
+                and not jumps_out(rest)
+            ):
+                depth = 2 if 2 * columns <= TMEM_COLUMNS else 1
+                full, empty = (
+                    barriers(tile, "full", depth, 1),
+                    barriers(tile, "empty", depth, unit.block.warps),
+                )
+                ring = Ring((tile,), depth, full, empty, generic=False)
+                moved[stmt] = (
+                    RingStep("acquire", ring, span=stmt.span),
+                    stmt,
+                    RingStep("commit", ring, span=stmt.span),
+                )
+                before[readers[0]] = RingStep("wait", ring, span=readers[0].span)
+                after[readers[-1]] = RingStep("release", ring, span=readers[-1].span)
+                unit.note(
+                    "schedule",
+                    f"{tile.name}: an issuer role, {depth} versions in tensor memory",
+                    stmt.span,
+                )
+                continue
+            yield from [before[stmt]] if stmt in before else []
+            yield (
+                map_blocks(stmt, visit)
+                if blocks(stmt) and not isinstance(stmt, Parallel | Team)
+                else stmt
+            )
+            yield from [after[stmt]] if stmt in after else []
+
+    rest = tuple(visit(consumer))
+    if not moved:
+        return body
+    return (*roles, Producer(slice_for(consumer, moved, private_arrays=True)), *rest)
+
+
+def _filled_by(stmt: Stmt) -> Buffer | None:
+    """The accumulator, if `stmt` is a loop that computes it afresh from tiles of its own rings."""
+    if not isinstance(stmt, For):
+        return None
+    mmas = [inner for inner in stmt.body if isinstance(inner, Mma)]
+    steps = [inner for inner in stmt.body if isinstance(inner, RingStep)]
+    if not mmas or any(s not in (*mmas, *steps) and not isinstance(s, Let) for s in stmt.body):
+        return None
+    accumulator = mmas[0].c.buffer
+    sources = {tile for step in steps if step.ring.released_by_commit for tile in step.ring.tiles}
+    fresh = same(mmas[0].clear, tirx.EQ(stmt.var, const(0, dtype_of(stmt.var))))
+    alone = touched(stmt).keys() == {accumulator, *sources} and writes(*mmas) == {accumulator}
+    alike = len({mma.plan.instruction for mma in mmas}) == 1
+    return accumulator if accumulator.scope == "tmem" and fresh and alone and alike else None

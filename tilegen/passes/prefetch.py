@@ -1,0 +1,99 @@
+"""Double-buffers the register operands of a synchronous MMA, across its loop's back edge too.
+
+The GEMM becomes steps of 32 bytes of K, each loaded while the one before multiplies. The last step
+of a trip waits in registers until the next trip has passed its barrier and issued its first loads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from tilegen.emitters.protocol import InRegisters, InShared, Matrix, MmaPlan
+from tilegen.hardware.atoms import K_BITS
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM
+from tilegen.ir.effects import accesses
+from tilegen.ir.expr import const, constant, variable
+from tilegen.ir.nodes import Block, Buffer, For, If, Parallel, Stmt, Store
+from tilegen.ir.walk import contains, map_blocks
+from tilegen.passes.nodes import Barrier, Mma, Producer, RingStep, Team, jumps_out
+from tilegen.passes.replan import replanned
+from tilegen.passes.staging import Operand
+from tilegen.passes.steady import FEWEST_TRIPS, SPARE_REGISTERS, fragment_registers, wanted
+from tilegen.passes.unit import Unit
+
+
+def prefetch_operands(unit: Unit, block: Block) -> Iterator[Stmt]:
+    for stmt in block:
+        if isinstance(stmt, Parallel | Producer | Team) or not contains([stmt], Mma):
+            yield stmt
+        elif isinstance(stmt, For) and (rotated := _rotated(unit, stmt)):
+            yield from rotated
+        else:
+            yield map_blocks(stmt, lambda inner: prefetch_operands(unit, inner))
+
+
+def _step_plan(unit: Unit, loop: For, mma: Mma) -> MmaPlan | None:
+    plan = mma.plan
+    alone = sum(access.buffer is mma.c.buffer for access in accesses(loop)) == 1
+    shared = isinstance(plan.a, InShared) and isinstance(plan.b, InShared)
+    if not (alone and shared) or plan.completion != "none" or constant(mma.clear) != 0:
+        return None
+    step = K_BITS // DTYPES[plan.a.dtype].bits
+    a, b = (Matrix(place.dtype, "registers") for place in (plan.a, plan.b))
+    new = replanned(unit, mma, k=step, a=a, b=b) if plan.k % step == 0 and plan.k > step else None
+    held = new and isinstance(new.a, InRegisters) and isinstance(new.b, InRegisters)
+    return new if new and held and new.k == step and not mma.negate_a + mma.negate_b else None
+
+
+def _rotated(unit: Unit, loop: For) -> Block:
+    mmas = [stmt for stmt in loop.body if isinstance(stmt, Mma)]
+    long = unit.facts.bounds(loop.extent)[1] >= FEWEST_TRIPS
+    if len(mmas) != 1 or jumps_out(loop.body) or not wanted(unit.options.overlap, long):
+        return ()
+    (mma,) = mmas
+    if not (plan := _step_plan(unit, loop, mma)):
+        return ()
+    sources = [Operand(*pair) for pair in zip((mma.a, mma.b), mma.dims, strict=False)]
+    steps = [_Step(unit, mma, plan, sources, k) for k in range(0, mma.plan.k, plan.k)]
+    most = min(
+        MAX_THREAD_REGISTERS, REGISTERS_PER_SM // (unit.block.count + 128 * unit.target.has_tma)
+    )
+    needed = fragment_registers(unit, loop, steps[0].multiply, steps[1].multiply) + SPARE_REGISTERS
+    if not wanted(unit.options.overlap, needed <= most):
+        return ()
+    unit.note(
+        "schedule", "the loop is rotated: operands load one step ahead of their MMAs", loop.span
+    )
+    position, last = loop.body.index(mma), steps[-1]
+    before, after = loop.body[:position], loop.body[position + 1 :]
+    opening = *steps[0].fill(), last.multiply
+    rest = [s for now, then in pairwise(steps) for s in (*then.fill(), now.multiply)]
+    # The copies of a later trip are issued under the first step's MMAs.
+    issue = len(before) > 1 and isinstance(before[-2], Barrier) and isinstance(before[-1], If)
+    issue = issue and contains(before[-1:], RingStep)
+    head = (*before[:-1], *opening, before[-1]) if issue else (*before, *opening)
+    return (*last.fill(zeros=True), replace(loop, body=(*head, *rest, *after)), last.multiply)
+
+
+class _Step:
+    def __init__(self, unit: Unit, mma: Mma, plan: MmaPlan, sources: list[Operand], k: int) -> None:
+        self._sources, self._k, self._span = sources, k, mma.span
+        self._layouts = plan.a.layout, plan.b.layout
+        self._parts: list[Buffer] = []
+        for source, layout in zip(sources, self._layouts, strict=True):
+            self._parts.append(
+                unit.like(source.region.buffer, shape=layout.shape, scope="fragment")
+            )
+            unit.layouts[self._parts[-1]] = layout
+        a, b = (part.whole() for part in self._parts)
+        self.multiply = replace(mma, a=a, b=b, dims=((0, 1), (0, 1), mma.dims[2]), plan=plan)
+
+    def fill(self, *, zeros: bool = False) -> Iterator[Stmt]:
+        for source, layout, part in zip(self._sources, self._layouts, self._parts, strict=True):
+            i, j = variable("i"), variable("j")
+            value = const(0, part.dtype) if zeros else source.load(i, j + self._k)
+            store = Store(part, (i, j), value, span=self._span)
+            yield Parallel((i, j), layout.shape, (store,), layout, span=self._span)

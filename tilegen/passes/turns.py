@@ -1,0 +1,72 @@
+"""Ping-pong: warpgroups take turns to issue a loop's MMAs, so that one's other work runs under
+the next one's MMAs instead of all of them wanting the tensor cores at once.
+
+Each warpgroup waits at a named barrier of its own and arrives at the next one's. It runs after
+`synchronize`, since a turn must hold no block barrier.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilegen.emitters.builder import Threads
+from tilegen.hardware.targets import WARPGROUP_THREADS
+from tilegen.ir.expr import Expr, const
+from tilegen.ir.nodes import Block, For, Intrinsic, Parallel, Stmt
+from tilegen.ir.walk import blocks, map_blocks
+from tilegen.passes.nodes import Barrier, Mma, MmaWait, Producer, Team, jumps_out, split_roles
+from tilegen.passes.unit import Unit
+
+_FIRST_BARRIER = 1
+
+
+def _barrier(name: str, group: Expr) -> Stmt:
+    return Intrinsic(name, (group + _FIRST_BARRIER, const(2 * WARPGROUP_THREADS)))
+
+
+def _span(loop: For) -> range:
+    """From the first MMA to the last that is issued before anything is waited for."""
+    issued: list[int] = []
+    for position, stmt in enumerate(loop.body):
+        stops = isinstance(stmt, Barrier | MmaWait) or (
+            blocks(stmt) and not isinstance(stmt, Parallel)
+        )
+        if stops and issued:
+            break
+        if isinstance(stmt, Mma) and stmt.plan.completion == "group":
+            issued.append(position)
+    return range(issued[0], issued[-1] + 1) if issued else range(0)
+
+
+def take_turns(unit: Unit, body: Block) -> Block:
+    roles, consumer = split_roles(body)
+    groups, choice = unit.block.count // WARPGROUP_THREADS, unit.options.ping_pong
+    if choice is False or not roles or groups < 2:
+        return body
+    mine = unit.kernel.thread // WARPGROUP_THREADS
+
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Parallel | Team | Producer):
+            return stmt
+        turn = _span(stmt) if isinstance(stmt, For) and not jumps_out(stmt.body) else range(0)
+        if not isinstance(stmt, For) or not turn:
+            return map_blocks(stmt, lambda block: map(visit, block))
+        inside = stmt.body[turn.start : turn.stop]
+        waits = any(isinstance(s, MmaWait) and s.settled for s in stmt.body)
+        if not waits or not (choice or sum(isinstance(s, Mma) for s in inside) > 1):
+            return stmt
+        unit.note("schedule", f"{groups} warpgroups ping-pong at the tensor cores", stmt.span)
+        inside = (
+            _barrier("sync_threads", mine),
+            *inside,
+            _barrier("named_arrive", (mine + 1) % groups),
+        )
+        return replace(stmt, body=(*stmt.body[: turn.start], *inside, *stmt.body[turn.stop :]))
+
+    changed = tuple(map(visit, consumer))
+    if changed == consumer:
+        return body
+    first, last = (Threads(n * WARPGROUP_THREADS, WARPGROUP_THREADS) for n in (0, groups - 1))
+    opening = Team(last, (_barrier("named_arrive", const(0)),))
+    closing = Team(first, (_barrier("sync_threads", const(0)),))
+    return (*roles, opening, *changed, closing)
