@@ -370,8 +370,7 @@ def _clc_try_cancel(out: Builder, stmt: Intrinsic, answer: Region, barrier: Regi
         "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
         ".multicast::cluster::all.b128"
     )
-    with out.elected():
-        out.ptx(opcode, Address(address_of(out, answer)), Address(address_of(out, barrier)))
+    out.ptx(opcode, Address(address_of(out, answer)), Address(address_of(out, barrier)))
 
 
 def _query(out: Builder, answer: Region, question: str) -> Expr:

@@ -57,7 +57,8 @@ class Tcgen05:
             return Declined("needs sm_100a or sm_103a", absent=True)
         # The weight-stationary form is for short tiles; that it declines others is no news.
         quiet = self._weight_stationary or gemm.a.bits == 64
-        if gemm.warps % 4 and "registers" in (gemm.a.space, gemm.c.space):
+        moved = (gemm.scale_a or gemm.c).space != "tensor" or gemm.a.space == "registers"
+        if gemm.warps % 4 and moved:
             reason = f"{32 * gemm.warps} threads cannot reach all of tensor memory"
             return Declined(f"{reason}. Use a multiple of 128 threads.", quiet)
         atom = self._choose_atom(gemm, target)
