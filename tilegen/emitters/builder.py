@@ -15,6 +15,7 @@ from tvm import ir, tirx
 from tilegen.emitters.inline import Address, InOut, Wrapper, storage_dtype
 from tilegen.emitters.scalars import Scalars
 from tilegen.errors import Span
+from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Target
 from tilegen.ir.expr import Expr, Var, as_expr, cast, const, constant, dtype_of, variable
 from tilegen.ir.facts import Facts
@@ -86,6 +87,9 @@ class Builder:
         facts.count(self._block_warp, threads // WARP_THREADS)
         warp = self.thread // WARP_THREADS
         self.bind(self._block_warp, self.shuffle("idx", warp, const(0)))
+        #: The address of the block's shared memory, and the same as a descriptor holds it.
+        self.shared = self.let(tirx.call_extern("int32", "tg_shared_base"), "shared")
+        self.shared_units = self.let(self.opaque(self.shared // 16 % (1 << 14)), "units")
         #: The warp's number within `team`.
         self.warp = self._block_warp
 
@@ -258,6 +262,11 @@ class Builder:
         wrapper = Wrapper(opcode, operands, _unless_true(guard), dtype)
         name = self._function(opcode, wrapper, pure=pure)
         return tirx.call_extern(dtype, name, *wrapper.arguments)
+
+    def opaque(self, value: Expr) -> Expr:
+        """The same value, which the CUDA compiler must not take apart and mix with others."""
+        dtype = dtype_of(value)
+        return self.value(f"mov.b{DTYPES[dtype].bits}", dtype, value)
 
     def pin(self, registers: list[Expr]) -> None:
         """Keep the CUDA compiler from moving accesses to these registers across this point."""

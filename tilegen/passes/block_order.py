@@ -14,7 +14,7 @@ from tvm import tirx
 
 from tilegen.ir.effects import writes
 from tilegen.ir.evaluate import evaluate
-from tilegen.ir.expr import Expr, Var, cast, conjunction, const, dtype_of, variable
+from tilegen.ir.expr import Expr, Var, cast, conjunction, const, constant, dtype_of, variable
 from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Stmt, While
 from tilegen.ir.walk import free_variables, walk
 from tilegen.passes.clusters import BLOCKS, loads_in_loops, pair_up, sharing
@@ -24,6 +24,7 @@ from tilegen.passes.unit import Unit
 
 #: What the tiles that are in flight together should fit into: most of an H100's or B200's L2.
 _CACHE_BYTES = 32 << 20
+_WIDEST_PANEL = 256
 #: Stands in for sizes that are not known, where only a guess is needed.
 _TYPICAL_SIZE = 8192
 
@@ -112,8 +113,10 @@ def _lengths(body: Block, index: Var, extent: int) -> list[int]:
 
 def _in_panels(number: Expr, along: Expr, across: Expr, size: int) -> tuple[Expr, Expr, Expr]:
     """The panel, and the places along and across, of a tile. The last panel may be narrower."""
+    size = min(size, constant(across) or size, _WIDEST_PANEL)
     panel, within = number // (along * size), number % (along * size)
-    width = tirx.Min(across - panel * size, const(size))
+    even = (constant(across) or 1) % size == 0
+    width = size if even else tirx.Min(across - panel * size, const(size))
     return panel, within // width, panel * size + within % width
 
 

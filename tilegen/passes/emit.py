@@ -95,7 +95,7 @@ class _KernelCode(ThreadCode):
             out.bind(unit.workers, out.value("mov.u32", "int32", "%%nctaid.x") // kernel.cluster[0])
         every = list(walk(body))
         out.cta_group = 2 if any(isinstance(s, Mma) and s.pair for s in every) else 1
-        self._shared = out.let(tirx.call_extern("int32", "tg_shared_base"), "shared")
+        self._shared = out.shared
         self._tmem = variable("tmem")
         self.pointers: dict[Buffer, Var] = {}
         self.views: dict[Buffer, list[GlobalTensor]] = {}

@@ -80,5 +80,5 @@ def _room_for_staging(unit: Unit, body: Block, grid: GridPlan) -> int:
     arena = allocate(unit, body)
     blocks = plan_roles(unit, body).resident_blocks(unit, arena)
     share = (unit.target.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
-    spare = share - arena.shared_bytes - 1024
-    return spare if grid.persistent else max(spare, arena.shared_bytes - 1024)
+    spare = share - arena.shared_bytes
+    return spare if grid.persistent else max(spare, arena.shared_bytes)

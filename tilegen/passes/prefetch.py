@@ -20,6 +20,7 @@ from tilegen.ir.nodes import Block, Buffer, For, If, Parallel, Stmt, Store
 from tilegen.ir.walk import contains, map_blocks
 from tilegen.passes.nodes import Barrier, Mma, Producer, RingStep, Team, jumps_out
 from tilegen.passes.replan import replanned
+from tilegen.passes.roles import consumer_registers
 from tilegen.passes.staging import Operand
 from tilegen.passes.steady import FEWEST_TRIPS, SPARE_REGISTERS, fragment_registers, wanted
 from tilegen.passes.unit import Unit
@@ -58,9 +59,9 @@ def _rotated(unit: Unit, loop: For) -> Block:
         return ()
     sources = [Operand(*pair) for pair in zip((mma.a, mma.b), mma.dims, strict=False)]
     steps = [_Step(unit, mma, plan, sources, k) for k in range(0, mma.plan.k, plan.k)]
-    most = min(
-        MAX_THREAD_REGISTERS, REGISTERS_PER_SM // (unit.block.count + 128 * unit.target.has_tma)
-    )
+    most = min(MAX_THREAD_REGISTERS, REGISTERS_PER_SM // unit.block.count)
+    if unit.target.has_tma:
+        most = consumer_registers(unit) - SPARE_REGISTERS
     needed = fragment_registers(unit, loop, steps[0].multiply, steps[1].multiply) + SPARE_REGISTERS
     if not wanted(unit.options.overlap, needed <= most):
         return ()
