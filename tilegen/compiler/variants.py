@@ -12,7 +12,17 @@ from tilegen.emitters.storage import VECTOR_BITS
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import Target
 from tilegen.ir.effects import accesses
-from tilegen.ir.expr import Expr, Var, as_expr, conjunction, const, constant, dtype_of, variables_in
+from tilegen.ir.expr import (
+    TRUE,
+    Expr,
+    Var,
+    as_expr,
+    conjunction,
+    const,
+    constant,
+    dtype_of,
+    variables_in,
+)
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Intrinsic, Kernel
 from tilegen.passes.allocate import Arena, OutOfSharedMemory
@@ -20,6 +30,15 @@ from tilegen.passes.emit import DeviceCode, emit_kernel
 from tilegen.passes.lower import lower
 from tilegen.passes.options import Options
 from tilegen.passes.unit import SLOW, Unit
+
+#: The options to turn off when shared memory runs out, the cheapest loss first.
+_ECONOMIES = (
+    ((), ""),
+    (("staged_stores", "ping_pong"), "stores are not staged"),
+    (("persistent",), "blocks are not persistent"),
+    (("persistent", "staged_stores"), "blocks are not persistent, and stores are not staged"),
+    (("warp_roles", "staged_stores"), "there is no producer role"),
+)
 
 
 @dataclass(frozen=True)
@@ -93,41 +112,30 @@ class LaunchCompiler:
         has_other: bool = False,
     ) -> Variant:
         """The first schedule that fits shared memory, from the fastest to the most frugal."""
-        options, given_up = self._options, []
-        economies = [
-            ("staged_stores", "stores are not staged"),
-            ("persistent", "blocks are not persistent"),
-            ("warp_roles", "there is no producer role"),
-        ]
         symbols = list(dict.fromkeys([*self._symbols.scalars, *self._symbols.sizes]))
-        while True:
-            facts = Facts()
-            for var in ones:
-                facts.define(var, const(1, dtype_of(var)))
-            for var in [*self._symbols.sizes, *multiples]:
-                facts.multiple(var, multiples.get(var, 1), size=var in set(self._symbols.sizes))
+        for given_up, loss in _ECONOMIES:
+            options = replace(self._options, **dict.fromkeys(given_up, False))  # type: ignore[arg-type]
             unit = Unit(
-                kernel,
-                self._target,
-                options,
-                facts,
-                speculative=speculative,
-                has_other_variant=has_other,
-                symbols=symbols,
+                kernel, self._target, options, self._facts(multiples, ones), symbols=symbols
             )
+            unit.speculative, unit.has_other_variant = speculative, has_other
             try:
                 body, arena = lower(unit)
-                break
-            except OutOfSharedMemory:
-                if not economies:
-                    raise
-                option, loss = economies.pop(0)
-                options = replace(options, **{option: False})
-                given_up.append(loss)
-        if given_up:
-            unit.note(SLOW, f"to fit shared memory, {' and '.join(given_up)}", kernel.span)
-        code = emit_kernel(unit, body, arena, self._functions)
-        return Variant(unit, arena, code, as_expr(True))
+            except OutOfSharedMemory as error:
+                failure = error
+                continue
+            if loss:
+                unit.note(SLOW, f"to fit shared memory, {loss}", kernel.span)
+            return Variant(unit, arena, emit_kernel(unit, body, arena, self._functions), TRUE)
+        raise CompileError(failure.message, failure.span)
+
+    def _facts(self, multiples: dict[Var, int], ones: list[Var]) -> Facts:
+        facts, sizes = Facts(), set(self._symbols.sizes)
+        for var in ones:
+            facts.define(var, const(1, dtype_of(var)))
+        for var in [*self._symbols.sizes, *multiples]:
+            facts.multiple(var, multiples.get(var, 1), size=var in sizes)
+        return facts
 
 
 def _wishes(kernel: Kernel) -> tuple[dict[Var, int], list[Var]]:

@@ -75,7 +75,7 @@ def plan_grid(unit: Unit, body: Block) -> tuple[GridPlan, Block]:
         uneven
         and (trips := _lengths(body, kernel.blocks[uneven[0]], extents[uneven[0]]))[0] < trips[1]
     ):
-        fitting = max(_CACHE_BYTES // (trips[1] * total), 1)
+        fitting = min(max(_CACHE_BYTES // (trips[1] * total), 1), _WIDEST_PANEL)
         return replace(
             plan, panel=options.panel or fitting, along=uneven[0], longest_first=True
         ), body

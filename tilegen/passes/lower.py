@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from tilegen.hardware.targets import RESERVED_SHARED_BYTES
 from tilegen.ir.effects import writes
 from tilegen.ir.nodes import Block
 from tilegen.passes.accumulation import promote, split_sum
 from tilegen.passes.allocate import Arena, allocate
 from tilegen.passes.banks import lay_out_shared
-from tilegen.passes.block_order import GridPlan, plan_grid, walk_grid
+from tilegen.passes.block_order import plan_grid, walk_grid
 from tilegen.passes.choose import choose_emitters
 from tilegen.passes.clears import fold_clears
 from tilegen.passes.convert import insert_conversions
@@ -21,14 +20,15 @@ from tilegen.passes.infer import infer_layouts
 from tilegen.passes.issuer import add_issuer
 from tilegen.passes.prefetch import prefetch_operands
 from tilegen.passes.rings import apply_schedule
-from tilegen.passes.roles import plan_roles
+from tilegen.passes.roles import plan_roles, shared_share
 from tilegen.passes.schedule import schedule_loads
 from tilegen.passes.simplify import simplify
 from tilegen.passes.softmax import defer_row_sums, fuse_exponents
-from tilegen.passes.steady import reshape_loops
+from tilegen.passes.steady import reshape_loops, wanted
 from tilegen.passes.synchronize import synchronize
 from tilegen.passes.teams import form_teams
 from tilegen.passes.turns import take_turns
+from tilegen.passes.twins import TWINS, can_twin, make_twins
 from tilegen.passes.unit import Unit
 from tilegen.passes.values import split_values
 from tilegen.passes.verify import verify
@@ -69,16 +69,19 @@ def _schedule(unit: Unit, body: Block) -> Block:
     body = fold_clears(unit, tuple(reshape_loops(unit, body)))
     body = add_issuer(unit, tuple(prefetch_operands(unit, body)))
     grid, body = plan_grid(unit, body)
-    if unit.options.staged_stores is not False:
-        body = stage_stores(unit, body, _room_for_staging(unit, body, grid))
-    body = walk_grid(unit, lower_copies(unit, body), grid)
-    return place_waits(unit, body)
-
-
-def _room_for_staging(unit: Unit, body: Block, grid: GridPlan) -> int:
-    """The shared memory that costs no resident block. Past its last tile, a block's rings are free."""
     arena = allocate(unit, body)
     blocks = plan_roles(unit, body).resident_blocks(unit, arena)
-    share = (unit.target.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
-    spare = share - arena.shared_bytes
-    return spare if grid.persistent else max(spare, arena.shared_bytes)
+    twins = grid.persistent and wanted(unit.options.ping_pong, blocks == 1) and can_twin(unit, body)
+    if unit.options.staged_stores is not False:
+        # Staging must not cost a resident block. After a block's only tile, its rings are free.
+        spare = shared_share(unit, 1 if twins else blocks) - arena.shared_bytes
+        room = (
+            spare // TWINS
+            if twins
+            else spare
+            if grid.persistent
+            else max(spare, arena.shared_bytes)
+        )
+        body = stage_stores(unit, body, room)
+    body = place_waits(unit, walk_grid(unit, lower_copies(unit, body), grid))
+    return make_twins(unit, body) if twins else body

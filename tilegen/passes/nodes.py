@@ -31,7 +31,7 @@ from tilegen.ir.nodes import (
 from tilegen.ir.walk import blocks, walk
 
 S = TypeVar("S", bound=Stmt)
-Step: TypeAlias = Literal["acquire", "commit", "wait", "release"]
+Step: TypeAlias = Literal["acquire", "commit", "wait", "release", "skip"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,8 @@ class Ring:
     """Versions of some tiles that pass from their loader to their readers.
 
     The loader acquires a slot, fills it and commits it. The readers wait for it, use it and release
-    it. Each of the four keeps its own place in the ring, and none is ever reset.
+    it. Each of the four keeps its own place in the ring, and none is ever reset. A reader skips
+    a slot that is meant for another.
     """
 
     tiles: tuple[Buffer, ...]

@@ -124,6 +124,10 @@ class RingCode:
         out.assign(self._current, cursor.slot)
         cursor.advance()
 
+    def skip(self) -> None:
+        self._waiting.advance()
+        self._releasing.advance()
+
     def release(self) -> None:
         out, ring = self._out, self._ring
         empty = self._barrier(ring.empty, self._releasing)

@@ -39,9 +39,14 @@ class Roles:
 
     def resident_blocks(self, unit: Unit, arena: Arena) -> int:
         """How many blocks surely fit one multiprocessor."""
-        room = unit.target.shared_bytes + RESERVED_SHARED_BYTES
-        by_memory = room // (arena.shared_bytes + RESERVED_SHARED_BYTES)
-        return min(self.register_blocks, by_memory, TMEM_COLUMNS // max(arena.tmem_columns, 1))
+        blocks = self.register_blocks
+        fits = arena.shared_bytes <= shared_share(unit, blocks)
+        return blocks if fits and blocks * arena.tmem_columns <= TMEM_COLUMNS else 1
+
+
+def shared_share(unit: Unit, blocks: int) -> int:
+    """The most shared memory with which that many blocks are resident together."""
+    return (unit.target.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
 
 
 def _with_producer(unit: Unit, producer: int, added_warps: int = 1) -> Roles:

@@ -75,7 +75,7 @@ def schedule_loads(unit: Unit, body: Block) -> list[Load]:
     return [load for load in loads if load]
 
 
-def _is_load(stmt: Stmt) -> bool:
+def is_load(stmt: Stmt) -> bool:
     if isinstance(stmt, Copy):
         return stmt.dst.buffer.scope == "shared" and not stmt.asynchronous and not stmt.add
     if not isinstance(stmt, Parallel) or contains(stmt.body, Intrinsic):
@@ -86,7 +86,7 @@ def _is_load(stmt: Stmt) -> bool:
 
 def _places(block: Block, team: Threads, loop: For | None, *, nested: bool) -> Iterator[_Place]:
     for position, stmt in enumerate(block):
-        if _is_load(stmt):
+        if is_load(stmt):
             yield _Place(block, position, team, loop, nested)
         elif isinstance(stmt, For) and stages_of(stmt):
             yield from _places(stmt.body, team, stmt, nested=False)
@@ -111,7 +111,7 @@ def tma_plan(unit: Unit, tensor: Region, tile: Region) -> TmaPlan | str:
 
 
 def _is_consumers_own(stmt: Stmt) -> bool:
-    return has_own_result(stmt) or (isinstance(stmt, Team | Parallel) and not _is_load(stmt))
+    return has_own_result(stmt) or (isinstance(stmt, Team | Parallel) and not is_load(stmt))
 
 
 def hidden_from_producers(unit: Unit, body: Block) -> Taint:

@@ -14,14 +14,27 @@ from tilegen.hardware.targets import WARPGROUP_THREADS
 from tilegen.ir.expr import Expr, const
 from tilegen.ir.nodes import Block, For, Intrinsic, Parallel, Stmt
 from tilegen.ir.walk import blocks, map_blocks
-from tilegen.passes.nodes import Barrier, Mma, MmaWait, Producer, Team, jumps_out, split_roles
+from tilegen.passes.nodes import (
+    Barrier,
+    Mma,
+    MmaWait,
+    Producer,
+    Team,
+    TileLoop,
+    jumps_out,
+    split_roles,
+)
 from tilegen.passes.unit import Unit
 
 _FIRST_BARRIER = 1
 
 
-def _barrier(name: str, group: Expr) -> Stmt:
-    return Intrinsic(name, (group + _FIRST_BARRIER, const(2 * WARPGROUP_THREADS)))
+def wait_turn(group: Expr) -> Stmt:
+    return Intrinsic("sync_threads", (group + _FIRST_BARRIER, const(2 * WARPGROUP_THREADS)))
+
+
+def pass_turn(group: Expr) -> Stmt:
+    return Intrinsic("named_arrive", (group + _FIRST_BARRIER, const(2 * WARPGROUP_THREADS)))
 
 
 def _span(loop: For) -> range:
@@ -49,7 +62,7 @@ def take_turns(unit: Unit, body: Block) -> Block:
         if isinstance(stmt, Parallel | Team | Producer):
             return stmt
         turn = _span(stmt) if isinstance(stmt, For) and not jumps_out(stmt.body) else range(0)
-        if not isinstance(stmt, For) or not turn:
+        if not isinstance(stmt, For) or not turn or isinstance(stmt, TileLoop):
             return map_blocks(stmt, lambda block: map(visit, block))
         inside = stmt.body[turn.start : turn.stop]
         waits = any(isinstance(s, MmaWait) and s.settled for s in stmt.body)
@@ -57,9 +70,9 @@ def take_turns(unit: Unit, body: Block) -> Block:
             return stmt
         unit.note("schedule", f"{groups} warpgroups ping-pong at the tensor cores", stmt.span)
         inside = (
-            _barrier("sync_threads", mine),
+            wait_turn(mine),
             *inside,
-            _barrier("named_arrive", (mine + 1) % groups),
+            pass_turn((mine + 1) % groups),
         )
         return replace(stmt, body=(*stmt.body[: turn.start], *inside, *stmt.body[turn.stop :]))
 
@@ -67,6 +80,6 @@ def take_turns(unit: Unit, body: Block) -> Block:
     if changed == consumer:
         return body
     first, last = (Threads(n * WARPGROUP_THREADS, WARPGROUP_THREADS) for n in (0, groups - 1))
-    opening = Team(last, (_barrier("named_arrive", const(0)),))
-    closing = Team(first, (_barrier("sync_threads", const(0)),))
+    opening = Team(last, (pass_turn(const(0)),))
+    closing = Team(first, (wait_turn(const(0)),))
     return (*roles, opening, *changed, closing)
