@@ -11,7 +11,7 @@ OFFLINE := $(if $(wildcard .venv),,$(wildcard packed/tvm.tar.xz))
 
 export OPENBLAS_NUM_THREADS ?= 1
 
-.PHONY: demo test test-torch lint gpu-check gpu-pack
+.PHONY: demo test test-torch lint gpu-check gpu-pack bench
 
 demo: $(INSTALLED)
 	$(BIN)/tilegen demo
@@ -31,6 +31,9 @@ lint: $(INSTALLED)
 
 gpu-check: $(if $(OFFLINE),,$(INSTALLED))
 	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check
+
+bench: $(if $(OFFLINE),,$(INSTALLED) $(TORCH)/installed)
+	$(if $(OFFLINE),$(PYTHON),PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python) -m benchmarks.bench $(ARGS)
 
 gpu-pack:
 	$(PYTHON) -m benchmarks.gpu_pack

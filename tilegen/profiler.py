@@ -22,11 +22,12 @@ from tilegen.runtime.arrays import (
     hand_over,
     host_empty,
     torch_empty,
+    torch_stream,
     view_of,
 )
 from tilegen.runtime.backend import forced_backend, gpu_at, gpu_for, simulated_sms, why_no_gpu
 from tilegen.runtime.program import Program, ScalarParameter
-from tilegen.runtime.runner import Runner
+from tilegen.runtime.runner import Runner, initialise
 from tilegen.runtime.signature import Signature, Sizes
 
 __all__ = ["Profiler", "TensorSupplyType", "do_bench"]
@@ -118,7 +119,7 @@ def _stream(gpu: driver.Gpu) -> int:
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return 0
-    return int(torch.cuda.current_stream(gpu.ordinal).cuda_stream)
+    return torch_stream(gpu.ordinal)()
 
 
 def _measure(
@@ -240,6 +241,7 @@ class Profiler:
         if func is None or func is self.kernel:
             # Copying, checking and allocating happen once, outside the timed part.
             invocation = self._runner.prepare(inputs)
+            initialise(invocation)
             assert invocation.gpu is not None
             gpu, arrays = invocation.gpu, invocation.arrays
             arrays = arrays if invocation.home else [gpu.copy_of(array) for array in arrays]

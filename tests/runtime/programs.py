@@ -158,7 +158,7 @@ def tile(target="sm_90a"):
     return kernel("tile", [x, y], [step("tile", source, "y")], target, outputs=(1,))
 
 
-def ranks(blocks, cluster, target="sm_90a"):
+def ranks(blocks, cluster, target="sm_90a", outputs=(0,)):
     y = TensorParameter("y", "int32", (blocks,), written=True)
     steps = [step("ranks", "y", threads=1, grid=(blocks, 1, 1), cluster=(cluster, 1, 1))]
-    return kernel("ranks", [y], steps, target, outputs=(0,))
+    return kernel("ranks", [y], steps, target, outputs=outputs)

@@ -19,13 +19,23 @@ def python(environment, *args, **variables):
     )
 
 
-def test_every_case_passes_against_the_stand_in(standin_environment):
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["standin/cases.py"],
+        ["standin/hot_path_cases.py"],
+        ["standin/graph_cases.py", "test_graphs.py", "test_pools.py"],
+    ],
+    ids=lambda files: files[0],
+)
+def test_every_case_passes_against_the_stand_in(standin_environment, files):
     # No conftest, so that nothing there can choose a back end or touch the driver first.
     pytest_args = ["-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider"]
     done = python(
         standin_environment,
         *pytest_args,
-        "tests/runtime/standin/cases.py",
+        *["-p", "tests.runtime.standin.fixtures", "-W", "error"],
+        *[f"tests/runtime/{name}" for name in files],
         STANDIN_GPUS="90,80,100",
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
     )

@@ -2,5 +2,14 @@
 
 from tilegen.runtime.backend import default_target, encode_tensor_map
 from tilegen.runtime.kernel import Kernel, load
+from tilegen.runtime.pools import DeviceArray, Pool, default_pool
 
-__all__ = ["Kernel", "default_target", "encode_tensor_map", "load"]
+__all__ = [
+    "DeviceArray",
+    "Kernel",
+    "Pool",
+    "default_pool",
+    "default_target",
+    "encode_tensor_map",
+    "load",
+]

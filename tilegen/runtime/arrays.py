@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +21,10 @@ PACKED_FLOAT4 = "float4_e2m1fn_x2"
 ALLOCATION_ALIGNMENT_BYTES = 256
 #: NaN in every float type that has one.
 POISON = 0xFF
+NO_MEMORY = (
+    "it has no memory of its own, like a tensor that PyTorch is tracing\n"
+    "Pass a plain tensor, or make the kernel an operator with tilegen.torch.custom_op."
+)
 
 
 class Format(NamedTuple):
@@ -50,6 +55,8 @@ class Array:
     #: The GPU's ordinal, or None for host memory.
     device: int | None = None
     writable: bool = True
+    #: The stream that its work is ordered on, if it has one of its own.
+    stream: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,7 +93,6 @@ class Array:
         return (dlpack.CPU, 0) if self.device is None else (dlpack.CUDA, self.device)
 
     def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **options: Any) -> object:
-        # The consumer's stream needs no ordering: a call that returns an Array waits for its work.
         if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
             raise BufferError("this array can only be exported where it is, without a copy")
         raw = self.raw()
@@ -138,7 +144,10 @@ def _torch_view(value: Any, torch: Any) -> Array:
     else:
         raise ArgumentError(f"it is on device {value.device}\nMove it to the CPU or CUDA.")
     form = Format(_name_of(value.dtype), tuple(value.shape), value.stride(), value.element_size())
-    return Array(value, "torch", value.data_ptr(), form, device)
+    try:
+        return Array(value, "torch", value.data_ptr(), form, device)
+    except RuntimeError as error:
+        raise ArgumentError(NO_MEMORY) from error
 
 
 @cache
@@ -160,10 +169,41 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def current_streams(arrays: Sequence[Array], device: int) -> set[int | None]:
     """The streams that the arrays' libraries are working on, with None for any that do not say."""
-    streams = {_cupy_stream(_source_of(array)) for array in arrays if array.library != "torch"}
-    if any(array.library == "torch" for array in arrays):
-        streams.add(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+    streams: set[int | None] = set()
+    for array in arrays:
+        if array.library == "torch":
+            streams.add(torch_stream(device)())
+        elif array.stream is not None:
+            streams.add(array.stream)
+        else:
+            streams.add(_cupy_stream(_source_of(array)))
     return streams
+
+
+def torch_stream(device: int) -> Callable[[], int]:
+    """A function that gives the handle of PyTorch's current stream on a GPU."""
+    torch = sys.modules["torch"]
+    # The public way builds a Stream object each time. PyTorch's own compiled code uses this one.
+    if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        return partial(raw, device)
+    return lambda: int(torch.cuda.current_stream(device).cuda_stream)
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for None, a handle, or a stream of PyTorch, CuPy or cuda.core."""
+    if stream is None or type(stream) is int:
+        handle = stream or 0
+    elif hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    elif type(stream).__name__ == "CUstream":
+        handle = int(stream)
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", -1))
+    if handle < 0:
+        raise ArgumentError(
+            f"stream is {stream!r}\nPass a handle, or a stream of PyTorch, CuPy or cuda.core."
+        )
+    return operator.index(handle)
 
 
 def _cupy_stream(value: Any) -> int | None:
@@ -211,6 +251,24 @@ def torch_empty(form: Format, device: int | None) -> Array:
         form.shape, form.strides, dtype=torch_dtype(form.dtype), device=place
     )
     return Array(value, "torch", value.data_ptr(), form, device)
+
+
+def torch_allocator(form: Format) -> Callable[[Any], Any]:
+    """A function that makes a tensor of that format on the device of another."""
+    empty, dtype = sys.modules["torch"].empty_strided, torch_dtype(form.dtype)
+    shape, strides = form.shape, form.strides
+    return lambda like: empty(shape, strides, dtype=dtype, device=like.device)
+
+
+def framework_empty(form: Format, like: Array) -> Array | None:
+    """An array from the allocator of the library that `like` is of, if that is one we know."""
+    if like.library == "torch":
+        return torch_empty(form, like.device)
+    if _package_of(source := _source_of(like)) != "cupy":
+        return None
+    with source.device:
+        memory = sys.modules["cupy"].cuda.alloc(max(form.span_bytes, 1))
+    return Array(memory, "dlpack", memory.ptr, form, like.device, stream=_cupy_stream(source))
 
 
 def hand_over(array: Array, like: Array | None) -> Any:

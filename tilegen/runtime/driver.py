@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import threading
 import weakref
-from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -22,8 +22,7 @@ _LIBRARY = "libcuda.so.1"
 _OLDEST_DRIVER = 13000
 _PORTABLE_CLUSTER_BLOCKS = 8
 #: Both the size of a CUtensorMap and its alignment.
-_MAP_BYTES = 128
-_MAP_FORMAT = Format("uint8", (_MAP_BYTES,), (1,), 1)
+MAP_BYTES = 128
 #: Up to this driver, Blackwell maps over small tensors can fault unless bit 85 is cleared (known
 #: issues of NVIDIA's release 595.71.05).
 _BIT_85_LAST_DRIVER = 13030
@@ -107,60 +106,6 @@ def gpus_by_preference() -> list[Gpu]:
     return sorted(gpus, key=lambda gpu: int(gpu.handle) != current)
 
 
-class Packet:
-    """One launch with its parameters laid out for the driver. It never changes once made."""
-
-    __slots__ = ("_config", "_entry", "_function", "_memory", "_pointers")
-
-    def __init__(
-        self, function: Any, step: Step, grid: Sequence[int], values: Sequence[bytes], stream: int
-    ) -> None:
-        self._function, self._entry = function, step.entry
-        self._config = _config(step, grid, stream)
-        # Each value gets a tensor map's size and alignment, and the pointers to them come last.
-        count = len(values)
-        self._memory = ctypes.create_string_buffer((_MAP_BYTES + 8) * count + _MAP_BYTES)
-        start = ctypes.addressof(self._memory)
-        start += -start % _MAP_BYTES
-        addresses = [start + _MAP_BYTES * index for index in range(count)]
-        data = b"".join(value.ljust(_MAP_BYTES, b"\0") for value in values)
-        data += bytes((ctypes.c_void_p * count)(*addresses))
-        ctypes.memmove(start, data, len(data))
-        self._pointers = start + _MAP_BYTES * count if count else 0
-
-    def launch(self) -> None:
-        (status,) = api().cuLaunchKernelEx(self._config, self._function, self._pointers, 0)
-        if status:
-            raise failure(f"launching {self._entry}", status)
-
-
-def _config(step: Step, grid: Sequence[int], stream: int) -> Any:
-    cuda = api()
-    config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = step.block
-    config.sharedMemBytes = step.shared_bytes
-    config.hStream = cuda.CUstream(stream)
-    attributes = []
-    if step.cluster != (1, 1, 1):
-        attributes.append(attribute := cuda.CUlaunchAttribute())
-        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        sizes = attribute.value.clusterDim
-        sizes.x, sizes.y, sizes.z = step.cluster
-    if step.cooperative:
-        attributes.append(attribute := cuda.CUlaunchAttribute())
-        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        attribute.value.cooperative = 1
-    if step.programmatic:
-        attributes.append(attribute := cuda.CUlaunchAttribute())
-        codes = cuda.CUlaunchAttributeID
-        attribute.id = codes.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-    if attributes:
-        config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
-
-
 class _Scope:
     """Makes a context current, and restores the thread's own afterwards."""
 
@@ -185,14 +130,19 @@ class _Allocation:
     def __init__(self, gpu: Gpu, size: int) -> None:
         with gpu.current():
             self.address = int(call("cuMemAlloc", max(size, 1)))
-        # At exit the driver may be gone, and it frees everything anyway.
-        weakref.finalize(self, _free, gpu, self.address).atexit = False
+        release_with(self, gpu, "cuMemFree", self.address)
 
 
-def _free(gpu: Gpu, address: int) -> None:
+def release_with(owner: object, gpu: Gpu, name: str, handle: object) -> None:
+    """Make the driver call `name` on a handle once `owner` is gone."""
+    # At exit the driver may be gone, and it frees everything anyway.
+    weakref.finalize(owner, _release, gpu, name, handle).atexit = False
+
+
+def _release(gpu: Gpu, name: str, handle: object) -> None:
     # This fails only in a context that a kernel has broken, which other calls report.
     with contextlib.suppress(KernelError), gpu.current():
-        call("cuMemFree", address)
+        call(name, handle)
 
 
 class Gpu:
@@ -220,12 +170,16 @@ class Gpu:
         code = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call("cuDeviceGetAttribute", code, self.handle))
 
-    def current(self) -> _Scope:
+    @property
+    def context(self) -> Any:
         if self._context is None:
             with self._lock:
                 if self._context is None:
                     self._context = call("cuDevicePrimaryCtxRetain", self.handle)
-        return _Scope(self._context)
+        return self._context
+
+    def current(self) -> _Scope:
+        return _Scope(self.context)
 
     def function(self, cubin: bytes, step: Step) -> Any:
         """The step's entry, allowed the shared memory and the cluster that it asks for."""
@@ -239,18 +193,19 @@ class Gpu:
                 code = codes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 call("cuFuncSetAttribute", function, code, step.shared_bytes)
                 self._shared_limits[int(function)] = step.shared_bytes
-            if np.prod(step.cluster) > _PORTABLE_CLUSTER_BLOCKS:
+            if math.prod(step.cluster) > _PORTABLE_CLUSTER_BLOCKS:
                 code = codes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
                 call("cuFuncSetAttribute", function, code, 1)
         return function
 
     def encode(self, tensor_map: TensorMap) -> bytes:
         """The 128 bytes that a kernel takes as a `CUtensorMap` parameter."""
-        encoded = host_empty(_MAP_FORMAT)
+        memory = ctypes.create_string_buffer(2 * MAP_BYTES)
+        offset = -ctypes.addressof(memory) % MAP_BYTES
         with self.current():
             # Five entries always, since the driver wants strides to point somewhere at rank 1.
             status = _encoder()(
-                encoded.address,
+                ctypes.addressof(memory) + offset,
                 tensor_map.data_type,
                 tensor_map.rank,
                 view_of(tensor_map.array).address,
@@ -265,9 +220,10 @@ class Gpu:
             )
         if status:
             raise failure(f"cuTensorMapEncodeTiled of {tensor_map}", status)
+        encoded = bytearray(memory.raw[offset : offset + MAP_BYTES])
         if self._clears_bit_85 and _span_bytes(tensor_map) < _BIT_85_TENSOR_BYTES:
-            encoded.numpy()[85 // 8] &= 0xFF ^ 1 << 85 % 8
-        return encoded.numpy().tobytes()
+            encoded[85 // 8] &= 0xFF ^ 1 << 85 % 8
+        return bytes(encoded)
 
     def empty(self, form: Format) -> Array:
         memory = _Allocation(self, form.span_bytes)
@@ -297,6 +253,12 @@ class Gpu:
             with self.current():
                 call("cuMemcpyDtoH", copy.address, source.address, size)
         return copy
+
+    def store(self, values: np.ndarray, destination: Array) -> None:
+        """Write raw elements and leave the gaps between them, which may be another array's."""
+        merged = self.download(destination)
+        np.copyto(merged.raw(), values)
+        self.upload(merged, destination)
 
     def copy_of(self, source: Array) -> Array:
         copy = self.empty(source.format)

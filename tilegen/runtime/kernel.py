@@ -3,32 +3,47 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilegen.errors import ArgumentError
-from tilegen.hardware.targets import find_target
+from tilegen.hardware.targets import Target, find_target
 from tilegen.launch import Launch
 from tilegen.runtime import backend, listing, storage
 from tilegen.runtime.program import Program, Resources
 from tilegen.runtime.runner import Runner
+from tilegen.runtime.shortcuts import MISS
 
 if TYPE_CHECKING:
     from tilegen.profiler import Profiler, TensorSupplyType
     from tilegen.sim import Report
 
+#: While a graph captures, what takes this thread's calls instead of running them.
+recorder: ContextVar[Callable[[Kernel, tuple[Any, ...]], Any] | None] = ContextVar(
+    "recorder", default=None
+)
+
 
 class Kernel:
     """Call it with the parameters that are not outputs. It returns one output, a list, or None.
 
-    `sources` maps the base names in the PTX's line information to the author's files.
+    `sources` maps the base names in the PTX's line information to the author's files. `rebuild`
+    gives the same function's kernel for another target.
     """
 
-    def __init__(self, program: Program, sources: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        sources: Mapping[str, str] | None = None,
+        rebuild: Callable[[Target], Kernel] | None = None,
+    ) -> None:
         self.program = program
         self.sources = dict(sources or {})
         self._runner = Runner(program, self.sources)
+        self._shortcut = self._runner.shortcuts.call
+        self._rebuild = rebuild
 
     def __repr__(self) -> str:
         return f"<Kernel {self.program.name} for {self.target}>"
@@ -38,12 +53,10 @@ class Kernel:
         return type(self), (self.program, self.sources)
 
     def __call__(self, *args: Any) -> Any:
-        invocation = self._runner.prepare(args)
-        self._runner.run(invocation)
-        if not self.program.outputs:
-            return None
-        outputs = self._runner.outputs(invocation)
-        return outputs[0] if len(outputs) == 1 else outputs
+        if record := recorder.get():
+            return record(self, args)
+        result = self._shortcut(args)
+        return self._runner.call(args) if result is MISS else result
 
     def bind(self, *args: Any) -> list[Launch]:
         """The launches that a call would make, without making them.
@@ -106,12 +119,44 @@ class Kernel:
 
         return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file that `tilegen.load` runs with neither TVM nor NVRTC."""
+    def save(self, path: str | os.PathLike[str], targets: Iterable[object] = ()) -> None:
+        """Write one file that `tilegen.load` runs with neither TVM nor NVRTC.
+
+        Besides this kernel the file holds `targets`. Each is a target's name, to compile the same
+        function for, or a kernel with the same parameters, such as one tuned for another GPU.
+        """
+        programs, sources = {self.target: self.program}, dict(self.sources)
+        for item in [targets] if isinstance(targets, str | Kernel) else targets:
+            other = item if isinstance(item, Kernel) else self._for_target(find_target(item))
+            if _interface(other.program) != _interface(self.program):
+                raise ArgumentError(
+                    f"{other!r} takes other parameters than {self!r}\n"
+                    "The kernels in one file have the same dtypes, shapes and outputs."
+                )
+            if programs.setdefault(other.target, other.program) != other.program:
+                raise ArgumentError(
+                    f"there are two kernels for {other.target}\nA file holds one for each target."
+                )
+            sources |= other.sources
         try:
-            storage.write(Path(path), [self.program], self.sources)
+            storage.write(Path(path), list(programs.values()), sources)
         except OSError as error:
             raise ArgumentError(f"cannot write {path}: {error.strerror}") from error
+
+    def _for_target(self, target: Target) -> Kernel:
+        if target.name == self.target:
+            return self
+        if self._rebuild is None:
+            raise ArgumentError(
+                f"{self!r} no longer has its function, so it cannot be compiled for {target}\n"
+                "Compile the function for that target, and pass the kernel in `targets`."
+            )
+        return self._rebuild(target)
+
+
+def _interface(program: Program) -> object:
+    """What a caller must know of a program. Names, and needs such as alignment, may differ."""
+    return program.outputs, [(p.dtype, getattr(p, "shape", None)) for p in program.parameters]
 
 
 def load(path: str | os.PathLike[str], target: object = None) -> Kernel:
@@ -125,15 +170,19 @@ def load(path: str | os.PathLike[str], target: object = None) -> Kernel:
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
     held = {find_target(program.target): program for program in programs}
-    if target is not None:
-        if (chosen := find_target(target)) not in held:
+
+    def kernel_for(chosen: Target) -> Kernel:
+        if chosen not in held:
             names = ", ".join(map(str, held))
             raise ArgumentError(f"{path} holds {names}, not {chosen}\nCompile for {chosen}.")
-    elif len(held) == 1:
-        (chosen,) = held
-    elif (chosen := backend.default_target()) not in held:
-        chosen = min(held, key=lambda candidate: backend.gpu_for(candidate) is None)
-    return Kernel(held[chosen], sources)
+        return Kernel(held[chosen], sources, kernel_for)
+
+    if target is not None:
+        return kernel_for(find_target(target))
+    if len(held) > 1 and (default := backend.default_target()) in held:
+        return kernel_for(default)
+    runnable = [candidate for candidate in held if len(held) > 1 and backend.gpu_for(candidate)]
+    return kernel_for(max(runnable, key=lambda t: t.capability, default=next(iter(held))))
 
 
 def _export(path: Path, text: str) -> None:

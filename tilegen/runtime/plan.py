@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.launch import DataType, TensorMap
-from tilegen.runtime.arrays import Format, host_empty
+from tilegen.runtime.arrays import Array, Format
 from tilegen.runtime.formula import show
 from tilegen.runtime.program import (
     Argument,
@@ -28,13 +29,37 @@ from tilegen.runtime.signature import Signature, Sizes, integer_range
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 #: Holds the smallest legal row of any data type, and is a legal stride for all of them.
 _SCRATCH = Format("uint8", (128,), (1,), 1)
+#: The most that any tensor map asks of its address.
+_MAP_ALIGNMENT_BYTES = 32
 _SMALLEST_ROW = {DataType.U4_ALIGN8B: 2, DataType.U4_ALIGN16B: 128, DataType.U6_ALIGN16B: 128}
+
+
+# A slot is one parameter of a launch. `value` is what a `Launch` takes for it, given the plan's
+# arrays and the call's floats, and `pack` is what the driver takes, given their addresses.
 
 
 class Pointer(NamedTuple):
     """The address of one of the plan's tensors."""
 
     tensor: int
+
+    def value(self, arrays: Sequence[Any], floats: Sequence[np.generic]) -> object:
+        return arrays[self.tensor]
+
+    def pack(self, addresses: Sequence[int], floats: Sequence[np.generic]) -> bytes:
+        return addresses[self.tensor].to_bytes(8, "little")
+
+
+class Constant(NamedTuple):
+    """A number that follows from the sizes."""
+
+    number: np.generic
+
+    def value(self, arrays: Sequence[Any], floats: Sequence[np.generic]) -> object:
+        return self.number
+
+    def pack(self, addresses: Sequence[int], floats: Sequence[np.generic]) -> bytes:
+        return self.number.tobytes()
 
 
 class Float(NamedTuple):
@@ -43,14 +68,39 @@ class Float(NamedTuple):
     position: int
     dtype: np.dtype[Any]
 
+    def value(self, arrays: Sequence[Any], floats: Sequence[np.generic]) -> np.generic:
+        number: np.generic = self.dtype.type(floats[self.position])
+        return number
 
-class Map(NamedTuple):
-    """A tensor map that lacks only its address."""
+    def pack(self, addresses: Sequence[int], floats: Sequence[np.generic]) -> bytes:
+        return self.value((), floats).tobytes()
+
+
+@dataclass(frozen=True)
+class Map:
+    """A tensor map that lacks only its address. Packing it takes a GPU's driver."""
 
     tensor: int
     recipe: TensorMapArgument
     dims: tuple[int, ...]
     strides_bytes: tuple[int, ...]
+
+    @cached_property
+    def template(self) -> TensorMap:
+        """The map over an aligned address, which has met every rule that needs no other."""
+        return self.over(Array(None, "dlpack", 0, _SCRATCH))
+
+    def value(self, arrays: Sequence[Any], floats: Sequence[np.generic]) -> object:
+        return self.over(arrays[self.tensor])
+
+    def at(self, address: int) -> TensorMap:
+        array = Array(None, "dlpack", address, _SCRATCH)
+        if address % _MAP_ALIGNMENT_BYTES:
+            return self.over(array)
+        # Checking the other rules again would take longer than all the rest of a call.
+        moved = object.__new__(TensorMap)
+        moved.__dict__.update(self.template.__dict__, array=array)
+        return moved
 
     def over(self, array: object) -> TensorMap:
         try:
@@ -71,7 +121,7 @@ class Map(NamedTuple):
             ) from None
 
 
-Slot: TypeAlias = Pointer | Float | Map | np.generic
+Slot: TypeAlias = Pointer | Constant | Float | Map
 
 
 class Call(NamedTuple):
@@ -155,8 +205,7 @@ class Planner:
                 f"{self._program.name}: {show(argument.value)} is {value}, which does not fit "
                 f"{dtype.name}{self._sizes.explain(argument.value)}\nDeclare it as int64."
             )
-        scalar: np.generic = dtype.numpy.type(value)
-        return scalar
+        return Constant(dtype.numpy.type(value))
 
     def _map(self, recipe: TensorMapArgument) -> Map:
         position = self._positions[recipe.tensor]
@@ -175,5 +224,5 @@ class Planner:
             covered = max(covered, strides[-1] * size)
         result = Map(position, recipe, dims, tuple(strides))
         # The rules that do not depend on the address are met here, once.
-        result.over(host_empty(_SCRATCH))
+        result.at(0)
         return result

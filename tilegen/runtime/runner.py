@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,24 +15,23 @@ from tilegen.runtime.arrays import (
     POISON,
     Array,
     current_streams,
+    framework_empty,
     hand_over,
     host_copy,
     host_empty,
-    torch_empty,
 )
-from tilegen.runtime.driver import Gpu, Packet
+from tilegen.runtime.driver import Gpu
 from tilegen.runtime.formula import show
-from tilegen.runtime.plan import Float, Map, Plan, Planner, Pointer, Slot
-from tilegen.runtime.program import Program, ScalarArgument, Step
+from tilegen.runtime.memo import Memo
+from tilegen.runtime.packets import Launcher, Packet
+from tilegen.runtime.plan import Plan, Planner
+from tilegen.runtime.pools import DeviceArray, default_pool
+from tilegen.runtime.program import Program, ScalarArgument
+from tilegen.runtime.shortcuts import Shortcuts
 from tilegen.runtime.signature import Signature
 
 if TYPE_CHECKING:
     from tilegen.sim import Report
-
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
-#: For each of a kernel's caches: enough for one set of weights in every layer of a large model.
-_CACHE_ENTRIES = 1024
 
 
 @dataclass(slots=True)
@@ -60,11 +59,20 @@ class Runner:
         self.program = program
         self.target = find_target(program.target)
         self.signature = Signature(program)
+        self.shortcuts = Shortcuts(self.signature, len(program.outputs))
         self._sources = sources
-        self._plans: dict[object, Plan] = {}
-        self._packets: dict[object, list[Packet]] = {}
-        self._maps: dict[object, bytes] = {}
-        self._functions: dict[tuple[Gpu, Step], Any] = {}
+        self._plans: Memo[Plan] = Memo()
+        self._launchers: Memo[Launcher] = Memo()
+        self._packets: Memo[list[Packet]] = Memo()
+        self._maps: Memo[bytes] = Memo()
+
+    def call(self, args: Sequence[Any]) -> Any:
+        invocation = self.prepare(args)
+        self.run(invocation)
+        if invocation.gpu and invocation.stream is not None:
+            launcher = self.launcher(invocation.plan, invocation.gpu)
+            self.shortcuts.learn(args, invocation.arrays, launcher)
+        return self.result(invocation)
 
     def prepare(self, args: Sequence[Any], simulated: bool = False) -> Invocation:
         """Check the arguments and allocate the other tensors. Writes to none of the arguments."""
@@ -73,26 +81,27 @@ class Runner:
         gpu = None if simulated else backend.choose(self.program.name, self.target, device)
         sms = gpu.sms if gpu else backend.simulated_sms()
         key = (tuple([array.format for array in arrays]), integers, sms)
-        plan = self._plans.get(key) or _remember(
-            self._plans, key, Planner(self.program, self.signature, *key).plan()
+        plan = self._plans.get(key) or self._plans.keep(
+            key, Planner(self.program, self.signature, *key).plan()
         )
         self.signature.check_memory(arrays, plan.spans)
         home = None if device is None else gpu or backend.gpu_at(device)
-        stream = None if home is None else _one_stream(arrays, home)
+        stream = None if home is None else one_stream(arrays, home)
         invocation = Invocation(plan, arrays, floats, home, gpu, stream)
         for index in range(plan.passed, len(plan.tensors)):
             arrays.append(_allocate(invocation, index))
         return invocation
 
-    def outputs(self, invocation: Invocation) -> list[Any]:
+    def result(self, invocation: Invocation) -> Any:
+        """What the call returns: one output, a list of them, or None."""
         passed, arrays = invocation.plan.passed, invocation.arrays
         like = arrays[0] if passed else None
-        return [hand_over(a, like) for a in arrays[passed : passed + len(self.program.outputs)]]
+        outputs = [hand_over(a, like) for a in arrays[passed : passed + len(self.program.outputs)]]
+        return outputs[0] if len(outputs) == 1 else outputs or None
 
     def bind(self, args: Sequence[Any]) -> list[Launch]:
         invocation = self.prepare(args)
-        if invocation.home:
-            _zero(invocation.plan, invocation.home, invocation.arrays, invocation.stream or 0)
+        initialise(invocation)
         return self._launches(invocation, invocation.arrays)
 
     def _launches(self, invocation: Invocation, arrays: Sequence[Array]) -> list[Launch]:
@@ -100,14 +109,6 @@ class Runner:
             a.numpy() if a.device is None else a.owner if a.library == "torch" else a
             for a in arrays
         ]
-
-        def argument(slot: Slot) -> object:
-            if isinstance(slot, Pointer):
-                return values[slot.tensor]
-            if isinstance(slot, Map):
-                return slot.over(values[slot.tensor])
-            return _scalar(slot, invocation)
-
         return [
             Launch(
                 self.program.ptx,
@@ -116,7 +117,7 @@ class Runner:
                 step.block,
                 step.cluster,
                 step.shared_bytes,
-                tuple(map(argument, slots)),
+                tuple(slot.value(values, invocation.floats) for slot in slots),
                 step.cooperative,
                 self._sources,
                 step.programmatic,
@@ -125,51 +126,32 @@ class Runner:
         ]
 
     def run(self, invocation: Invocation) -> None:
-        gpu, home, plan = invocation.gpu, invocation.home, invocation.plan
+        gpu, home = invocation.gpu, invocation.home
+        if gpu is None or home is None:
+            initialise(invocation)
         if gpu is None:
             self._simulate(invocation)
         elif home is None:
             self._run_on_copies(invocation, gpu)
         else:
             self.enqueue(invocation, gpu, invocation.arrays, invocation.stream or 0)
-            # Only PyTorch's allocator orders the reuse of new memory after the work on a stream.
-            ours = len(plan.tensors) > plan.passed and invocation.arrays[0].library != "torch"
-            if ours or invocation.stream is None:
-                gpu.synchronize(invocation.stream or 0)
+            if invocation.stream is None:
+                gpu.synchronize(0)
+
+    def launcher(self, plan: Plan, gpu: Gpu) -> Launcher:
+        return self._launchers.get((plan, gpu)) or self._launchers.keep(
+            (plan, gpu), Launcher(self.program.cubin, plan, gpu, self._maps)
+        )
 
     def enqueue(self, invocation: Invocation, gpu: Gpu, arrays: list[Array], stream: int) -> None:
         """Put the call's launches on a stream, without waiting."""
-        plan = invocation.plan
+        launcher, floats = self.launcher(invocation.plan, gpu), invocation.floats
         addresses = [array.address for array in arrays]
-        key = (plan, gpu, stream, *addresses, *[value.tobytes() for value in invocation.floats])
+        key = (launcher, stream, *addresses, *[value.tobytes() for value in floats])
         packets = self._packets.get(key)
         if packets is None:
-            packets = _remember(self._packets, key, self._pack(invocation, gpu, arrays, stream))
-        with gpu.current():
-            _zero(plan, gpu, arrays, stream)
-            for packet in packets:
-                packet.launch()
-
-    def _pack(
-        self, invocation: Invocation, gpu: Gpu, arrays: list[Array], stream: int
-    ) -> list[Packet]:
-        def value(slot: Slot) -> bytes:
-            if isinstance(slot, Pointer):
-                return arrays[slot.tensor].address.to_bytes(8, "little")
-            if isinstance(slot, Map):
-                array = arrays[slot.tensor]
-                key = (gpu, slot, array.address)
-                return _cached(self._maps, key, lambda: gpu.encode(slot.over(array)))
-            return _scalar(slot, invocation).tobytes()
-
-        def function(step: Step) -> Any:
-            cubin = self.program.cubin
-            return _cached(self._functions, (gpu, step), lambda: gpu.function(cubin, step))
-
-        return [
-            Packet(function(step), step, grid, list(map(value, slots)), stream)
-            for step, grid, slots in invocation.plan.calls
-        ]
+            packets = self._packets.keep(key, launcher.pack(addresses, floats, stream))
+        launcher.send(packets)
 
     def _run_on_copies(self, invocation: Invocation, gpu: Gpu) -> None:
         copies = [gpu.copy_of(array) for array in invocation.arrays]
@@ -182,6 +164,7 @@ class Runner:
     def check(self, args: Sequence[Any], **options: Any) -> list[Report]:
         """Simulate a call on copies of its arrays."""
         invocation = self.prepare(args, simulated=True)
+        initialise(invocation)
         if home := invocation.home:
             home.synchronize(invocation.stream or 0)
         copies = list(map(home.download if home else host_copy, invocation.arrays))
@@ -213,10 +196,7 @@ class Runner:
         self._run_in_simulator(invocation, arrays)
         if home:
             for index in self._results(invocation.plan):
-                # The gaps are fetched anew, because an earlier result may lie in them.
-                merged = home.download(invocation.arrays[index])
-                np.copyto(merged.raw(), arrays[index].raw())
-                home.upload(merged, invocation.arrays[index])
+                home.store(arrays[index].raw(), invocation.arrays[index])
 
     def _results(self, plan: Plan) -> list[int]:
         """The tensors whose new contents the caller can see."""
@@ -224,7 +204,8 @@ class Runner:
         return [*written, *range(plan.passed, plan.passed + len(self.program.outputs))]
 
 
-def _one_stream(arrays: list[Array], gpu: Gpu) -> int | None:
+def one_stream(arrays: Sequence[Array], gpu: Gpu) -> int | None:
+    """The stream that all the arrays' work is on. After None, use the default one and wait."""
     streams = current_streams(arrays, gpu.ordinal)
     if len(streams) == 1:
         return streams.pop()
@@ -234,38 +215,24 @@ def _one_stream(arrays: list[Array], gpu: Gpu) -> int | None:
     return None
 
 
-def _zero(plan: Plan, gpu: Gpu, arrays: list[Array], stream: int) -> None:
-    for index in range(plan.passed, len(arrays)):
-        if plan.tensors[index].zeroed:
-            gpu.fill(arrays[index], 0, stream)
-
-
 def _allocate(invocation: Invocation, index: int) -> Array:
-    plan, home = invocation.plan, invocation.home
-    form, byte = plan.formats[index], 0 if plan.tensors[index].zeroed else POISON
-    if plan.passed and invocation.arrays[0].library == "torch":
-        array = torch_empty(form, home.ordinal if home else None)
-    else:
-        array = home.empty(form) if home else host_empty(form)
+    form, home = invocation.plan.formats[index], invocation.home
+    like = invocation.arrays[0] if invocation.plan.passed else None
+    if like and (array := framework_empty(form, like)):
+        return array
     if home is None:
-        array.span().fill(byte)
-    elif invocation.gpu is None:
-        home.fill(array, byte, invocation.stream or 0)
-    return array
+        return host_empty(form)
+    if isinstance(like, DeviceArray) and like.stream == invocation.stream:
+        return like.sibling(form)
+    return default_pool(home.ordinal).allocate(form, invocation.stream)
 
 
-def _scalar(slot: Float | np.generic, invocation: Invocation) -> np.generic:
-    return invocation.floats[slot.position].astype(slot.dtype) if isinstance(slot, Float) else slot
-
-
-def _remember(cache: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
-    # Starting afresh needs no lock and no bookkeeping on a hit, unlike dropping the oldest.
-    if len(cache) >= _CACHE_ENTRIES:
-        cache.clear()
-    cache[key] = value
-    return value
-
-
-def _cached(cache: dict[_Key, _Value], key: _Key, make: Callable[[], _Value]) -> _Value:
-    found = cache.get(key)
-    return _remember(cache, key, make()) if found is None else found
+def initialise(invocation: Invocation) -> None:
+    """Zero the allocated tensors that must start so, and poison the others."""
+    plan, home = invocation.plan, invocation.home
+    for index in range(plan.passed, len(plan.tensors)):
+        array, byte = invocation.arrays[index], 0 if plan.tensors[index].zeroed else POISON
+        if home:
+            home.fill(array, byte, invocation.stream or 0)
+        else:
+            array.span().fill(byte)

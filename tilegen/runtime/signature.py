@@ -6,17 +6,18 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.runtime.arrays import PACKED_FLOAT4, Array, Format, row_major, view_of
+from tilegen.runtime.arrays import NO_MEMORY, PACKED_FLOAT4, Array, Format, row_major, view_of
 from tilegen.runtime.formula import SM_COUNT, Formula, compiled, show, show_all, solve, symbols
 from tilegen.runtime.program import Program, ScalarParameter, TensorParameter
 
+_Read = TypeVar("_Read")
 _FLOAT4 = "float4_e2m1fn"
 #: What an argument may be, where that is not just the parameter's dtype.
 _STORAGE = {
@@ -39,6 +40,7 @@ class Signature:
         self.integers = [p for p in scalars if DTYPES[p.dtype].kind != "float"]
         self.floats = [p for p in scalars if DTYPES[p.dtype].kind == "float"]
         self._outputs = [program.parameters[index].name for index in program.outputs]
+        self._float_positions = [self.passed.index(p) for p in self.floats]
         self._pairs = [
             (i, j)
             for i, a in enumerate(self.tensors)
@@ -58,18 +60,26 @@ class Signature:
                 f"{self.name} takes {len(self.passed)} arguments ({names}), not {len(args)}"
                 + (hint if self._outputs and len(args) > len(self.passed) else "")
             )
-        arrays, integers, floats = [], [], []
+        arrays, integers = [], []
         for parameter, value in zip(self.passed, args, strict=True):
-            try:
-                if isinstance(parameter, TensorParameter):
-                    arrays.append(view_of(value))
-                elif DTYPES[parameter.dtype].kind == "float":
-                    floats.append(_float(value, parameter.dtype))
-                else:
-                    integers.append(_integer(value, parameter.dtype))
-            except ArgumentError as error:
-                raise self.error(parameter, error.message) from error.__cause__
-        return arrays, tuple(integers), floats
+            if isinstance(parameter, TensorParameter):
+                arrays.append(self._named(parameter, view_of, value))
+            elif DTYPES[parameter.dtype].kind != "float":
+                integers.append(self._named(parameter, _integer, value, parameter.dtype))
+        return arrays, tuple(integers), self.read_floats(args)
+
+    def read_floats(self, args: Sequence[Any]) -> list[np.generic]:
+        pairs = zip(self.floats, self._float_positions, strict=True)
+        return [self._named(p, _float, args[position], p.dtype) for p, position in pairs]
+
+    def _named(
+        self, parameter: TensorParameter | ScalarParameter, read: Callable[..., _Read], *args: Any
+    ) -> _Read:
+        """What `read` gives, with the parameter's name in its error."""
+        try:
+            return read(*args)
+        except ArgumentError as error:
+            raise self.error(parameter, error.message) from error.__cause__
 
     def device_of(self, arrays: list[Array]) -> int | None:
         """The one GPU that holds all the arrays, or None if the host does."""
@@ -92,6 +102,8 @@ class Signature:
             if parameter.written and not array.writable:
                 text = "it is read-only, but the kernel writes it\nPass a writable copy."
                 raise self.error(parameter, text)
+            if span and not array.address:
+                raise self.error(parameter, NO_MEMORY)
             if span and (excess := array.address % parameter.alignment_bytes):
                 raise self.error(
                     parameter,

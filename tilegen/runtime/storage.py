@@ -13,14 +13,19 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import struct
+import types
+import typing
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import TARGETS
+from tilegen.launch import DataType, Swizzle
 from tilegen.runtime.formula import compiled
 from tilegen.runtime.program import (
     PointerArgument,
@@ -34,6 +39,10 @@ from tilegen.runtime.program import (
 )
 
 VERSION = 1
+#: The name of a file that is still being written.
+PARTIAL_NAME = re.compile(r"\.[0-9a-f]{16}\.partial")
+#: A kernel takes under 1 MiB for each target, so more than this is refused before it is read.
+_LARGEST_BODY_BYTES = 256 << 20
 _MAGIC = b"tilegen\0"
 _HEADER = struct.Struct("<8sIQ32s")
 _INDEX_SIZE = struct.Struct("<I")
@@ -84,7 +93,9 @@ def read(path: Path) -> tuple[list[Program], dict[str, str]]:
         programs = [_program(record, body[start:]) for record in index["programs"]]
         if not programs:
             raise ValueError("it holds no program")
-        return programs, dict(index["sources"])
+        if not all(isinstance(file, str) for file in index["sources"].values()):
+            raise ValueError("a source's path is not text")
+        return programs, index["sources"]
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, struct.error) as e:
         raise _refusal(path, f"is malformed: {e}") from e
 
@@ -108,7 +119,9 @@ def _checked_body(path: Path) -> bytes:
         if found != size:
             fault = "is truncated" if found < size else "is damaged"
             raise _refusal(path, f"{fault}: its body has {found} bytes, not {size}")
-        body = file.read()
+        if size > _LARGEST_BODY_BYTES:
+            raise _refusal(path, f"is too large: {size} bytes, of at most {_LARGEST_BODY_BYTES}")
+        body = file.read(size)
     if version < 1 or hashlib.sha256(body).digest() != digest:
         raise _refusal(path, "is damaged: its checksum does not match")
     return body
@@ -124,8 +137,29 @@ def _encode(value: Any) -> Any:
 def _decode(value: Any) -> Any:
     if isinstance(value, dict):
         fields = {name: _decode(item) for name, item in value.items() if name != "kind"}
-        return _RECORDS[value["kind"]](**fields)
+        record = _RECORDS[value["kind"]]
+        for name, hint in _hints(record).items():
+            if name in fields and not _conforms(fields[name], hint):
+                raise ValueError(f"a {value['kind']}'s {name} is {fields[name]!r:.60}")
+        return record(**fields)
     return tuple(map(_decode, value)) if isinstance(value, list) else value
+
+
+@cache
+def _hints(record: type) -> dict[str, Any]:
+    return typing.get_type_hints(record)
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return any(_conforms(value, part) for part in parts)
+    if origin is not tuple:
+        return hint is Any or isinstance(value, hint)
+    if not isinstance(value, tuple):
+        return False
+    parts = parts[:1] * len(value) if parts[-1] is ... else parts
+    return len(parts) == len(value) and all(map(_conforms, value, parts))
 
 
 def _program(record: dict[str, Any], blobs: bytes) -> Program:
@@ -135,9 +169,31 @@ def _program(record: dict[str, Any], blobs: bytes) -> Program:
         if len(data) != size:
             raise ValueError(f"its {name} lies outside the file")
         record[name] = data if name == "cubin" else data.decode()
-    program: Program = _decode(record)
+    if not isinstance(program := _decode(record), Program):
+        raise ValueError("it holds something other than programs")
     _check_names(program)
+    _check_numbers(program)
     return program
+
+
+def _check_numbers(program: Program) -> None:
+    """The rules that calls rely on without checking them."""
+    tensors = [
+        p for p in (*program.parameters, *program.workspaces) if isinstance(p, TensorParameter)
+    ]
+    holds = all(index >= 0 for index in program.outputs)
+    for tensor in tensors:
+        holds &= 1 <= tensor.alignment_bytes <= 256
+        holds &= tensor.strides is None or len(tensor.strides) == len(tensor.shape)
+    for step in program.steps:
+        holds &= all(1 <= size <= 1024 for size in (*step.block, *step.cluster))
+        holds &= 0 <= step.shared_bytes < 2**31
+        for item in step.arguments:
+            if isinstance(item, TensorMapArgument):
+                holds &= len(item.dims) == len(item.strides_bytes) + 1
+                DataType(item.data_type), Swizzle(item.swizzle)
+    if not holds:
+        raise ValueError("a size, an alignment or a count is out of range")
 
 
 def _check_names(program: Program) -> None:

@@ -16,77 +16,15 @@ import pytest
 import tilegen
 from tests.runtime import programs
 from tests.runtime.standin import driver as standin
+from tests.runtime.standin.fixtures import Foreign, to_device, to_host
 from tilegen import ArgumentError, KernelError
 from tilegen.profiler import do_bench
 from tilegen.runtime import default_target, driver, encode_tensor_map
-from tilegen.runtime.arrays import Array, view_of
+from tilegen.runtime.arrays import Array
 from tilegen.runtime.backend import gpu_at
 from tilegen.runtime.program import TensorParameter
 
 X = np.arange(70, dtype=np.float32)
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left_behind():
-    standin.calls.clear()
-    standin.launches.clear()
-    yield
-    gc.collect()
-    assert not standin.allocations
-    assert not [found for found in standin.objects.values() if found.kind == "event"]
-    assert int(driver.call("cuCtxGetCurrent")) == 0
-
-
-def to_device(array, ordinal=0):
-    return gpu_at(ordinal).copy_of(view_of(array))
-
-
-def to_host(array):
-    return gpu_at(array.device).download(array).numpy()
-
-
-class Foreign:
-    """A device array of a library that we know only through DLPack."""
-
-    def __init__(self, array):
-        self.array, self.streams = array, []
-        self.__dlpack_device__ = array.__dlpack_device__
-
-    def __dlpack__(self, stream=None):
-        self.streams.append(stream)
-        return self.array.__dlpack__()
-
-    def __array_namespace__(self):
-        return SimpleNamespace(from_dlpack=lambda other: Foreign(view_of(Foreign(other))))
-
-
-@pytest.fixture
-def torch(monkeypatch):
-    """The little of PyTorch that the runtime touches, with its CUDA tensors on the stand-in."""
-    with gpu_at(0).current():
-        stream = int(driver.call("cuStreamCreate", 1))
-    # Like PyTorch's allocator, this one keeps freed memory.
-    pool = []
-
-    class Tensor:
-        layout, dtype, is_cuda, is_nested = "strided", "torch.float32", True, False
-
-        def __init__(self, values):
-            pool.append(array := to_device(values))
-            self.array, self.shape, self.data_ptr = array, array.shape, array.data_ptr
-            self.stride, self.element_size = lambda: array.format.strides, lambda: 4
-            self.get_device, self.is_neg = lambda: 0, lambda: False
-
-    module = SimpleNamespace(Tensor=Tensor, strided="strided", uint8="u1", float32="f4")
-    module.stream, module.device = stream, lambda kind, index: (kind, index)
-    module.empty_strided = lambda shape, strides, dtype, device: Tensor(np.full(shape, 7, dtype))
-    module.cuda = SimpleNamespace(
-        current_stream=lambda device: SimpleNamespace(cuda_stream=stream),
-        is_initialized=lambda: True,
-    )
-    monkeypatch.setitem(sys.modules, "torch", module)
-    yield module
-    pool.clear()
 
 
 def test_the_default_target_is_that_of_the_gpu_in_use():
@@ -175,12 +113,20 @@ def test_libraries_on_different_streams_are_both_waited_for(torch):
 
 
 def test_cupy_work_goes_on_its_current_stream(torch, monkeypatch):
+    def alloc(size):
+        blocks.append(block := to_device(np.zeros(size, np.uint8)))
+        return SimpleNamespace(ptr=block.address)
+
+    blocks = []
     current = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=torch.stream))
+    current.alloc = alloc
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=current))
     ndarray = type("ndarray", (Foreign,), {"__module__": "cupy", "device": nullcontext()})
     x = ndarray(to_device(X))
     result = programs.sixfold()(x)
     assert x.streams == [standin.launches[0].stream] == [torch.stream]
+    assert result.array.address == blocks[0].address
+    gpu_at(0).synchronize(torch.stream)
     np.testing.assert_array_equal(to_host(result.array), 6 * X)
 
 
@@ -240,6 +186,12 @@ def test_large_shared_memory_is_opted_into_and_never_taken_back():
 @pytest.mark.parametrize("cluster", [1, 4, 16])
 def test_clusters(cluster):
     np.testing.assert_array_equal(programs.ranks(16, cluster)(), np.arange(16) % cluster)
+
+
+def test_programmatic_launches():
+    kernel = programs.reverse(128, programmatic=True)
+    np.testing.assert_array_equal(kernel(X[:32]), X[31::-1])
+    assert standin.launches[0].programmatic and kernel.bind(X[:32])[0].programmatic
 
 
 def test_cooperative_launches():

@@ -8,6 +8,7 @@ STANDIN_GPUS lists the compute capabilities, and STANDIN_VERSION is the driver's
 
 import collections
 import ctypes
+import functools
 import itertools
 import math
 import os
@@ -24,7 +25,7 @@ from tests.runtime.standin import tensor_maps
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE, INVALID_DEVICE = 1, 2, 3, 100, 101
 INVALID_IMAGE, INVALID_CONTEXT, NO_BINARY_FOR_GPU, INVALID_HANDLE = 200, 201, 209, 400
 NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS, COOPERATIVE_LAUNCH_TOO_LARGE = 500, 600, 700, 720
-NOT_SUPPORTED, INVALID_CLUSTER_SIZE = 801, 912
+NOT_SUPPORTED, CAPTURE_UNSUPPORTED, INVALID_CLUSTER_SIZE = 801, 900, 912
 #: Made-up times, so that a timer's arithmetic can be checked.
 LAUNCH_MS, MEMSET_MS = 0.25, 1.0
 
@@ -39,6 +40,8 @@ allocations = {}
 objects = {}
 #: A status for the next call of each name to fail with.
 failures = {}
+#: With `run` false, launches are only counted, so that a test can make very many.
+kernels = SimpleNamespace(run=True)
 
 _lock = threading.RLock()
 _thread = threading.local()
@@ -58,6 +61,13 @@ def need(holds, status, rule):
         raise Refusal(status, rule)
 
 
+@functools.cache
+def _implementation(name):
+    from tests.runtime.standin import graphs, pools
+
+    return (vars(graphs) | vars(pools) | globals())[name]
+
+
 def dispatch(name, address, count):
     args = (ctypes.c_uint64 * count).from_address(address)[:]
     with _lock:
@@ -66,7 +76,7 @@ def dispatch(name, address, count):
             need(name not in failures, failures.pop(name, 0), "the test asked for it")
             early = name in ("cuInit", "cuDriverGetVersion", "cuGetErrorString")
             need(_initialised or early, NOT_INITIALIZED, "cuInit comes first")
-            globals()[name](*args)
+            _implementation(name)(*args)
         except Refusal as refusal:
             print(f"stand-in: {name}: {refusal.args[1]}", file=sys.stderr)
             return refusal.args[0]
@@ -90,6 +100,11 @@ def _get(handle, kind):
     return found
 
 
+def _destroy(handle, kind):
+    _get(handle, kind)
+    del objects[handle]
+
+
 def _stack():
     return _thread.__dict__.setdefault("stack", [])
 
@@ -102,11 +117,21 @@ def _context():
 
 
 def _queue(stream):
-    return _context().queue if stream in (0, 1) else _get(stream, "stream").queue
+    if stream in (0, 1):
+        return _context().queue
+    need(not _get(stream, "stream").capture, CAPTURE_UNSUPPORTED, "the stream is capturing")
+    return objects[stream].queue
 
 
-def _drain(queue):
-    while queue:
+def _submit(stream, kind, run, fixed=None):
+    if stream > 1 and (capture := _get(stream, "stream").capture):
+        capture(kind, run, fixed)
+    else:
+        _queue(stream).append(run)
+
+
+def _drain(queue, until=None):
+    while queue and (until is None or until in queue):
         queue.popleft()()
         _context()
 
@@ -189,20 +214,41 @@ def cuCtxSynchronize(_=0):
 
 def cuStreamCreate(result, flags):
     need(flags == 1, INVALID_VALUE, "only non-blocking streams, like PyTorch's, are modelled")
-    _put(result, _new("stream", context=_context(), queue=collections.deque()))
+    _put(result, _new("stream", context=_context(), queue=collections.deque(), capture=None))
+
+
+def cuStreamDestroy(stream):
+    _drain(_queue(stream))
+    _destroy(stream, "stream")
 
 
 def cuStreamSynchronize(stream):
+    from tests.runtime.standin import pools
+
     _drain(_queue(stream))
+    for found in list(objects.values()):
+        if found.kind == "pool":
+            pools.release(found, found.values[pools.THRESHOLD])
 
 
 def cuEventCreate(result, flags):
-    _put(result, _new("event", context=_context(), time=None))
+    _put(result, _new("event", context=_context(), time=None, mark=None))
 
 
 def cuEventRecord(handle, stream):
     event = _get(handle, "event")
-    _queue(stream).append(lambda: setattr(event, "time", event.context.clock))
+    event.mark = (_queue(stream), lambda: setattr(event, "time", event.context.clock))
+    event.mark[0].append(event.mark[1])
+
+
+def cuEventQuery(handle):
+    mark = _get(handle, "event").mark
+    need(not mark or mark[1] not in mark[0], NOT_READY, "the event has not completed")
+
+
+def cuEventSynchronize(handle):
+    if mark := _get(handle, "event").mark:
+        _drain(*mark)
 
 
 def cuEventElapsedTime(result, start, end):
@@ -212,18 +258,22 @@ def cuEventElapsedTime(result, start, end):
 
 
 def cuEventDestroy(handle):
-    _get(handle, "event")
-    del objects[handle]
+    _destroy(handle, "event")
 
 
-def cuMemAlloc(result, size):
+def allocate(size, address=None):
     need(size, INVALID_VALUE, "the size is 0")
     need(size < 1 << 32, OUT_OF_MEMORY, "too large")
     data = np.empty(size + 256, np.uint8)
     data = data[-data.ctypes.data % 256 :][:size]
     data[: 1 << 20] = 0xA5
-    allocations[address := next(_addresses)] = SimpleNamespace(context=_context(), data=data)
-    _put(result, address)
+    address = address or next(_addresses)
+    allocations[address] = SimpleNamespace(context=_context(), data=data, pool=None, ready=True)
+    return address
+
+
+def cuMemAlloc(result, size):
+    _put(result, allocate(size))
 
 
 def cuMemFree(address):
@@ -236,6 +286,7 @@ def cuMemFree(address):
 def cuMemcpyHtoD(destination, source, size):
     target, staged = memory(destination, size), ctypes.string_at(source, size)
     _drain(_queue(0))
+    need(allocations[destination >> 32 << 32].ready, INVALID_VALUE, "not yet allocated")
     _queue(0).append(lambda: np.copyto(target[:size], np.frombuffer(staged, np.uint8)))
 
 
@@ -251,7 +302,7 @@ def cuMemsetD8Async(destination, byte, size, stream):
         target[:size] = byte
         context.clock += MEMSET_MS
 
-    _queue(stream).append(fill)
+    _submit(stream, "memset", fill)
 
 
 def _sections(image):
@@ -326,11 +377,16 @@ def _read_config(address):
     )
     config = SimpleNamespace(grid=tuple(sizes[:3]), block=tuple(sizes[3:]), stream=stream)
     config.shared_bytes, config.cluster, config.cooperative = shared, (1, 1, 1), False
+    config.programmatic, config.priority = False, 0
     for index in range(count):
-        code, *value = struct.unpack("<I4x3I", ctypes.string_at(attributes + 72 * index, 20))
-        need(code in (2, 4), INVALID_VALUE, f"launch attribute {code} is not modelled")
+        code, *value = struct.unpack("<I4x3i", ctypes.string_at(attributes + 72 * index, 20))
+        need(code in (2, 4, 6, 8), INVALID_VALUE, f"launch attribute {code} is not modelled")
         if code == 2:
             config.cooperative = bool(value[0])
+        elif code == 6:
+            config.programmatic = bool(value[0])
+        elif code == 8:
+            config.priority = value[0]
         else:
             need(_context().capability >= 90, INVALID_VALUE, "clusters need capability 9.0")
             config.cluster = tuple(value)
@@ -348,9 +404,12 @@ def _argument(raw):
 
 
 def cuLaunchKernelEx(address, handle, parameters, extra):
+    function = _get(handle, "function")
+    if not kernels.run:
+        return
     from tilegen import KernelError, Launch, sim
 
-    function, config = _get(handle, "function"), _read_config(address)
+    config = _read_config(address)
     grid, block, cluster, context = config.grid, config.block, config.cluster, function.context
     need(not extra and (parameters or not function.sizes), INVALID_VALUE, "pass kernelParams")
     need(min(grid) > 0 and grid[0] < 2**31 and max(grid[1:]) < 2**16, INVALID_VALUE, "grid size")
@@ -381,6 +440,6 @@ def cuLaunchKernelEx(address, handle, parameters, extra):
         except KernelError as error:
             context.fault = str(error)
 
-    _queue(config.stream).append(run)
+    _submit(config.stream, "kernel", run, (config.cooperative, config.priority))
     config.device = context.device
     launches.append(config)

@@ -28,6 +28,7 @@ static CUresult forward(const char *name, const uint64_t *args, uint64_t count) 
   return status;
 }
 
+#define NODE CUgraphNode *a, CUgraph b, const CUgraphNode *c, size_t d
 // Each definition must agree with cuda.h's prototype, which also gives it its versioned symbol.
 #define CALLS(X)                                                                                   \
   X(cuInit, (unsigned a), a)                                                                       \
@@ -58,6 +59,36 @@ static CUresult forward(const char *name, const uint64_t *args, uint64_t count) 
   X(cuModuleGetFunction, (CUfunction * a, CUmodule b, const char *c), a, b, c)                     \
   X(cuFuncSetAttribute, (CUfunction a, CUfunction_attribute b, int c), a, b, c)                    \
   X(cuLaunchKernelEx, (const CUlaunchConfig *a, CUfunction b, void **c, void **d), a, b, c, d)     \
+  X(cuStreamDestroy, (CUstream a), a)                                                              \
+  X(cuEventQuery, (CUevent a), a)                                                                  \
+  X(cuEventSynchronize, (CUevent a), a)                                                            \
+  X(cuMemPoolCreate, (CUmemoryPool * a, const CUmemPoolProps *b), a, b)                            \
+  X(cuMemPoolDestroy, (CUmemoryPool a), a)                                                         \
+  X(cuMemPoolGetAttribute, (CUmemoryPool a, CUmemPool_attribute b, void *c), a, b, c)              \
+  X(cuMemPoolSetAttribute, (CUmemoryPool a, CUmemPool_attribute b, void *c), a, b, c)              \
+  X(cuMemPoolTrimTo, (CUmemoryPool a, size_t b), a, b)                                             \
+  X(cuMemAllocFromPoolAsync, (CUdeviceptr * a, size_t b, CUmemoryPool c, CUstream d), a, b, c, d)  \
+  X(cuMemFreeAsync, (CUdeviceptr a, CUstream b), a, b)                                             \
+  X(cuGraphCreate, (CUgraph * a, unsigned b), a, b)                                                \
+  X(cuGraphDestroy, (CUgraph a), a)                                                                \
+  X(cuGraphAddEmptyNode, (NODE), a, b, c, d)                                                       \
+  X(cuGraphAddChildGraphNode, (NODE, CUgraph e), a, b, c, d, e)                                    \
+  X(cuGraphAddHostNode, (NODE, const CUDA_HOST_NODE_PARAMS *e), a, b, c, d, e)                     \
+  X(cuGraphAddMemcpyNode, (NODE, const CUDA_MEMCPY3D *e, CUcontext f), a, b, c, d, e, f)           \
+  X(cuGraphAddMemsetNode, (NODE, const CUDA_MEMSET_NODE_PARAMS *e, CUcontext f), a, b, c, d, e, f) \
+  X(cuStreamBeginCaptureToGraph,                                                                   \
+    (CUstream a, CUgraph b, const CUgraphNode *c, const CUgraphEdgeData *d, size_t e,              \
+     CUstreamCaptureMode f), a, b, c, d, e, f)                                                     \
+  X(cuStreamGetCaptureInfo,                                                                        \
+    (CUstream a, CUstreamCaptureStatus * b, cuuint64_t * c, CUgraph * d, const CUgraphNode **e,    \
+     const CUgraphEdgeData **f, size_t *g), a, b, c, d, e, f, g)                                   \
+  X(cuStreamEndCapture, (CUstream a, CUgraph * b), a, b)                                           \
+  X(cuGraphInstantiateWithParams,                                                                  \
+    (CUgraphExec * a, CUgraph b, CUDA_GRAPH_INSTANTIATE_PARAMS * c), a, b, c)                      \
+  X(cuGraphExecUpdate, (CUgraphExec a, CUgraph b, CUgraphExecUpdateResultInfo * c), a, b, c)       \
+  X(cuGraphUpload, (CUgraphExec a, CUstream b), a, b)                                              \
+  X(cuGraphLaunch, (CUgraphExec a, CUstream b), a, b)                                              \
+  X(cuGraphExecDestroy, (CUgraphExec a), a)                                                        \
   X(cuTensorMapEncodeTiled,                                                                        \
     (CUtensorMap * a, CUtensorMapDataType b, cuuint32_t c, void *d, const cuuint64_t *e,           \
      const cuuint64_t *f, const cuuint32_t *g, const cuuint32_t *h, CUtensorMapInterleave i,       \
@@ -74,6 +105,8 @@ CALLS(DEFINE)
 
 // driver.py spells out these layouts.
 _Static_assert(sizeof(CUlaunchConfig) == 56 && sizeof(CUlaunchAttribute) == 72, "launch structs");
+_Static_assert(sizeof(CUDA_MEMCPY3D) == 200 && sizeof(CUDA_MEMSET_NODE_PARAMS) == 40, "nodes");
+_Static_assert(sizeof(CUmemPoolProps) == 88, "pool properties");
 
 CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult *found) {

@@ -1,0 +1,114 @@
+"""A plan's launches, laid out for the driver so that repeating them costs next to nothing."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilegen.runtime.driver import MAP_BYTES, Gpu, api, failure
+from tilegen.runtime.memo import Memo
+from tilegen.runtime.plan import Call, Map, Plan, Slot
+
+
+class Packet(NamedTuple):
+    """One driver call with all its arguments. It never changes, so threads may share it."""
+
+    send: Callable[[], tuple[int]]
+    #: For the error message.
+    action: str
+    #: What `send`'s pointers point into.
+    memory: object = None
+
+
+class Launcher:
+    """Makes the packets of one plan on one GPU. `maps` holds the kernel's encoded tensor maps."""
+
+    def __init__(self, cubin: bytes, plan: Plan, gpu: Gpu, maps: Memo[bytes]) -> None:
+        self.plan, self.gpu = plan, gpu
+        self._functions = [gpu.function(cubin, call.step) for call in plan.calls]
+        self._maps = maps
+        self._configs: Memo[list[Any]] = Memo()
+        self._current_context = api().cuCtxGetCurrent
+        self._context = int(gpu.context)
+
+    def pack(
+        self, addresses: Sequence[int], floats: Sequence[np.generic], stream: int, priority: int = 0
+    ) -> list[Packet]:
+        plan, cuda = self.plan, api()
+        configs = self._configs.get((stream, priority)) or self._configs.keep(
+            (stream, priority), [_config(call, stream, priority) for call in plan.calls]
+        )
+        packets = [
+            Packet(partial(cuda.cuMemsetD8Async, addresses[i], 0, plan.spans[i], stream), "zeroing")
+            for i in range(plan.passed, len(plan.tensors))
+            if plan.tensors[i].zeroed and plan.spans[i]
+        ]
+        for call, config, function in zip(plan.calls, configs, self._functions, strict=True):
+            memory, table = _lay_out([self._bytes(slot, addresses, floats) for slot in call.slots])
+            send = partial(cuda.cuLaunchKernelEx, config, function, table, 0)
+            packets.append(Packet(send, f"launching {call.step.entry}", memory))
+        return packets
+
+    def _bytes(self, slot: Slot, addresses: Sequence[int], floats: Sequence[np.generic]) -> bytes:
+        if not isinstance(slot, Map):
+            return slot.pack(addresses, floats)
+        key = (self.gpu, slot, address := addresses[slot.tensor])
+        return self._maps.get(key) or self._maps.keep(key, self.gpu.encode(slot.at(address)))
+
+    def send(self, packets: Sequence[Packet]) -> None:
+        status, context = self._current_context()
+        if status or int(context) != self._context:
+            with self.gpu.current():
+                return self.send(packets)
+        for send, action, _ in packets:
+            (status,) = send()
+            if status:
+                raise failure(action, status)
+
+
+def _lay_out(values: Sequence[bytes]) -> tuple[object, int]:
+    """Memory that holds the values, and the address in it of the table of pointers to them."""
+    if not values:
+        return None, 0
+    # Each value gets a tensor map's size and alignment, and the table comes last.
+    size = MAP_BYTES * len(values)
+    memory = ctypes.create_string_buffer(size + 8 * len(values) + MAP_BYTES)
+    start = ctypes.addressof(memory)
+    start += -start % MAP_BYTES
+    parts = [value.ljust(MAP_BYTES, b"\0") for value in values]
+    parts += [address.to_bytes(8, "little") for address in range(start, start + size, MAP_BYTES)]
+    data = b"".join(parts)
+    ctypes.memmove(start, data, len(data))
+    return memory, start + size
+
+
+def _config(call: Call, stream: int, priority: int) -> Any:
+    cuda, step = api(), call.step
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = call.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = step.block
+    config.sharedMemBytes = step.shared_bytes
+    config.hStream = cuda.CUstream(stream)
+    attributes = []
+
+    def attribute(name: str) -> Any:
+        attributes.append(added := cuda.CUlaunchAttribute())
+        added.id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return added.value
+
+    if step.cluster != (1, 1, 1):
+        sizes = attribute("CLUSTER_DIMENSION").clusterDim
+        sizes.x, sizes.y, sizes.z = step.cluster
+    if step.cooperative:
+        attribute("COOPERATIVE").cooperative = 1
+    if step.programmatic:
+        attribute("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    if priority:
+        attribute("PRIORITY").priority = priority
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config

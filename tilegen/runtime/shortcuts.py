@@ -1,0 +1,114 @@
+"""The hot path: a call on device arrays of formats that an earlier call has been checked with.
+
+Every check of a call depends only on its formats or only on its addresses and floats. So formats
+find a `Shortcut`, and in it addresses find packets, which are ready to send.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tilegen.runtime.arrays import Array, torch_allocator, torch_stream
+from tilegen.runtime.memo import Memo
+from tilegen.runtime.packets import Launcher, Packet
+from tilegen.runtime.pools import DeviceArray
+from tilegen.runtime.signature import Signature
+
+#: What `Shortcuts.call` returns when the call must go the long way.
+MISS = object()
+#: PyTorch's tensor class and its subclasses, as far as calls have met them.
+_TENSOR_TYPES: set[type] = set()
+
+
+def _read(args: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
+    """What decides a call's plan, or None if that is not quickly known; and what else may vary."""
+    formats: list[Any] = []
+    places = []
+    for value in args:
+        kind = type(value)
+        if kind in _TENSOR_TYPES:
+            try:
+                formats += value.dtype, value.shape, value.stride()
+                formats += value.is_cuda, value.get_device(), value.is_neg()
+                places.append(value.data_ptr())
+            except RuntimeError:
+                return None, places
+        elif kind is DeviceArray:
+            formats += value.format, value.device, value.stream
+            places.append(value.address)
+        elif kind is int or kind is bool:
+            formats.append(value)
+        elif kind is float:
+            # As numbers, 0.0 would equal -0.0, and NaN nothing.
+            formats.append(kind)
+            places.append(value.hex())
+        else:
+            return None, places
+    return tuple(formats), places
+
+
+class Shortcut:
+    """All that calls with one set of formats share. It keeps none of their arrays alive."""
+
+    __slots__ = ("allocators", "first", "launcher", "packets", "stream")
+
+    def __init__(self, launcher: Launcher, like: Array, first: int) -> None:
+        self.launcher = launcher
+        #: The position among the arguments of the first tensor, whose kind new tensors take.
+        self.first = first
+        self.packets: Memo[list[Packet]] = Memo()
+        self.stream: Callable[[], int]
+        self.allocators: list[Callable[[Any], Any]]
+        formats, device = launcher.plan.formats[launcher.plan.passed :], launcher.gpu.ordinal
+        if isinstance(like, DeviceArray):
+            self.stream = partial(int, like.stream or 0)
+            self.allocators = [partial(DeviceArray.sibling, form=form) for form in formats]
+        else:
+            self.stream = torch_stream(device)
+            self.allocators = [torch_allocator(form) for form in formats]
+
+
+class Shortcuts:
+    def __init__(self, signature: Signature, outputs: int) -> None:
+        self._signature, self._outputs = signature, outputs
+        self._known: Memo[Shortcut] = Memo()
+
+    def learn(self, args: Sequence[Any], arrays: Sequence[Array], launcher: Launcher) -> None:
+        """Remember a call that has passed every check and run on its arrays' own stream."""
+        passed = arrays[: launcher.plan.passed]
+        if all(array.library == "torch" for array in passed):
+            _TENSOR_TYPES.update(type(array.owner) for array in passed)
+        elif not all(type(array) is DeviceArray for array in passed):
+            return
+        if (formats := _read(args)[0]) is not None:
+            first = self._signature.passed.index(self._signature.tensors[0])
+            self._known.keep(formats, Shortcut(launcher, passed[0], first))
+
+    def call(self, args: Sequence[Any]) -> Any:
+        formats, places = _read(args)
+        shortcut = self._known.get(formats)
+        if shortcut is None or os.environ.get("TILEGEN_BACKEND", "") not in ("", "cuda"):
+            return MISS
+        made = []
+        for allocate in shortcut.allocators:
+            made.append(tensor := allocate(args[shortcut.first]))
+            places.append(tensor.data_ptr())
+        key = (shortcut.stream(), *places)
+        packets = shortcut.packets.get(key)
+        if packets is None:
+            packets = shortcut.packets.keep(key, self._pack(shortcut.launcher, args, key))
+        shortcut.launcher.send(packets)
+        if self._outputs == 1:
+            return made[0]
+        return made[: self._outputs] or None
+
+    def _pack(self, launcher: Launcher, args: Sequence[Any], key: Sequence[Any]) -> list[Packet]:
+        plan = launcher.plan
+        stream, *addresses = [item for item in key if type(item) is int]
+        floats = self._signature.read_floats(args)
+        passed = zip(addresses, plan.formats[: plan.passed], strict=False)
+        self._signature.check_memory([Array(None, "dlpack", *pair) for pair in passed], plan.spans)
+        return launcher.pack(addresses, floats, stream)
