@@ -6,7 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 
-from benchmarks import gpu_check, gpu_gemm, gpu_pack
+from benchmarks import gpu_gemm, gpu_pack, host
 from tests.runtime.standin import ROOT
 from tests.runtime.test_cuda import python
 
@@ -50,7 +50,7 @@ def test_a_faulting_kernel_fails_the_check_but_not_the_next_test(standin_environ
 
 def test_a_part_that_hangs_is_stopped(standin_environment):
     hang = ["-c", "import time; time.sleep(600)"]
-    assert gpu_check.run(hang, standin_environment, 0.2).startswith("NOT FINISHED")
+    assert host.run(hang, standin_environment, 0.2).startswith("NOT FINISHED")
 
 
 def test_the_gemm_is_checked_and_then_timed(standin_environment):
@@ -89,7 +89,7 @@ def test_packing_keeps_only_what_is_used(tmp_path):
         (file := tmp_path / "site" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(name)
     gpu_pack.pack(tmp_path / "site", archive := tmp_path / "packed" / "a.tar.xz", {"preset": 0})
-    gpu_check.unpack_tvm(archive, tmp_path / "out")
+    host.unpack_tvm(archive, tmp_path / "out")
     found = sorted(path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file())
     assert found == ["tvm/__init__.py", "tvm/lib/libtvm_compiler.so"]
 
