@@ -11,6 +11,7 @@ from typing import Any
 
 from tilegen.compiler import api
 from tilegen.compiler.configs import options_from
+from tilegen.emitters.registry import plug_in_fingerprint
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
 from tilegen.ir import nodes as ir
@@ -161,7 +162,7 @@ class JITFunction:
 
         def key(observations: Sequence[Observation]) -> Hashable:
             answers = [observe(observation, arguments) for observation in observations]
-            return target.name, _frozen(answers), _frozen(sizes)
+            return target.name, plug_in_fingerprint(), _frozen(answers), _frozen(sizes)
 
         for observations, kernels in self._kernels.items():
             if found := kernels.get(key(observations)):

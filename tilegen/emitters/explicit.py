@@ -18,7 +18,7 @@ def emit_explicit_copy(out: Builder, copy: Copy, plan: TmaPlan) -> None:
     barrier = out.let(address_of(out, copy.barrier), "barrier")
     if copy.multicast is not None:
         _multicast(out, copy, plan, barrier)
-    elif getattr(copy.barrier.buffer, "cluster", False):
+    elif copy.barrier.buffer.cluster:
         _for_the_leader(out, copy, plan, barrier)
     else:
         expect_bytes(out, barrier, plan.size_bytes)

@@ -84,12 +84,20 @@ class SharedOperand(_Window):
         view = matrix_view(self.tile.layout, self.tile.bits, outer, inner)
         assert view, "the compiler gives a described operand one of the plan's layouts"
         bits = kind(0, *view.byte_offsets(not self.k_major), view.mode).encode()
-        indices = self.indices(row, column)
+        out, indices = self._out, self.indices(row, column)
         corner = [const(0) if dim in self.dims else index for dim, index in enumerate(indices)]
-        start = view.start_bytes(indices[outer], indices[inner])
-        offset = self.tile.offset(corner) * self.tile.bits // 128 + start // 16
-        low = self.tile.base // 16 % (1 << 14) + (bits & 0xFFFFFFFF) + offset
-        return self._out.value("mov.b64", "uint64", [low, const(bits >> 32, "uint32")])
+        steps = {
+            outer: view.start_bytes(indices[outer], 0),
+            inner: view.start_bytes(0, indices[inner]),
+        }
+        across, along = (steps[dim] // 16 for dim in self.dims)
+        # Kept apart, the warpgroup's part is computed once, and each step of K is one addition.
+        fixed = out.opaque(out.shared_units + across + (bits & 0xFFFFFFFF))
+        tile = (self.tile.base - out.shared) // 16 + self.tile.offset(
+            corner
+        ) * self.tile.bits // 128
+        low = out.opaque(fixed + tile) + along
+        return out.value("mov.b64", "uint64", [low, const(bits >> 32, "uint32")])
 
 
 @dataclass(frozen=True)

@@ -101,4 +101,4 @@ def plug_in_fingerprint() -> str:
         (name, type(emitter).__qualname__, getattr(emitter, "__dict__", None), code)
         for name, (emitter, code) in sorted(_PLUG_INS.items())
     ]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    return repr(parts)
