@@ -70,7 +70,7 @@ class Case:
 
     def shrunk(self) -> Case:
         """The same work with its first candidate, at a size that a CPU gets through in seconds."""
-        most = {"M": 256, "N": 256, "K": 256, "tokens": 256, "batch": 1, "heads": 2}
+        most = {"M": 128, "N": 256, "K": 256, "tokens": 256, "batch": 1, "heads": 2}
         sizes = {name: min(size, most.get(name, size)) for name, size in self.sizes.items()}
         return replace(self, sizes=sizes, candidates=self.candidates[:1])
 

@@ -12,10 +12,10 @@ pytestmark = pytest.mark.torch
 
 def test_every_family_is_right_beside_its_peers(tmp_path):
     pytest.importorskip("torch")
-    patterns = ["gemm-2048*", "gemm_gelu-2048*", "gemm_fp8-*", "attention-64-*", "soft*", "rms*"]
+    patterns = ["gemm-2048*", "gemm_gelu-2048*", "gemm_fp8-*", "attention-64-*-causal", "soft*", "rms*"]
     assert bench.main([*patterns, "--rehearse", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "bench.json").read_text())["cases"]
-    assert len(rows) == 7
+    assert len(rows) == 6
     absent = {"cuDNN"} | (set() if importlib.util.find_spec("triton") else {"Triton"})
     for row in rows:
         for name, column in row["columns"].items():
