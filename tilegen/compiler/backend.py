@@ -21,7 +21,8 @@ from tilegen.runtime.program import Program, Resources
 def compile_program(
     function: Function, target: Target, options: Options, outputs: tuple[int, ...]
 ) -> Program:
-    symbols, functions = symbols_of(function), {}
+    symbols = symbols_of(function)
+    functions: dict[str, str] = {}
     compiler = LaunchCompiler(target, options, symbols, functions)
     variants: dict[str, Variant] = {}
     for kernel in function.kernels:

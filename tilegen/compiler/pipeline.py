@@ -48,7 +48,7 @@ def build(function: Function, target: Target, options: Options, outputs: tuple[i
         cache.store(key, program)
     for message in program.warnings:
         warnings.warn(message, PerformanceWarning, stacklevel=4)
-    statements = (stmt for kernel in function.kernels for stmt in (kernel, *walk(kernel.body)))
-    files = {stmt.span.file for stmt in statements if stmt.span}
+    spans = [stmt.span for kernel in function.kernels for stmt in walk(kernel.body)]
+    files = {span.file for span in (*spans, *(k.span for k in function.kernels)) if span}
     sources = {os.path.basename(file): file for file in files}
     return Kernel(program, sources, rebuild=lambda other: build(function, other, options, outputs))

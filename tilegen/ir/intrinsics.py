@@ -19,6 +19,8 @@ class Signature:
     signals: bool = False
     #: The least compute capability, times ten.
     capability: int = 80
+    #: It may wait for, or signal, other blocks in ways that no pass can see.
+    opaque: bool = False
 
     def role(self, position: int) -> str:
         letters = self.roles.rstrip("*")
@@ -35,7 +37,7 @@ INTRINSICS = {
     "assert": Signature("te"),
     "assume": Signature("e"),
     # The name of a CUDA function and its arguments; a region passes its first element's address.
-    "extern": Signature("tv*"),
+    "extern": Signature("tv*", opaque=True),
     # mode (idx, bfly, up, down), value, lane or distance, width -> the other lane's value
     "shuffle": Signature("teee"),
     # No arguments for the enclosing threads; else a barrier number, and perhaps a thread count.
@@ -71,6 +73,14 @@ INTRINSICS = {
     "clc_try_cancel": Signature("wb", signals=True, capability=100),
     "clc_is_canceled": Signature("r", capability=100),
     "clc_first_block": Signature("r", capability=100),
+    # The kinds of `tilegen.ir.inline.InlinePtx`, which has its own roles and targets: one that does
+    # only what it declares, one that acquires or releases, the author's text, a step of a schedule
+    # by hand, and a copy in the asynchronous proxy.
+    "instruction": Signature(),
+    "atomic_ordering": Signature(),
+    "ptx": Signature(opaque=True),
+    "handshake": Signature(signals=True, opaque=True),
+    "bulk": Signature(signals=True, opaque=True),
 }
 
 #: Functions of floats, with the meaning of their C namesakes. All arguments have one dtype.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 
 from tvm import tirx
@@ -20,7 +20,6 @@ from tilegen.ir.nodes import (
     Gemm,
     If,
     Intrinsic,
-    Let,
     Parallel,
     Region,
     Stmt,
@@ -122,10 +121,10 @@ def _joined(
     loop: For,
 ) -> Block:
     span, shape, zero = loop.span, total.whole().extents, (const(0),)
-    partial = Buffer(f"{total.name}_parts", (tiles, parts, *shape), total.dtype, "global")
+    sums = Buffer(f"{total.name}_parts", (tiles, parts, *shape), total.dtype, "global")
     counts = Buffer(f"{total.name}_counts", (tiles,), "int32", "global")
-    unit.workspaces += [(partial, False), (counts, True)]
-    unit.written |= {partial, counts}
+    unit.workspaces += [(sums, False), (counts, True)]
+    unit.written |= {sums, counts}
     earlier, before = (
         unit.keep(Buffer("earlier", (1,), "int32", "shared", span)),
         variable("before"),
@@ -134,11 +133,11 @@ def _joined(
         "atomic", ("add", "acq_rel", element(counts, [tile]), const(1)), before, span=span
     )
     out, back = (tuple(variable("i") for _ in shape) for _ in range(2))
-    added = reduce(tirx.Add, [partial.load([tile, n, *back]) for n in range(parts)])
+    added = reduce(tirx.Add, [sums.load([tile, n, *back]) for n in range(parts)])
     gather = Parallel(back, shape, (Store(total, back, added, span=span),), span=span)
     return (
         Parallel(
-            out, shape, (Store(partial, (tile, part, *out), total.load(out), span=span),), span=span
+            out, shape, (Store(sums, (tile, part, *out), total.load(out), span=span),), span=span
         ),
         Parallel((), (), (count, Store(earlier, zero, before, span=span)), span=span),
         If(tirx.EQ(earlier.load(zero), const(parts - 1)), (gather, *epilogue), span=span),
@@ -154,9 +153,7 @@ def promote(unit: Unit, block: Block, *, in_loop: bool = False) -> Iterator[Stmt
             yield stmt
         else:
             inside = in_loop or isinstance(stmt, For)
-            yield map_blocks(
-                stmt, lambda inner, inside=inside: promote(unit, inner, in_loop=inside)
-            )
+            yield map_blocks(stmt, partial(promote, unit, in_loop=inside))
 
 
 def _depth(gemm: Gemm) -> tuple[int, int, int]:

@@ -10,21 +10,24 @@ from dataclasses import dataclass, field
 
 from tilegen.emitters.grid import round_up
 from tilegen.emitters.scalars import packed_bits
-from tilegen.errors import CompileError
+from tilegen.errors import CompileError, Span
 from tilegen.hardware.targets import TMEM_COLUMNS
-from tilegen.ir.effects import accesses, own_accesses, replaces, touched
-from tilegen.ir.nodes import Block, Buffer, Copy, For, Parallel, Region, Stmt, While
-from tilegen.ir.walk import blocks, walk
+from tilegen.ir.effects import touched
+from tilegen.ir.nodes import Block, Buffer, Copy, Region
+from tilegen.ir.walk import walk
 from tilegen.layout.core import OFFSET
 from tilegen.layout.tmem import tmem_columns
 from tilegen.passes.infer import default_tensor_layout
-from tilegen.passes.nodes import Producer, is_thread_level, rings_in, signals
+from tilegen.passes.lifetimes import lifetimes
+from tilegen.passes.nodes import rings_in
 from tilegen.passes.unit import Unit
 
 #: Sharing the memory of a smaller tile saves little, and costs a barrier.
 _SMALL_BYTES = 2048
 _BARRIER_BYTES = 8
-_LEAST_TMEM_COLUMNS = 32
+_LEAST_TMEM_COLUMNS, _TMEM_ALIGNMENT = 32, 4
+#: A line of banks, which is also where TMA may write; and where the block's memory starts.
+_LINE_BYTES, _BASE_ALIGNMENT = 128, 1024
 
 
 class OutOfSharedMemory(CompileError):
@@ -60,129 +63,83 @@ def barriers_in(body: Block) -> list[Buffer]:
 
 
 def allocate(unit: Unit, body: Block) -> Arena:
-    arena, lives = Arena(), _lifetimes(body)
-    depths = {tile: ring.depth for ring in rings_in(body) for tile in ring.tiles if ring.depth > 1}
-    copied = {*depths, *touched(*(stmt for stmt in walk(body) if isinstance(stmt, Copy)))}
-    alignments = {}
-    for tile in lives:
-        bits = packed_bits(tile.dtype)
-        if tile.scope == "tmem":
-            layout = unit.layouts[tile] = unit.layouts.get(tile) or default_tensor_layout(tile)
-            size, alignments[tile] = tmem_columns(layout, bits), 4
-        else:
-            layout = unit.layouts[tile]
-            size = -(-layout.extent(OFFSET) * bits // 8)
-            alignments[tile] = 128 if size >= 128 or tile in copied else 16
-            if swizzle := layout.swizzle:
-                alignments[tile] = max(
-                    128, min(1024, bits << (swizzle.base + swizzle.shift + swizzle.bits) >> 3)
-                )
-        arena.strides[tile] = round_up(size, alignments[tile])
-        arena.sizes[tile] = arena.strides[tile] * depths.get(tile, 1)
-
-    tensor = [tile for tile in lives if tile.scope == "tmem"]
-    if columns := _pack(arena, tensor, lives, alignments, 0):
+    packer = _Packer(unit, body)
+    arena, tensor, shared = packer.arena, packer.tiles("tmem"), packer.tiles("shared")
+    if columns := packer.pack(tensor, 0):
         arena.tmem_columns = max(1 << (columns - 1).bit_length(), _LEAST_TMEM_COLUMNS)
     if columns > TMEM_COLUMNS:
-        raise CompileError(
-            f"this kernel needs {columns} columns of tensor memory, and there are {TMEM_COLUMNS}\n"
-            + "".join(
-                f"{t.name:<16}{t.dtype}{list(t.shape)}  {arena.sizes[t]} columns\n" for t in tensor
-            )
-            + "Use narrower accumulators, or fewer at a time.",
-            max(tensor, key=arena.sizes.__getitem__).span,
+        headline = (
+            f"this kernel needs {columns} columns of tensor memory, and there are {TMEM_COLUMNS}"
         )
-    shared = [tile for tile in lives if tile.scope == "shared"]
+        remedy = "Use narrower accumulators, or fewer at a time."
+        raise CompileError(*packer.complaint(headline, tensor, "columns", remedy))
     for small in (_SMALL_BYTES, 0):
-        end = round_up(_pack(arena, shared, lives, alignments, small), _BARRIER_BYTES)
+        end = round_up(packer.pack(shared, small), _BARRIER_BYTES)
         for barrier in barriers_in(body):
             arena.starts[barrier], end = end, end + barrier.size * _BARRIER_BYTES
         arena.scratch, arena.shared_bytes = end, end + 2 * _BARRIER_BYTES * bool(tensor)
         if arena.shared_bytes <= unit.target.shared_bytes:
             return arena
-    raise OutOfSharedMemory(
+    headline = (
         f"this kernel needs {arena.shared_bytes} bytes of shared memory, and {unit.target} has "
-        f"{unit.target.shared_bytes}\n"
-        + "".join(
-            f"{t.name:<16}{t.dtype}{list(t.shape)} x {depths.get(t, 1)}  {arena.sizes[t]} bytes\n"
-            for t in shared
-        )
-        + "Use smaller tiles or fewer stages.",
-        max(shared, key=arena.sizes.__getitem__).span,
+        f"{unit.target.shared_bytes}"
     )
+    remedy = "Use smaller tiles or fewer stages."
+    raise OutOfSharedMemory(*packer.complaint(headline, shared, "bytes", remedy))
 
 
-def _pack(
-    arena: Arena,
-    tiles: list[Buffer],
-    lives: dict[Buffer, list[int]],
-    alignments: dict[Buffer, int],
-    small: int,
-) -> int:
-    """First fit, the largest first. Returns the end."""
-    placed: list[Buffer] = []
+class _Packer:
+    def __init__(self, unit: Unit, body: Block) -> None:
+        self.arena, self._lives = Arena(), lifetimes(body)
+        self._depths = {t: r.depth for r in rings_in(body) for t in r.tiles if r.depth > 1}
+        self._alignments: dict[Buffer, int] = {}
+        copied = {*self._depths, *touched(*(s for s in walk(body) if isinstance(s, Copy)))}
+        for tile in self._lives:
+            bits = packed_bits(tile.dtype)
+            if tile.scope == "tmem":
+                layout = unit.layouts[tile] = unit.layouts.get(tile) or default_tensor_layout(tile)
+                size, alignment = tmem_columns(layout, bits), _TMEM_ALIGNMENT
+            else:
+                layout = unit.layouts[tile]
+                size = -(-layout.extent(OFFSET) * bits // 8)
+                alignment = _LINE_BYTES if size >= _LINE_BYTES or tile in copied else 16
+            if swizzle := layout.swizzle:
+                # The hardware swizzles addresses, so the pattern must start with the tile.
+                period = (bits << swizzle.base + swizzle.shift + swizzle.bits) // 8
+                alignment = min(max(period, _LINE_BYTES), _BASE_ALIGNMENT)
+            self._alignments[tile] = alignment
+            self.arena.strides[tile] = round_up(size, alignment)
+            self.arena.sizes[tile] = self.arena.strides[tile] * self._depths.get(tile, 1)
 
-    def clash(a: Buffer, b: Buffer) -> bool:
-        meet = lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1]
-        return meet or min(arena.sizes[a], arena.sizes[b]) < small
+    def tiles(self, scope: str) -> list[Buffer]:
+        return [tile for tile in self._lives if tile.scope == scope]
 
-    for tile in sorted(tiles, key=lambda tile: (-alignments[tile], -arena.sizes[tile])):
-        start = 0
-        for other in sorted((t for t in placed if clash(tile, t)), key=arena.starts.__getitem__):
-            if start + arena.sizes[tile] > arena.starts[other]:
-                start = max(
-                    start, round_up(arena.starts[other] + arena.sizes[other], alignments[tile])
+    def pack(self, tiles: list[Buffer], small: int) -> int:
+        """First fit, the largest first; those under `small` share nothing. Returns the end."""
+        starts, sizes = self.arena.starts, self.arena.sizes
+        placed: list[Buffer] = []
+        for tile in sorted(tiles, key=lambda tile: (-self._alignments[tile], -sizes[tile])):
+            start = 0
+            for other in sorted(placed, key=starts.__getitem__):
+                clash = (
+                    self._lives[tile].meets(self._lives[other])
+                    or min(sizes[tile], sizes[other]) < small
                 )
-        arena.starts[tile] = start
-        placed.append(tile)
-    return max((arena.starts[tile] + arena.sizes[tile] for tile in tiles), default=0)
+                if clash and start + sizes[tile] > starts[other]:
+                    start = max(
+                        start, round_up(starts[other] + sizes[other], self._alignments[tile])
+                    )
+            starts[tile] = start
+            placed.append(tile)
+        return max((starts[tile] + sizes[tile] for tile in tiles), default=0)
 
-
-def _lifetimes(body: Block) -> dict[Buffer, list[int]]:
-    """The first and the last step of the program at which each tile may hold something."""
-    lives: dict[Buffer, list[int]] = {}
-    #: The block whose statement replaces a tile before anything else touches it, while it is open.
-    born_in: dict[Buffer, object] = {}
-    produced = {t for stmt in body if isinstance(stmt, Producer) for t in touched(stmt)}
-    clock = 0
-
-    def visit(block: Block) -> None:
-        nonlocal clock
-        token = object()
-        open_blocks.append(token)
-        for stmt in block:
-            clock += 1
-            start, whole = clock, isinstance(stmt, Parallel) or is_thread_level(stmt)
-            for access in accesses(stmt) if whole else own_accesses(stmt):
-                if (tile := access.buffer).scope in ("shared", "tmem"):
-                    if (
-                        tile not in lives
-                        and tile in replaces(stmt)
-                        and not getattr(stmt, "ring", None)
-                    ):
-                        born_in[tile] = token
-                    lives.setdefault(tile, [clock, clock])[1] = clock
-                    if born_in.get(tile) not in open_blocks:
-                        born_in.pop(tile, None)
-            for inner in () if whole else blocks(stmt):
-                visit(inner)
-            if isinstance(stmt, For | While):
-                loops.append((start, clock, stmt))
-        open_blocks.pop()
-
-    open_blocks: list[object] = []
-    loops: list[tuple[int, int, Stmt]] = []
-    visit(tuple(stmt for stmt in body if not isinstance(stmt, Producer)))
-    for tile in (tile for tile in touched(*body) if tile in produced and tile not in lives):
-        if tile.scope in ("shared", "tmem"):
-            lives[tile] = [0, clock]
-    first = {tile: life[0] for tile, life in lives.items()}
-    for start, stop, loop in loops:
-        for tile in touched(loop).keys() & lives.keys():
-            if tile not in born_in or first[tile] < start:
-                lives[tile] = [min(lives[tile][0], start), max(lives[tile][1], stop)]
-    by_hand = any(map(signals, walk(body)))
-    for tile, life in lives.items():
-        life[0] = 0 if by_hand or tile in produced else life[0]
-        life[1] = clock if by_hand else life[1]
-    return lives
+    def complaint(
+        self, headline: str, tiles: list[Buffer], units: str, remedy: str
+    ) -> tuple[str, Span | None]:
+        """A message that lists the tiles, and the line of the largest."""
+        sizes = self.arena.sizes
+        lines = [
+            f"{t.name:<16}{t.dtype}{list(t.shape)} x {self._depths.get(t, 1)}  {sizes[t]} {units}"
+            for t in tiles
+        ]
+        return "\n".join([headline, *lines, remedy]), max(tiles, key=sizes.__getitem__).span

@@ -101,7 +101,7 @@ def _lengths(body: Block, index: Var, extent: int) -> list[int]:
     """A guess at the producer's trips for the first and for the last value of a block index."""
     roles, _ = split_roles(body)
     loops = [stmt for stmt in walk(roles) if isinstance(stmt, For)]
-    others = {var: _TYPICAL_SIZE for var in free_variables(roles)}
+    others = dict.fromkeys(free_variables(roles), _TYPICAL_SIZE)
     return [
         sum(
             max(int(evaluate(loop.extent, others | {index: at}, _TYPICAL_SIZE)), 1)

@@ -28,14 +28,10 @@ def fold_clears(unit: Unit, block: Block) -> Block:
 
 def zeroed_by(stmt: Stmt) -> Buffer | None:
     """The fragment that the statement does nothing but fill with zeros."""
-    if (
-        isinstance(stmt, Parallel)
-        and len(stmt.body) == 1
-        and isinstance(store := stmt.body[0], Store)
-    ):
-        if store.buffer.scope == "fragment" and is_zero(store.value) and replaces(stmt):
-            return store.buffer
-    return None
+    store = stmt.body[0] if isinstance(stmt, Parallel) and len(stmt.body) == 1 else None
+    if not isinstance(store, Store) or store.buffer.scope != "fragment":
+        return None
+    return store.buffer if is_zero(store.value) and replaces(stmt) else None
 
 
 def _accumulates(stmt: Stmt, accumulator: Buffer) -> bool:

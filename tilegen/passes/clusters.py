@@ -6,14 +6,16 @@ and the first block's issuer runs one MMA for both.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tvm import tirx
 
 from tilegen.emitters.protocol import InShared, MmaPlan
 from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.tma import TmaPlan
-from tilegen.ir.effects import touched, writes
+from tilegen.ir.effects import writes
 from tilegen.ir.expr import Var, cast, const, dtype_of
 from tilegen.ir.nodes import Block, Buffer, If, Region, Stmt
 from tilegen.ir.walk import contains, rewrite, walk
@@ -69,10 +71,10 @@ def pair_up(unit: Unit, body: Block, common: list[BulkCopy], rank: Var) -> Block
         empty = barriers(copy.ring.tiles[0], "empty", copy.ring.depth, arrivals)
         rings[copy.ring] = replace(copy.ring, empty=empty, scope="multicast")
         unit.note("schedule", f"{copy.dst.buffer.name}: multicast to a cluster of 2", copy.span)
-    return _swapped(body, dict(halves), rings)
+    return _swapped(body, halves, rings)
 
 
-def _swapped(body: Block, stmts: dict[Stmt, Stmt], rings: dict[Ring, Ring]) -> Block:
+def _swapped(body: Block, stmts: Mapping[Any, Stmt], rings: dict[Ring, Ring]) -> Block:
     def change(stmt: Stmt) -> list[Stmt]:
         stmt = stmts.get(stmt, stmt)
         if isinstance(stmt, RingStep | BulkCopy) and stmt.ring in rings:
@@ -134,7 +136,7 @@ def _halve_b(unit: Unit, mma: Mma, copy: BulkCopy, plan: MmaPlan, rank: Var) -> 
     old, place = copy.dst.buffer, plan.b
     if (
         not isinstance(place, InShared)
-        or place.k_major != mma.plan.b.k_major
+        or place.k_major != (mma.dims[1][1] > mma.dims[1][0])
         or plan.a != mma.plan.a
     ):
         return None

@@ -104,10 +104,11 @@ class _KernelCode(ThreadCode):
             self._house(buffer)
         self._rings = {ring: RingCode(out, ring, arena, self._shared) for ring in rings_in(body)}
         self._mma = MmaCode(out, self.block, self._shared + arena.scratch)
+        #: The accumulators of the author's asynchronous MMAs, and who issues them.
         self._explicit = [
-            site
-            for site in sites(body, unit.block)
-            if isinstance(site.stmt, Mma) and site.stmt.asynchronous
+            (stmt.c.buffer, team)
+            for stmt, team, _ in sites(body, unit.block)
+            if isinstance(stmt, Mma) and stmt.asynchronous
         ]
         self._stores_in_bulk = any(
             isinstance(s, BulkCopy) and s.dst.buffer.scope == "global" for s in every
@@ -232,7 +233,8 @@ class _KernelCode(ThreadCode):
 
     def block(self, block: Block) -> None:
         """Teams in a row that share no thread are the branches of one `if`, as setmaxnreg needs."""
-        out, done = self.out, []
+        out = self.out
+        done: list[Threads] = []
         with ExitStack() as branches:
             for stmt in block:
                 if not isinstance(stmt, Team) or any(map(stmt.threads.meets, done)):
@@ -293,8 +295,7 @@ class _KernelCode(ThreadCode):
         else:
             super().statement(stmt)
         if stmt.name == "wgmma_wait":
-            mine = (site.stmt for site in self._explicit if site.team == self.out.team)
-            self._mma.pin(*dict.fromkeys(mma.c.buffer for mma in mine))
+            self._mma.pin(*dict.fromkeys(c for c, team in self._explicit if team == self.out.team))
 
     def _barrier(self, barrier: Barrier) -> None:
         out, team = self.out, self.out.team

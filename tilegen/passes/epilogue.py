@@ -12,14 +12,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from tvm import tirx
-
 from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import VECTOR_BITS, global_run
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.ir.effects import accesses, reads, touched, writes
 from tilegen.ir.expr import (
     Expr,
+    cast,
     constant,
     dtype_of,
     loads_in,
@@ -27,12 +26,11 @@ from tilegen.ir.expr import (
     same,
     separate,
     substitute,
-    terms,
     variable,
     variables_in,
 )
 from tilegen.ir.nodes import Block, Buffer, Copy, Let, Parallel, Region, Stmt, Store, buffer_of
-from tilegen.ir.walk import bound_by, map_blocks, map_operands, rewrite
+from tilegen.ir.walk import bound_by, map_blocks, map_operands, rewrite, walk
 from tilegen.layout.algebra import corner
 from tilegen.layout.core import LANE, REG
 from tilegen.layout.shared import swizzled_tile
@@ -47,6 +45,27 @@ _MOST_TRANSFER_BYTES = 32 << 10
 
 def stage_stores(unit: Unit, body: Block, room_bytes: int) -> Block:
     return _Stager(unit, body, room_bytes).block(body)
+
+
+def _destination(loop: Parallel) -> tuple[Region, list[int]] | None:
+    """The box of a tensor that a loop of one store fills, and its dimensions in the loop."""
+    *names, store = loop.body or (None,)
+    if not isinstance(store, Store) or store.buffer.scope != "global" or len(loop.vars) != 2:
+        return None
+    if not all(isinstance(name, Let) for name in names):
+        return None
+    inner = {var for stmt in walk([loop]) for var in bound_by(stmt)}
+    starts, extents, order = [], [], []
+    for index in store.indices:
+        moving, start = separate(index, loop.vars) or (index, index)
+        dims = [d for d, var in enumerate(loop.vars) if same(moving, cast(var, dtype_of(moving)))]
+        if loads_in(start) or variables_in(start) & inner or not (dims or constant(moving) == 0):
+            return None
+        order += dims
+        starts.append(start)
+        extents.append(loop.extents[dims[0]] if dims else 1)
+    fills_rows = sorted(order) == [0, 1] and extents[-1] > 1
+    return (Region(store.buffer, tuple(starts), tuple(extents)), order) if fills_rows else None
 
 
 class _Stager:
@@ -65,39 +84,6 @@ class _Stager:
                 )
         return tuple(result)
 
-    def _destination(self, loop: Parallel) -> tuple[Region, list[int]] | None:
-        """The box that the loop fills, and the loop's dimensions in the box's order."""
-        *names, store = loop.body or (None,)
-        if not isinstance(store, Store) or store.buffer.scope != "global" or len(loop.vars) != 2:
-            return None
-        if not all(isinstance(name, Let) for name in names) or store.buffer in self._read:
-            return None
-        starts, extents, order = [], [], []
-        for index in store.indices:
-            moving, start = separate(index, loop.vars) or (index, index)
-            steps = [
-                (f, t.value if isinstance(t, tirx.Cast) else t)
-                for f, t in terms(moving)
-                if constant(t) != 0
-            ]
-            if (
-                loads_in(index)
-                or len(steps) > 1
-                or (steps and (steps[0][0] != 1 or steps[0][1] not in set(loop.vars)))
-            ):
-                return None
-            order += [[var.same_as(step) for var in loop.vars].index(True) for _, step in steps]
-            starts.append(start)
-            extents.append(loop.extents[order[-1]] if steps else 1)
-        inner = {var for name in names for var in bound_by(name)} | set(loop.vars)
-        if (
-            sorted(order) != [0, 1]
-            or extents[-1] == 1
-            or any(variables_in(s) & inner for s in starts)
-        ):
-            return None
-        return Region(store.buffer, tuple(starts), tuple(extents)), order
-
     def _is_scattered(self, loop: Parallel, region: Region, dim: int) -> bool:
         """Whether staging would turn narrow or strided stores into wide and coalesced ones."""
         assert loop.layout
@@ -112,51 +98,52 @@ class _Stager:
         return aligned and large and not (wide and any(digit.axis == LANE for digit in digits))
 
     def _stage(self, result: list[Stmt], loop: Parallel) -> None:
-        found = self._destination(loop)
-        if not found or not self._is_scattered(loop, found[0], found[1][-1]):
+        """Append `loop` to `result`, from whose end it may take statements to slice."""
+        region, order = _destination(loop) or (None, [])
+        if (
+            not region
+            or region.buffer in self._read
+            or not self._is_scattered(loop, region, order[-1])
+        ):
             result.append(loop)
             return
-        region, order = found
         leading = self._leading(result, loop) if order == [0, 1] else []
-        room = min(self._room, _MOST_TRANSFER_BYTES) if leading else self._room
-        width = self._slice_width(loop, region, order[-1], room) or self._slice_width(
-            loop, region, order[-1], self._room
-        )
-        if not width:
+        rooms = [min(self._room, _MOST_TRANSFER_BYTES)] * bool(leading) + [self._room]
+        widths = (self._slice_width(loop, region, order[-1], room) for room in rooms)
+        if not (width := next(filter(None, widths), 0)):
             result.append(loop)
             return
-        count, bits = region.extents[-1] // width, packed_bits(region.buffer.dtype)
-        leading = leading if count > 1 else []
-        del result[len(result) - len(leading) :]
-        shape = region.shape[0], width
-        tile = self._unit.keep(
-            Buffer(f"{region.buffer.name}_staged", shape, region.buffer.dtype, "shared", loop.span)
-        )
-        self._unit.layouts[tile] = swizzled_tile(shape, bits, SwizzleMode.widest(width * bits // 8))
-        slices = f", in {count} slices" if count > 1 else ""
-        self._unit.note(
-            "schedule", f"the store to {region.buffer.name} is staged{slices}", loop.span
-        )
-        for number in range(count):
-            first = number * width
+        leading = leading if width < region.extents[-1] else []
+        result[len(result) - len(leading) :] = self._in_slices(leading, loop, region, order, width)
+
+    def _in_slices(
+        self, leading: list[Stmt], loop: Parallel, region: Region, order: list[int], width: int
+    ) -> Iterator[Stmt]:
+        unit, tensor, columns = self._unit, region.buffer, region.extents[-1]
+        shape, bits = (region.shape[0], width), packed_bits(tensor.dtype)
+        tile = unit.keep(Buffer(f"{tensor.name}_staged", shape, tensor.dtype, "shared", loop.span))
+        unit.layouts[tile] = swizzled_tile(shape, bits, SwizzleMode.widest(width * bits // 8))
+        slices = f", in {columns // width} slices" if width < columns else ""
+        unit.note("schedule", f"the store to {tensor.name} is staged{slices}", loop.span)
+        for first in range(0, columns, width):
             parts = self._slices(leading, width)
             for stmt in leading:
-                if not isinstance(stmt, RingStep):
-                    result.append(self._sliced(stmt, 1, first, width, parts))
-                elif number == count - 1:
-                    result.append(stmt)
+                if isinstance(stmt, Transfer):
+                    (row, column), rows = stmt.tile.starts, stmt.tile.extents[0]
+                    source = Region(stmt.tile.buffer, (row, column + first), (rows, width))
+                    yield replace(stmt, tile=source, fragment=parts[stmt.fragment])
+                elif isinstance(stmt, Parallel):
+                    yield self._sliced(stmt, 1, first, width, parts)
+                elif first + width == columns:
+                    yield stmt
             part = self._sliced(loop, order[-1], first, width, parts)
             *names, store = part.body
-            store = replace(store, buffer=tile, indices=tuple(part.vars[dim] for dim in order))
-            result.append(replace(part, body=(*names, store)))
-            starts = (*region.starts[:-1], region.starts[-1] + first)
-            result.append(
-                Copy(
-                    tile.whole(),
-                    Region(region.buffer, starts, (*region.extents[:-1], width)),
-                    span=loop.span,
-                )
-            )
+            assert isinstance(store, Store)
+            place = tuple(part.vars[dim] for dim in order)
+            yield replace(part, body=(*names, replace(store, buffer=tile, indices=place)))
+            starts = *region.starts[:-1], region.starts[-1] + first
+            box = Region(tensor, starts, (*region.extents[:-1], width))
+            yield Copy(tile.whole(), box, span=loop.span)
 
     def _slice_width(self, loop: Parallel, region: Region, dim: int, room: int) -> int:
         """The most columns that fit, of which every thread holds as many as of any others."""
@@ -172,7 +159,7 @@ class _Stager:
         return 0
 
     def _leading(self, before: list[Stmt], loop: Parallel) -> list[Stmt]:
-        """The statements from a load of tensor memory on, if only `loop` needs what they make."""
+        """A load of tensor memory and the statements after it, if only `loop` needs their work."""
         for start in reversed(range(len(before))):
             stmt, run = before[start], before[start:]
             if isinstance(stmt, Transfer) and stmt.load and stmt.tile.extents == loop.extents:
@@ -206,14 +193,10 @@ class _Stager:
         return parts
 
     def _sliced(
-        self, stmt: Stmt, dim: int, first: int, width: int, parts: dict[Buffer, Buffer]
-    ) -> Stmt:
-        """The statement for `width` columns from `first` on. `parts` hold only those columns."""
-        if isinstance(stmt, Transfer):
-            (row, column), rows = stmt.tile.starts, stmt.tile.extents[0]
-            tile = Region(stmt.tile.buffer, (row, column + first), (rows, width))
-            return replace(stmt, tile=tile, fragment=parts[stmt.fragment])
-        assert isinstance(stmt, Parallel) and stmt.layout
+        self, stmt: Parallel, dim: int, first: int, width: int, parts: dict[Buffer, Buffer]
+    ) -> Parallel:
+        """The loop over `width` columns from `first` on. `parts` hold only those columns."""
+        assert stmt.layout
         var, extents = (
             stmt.vars[dim],
             tuple(width if d == dim else n for d, n in enumerate(stmt.extents)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilegen.ir.effects import writes
+from tilegen.ir.effects import touched, writes
 from tilegen.ir.nodes import Block
 from tilegen.passes.accumulation import promote, split_sum
 from tilegen.passes.allocate import Arena, allocate
@@ -18,6 +18,7 @@ from tilegen.passes.expand import expand, place_reinterpreted_fragments
 from tilegen.passes.forms import assign_forms
 from tilegen.passes.infer import infer_layouts
 from tilegen.passes.issuer import add_issuer
+from tilegen.passes.nodes import split_roles
 from tilegen.passes.prefetch import prefetch_operands
 from tilegen.passes.rings import apply_schedule
 from tilegen.passes.roles import plan_roles, shared_share
@@ -74,14 +75,10 @@ def _schedule(unit: Unit, body: Block) -> Block:
     twins = grid.persistent and wanted(unit.options.ping_pong, blocks == 1) and can_twin(unit, body)
     if unit.options.staged_stores is not False:
         # Staging must not cost a resident block. After a block's only tile, its rings are free.
+        _, consumer = split_roles(body)
+        reusable = sum(arena.sizes[tile] for tile in touched(*consumer) if tile.scope == "shared")
         spare = shared_share(unit, 1 if twins else blocks) - arena.shared_bytes
-        room = (
-            spare // TWINS
-            if twins
-            else spare
-            if grid.persistent
-            else max(spare, arena.shared_bytes)
-        )
+        room = spare // TWINS if twins else spare if grid.persistent else max(spare, reusable)
         body = stage_stores(unit, body, room)
     body = place_waits(unit, walk_grid(unit, lower_copies(unit, body), grid))
     return make_twins(unit, body) if twins else body

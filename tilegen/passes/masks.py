@@ -27,7 +27,7 @@ from tilegen.ir.expr import (
     variables_in,
 )
 from tilegen.ir.nodes import Block, For, If, Parallel, Stmt, Store
-from tilegen.ir.walk import bound_by, map_operands, rewrite, walk
+from tilegen.ir.walk import blocks, bound_by, map_operands, rewrite, walk
 
 #: A constant this large hides a score as well as infinity does.
 _HUGE = 1e4
@@ -61,10 +61,10 @@ def _hides(value: Expr, other: Expr) -> bool:
     return kept is None or (abs(known) >= _HUGE > abs(kept))
 
 
-def _stores_constants(block: Block) -> bool:
-    return bool(block) and all(
-        isinstance(s, Store) and _literal(s.value) is not None for s in block
-    )
+def _stored_constant(block: Block) -> Expr | None:
+    """The literal, if all that the block does is to store one."""
+    store = block[0] if len(block) == 1 else None
+    return store.value if isinstance(store, Store) and _literal(store.value) is not None else None
 
 
 class _Finder:
@@ -85,10 +85,10 @@ class _Finder:
 
         def change(stmt: Stmt) -> Iterator[Stmt]:
             stmt = map_operands(stmt, lambda e: tvm_ffi.structural_map(e, (tirx.Select, select)))
-            if isinstance(stmt, If) and any(map(_stores_constants, (stmt.then, stmt.otherwise))):
+            if isinstance(stmt, If) and any(_stored_constant(b) is not None for b in blocks(stmt)):
                 sides = stmt.then, stmt.otherwise
-                hiding = [_stores_constants(side) for side in sides]
-                wanted = _hides(sides[1][0].value, sides[0][0].value) if all(hiding) else hiding[1]
+                then, otherwise = map(_stored_constant, sides)
+                wanted = then is None or (otherwise is not None and _hides(otherwise, then))
                 stmt = replace(stmt, condition=self._settled(stmt.condition, wanted, loop))
                 if (known := constant(stmt.condition)) is not None:
                     yield from sides[not known]

@@ -82,7 +82,7 @@ def _rotated(unit: Unit, loop: For) -> Block:
 class _Step:
     def __init__(self, unit: Unit, mma: Mma, plan: MmaPlan, sources: list[Operand], k: int) -> None:
         self._sources, self._k, self._span = sources, k, mma.span
-        self._layouts = plan.a.layout, plan.b.layout
+        self._layouts = [p.layout for p in (plan.a, plan.b) if isinstance(p, InRegisters)]
         self._parts: list[Buffer] = []
         for source, layout in zip(sources, self._layouts, strict=True):
             self._parts.append(

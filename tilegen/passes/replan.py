@@ -20,7 +20,8 @@ def replanned(unit: Unit, mma: Mma, **changes: Any) -> MmaPlan | None:
         else Matrix(place.dtype, "registers" if isinstance(place, InRegisters) else "tensor")
         for place in (plan.a, plan.b, plan.c)
     )
-    request = GemmRequest(*plan.c.layout.shape, plan.k, a, b, c, unit.block.warps, tf32=True)
+    m, n = plan.c.layout.shape
+    request = GemmRequest(m, n, plan.k, a, b, c, unit.block.warps, tf32=True)
     for policy in () if mma.scales else dict.fromkeys((mma.policy, "full_row")):
         with blaming(mma.by, "plan", mma):
             new = mma.by.plan(replace(request, policy=policy, **changes), unit.target)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilegen.emitters.builder import Threads
@@ -65,6 +65,8 @@ def schedule_loads(unit: Unit, body: Block) -> list[Load]:
     loads = [scheduler.schedule(place, roles=scheduler.may_add_role) for place in places]
     if not any(load and load.role == "producer" and load.loop for load in loads):
         loads = [scheduler.schedule(place, roles=False) for place in places]
+    for loop in (stmt for stmt in walk(body) if isinstance(stmt, For) and stmt.order):
+        unit.note("schedule", "`stage` sets the depth, and the compiler the order", loop.span)
     for place, load in zip(places, loads, strict=True):
         stmt = place.block[place.position]
         if load:
@@ -143,38 +145,41 @@ class _Scheduler:
         stmt, loop = place.block[place.position], place.loop
         (tile,) = writes(stmt)
         reasons = self.reasons[stmt] = []
-        depth = stages_of(loop) if loop else 1
+        depth, rest = stages_of(loop) if loop else 1, place.block[place.position + 1 :]
+        users = [later for later in rest if tile in touched(later)]
+        if not (obstacle := self._why_not_versioned(stmt, tile, rest, users)):
+            tma = self._tma(stmt, reasons if loop else [])
+            load = Load(stmt, tile, "producer", depth, tma, users[0], users[-1], loop, place.team)
+            if roles and tma and self._hidden and not self._hidden.reaches(stmt):
+                return load
+            if loop and depth > 1 and not (obstacle := self._why_not_early(stmt, loop, place)):
+                if roles and tma:
+                    reasons.append(
+                        f"{tile.name} has no producer role: the block computes its address"
+                    )
+                return replace(load, role="consumer")
+        if depth > 1:
+            reasons.append(f"the load of {tile.name} is not pipelined: {obstacle}")
+        return None
 
-        def refuse(reason: str) -> None:
-            if depth > 1:
-                reasons.append(f"the load of {tile.name} is not pipelined: {reason}")
-
-        rest = place.block[place.position + 1 :]
-        users = [position for position, later in enumerate(rest) if tile in touched(later)]
-        inside = sum(access.buffer is tile for access in accesses(stmt, *rest))
+    def _why_not_versioned(self, stmt: Stmt, tile: Buffer, rest: Block, users: list[Stmt]) -> str:
         if tile not in replaces(stmt):
-            return refuse("it fills only a part of the tile")
-        if not users or inside != self._uses[tile]:
-            return refuse("the tile is used outside the block that loads it, or on a later trip")
-        if jumps_out(rest[: users[-1] + 1]) or any(map(signals, walk(rest))):
-            return refuse("a break, a continue or a hand-written signal comes after it")
-        tma = self._tma(stmt, reasons if loop else [])
-        uses = rest[users[0]], rest[users[-1]]
-        if roles and tma and self._hidden and not self._hidden.reaches(stmt):
-            return Load(stmt, tile, "producer", depth, tma, *uses, loop, place.team)
-        if not loop or depth < 2:
-            return None
+            return "it fills only a part of the tile"
+        if not users or sum(a.buffer is tile for a in accesses(stmt, *users)) != self._uses[tile]:
+            return "the tile is used outside the block that loads it, or on a later trip"
+        if jumps_out(rest[: rest.index(users[-1]) + 1]) or any(map(signals, walk(rest))):
+            return "a break, a continue or a hand-written signal comes after it"
+        return ""
+
+    def _why_not_early(self, stmt: Stmt, loop: For, place: _Place) -> str:
+        """Why the tile's own readers cannot issue the load some trips ahead."""
         if place.nested or jumps_out(loop.body):
-            return refuse("it is inside another loop or thread range, or the loop can end early")
+            return "it is inside another loop or thread range, or the loop can end early"
         if loop not in self._changing:
             self._changing[loop] = Taint(loop.body, [], writes(loop), _is_consumers_own)
         if reads(stmt) & writes(loop) or any(map(self._changing[loop].reaches, walk([stmt]))):
-            return refuse("what it reads depends on what the loop computes")
-        if roles and tma:
-            reasons.append(
-                f"{tile.name} has no producer role: its address is computed by the block"
-            )
-        return Load(stmt, tile, "consumer", depth, tma, *uses, loop, place.team)
+            return "what it reads depends on what the loop computes"
+        return ""
 
     def _tma(self, stmt: Stmt, reasons: list[str]) -> TmaPlan | None:
         if not self._use_tma or not isinstance(stmt, Copy) or not stmt.allow_tma:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from tilegen.ir.effects import accesses, reads, touched, writes
+from tilegen.ir.effects import accesses, reads, touched
 from tilegen.ir.expr import (
     Expr,
     Load,
@@ -23,7 +23,7 @@ from tilegen.ir.expr import (
     variables_in,
 )
 from tilegen.ir.nodes import Block, Buffer, For, Intrinsic, Let, Parallel, Stmt, Store, buffer_of
-from tilegen.ir.walk import contains, expressions, map_blocks, map_operands, rewrite
+from tilegen.ir.walk import contains, map_blocks, map_operands, rewrite
 from tilegen.layout.core import LANE, Digit
 from tilegen.passes.nodes import Fold, Team, jumps_out
 from tilegen.passes.unit import Unit
@@ -32,7 +32,7 @@ _FLOAT = "float32"
 
 
 def fuse_exponents(body: Block) -> Block:
-    """`exp((x - m) * c)` becomes `exp2(x * c' - m * c')`: one FFMA, where m is the same for many x."""
+    """`exp((x - m) * c)` becomes `exp2(x * c' - m * c')`: one FFMA, if many x share an m."""
 
     def scaled(expr: Expr, factor: float) -> Expr:
         if isinstance(expr, tirx.Mul):

@@ -1,4 +1,4 @@
-"""Reshapes the loops that feed tensor cores, so that their steady trips do the least and wait least.
+"""Reshapes the loops that feed tensor cores, so that their steady trips do less and wait less.
 
 Splitting gives the trips that no mask touches a loop of their own. Rotating delays a loop's last
 MMA by one trip, to just after the next trip's first, so that the work between them runs under it:

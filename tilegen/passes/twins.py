@@ -48,7 +48,9 @@ def make_twins(unit: Unit, body: Block) -> Block:
     roles, (*names, loop) = split_roles(body)
     assert isinstance(loop, TileLoop)
     waits = [stmt for stmt in walk(loop.body) if isinstance(stmt, RingStep) and stmt.step == "wait"]
-    skips = {wait: (replace(wait, step="skip"),) for wait in waits if wait.ring.empty}
+    skips: dict[Stmt, Block] = {
+        wait: (replace(wait, step="skip"),) for wait in waits if wait.ring.empty
+    }
     skipping = slice_for(loop.body, skips, private_arrays=True)
     reading = [n for n, stmt in enumerate(loop.body) if not skips.keys().isdisjoint(walk([stmt]))]
     first, last = reading[0], reading[-1] + 1

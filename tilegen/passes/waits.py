@@ -7,6 +7,7 @@ it reads is released when it has been waited for, which is then one trip later.
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import TypeGuard
 
 from tilegen.ir.effects import independent, touched
 from tilegen.ir.expr import dtype_of, variable
@@ -30,7 +31,7 @@ def place_waits(unit: Unit, body: Block) -> Block:
     return _Waits(unit).drained(body)
 
 
-def _is_automatic(stmt: Stmt) -> bool:
+def _is_automatic(stmt: Stmt) -> TypeGuard[Mma]:
     return isinstance(stmt, Mma) and stmt.plan.completion != "none" and not stmt.asynchronous
 
 

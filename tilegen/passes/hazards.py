@@ -1,0 +1,157 @@
+"""What each statement does to memory that threads share, and which two such things conflict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tilegen.emitters.builder import Threads
+from tilegen.ir.effects import Access, accesses, operands, own_accesses, write
+from tilegen.ir.evaluate import evaluate
+from tilegen.ir.expr import loads_in, separate, variables_in
+from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Region, Stmt
+from tilegen.ir.printer import show
+from tilegen.ir.walk import blocks, walk
+from tilegen.passes.allocate import Arena
+from tilegen.passes.nodes import (
+    AsyncLoop,
+    BulkCopy,
+    Mma,
+    MmaWait,
+    Producer,
+    RingStep,
+    Team,
+    orders_memory,
+    signals,
+)
+from tilegen.passes.unit import Unit, sites
+
+#: By threads, plainly or atomically; by wgmma or tcgen05; or by TMA, which may still be going on.
+Kind = Literal["plain", "atomic", "tensor", "bulk"]
+Box = tuple[tuple[int, int], ...]
+
+
+class Touch(NamedTuple):
+    buffer: Buffer
+    #: The least and the greatest index in each dimension, if known.
+    box: Box | None
+    writes: bool
+    kind: Kind
+    team: Threads
+    #: Equal for accesses in which each element belongs to one thread, the same in both.
+    owner: str = ""
+    #: The threads that a barrier has since told of it.
+    seen_by: Threads | None = None
+
+
+def is_asynchronous(stmt: Stmt) -> bool:
+    """Whether the statement's operands are accessed through the asynchronous proxy."""
+    if isinstance(stmt, Intrinsic):
+        return stmt.name in ("tcgen05_copy_scales", "clc_try_cancel")
+    if isinstance(stmt, Mma):
+        return stmt.plan.completion != "none"
+    return isinstance(stmt, BulkCopy | MmaWait)
+
+
+def _accesses(stmt: Stmt) -> list[Access]:
+    """A ring orders its own slots, which leaves their first filling and cp.async's data."""
+    if isinstance(stmt, RingStep):
+        lands = stmt.step == "wait" and not stmt.ring.full
+        counts = not stmt.ring.empty and (stmt.step == "acquire" or lands)
+        return [write(tile.whole()) for tile in stmt.ring.tiles] if counts else []
+    used = accesses(stmt) if isinstance(stmt, Parallel) else own_accesses(stmt)
+    if isinstance(stmt, AsyncLoop | BulkCopy) and stmt.ring:
+        return [access for access in used if access.buffer not in stmt.ring.tiles]
+    return used
+
+
+class Hazards:
+    def __init__(self, unit: Unit, body: Block, arena: Arena) -> None:
+        self._unit, self._arena = unit, arena
+        self._by_hand = {s.team for s in sites(body, unit.block) if signals(s.stmt)} - {unit.block}
+        proxied = (a.buffer for stmt in walk(body) if is_asynchronous(stmt) for a in operands(stmt))
+        self._proxied = {buffer for buffer in proxied if buffer.scope == "shared"}
+        self._cache: dict[tuple[Stmt, Threads], frozenset[Touch]] = {}
+
+    def own(self, stmt: Stmt, team: Threads) -> Iterator[Touch]:
+        """Of the statement itself, a parallel loop counting as one statement."""
+        is_loop, written = isinstance(stmt, Parallel), self._unit.written
+        if any(map(orders_memory, walk([stmt]) if is_loop else [stmt])):
+            # One thread's acquire or release speaks for the whole block.
+            yield from (Touch(tensor, None, True, "atomic", team) for tensor in written)
+        proxied = {access.buffer for access in operands(stmt)} if is_asynchronous(stmt) else set()
+        for access in _accesses(stmt):
+            kind: Kind = "atomic" if access.atomic else "plain"
+            if access.buffer in proxied:
+                kind = "bulk" if isinstance(stmt, BulkCopy) else "tensor"
+            shared = access.buffer.scope in ("shared", "tmem") or access.buffer in written
+            # A tensor that TMA adds to has no other kind of access.
+            if shared and not (kind == "bulk" and access.atomic):
+                owner = "" if is_loop else self._owner(access.region)
+                yield Touch(
+                    access.buffer, self._box(access.region), access.writes, kind, team, owner
+                )
+
+    def within(self, stmt: Stmt, team: Threads) -> frozenset[Touch]:
+        """Of the statement and all that it holds."""
+        if (stmt, team) not in self._cache:
+            inner = stmt.threads if isinstance(stmt, Team) else team
+            bodies = [] if isinstance(stmt, Parallel | Producer) else blocks(stmt)
+            nested = (self.within(child, inner) for body in bodies for child in body)
+            self._cache[stmt, team] = frozenset(self.own(stmt, team)).union(*nested)
+        return self._cache[stmt, team]
+
+    def _box(self, region: Region) -> Box | None:
+        if region.buffer.base:
+            return None
+        pairs = zip(map(self._unit.facts.bounds, region.starts), region.extents, strict=True)
+        return tuple((low, high + extent - 1) for (low, high), extent in pairs)
+
+    def _owner(self, region: Region) -> str:
+        """An index that differs in every thread and never changes, with its dimension."""
+        kernel, threads = self._unit.kernel, np.arange(self._unit.block.count)
+        for dim, index in enumerate(() if region.buffer.base else region.starts):
+            used = variables_in(index)
+            if (
+                kernel.thread not in used
+                or used - {kernel.thread, *kernel.blocks}
+                or loads_in(index)
+            ):
+                continue
+            parts = separate(index, [kernel.thread])
+            values = evaluate(parts[0], {kernel.thread: threads}, 0) if parts else 0
+            if len(np.unique(values)) == len(threads):
+                return f"{dim} {show(index)}"
+        return ""
+
+    def conflict(self, old: Touch, new: Touch) -> bool:
+        """Whether `new` needs a barrier after `old`."""
+        if not (old.writes or new.writes) or not self._arena.overlap(old.buffer, new.buffer):
+            return False
+        if old.buffer is new.buffer and _commute(old, new):
+            return False
+        if old.kind != "bulk":
+            in_order = old.team == new.team and (
+                old.team.count == 1 or old.kind == new.kind == "tensor"
+            )
+            if in_order or (old.seen_by and old.seen_by.covers(new.team)):
+                return False
+        # Between roles that signal each other by hand, ordering is the author's business.
+        return old.team.meets(new.team) or not all(
+            any(role.covers(touch.team) for role in self._by_hand) for touch in (old, new)
+        )
+
+    def needs_fence(self, touch: Touch) -> bool:
+        """Whether it is an ordinary write, not yet fenced, to memory that the other proxy uses."""
+        plain = touch.writes and touch.kind in ("plain", "atomic") and not touch.seen_by
+        return plain and any(self._arena.overlap(touch.buffer, other) for other in self._proxied)
+
+
+def _commute(old: Touch, new: Touch) -> bool:
+    """Of two accesses to one buffer."""
+    if old.kind == new.kind == "atomic" or (old.owner and old.owner == new.owner):
+        return True
+    ranges = zip(old.box, new.box, strict=True) if old.box and new.box else ()
+    return any(a[1] < b[0] or b[1] < a[0] for a, b in ranges)
