@@ -21,7 +21,7 @@ class Options:
     nvrtc_flags: tuple[str, ...] = ()
 
     # The schedule. None leaves the choice to the compiler. None of these changes a result, except
-    # that splitting a sum changes its rounding.
+    # that splitting or promoting a sum changes its rounding.
 
     #: Launch one block for each multiprocessor, and loop over the grid's tiles.
     persistent: bool | None = None
