@@ -102,36 +102,31 @@ def _assume(out: Builder, stmt: Intrinsic, condition: Expr) -> None:
     """What the compiler takes from an assumption, the launch checks; the rest is not used."""
 
 
+def _cuda_argument(out: Builder, arg: Expr | Region | str) -> Expr:
+    """A value or a generic pointer, in the type that CUDA code has for it."""
+    if isinstance(arg, str):
+        return c_string(arg)
+    dtype = arg.buffer.dtype if isinstance(arg, Region) else dtype_of(arg)
+    typed = _CUDA_TYPES.get(dtype, c_type(dtype))
+    if not isinstance(arg, Region):
+        recast = dtype in _CUDA_TYPES
+        return tirx.call_extern(dtype, f"tg_bit_cast<{typed}>", arg) if recast else arg
+    memory = out.storage.get(arg.buffer)
+    if memory is None:
+        pointer = tirx.address_of(arg.buffer.load(arg.starts))
+    elif isinstance(memory, GlobalTensor):
+        memory.rely_on_alignment(16)
+        pointer = memory.address(arg.starts)
+    elif isinstance(memory, SharedTile):
+        pointer = tirx.call_extern("int64", "__cvta_shared_to_generic", memory.address(arg.starts))
+    else:
+        pointer = memory.pointer(arg.starts)
+    return tirx.call_extern("int64", f"({typed}*)", pointer)
+
+
 @_handles
 def _extern(out: Builder, stmt: Intrinsic, name: str, *args: Expr | Region) -> Expr | None:
-    def argument(arg: Expr | Region) -> Expr:
-        if isinstance(arg, str):
-            return c_string(arg)
-        dtype = arg.buffer.dtype if isinstance(arg, Region) else dtype_of(arg)
-        typed = _CUDA_TYPES.get(dtype, c_type(dtype))
-        if not isinstance(arg, Region):
-            return (
-                tirx.call_extern(dtype, f"tg_bit_cast<{typed}>", arg)
-                if dtype in _CUDA_TYPES
-                else arg
-            )
-        memory = out.storage.get(arg.buffer)
-        if isinstance(memory, GlobalTensor):
-            memory.rely_on_alignment(16)
-            pointer = memory.address(arg.starts)
-        elif isinstance(memory, SharedTile):
-            pointer = tirx.call_extern(
-                "int64", "__cvta_shared_to_generic", memory.address(arg.starts)
-            )
-        else:
-            pointer = (
-                tirx.address_of(arg.buffer.load(arg.starts))
-                if memory is None
-                else memory.pointer(arg.starts)
-            )
-        return tirx.call_extern("int64", f"({typed}*)", pointer)
-
-    arguments = [argument(arg) for arg in args]
+    arguments = [_cuda_argument(out, arg) for arg in args]
     if stmt.result is None:
         out.evaluate(tirx.call_extern("void", name, *arguments))
         return None

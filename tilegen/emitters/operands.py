@@ -93,10 +93,8 @@ class SharedOperand(_Window):
         across, along = (steps[dim] // 16 for dim in self.dims)
         # Kept apart, the warpgroup's part is computed once, and each step of K is one addition.
         fixed = out.opaque(out.shared_units + across + (bits & 0xFFFFFFFF))
-        tile = (self.tile.base - out.shared) // 16 + self.tile.offset(
-            corner
-        ) * self.tile.bits // 128
-        low = out.opaque(fixed + tile) + along
+        matrix = self.tile.offset(corner) * self.tile.bits // 128
+        low = out.opaque(fixed + ((self.tile.base - out.shared) // 16 + matrix)) + along
         return out.value("mov.b64", "uint64", [low, const(bits >> 32, "uint32")])
 
 

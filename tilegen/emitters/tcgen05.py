@@ -160,9 +160,11 @@ def _scaling(gemm: GemmRequest) -> Scaling | NoAtom | None:
 
 
 def _waste(gemm: GemmRequest, atom: Tcgen05Atom) -> str:
-    """What to tell an author whose tile is cut into more instructions than its size needs."""
+    """What to tell the author about this being slower than the instruction could be."""
     if atom.m < 128 <= gemm.m or atom.n < min(gemm.n, 128):
         return f"the {gemm.m} x {gemm.n} tile takes instructions of only {atom.m} x {atom.n}"
+    if gemm.scale_a and gemm.scale_a.space != "tensor":
+        return "the scales pass through registers, so each step waits for the MMA before it"
     return ""
 
 

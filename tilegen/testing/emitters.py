@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from tilegen import sim
 from tilegen.compiler import api
 from tilegen.emitters import emitters, register, unregister
 from tilegen.emitters.registry import is_built_in
-from tilegen.errors import ArgumentError
+from tilegen.errors import ArgumentError, PerformanceWarning
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.passes.choose import NoEmitterError
 from tilegen.runtime.backend import forced_backend
@@ -89,8 +90,8 @@ class _Case:
             kernel(*arrays)
         else:
             for launch in kernel.bind(*arrays):
-                if warnings := sim.run(launch).warnings:
-                    raise AssertionError("\n".join(map(str, warnings)))
+                if findings := sim.run(launch).warnings:
+                    raise AssertionError("\n".join(map(str, findings)))
         np.testing.assert_array_equal(arrays[2].astype(np.float64), expected)
 
 
@@ -116,7 +117,9 @@ def check_emitter(
                 '\nGive lists of (M, N, K), of three dtypes, and of "nn", "nt", "tn" or "tt".'
             )
     passed, reason = [], "no case was given"
-    with _registered(emitter) as name:
+    # The cases are chosen to be awkward, and some spill registers.
+    quietly = warnings.catch_warnings(action="ignore", category=PerformanceWarning)
+    with _registered(emitter) as name, quietly:
         for (types, shape, letters), twist in zip(combinations, cycle(_TWISTS)):
             case = _Case(shape, types, letters, twist)
             try:
