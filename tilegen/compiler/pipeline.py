@@ -7,6 +7,7 @@ import importlib
 import os
 import warnings
 from functools import cache as once
+from importlib import metadata
 from pathlib import Path
 
 import tvm
@@ -27,10 +28,18 @@ _PACKAGE = Path(__file__).parent.parent
 _COMPILER = ("codegen", "compiler", "emitters", "hardware", "ir", "layout", "passes")
 
 
+def _nvrtc_version() -> object:
+    """Loading NVRTC to ask it would take as long as the rest of a cache hit."""
+    try:
+        return metadata.version("nvidia-cuda-nvrtc")
+    except metadata.PackageNotFoundError:
+        return nvrtc.version()
+
+
 @once
 def compiler_version() -> str:
     """A digest of the compiler's source, which unlike a release number follows every edit."""
-    digest = hashlib.sha256(f"{tvm.__version__} {nvrtc.version()}".encode())
+    digest = hashlib.sha256(f"{tvm.__version__} {_nvrtc_version()}".encode())
     for package in _COMPILER:
         for file in sorted((_PACKAGE / package).glob("*.py")):
             digest.update(file.read_bytes())
