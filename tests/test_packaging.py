@@ -1,5 +1,6 @@
 """The package installs from a wheel and from git, and works away from the checkout."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.runtime import standin
 from tilegen import __version__, cli
 
 ROOT = Path(__file__).parents[1]
@@ -62,6 +64,30 @@ def test_an_installed_copy_runs_the_demo(build, source, tmp_path):
     home = run(sys.executable, "-c", "import tilegen; print(tilegen.__path__[0])", **away)
     assert Path(home.strip()) == site / "tilegen"
     assert "sm_90a" in run(site / "bin" / "tilegen", "demo", "--target", "sm_90a", **away)
+
+
+def test_a_saved_kernel_runs_on_a_gpu_with_only_the_runtimes_packages(tmp_path):
+    """The install of docs/deployment.md, made of links, and with no site-packages in reach."""
+    environment, site = standin.build(tmp_path), tmp_path / "site"
+    links = {name: name for name in ("numpy", "ml_dtypes", "tilegen")}
+    links |= {f"cuda/{name}": f"cuda.{name}" for name in ("bindings", "pathfinder")}
+    (site / "cuda").mkdir(parents=True)
+    for link, module in links.items():
+        (site / link).symlink_to(importlib.util.find_spec(module).submodule_search_locations[0])
+    # The stand-in's own package imports pytest and NVRTC, to build it.
+    ignore = shutil.ignore_patterns("__init__.py")
+    shutil.copytree(standin.__path__[0], site / "tests/runtime/standin", ignore=ignore)
+    script = f"""
+import importlib.util, numpy, tilegen
+from tests.runtime.standin import driver
+assert not any(map(importlib.util.find_spec, ["tvm", "tvm_ffi", "nvidia"]))
+kernel = tilegen.load({str(ROOT / "tests/runtime/sample_v1.tgk")!r})
+x = tilegen.Pool().array(numpy.arange(3, dtype="f4"))
+print(kernel.target, numpy.asarray(kernel(x, 0.5)).tolist(), bool(driver.launches))
+"""
+    environment |= {"PYTHONPATH": str(site), "STANDIN_GPUS": "80"}
+    printed = run(sys.executable, "-S", "-c", script, env=environment, cwd=tmp_path)
+    assert printed == "sm_80 [0.5, 108.5, 216.5] True\n"
 
 
 def test_the_module_runs_as_the_command():

@@ -1,37 +1,30 @@
-"""Saved kernels, and the cache that is made of them."""
+"""Saved kernels."""
 
 import dataclasses
-import errno
 import pickle
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilegen
+import tilegen.language as T
 from tests.runtime import programs
-from tilegen import ArgumentError, PerformanceWarning
-from tilegen.compiler import cache
+from tilegen import ArgumentError
 from tilegen.runtime import storage
 
 #: y = x * sms + a, by way of a workspace, for sm_80 and sm_90a. Never regenerate it.
 SAMPLE = Path(__file__).with_name("sample_v1.tgk")
+#: `programs.tile`, with every field of a step. Never regenerate it.
+SAMPLE_TMA = SAMPLE.with_name("sample_v1_tma.tgk")
 
 
 @pytest.fixture
 def saved(tmp_path):
     programs.tile().save(path := tmp_path / "tile.tgk")
     return path
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEGEN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.delenv("TILEGEN_DISABLE_CACHE", raising=False)
-    return tmp_path / "cache"
 
 
 def test_everything_survives_saving(tmp_path):
@@ -89,6 +82,13 @@ def test_a_bad_file_is_refused(saved, damage, message):
         {"target": "sm_200a"},
         {"requirements": ((("**", 2, 2), ""),)},
         {"outputs": (7,)},
+        {"outputs": (-1,)},
+        {"name": 3},
+        {"steps": (programs.step("tile", grid=(1, 1)),)},
+        {"steps": (programs.step("tile", cluster=(0, 1, 1)),)},
+        {"steps": (programs.step("tile", shared_bytes="all"),)},
+        {"workspaces": (programs.vector("w", alignment_bytes=0),)},
+        {"workspaces": (programs.step("tile"),)},
         {"steps": (programs.step("tile", "nobody"),)},
     ],
 )
@@ -96,6 +96,50 @@ def test_a_whole_file_with_unknown_contents_is_refused(saved, fields):
     storage.write(saved, [dataclasses.replace(programs.tile().program, **fields)], {})
     with pytest.raises(ArgumentError, match="malformed"):
         tilegen.load(saved)
+
+
+def test_an_oversized_file_is_refused_unread(saved):
+    with saved.open("r+b") as file:
+        file.seek(12)
+        file.write((1 << 30).to_bytes(8, "little"))
+        file.truncate(52 + (1 << 30))
+    with pytest.raises(ArgumentError, match="too large"):
+        tilegen.load(saved)
+
+
+def test_the_first_formats_tensor_maps_and_launch_options_still_run(monkeypatch):
+    monkeypatch.setenv("TILEGEN_BACKEND", "sim")
+    kernel, x = tilegen.load(SAMPLE_TMA), np.arange(64, dtype="f4").reshape(8, 8)
+    np.testing.assert_array_equal(kernel(x), x[:4])
+    (step,) = kernel.program.steps
+    assert (step.programmatic, step.shared_buffers) == (True, (("spare", 0, 16),))
+
+
+def test_one_file_holds_several_targets_with_dynamic_shapes(tmp_path, monkeypatch):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def double(x: T.Tensor((n,), "float32"), y: T.Tensor((n,), "float32")):
+        with T.Kernel(T.ceildiv(n, 32), threads=32) as block:
+            for i in T.Parallel(32):
+                y[32 * block + i] = 2 * x[32 * block + i]
+
+    kernel, path = tilegen.compile(double, [1], "sm_90a"), tmp_path / "k"
+    kernel.save(path, ["sm_80", "sm_90a", tilegen.compile(double, [1], "sm_100a")])
+    tilegen.load(path, "sm_100a").save(path, ["sm_80"])
+    monkeypatch.setenv("TILEGEN_BACKEND", "sim")
+    for target, size in [("sm_80", 5), ("sm_100a", 70)]:
+        loaded, x = tilegen.load(path, target), np.arange(size, dtype="f4")
+        assert f".target {target}" in loaded.ptx
+        np.testing.assert_array_equal(loaded(x), 2 * x)
+    for source, other, message in [
+        (kernel, programs.axpy("sm_80"), "takes other parameters"),
+        (kernel, programs.sixfold(), "two kernels for sm_90a"),
+        (programs.axpy(), "sm_80", "no longer has its function"),
+    ]:
+        with pytest.raises(ArgumentError, match=message):
+            source.save(path, [other])
+    assert tilegen.load(path, "sm_80").target == "sm_80"
 
 
 def test_a_missing_file_or_folder_is_named(tmp_path):
@@ -121,60 +165,3 @@ def test_the_host_source_is_python_that_makes_the_same_launches():
     kernel = programs.sixfold()
     exec(f"{kernel.get_host_source()}\nsixfold(None)", names)
     assert launches == [("axpy", (3, 1, 1), (2, 70)), ("axpy", (3, 1, 1), (3, 70))]
-
-
-def test_the_cache_keeps_keys_apart(folder):
-    first, second = programs.tile().program, programs.axpy().program
-    assert cache.fetch("a") is None
-    cache.store("a", first)
-    cache.store("../a", second)
-    assert (cache.fetch("a"), cache.fetch("../a")) == (first, second)
-    assert len(list(folder.iterdir())) == 2
-
-
-def test_a_damaged_entry_is_a_miss_and_is_replaced(folder):
-    cache.store("a", program := programs.tile().program)
-    (entry,) = folder.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-9])
-    assert cache.fetch("a") is None
-    cache.store("a", program)
-    assert cache.fetch("a") == program
-
-
-def test_the_cache_can_be_turned_off(folder, monkeypatch):
-    cache.store("a", programs.tile().program)
-    monkeypatch.setenv("TILEGEN_DISABLE_CACHE", "1")
-    cache.store("b", programs.tile().program)
-    assert cache.fetch("a") is None
-    assert len(list(folder.iterdir())) == 1
-
-
-def test_a_cache_that_cannot_be_made_only_warns(folder):
-    folder.write_text("a file is in the way")
-    with pytest.warns(PerformanceWarning, match="TILEGEN_CACHE_DIR"):
-        cache.store("a", programs.tile().program)
-    assert cache.fetch("a") is None
-
-
-def test_a_full_disk_only_warns_and_keeps_the_old_entry(folder, monkeypatch):
-    def fill_up(path, data, write=Path.write_bytes):
-        write(path, data[:100])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    cache.store("a", old := programs.tile().program)
-    monkeypatch.setattr(Path, "write_bytes", fill_up)
-    with pytest.warns(PerformanceWarning, match="No space left"):
-        cache.store("a", programs.axpy().program)
-    assert cache.fetch("a") == old
-    assert len(list(folder.iterdir())) == 1
-
-
-def test_readers_never_see_half_an_entry(folder):
-    both = [programs.tile().program, programs.axpy("sm_80").program]
-
-    def write_then_read(turn):
-        cache.store("a", both[turn % 2])
-        return cache.fetch("a")
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(found in both for found in pool.map(write_then_read, range(200)))

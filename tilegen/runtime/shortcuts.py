@@ -21,6 +21,10 @@ from tilegen.runtime.signature import Signature
 MISS = object()
 #: PyTorch's tensor class and its subclasses, as far as calls have met them.
 _TENSOR_TYPES: set[type] = set()
+# `os.environ.get` takes over a microsecond for a name that is not set, so ask the dict beneath it.
+_environment: dict[object, object] = os.environ._data  # type: ignore[attr-defined]
+_BACKEND = os.environ.encodekey("TILEGEN_BACKEND")
+_ON_GPU = (None, *map(os.environ.encodevalue, ("", "cuda")))
 
 
 def _read(args: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
@@ -31,8 +35,8 @@ def _read(args: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
         kind = type(value)
         if kind in _TENSOR_TYPES:
             try:
-                formats += value.dtype, value.shape, value.stride()
-                formats += value.is_cuda, value.get_device(), value.is_neg()
+                device = value.get_device() if value.is_cuda else None
+                formats += value.dtype, value.shape, value.stride(), device, value.is_neg()
                 places.append(value.data_ptr())
             except RuntimeError:
                 return None, places
@@ -90,7 +94,7 @@ class Shortcuts:
     def call(self, args: Sequence[Any]) -> Any:
         formats, places = _read(args)
         shortcut = self._known.get(formats)
-        if shortcut is None or os.environ.get("TILEGEN_BACKEND", "") not in ("", "cuda"):
+        if shortcut is None or _environment.get(_BACKEND) not in _ON_GPU:
             return MISS
         made = []
         for allocate in shortcut.allocators:

@@ -4,27 +4,10 @@ import pytest
 
 from tests.runtime import programs
 from tests.runtime.test_arguments import OnlyDLPack
-from tilegen import ArgumentError
+from tilegen import ArgumentError, Graph
 from tilegen.runtime.arrays import view_of
 
 pytestmark = [pytest.mark.torch, pytest.mark.numeric]
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def cuda(torch):
-    if not torch.cuda.is_available():
-        pytest.skip("PyTorch sees no GPU")
-    return "cuda"
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
 
 
 def test_tensors_are_written_in_place_and_outputs_are_tensors(torch, device, native):
@@ -90,3 +73,22 @@ def test_a_captured_graph_holds_the_kernel(torch, cuda, native):
         x.fill_(value)
         graph.replay()
         assert y.tolist() == [6 * value] * 70
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_tensor_that_is_being_traced_is_refused_with_a_remedy(torch, native):
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode(), pytest.raises(ArgumentError, match=r"tilegen\.torch\.custom_op"):
+        programs.sixfold(native)(torch.ones(4))
+
+
+def test_our_graphs_take_tensors_and_views_but_no_other_work_of_pytorch(torch, device, native):
+    kernel, x, graph = programs.sixfold(native), torch.zeros(2, 64, device=device), Graph()
+    with graph.capture():
+        y = kernel(kernel(x.reshape(-1))[64:])
+        with pytest.raises(ArgumentError, match="PyTorch's mul would run now"):
+            kernel(2 * y)
+    x.fill_(2)
+    graph.instantiate().launch()
+    assert y.tolist() == [72] * 64
