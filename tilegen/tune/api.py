@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -20,18 +19,15 @@ from tilegen.language.eager import is_tensor
 from tilegen.runtime import Kernel
 from tilegen.runtime.backend import gpu_for
 from tilegen.tune import machines, space
-from tilegen.tune.estimate import estimate
-from tilegen.tune.problem import Axis, Candidate, Problem, bucket, call_with, read_sizes, summary
-from tilegen.tune.records import NO_GPU, Records
+from tilegen.tune.problem import Axis, Problem, bucket, call_with, read_sizes, summary
 from tilegen.tune.report import Tuning
-from tilegen.tune.search import Search
 from tilegen.tune.settings import Settings
-from tilegen.tune.trials import GOOD, Trial, vote
+from tilegen.tune.solving import solve
+from tilegen.tune.workload import is_array
 
 _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=None)
 #: Two searches at once would disturb each other's times.
 _SEARCHING = threading.RLock()
-_LOG = logging.getLogger("tilegen")
 
 
 @contextlib.contextmanager
@@ -56,6 +52,8 @@ class TunedKernel(Kernel):
     latency: float | None = None
     ref_latency: float | None = None
     tuning: Tuning | None = None
+    #: What the search needs, and will take from the first call.
+    awaits: Sequence[str] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self.program, self.sources)
@@ -147,7 +145,7 @@ class TunedFunction:
 
     def _choose(self, call: _Call) -> _Choice:
         """The choice that this process has made for such a call, or else a new one."""
-        tensors = list(filter(is_tensor, [*call.arguments.values(), *(call.inputs or ())]))
+        tensors = list(filter(is_array, [*call.arguments.values(), *(call.inputs or ())]))
         target = resolve_target(self.function.target, *tensors)
         loose = self.settings.do_not_specialize or ()
         fixed = {name: value for name, value in call.arguments.items() if name not in loose}
@@ -175,8 +173,8 @@ class TunedFunction:
         """The call's values and shapes, with those that are dynamic in their buckets."""
         launched = like.names if self.function.is_eager else ()
         values = {k: summary(v) for k, v in fixed.items() if k not in launched}
-        inputs = [fixed.get(name) for name in launched] or list(call.inputs or ())
-        shapes = [list(value.shape) if is_tensor(value) else [] for value in inputs]
+        inputs = call.inputs or [fixed.get(name) for name in launched]
+        shapes = [list(getattr(value, "shape", ())) for value in inputs]
         for index, axis, _ in like.axes:
             with contextlib.suppress(ArgumentError):
                 size = bucket(read_sizes([(index, axis, "")], inputs)[""])
@@ -193,8 +191,7 @@ class TunedFunction:
         base, options = self.function, config.get(space.PASS_CONFIGS, {})
         if (key := repr((options, target))) not in self._variants:
             merged = {str(name): value for name, value in base.pass_configs.items()} | options
-            made = JITFunction(base.func, base.out_idx, target, merged, base.compile_flags)
-            self._variants[key] = made
+            self._variants[key] = retargeted(base, target=target, pass_configs=merged)
         return self._variants[key]
 
     def _space(self, call: _Call) -> list[space.Config]:
@@ -224,16 +221,14 @@ class TunedFunction:
             where = machines.local(target, settings, call.inputs or list(call.arguments.values()))
         problem = Problem(self.function, call.arguments, configs, call.inputs, settings, where)
         defers = bool(problem.lacks and settings.budget)
-        (best, trials, reference_ms), gpu = _solve(
-            problem, run=bool(settings.budget) and not defers
-        )
+        best, trials, gpu, reference_ms = solve(problem, run=bool(settings.budget) and not defers)
         config = space.with_options(best.config, best.schedule)
         function = self._variant(config, where.target)
         compiled = self._compile(function, call, config)
         tuning = Tuning(problem.name, compiled, config, trials, gpu, reference_ms)
         kernel = _annotated(_Deferred if defers else TunedKernel, compiled, config, tuning)
         if isinstance(kernel, _Deferred):
-            _LOG.info("%s is tuned on its first call, which gives %s", problem.name, problem.lacks)
+            kernel.awaits = problem.lacks
             kernel.choose = lambda inputs: (
                 self._choose(_Call(call.args, call.kwargs, call.arguments, inputs)).kernel
             )
@@ -250,35 +245,11 @@ def _annotated(
     return kernel
 
 
-def _solve(
-    problem: Problem, *, run: bool
-) -> tuple[tuple[Candidate, list[Trial], float | None], str | None]:
-    """The winner, the trials and the reference's time; and the GPU, unless they are estimates."""
-    settings, gpu = problem.settings, problem.machines.gpu
-    records = Records(settings.records)
-    # Without a GPU, any card's measurement beats an estimate. With one, only its own counts.
-    found = [record for record in records.find(problem.key) if gpu in (None, record.gpu)]
-    for record in sorted(found, key=lambda record: record.gpu == NO_GPU):
-        any_search = record.gpu != NO_GPU and not (gpu and run)
-        trials = vote(record.trials, settings.rtol, settings.atol)
-        names = {
-            n for search, n in record.winners.items() if any_search or search == problem.search
-        }
-        for name in sorted(names & trials.keys(), key=lambda name: trials[name].rank):
-            if trials[name].status in GOOD and (best := problem.recall(name, trials[name])):
-                listed = [trials.pop(name), *sorted(trials.values(), key=lambda t: t.rank)]
-                return (best, listed, record.reference_ms), record.gpu or None
-    if gpu and run:
-        return Search(problem, records, found[0].trials if found else {}).run(), gpu
-    solution = estimate(problem, records, check=run)
-    if run:
-        _LOG.warning(
-            "tilegen: with no GPU to time it on, %s gets the model's choice, and its latency is an "
-            "estimate: %s",
-            problem.name,
-            solution[1][0].label,
-        )
-    return solution, None
+def retargeted(function: JITFunction, **changes: Any) -> JITFunction:
+    """The same function with another `out_idx`, `target` or `pass_configs`, unless that is None."""
+    names = "out_idx", "target", "pass_configs", "compile_flags"
+    values = (getattr(function, n) if changes.get(n) is None else changes[n] for n in names)
+    return JITFunction(function.func, *values)
 
 
 def autotune(func: Any = None, *, configs: Any, **options: Any) -> Any:
@@ -292,8 +263,8 @@ def autotune(func: Any = None, *, configs: Any, **options: Any) -> Any:
     def decorate(function: Any) -> TunedFunction:
         if not isinstance(function, JITFunction):
             raise ArgumentError(
-                f"@tilegen.autotune was given {getattr(function, '__name__', function)!r}, which is "
-                "not a jit function\nPut it above @tilegen.jit."
+                f"@tilegen.autotune was given {getattr(function, '__name__', function)!r}, which "
+                "is not a jit function\nPut it above @tilegen.jit."
             )
         return TunedFunction(function, configs, settings)
 
@@ -322,14 +293,8 @@ class AutoTuner:
         verbose: bool | None = None,
         pass_configs: Mapping[Any, Any] | None = None,
     ) -> AutoTuner:
-        old = self.function
-        self.function = JITFunction(
-            old.func,
-            old.out_idx if out_idx is None else out_idx,
-            target or old.target,
-            pass_configs or old.pass_configs,
-            old.compile_flags,
-        )
+        changes = {"out_idx": out_idx, "target": target, "pass_configs": pass_configs}
+        self.function = retargeted(self.function, **changes)
         return self
 
     def set_profile_args(self, *limits: float, **options: Any) -> AutoTuner:

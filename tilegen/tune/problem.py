@@ -12,7 +12,7 @@ from tilegen.compiler.api import resolve_outputs
 from tilegen.compiler.configs import options_from
 from tilegen.compiler.jit import JITFunction
 from tilegen.errors import ArgumentError, CompileError
-from tilegen.language.eager import is_tensor, shape_of
+from tilegen.language.eager import is_tensor
 from tilegen.passes.options import Options
 from tilegen.tune import model, traces
 from tilegen.tune.cards import card_for
@@ -45,7 +45,7 @@ def bucket(size: int) -> int:
 def read_sizes(axes: Iterable[Axis], inputs: Sequence[Any]) -> dict[str, int]:
     try:
         return {
-            name: operator.index(inputs[index] if axis is None else shape_of(inputs[index])[axis])
+            name: operator.index(inputs[index] if axis is None else inputs[index].shape[axis])
             for index, axis, name in axes
         }
     except (AttributeError, IndexError, TypeError):
@@ -141,6 +141,7 @@ class Problem:
             "outputs": describe(self.function.out_idx),
             "target": self.machines.target.name,
             "compiler": compiler_digest(),
+            "tolerances": [self.settings.rtol, self.settings.atol],
             "checks": self.settings.judging(),
         }
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilegen.runtime import Kernel
 from tilegen.tune.bench import Job, Outcome
@@ -27,7 +27,7 @@ from tilegen.tune.trials import (
     all_failed,
     vote,
 )
-from tilegen.tune.workers import START_SECONDS, Failure, Pool, Worker
+from tilegen.tune.workers import START_SECONDS, Failure, Pool
 from tilegen.tune.workload import Workload
 
 #: Each round keeps half of the field and times it for twice as long; the last takes `rep`.
@@ -38,6 +38,15 @@ _TILES_SHARE, _SCHEDULES_SHARE = 0.6, 0.85
 _VARIED = 2
 #: A change of schedule that gains less than this is taken for noise.
 _LEAST_GAIN = 0.005
+
+
+class Solution(NamedTuple):
+    best: Candidate
+    #: The winner's first.
+    trials: list[Trial]
+    #: The model of GPU that measured them, if one did.
+    gpu: str | None
+    reference_ms: float | None
 
 
 class Ledger:
@@ -86,8 +95,7 @@ class Ledger:
 
     def conclude(
         self, best: Candidate | None, reference_ms: float | None = None, *, keep: bool = True
-    ) -> tuple[Candidate, list[Trial], float | None]:
-        """The winner, every trial with the winner's first, and the reference's time."""
+    ) -> Solution:
         judged, seen = self.judged(), set(map(id, self.candidates.values()))
         if best is None:
             raise all_failed(self.problem.name, [*judged.values(), *self._dropped])
@@ -96,7 +104,8 @@ class Ledger:
             self._records.add(Record(key, self.gpu, {}, winners, reference_ms))
         winner = judged.pop(best.name)
         rest = [*judged.values(), *untried(c for c in self.ranked if id(c) not in seen)]
-        return best, [winner, *sorted([*rest, *self._dropped], key=lambda t: t.rank)], reference_ms
+        trials = [winner, *sorted([*rest, *self._dropped], key=lambda trial: trial.rank)]
+        return Solution(best, trials, self.gpu if winner.status == TIMED else None, reference_ms)
 
 
 class Search:
@@ -114,7 +123,7 @@ class Search:
         self._timers = Pool(problem.machines.timers())
         self._progress = Progress(problem.name, problem.settings.progress)
 
-    def run(self) -> tuple[Candidate, list[Trial], float | None]:
+    def run(self) -> Solution:
         ledger, wanted = self._ledger, self._problem.trials
         with contextlib.ExitStack() as stack:
             for opened in (self._compilers, self._timers, self._progress):
@@ -203,7 +212,7 @@ class Search:
 
     def _compile(self, candidate: Candidate) -> Future[Any]:
         packed, seconds = candidate.build.pack(), max(self._settings.timeout, START_SECONDS)
-        return self._compilers.submit(lambda worker: worker.call(self._compiler, packed, seconds))
+        return self._compilers.submit(self._compiler, packed, seconds)
 
     def _compiled(self, candidate: Candidate, result: Kernel | Failure | None) -> bool:
         """Whether there is now a new kernel to time."""
@@ -226,11 +235,7 @@ class Search:
         kernel, settings = self._kernels[candidate.name], self._settings
         bench, scale = self._ledger.workload(candidate, kernel).bench, 2.0 ** (round + 1 - ROUNDS)
         job = Job(kernel, round == 0, (settings.warmup * scale, settings.rep * scale))
-
-        def task(worker: Worker) -> Any:
-            return worker.call(bench, job, settings.timeout)
-
-        return self._timers.submit(task)
+        return self._timers.submit(bench, job, settings.timeout)
 
     def _timed(self, candidate: Candidate, result: Outcome | Failure) -> None:
         if isinstance(result, Outcome):

@@ -95,9 +95,9 @@ class Settings:
         return self.ray or os.environ.get("TILEGEN_RAY")
 
     def judging(self) -> str:
-        """A digest of all that decides one candidate's verdict."""
+        """A digest of what decides one candidate's verdict, besides `rtol` and `atol`."""
         functions = map(source_of, (self.ref_prog, self.supply_prog, self.manual_check_prog))
-        checks = self.rtol, self.atol, self.max_mismatched_ratio, self.skip_check, self.supply_type
+        checks = self.max_mismatched_ratio, self.skip_check, self.supply_type
         return digest(describe([*functions, *checks]))
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -131,8 +131,8 @@ def describe(value: Any) -> Any:
         return str(value)
     if hasattr(value, "__qualname__"):
         return value.__qualname__
-    if is_dataclass(value) and hasattr(value, "__dict__"):
-        return describe(vars(value))
+    if is_dataclass(value):
+        return {f.name: describe(getattr(value, f.name)) for f in fields(value) if f.repr}
     return type(value).__qualname__ if " at 0x" in (text := str(value)) else text
 
 

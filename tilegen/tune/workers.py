@@ -30,6 +30,10 @@ class Failure(NamedTuple):
     reason: str
 
 
+class WorkerLostError(Exception):
+    """The worker cannot do any job, through no fault of this one."""
+
+
 class Duty(Protocol):
     """What many jobs have in common. A worker is sent it once, and again when `key` changes."""
 
@@ -67,7 +71,7 @@ class Process:
             self._start()
         if self._key != duty.key:
             if failure := self._exchange((duty, self._device), START_SECONDS):
-                raise TuningError(f"a tuning worker cannot start\n{failure.reason}")
+                raise WorkerLostError(f"it cannot start: {failure.reason}")
             self._key = duty.key
         return self._exchange((None, job), seconds)
 
@@ -160,21 +164,35 @@ class Pool:
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = workers
-        # The last one used is the likeliest to have started already.
-        self._free: queue.LifoQueue[Worker] = queue.LifoQueue()
+        # The last one used is the likeliest to have started already. None means that all are lost.
+        self._free: queue.LifoQueue[Worker | None] = queue.LifoQueue()
         for worker in reversed(workers):
             self._free.put(worker)
+        self._losses: list[str] = []
         self._threads = ThreadPoolExecutor(len(workers), "tilegen-tune")
 
-    def submit(self, task: Callable[[Worker], Any]) -> Future[Any]:
-        def run() -> Any:
-            worker = self._free.get()
-            try:
-                return task(worker)
-            finally:
-                self._free.put(worker)
+    def submit(self, duty: Duty, job: object, seconds: float) -> Future[Any]:
+        return self._threads.submit(self._run, duty, job, seconds)
 
-        return self._threads.submit(run)
+    def _run(self, duty: Duty, job: object, seconds: float) -> Any:
+        while (worker := self._free.get()) is not None:
+            try:
+                result = worker.call(duty, job, seconds)
+            except WorkerLostError as error:
+                self._losses.append(str(error))
+                if len(self._losses) == len(self._workers):
+                    break
+            except BaseException:
+                self._free.put(worker)
+                raise
+            else:
+                self._free.put(worker)
+                return result
+        self._free.put(None)
+        raise TuningError(
+            f"the search has lost all its workers; the last because {self._losses[-1]}\n"
+            "Its results so far are recorded, and running it again resumes it."
+        )
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

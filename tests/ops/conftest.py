@@ -1,0 +1,19 @@
+import pytest
+
+from tilegen.compiler import api
+from tilegen.ops import choice
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The distinct programs that are compiled from now on, with no kernel remembered."""
+    seen, build = {}, api.build
+
+    def counting(*args):
+        kernel = build(*args)
+        seen[kernel.ptx] = kernel
+        return kernel
+
+    monkeypatch.setattr(api, "build", counting)
+    monkeypatch.setattr(choice, "_KERNELS", {})
+    return seen

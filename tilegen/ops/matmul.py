@@ -1,0 +1,256 @@
+"""`activation(alpha * a @ b + beta * c + bias)`, for any sizes, views and batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tilegen
+import tilegen.language as T
+from tilegen.errors import ArgumentError
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.ops import choice, tiles
+from tilegen.ops.arrays import Tensor
+from tilegen.ops.epilogue import Activation, dtype_named
+from tilegen.runtime import Kernel
+
+#: The operands' types that may meet, the accumulator's, and the result's unless it is theirs.
+_FAMILIES = (
+    (("float16",), "float32", None),
+    (("bfloat16",), "float32", None),
+    (("float32",), "float32", None),
+    (("float64",), "float64", None),
+    (("float8_e4m3fn", "float8_e5m2"), "float32", "bfloat16"),
+    (("int8", "uint8"), "int32", "int32"),
+)
+_MOST_GRID_Z = 65535
+
+
+class Operand(NamedTuple):
+    """A tensor as it lies in memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: str
+    transposed: bool = False
+
+    def declared(self) -> Any:
+        if self.strides is None:
+            return T.Tensor(self.shape, self.dtype)
+        return T.StridedTensor(self.shape, self.strides, self.dtype)
+
+    def tile(self, rows: int, columns: int) -> Any:
+        return T.alloc_shared((columns, rows) if self.transposed else (rows, columns), self.dtype)
+
+    def corner(self, batch: list[Any], row: Any, column: Any) -> tuple[Any, ...]:
+        sizes = self.shape[:-2]
+        own = zip(sizes, batch[len(batch) - len(sizes) :], strict=True)
+        matrix = (column, row) if self.transposed else (row, column)
+        return *(index if size > 1 else 0 for size, index in own), *matrix
+
+
+class Problem(NamedTuple):
+    a: Operand
+    b: Operand
+    out: Operand
+    depth: int
+    accum_dtype: str
+    #: The type that the epilogue computes in.
+    math_dtype: str
+    scaled: bool = False
+    c: Operand | None = None
+    bias: Operand | None = None
+    activation: Activation | None = None
+    tensor_cores: bool = True
+
+
+@tilegen.jit
+def product(A, B, alpha, C, beta, Bias, problem, block_M, block_N, block_K, warp_M, warp_N, stages):  # type: ignore[no-untyped-def]
+    p, (*batch, M, N) = problem, problem.out.shape
+    A: p.a.declared()
+    B: p.b.declared()
+    if p.scaled:
+        alpha: T.dtype(p.math_dtype)
+    if p.c:
+        C: p.c.declared()
+        beta: T.dtype(p.math_dtype)
+    if p.bias:
+        Bias: p.bias.declared()
+    Out = T.empty(p.out.shape, p.out.dtype)
+
+    threads, policy = tiles.warps(block_M, block_N, warp_M, warp_N)
+    emitter = None if p.tensor_cores else "fma"
+    name = (
+        f"gemm_{p.a.dtype}_block{block_M}x{block_N}x{block_K}_warp{warp_M}x{warp_N}_stages{stages}"
+        f"_accum_{p.accum_dtype}_{emitter or 'tensor_cores'}_kernel"
+    )
+    grid = T.ceildiv(N, block_N), T.ceildiv(M, block_M), math.prod(batch)
+    with T.Kernel(*grid, threads=threads, name=name) as (bx, by, bz):
+        a, b = p.a.tile(block_M, block_K), p.b.tile(block_K, block_N)
+        total = T.alloc_fragment((block_M, block_N), p.accum_dtype)
+        result = T.alloc_fragment((block_M, block_N), p.out.dtype)
+        at = list(T.index_to_coordinates(bz, [max(size, 1) for size in batch])) if batch else []
+
+        T.clear(total)
+        for k in T.Pipelined(T.ceildiv(p.depth, block_K), num_stages=stages):
+            T.copy(A[p.a.corner(at, by * block_M, k * block_K)], a)
+            T.copy(B[p.b.corner(at, k * block_K, bx * block_N)], b)
+            T.gemm(a, b, total, p.a.transposed, p.b.transposed, policy, emitter=emitter)
+
+        for i, j in T.Parallel(block_M, block_N):
+            place = (*at, by * block_M + i, bx * block_N + j)
+            x = T.cast(total[i, j], p.math_dtype)
+            if p.scaled:
+                x = alpha * x
+            if p.c:
+                x = x + beta * T.cast(C[place], p.math_dtype)
+            if p.bias:
+                x = x + T.cast(Bias[place], p.math_dtype)
+            result[i, j] = p.activation.function(x) if p.activation else x
+        T.copy(result, Out[p.out.corner(at, by * block_M, bx * block_N)])
+    return Out
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: float = 1,
+    beta: float = 0,
+    bias: Any = None,
+    activation: str | Callable[[Any], Any] | None = None,
+    out_dtype: Any = None,
+    tune: bool = False,
+) -> Any:
+    """A new array that holds `activation(alpha * a @ b + beta * c + bias)`.
+
+    Leading axes are batches, and broadcast as in NumPy; `c` and `bias` broadcast to the result.
+    With `beta=0`, `c` is not read.
+    """
+    left, right = Tensor.of("a", a), Tensor.of("b", b)
+    shape = _result_shape(left.shape, right.shape)
+    accum_dtype, default = _types(left.dtype, right.dtype)
+    for name, factor in (("alpha", alpha), ("beta", beta)):
+        if not isinstance(factor, Real):
+            raise ArgumentError(f"{name} is {factor!r}\nPass a number.")
+    if beta and c is None:
+        raise ArgumentError(f"beta is {beta}, but there is no c\nPass c, or leave beta out.")
+    addend = Tensor.of("c", c).broadcast("c", shape) if beta else None
+    offset = None if bias is None else Tensor.of("bias", bias).broadcast("bias", shape)
+    act = Activation.of(activation)
+
+    math_dtype = accum_dtype
+    whole = isinstance(alpha, Integral) and (isinstance(beta, Integral) or not beta)
+    whole &= all("int" in term.dtype for term in (addend, offset) if term)
+    if accum_dtype == "int32" and not (whole and activation in (None, "relu")):
+        math_dtype = default = "float32"
+    (left, a_form), (right, b_form) = _matrix(left), _matrix(right)
+    problem = Problem(
+        a_form,
+        b_form,
+        Operand(shape, None, dtype_named("out_dtype", default if out_dtype is None else out_dtype)),
+        a_form.shape[-2 if a_form.transposed else -1],
+        accum_dtype,
+        math_dtype,
+        scaled=alpha != 1,
+        c=_form(addend) if addend else None,
+        bias=_form(offset) if offset else None,
+        activation=act,
+    )
+    inputs = [left.value, right.value, *([alpha] if problem.scaled else [])]
+    inputs += [*([addend.value, beta] if addend else []), *([offset.value] if offset else [])]
+    return choice.run(product, problem, _space, inputs, tune=tune)
+
+
+def gemm_kernel(
+    M: int,
+    N: int,
+    K: int,
+    dtype: Any = "float16",
+    *,
+    block_M: int = 128,
+    block_N: int = 128,
+    block_K: int = 32,
+    warp_M: int = 64,
+    warp_N: int = 64,
+    stages: int = 3,
+    accum_dtype: Any = None,
+    out_dtype: Any = None,
+    tensor_cores: bool = True,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    activation: str | Callable[[Any], Any] | None = None,
+    target: object = None,
+    pass_configs: dict[Any, Any] | None = None,
+) -> Kernel:
+    """The kernel of `activation(a @ b)` on dense matrices, with the tiles of your choice."""
+    dtype = dtype_named("dtype", dtype)
+    accum, out = _types(dtype, dtype)
+    problem = Problem(
+        Operand((K, M) if transpose_A else (M, K), None, dtype, transpose_A),
+        Operand((N, K) if transpose_B else (K, N), None, dtype, transpose_B),
+        Operand((M, N), None, dtype_named("out_dtype", out if out_dtype is None else out_dtype)),
+        K,
+        dtype_named("accum_dtype", accum if accum_dtype is None else accum_dtype),
+        "float32" if accum == "int32" and activation not in (None, "relu") else accum,
+        activation=Activation.of(activation),
+        tensor_cores=tensor_cores,
+    )
+    blocks = {"block_M": block_M, "block_N": block_N, "block_K": block_K}
+    function = tilegen.jit(product.func, target=target, pass_configs=pass_configs)
+    kernel: Kernel = function.compile(
+        problem=problem, **blocks, warp_M=warp_M, warp_N=warp_N, stages=stages
+    )
+    return kernel
+
+
+def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        batch = None
+    if min(len(a), len(b)) < 2 or a[-1] != b[-2] or batch is None:
+        raise ArgumentError(
+            f"a has shape {a} and b has shape {b}, which cannot be multiplied\n"
+            "Pass [..., M, K] and [..., K, N], with leading sizes that are equal or 1."
+        )
+    if math.prod(batch) > _MOST_GRID_Z:
+        raise ArgumentError(f"the batch is {batch}\nPass {_MOST_GRID_Z} matrices at most.")
+    return *batch, a[-2], b[-1]
+
+
+def _types(a: str, b: str) -> tuple[str, str]:
+    for members, accumulator, result in _FAMILIES:
+        if a in members and b in members:
+            return accumulator, result or a
+    families = "; ".join(" or ".join(members) for members, *_ in _FAMILIES)
+    raise ArgumentError(f"a is {a} and b is {b}\nTake both from one of: {families}.")
+
+
+def _form(tensor: Tensor, *, transposed: bool = False) -> Operand:
+    return Operand(tensor.shape, tensor.strides, tensor.dtype, transposed)
+
+
+def _matrix(tensor: Tensor) -> tuple[Tensor, Operand]:
+    """A view whose last axis is contiguous: the tensor, its transpose, or else a copy."""
+    *batch, rows, columns = tensor.shape
+    *steps, down, across = tensor.strides
+    # A batch that repeats one matrix is a batch of one.
+    batch = [size if step else 1 for size, step in zip(batch, steps, strict=True)]
+    if tensor.is_addressable and across == 1 and down >= columns:
+        view = tensor.view((*batch, rows, columns), (*steps, down, 1))
+        return view, _form(view)
+    if tensor.is_addressable and down == 1 and across >= rows:
+        view = tensor.view((*batch, columns, rows), (*steps, across, 1))
+        return view, _form(view, transposed=True)
+    return (copy := tensor.dense()), _form(copy)
+
+
+def _space(problem: Problem, target: object) -> list[dict[str, int]]:
+    *batch, M, N = problem.out.shape
+    return tiles.space(math.prod(batch), M, N, problem.depth, DTYPES[problem.a.dtype].bits)
