@@ -1,6 +1,8 @@
 """Runs one program both ways: compiled, and in the reference interpreter."""
 
+import os
 import zlib
+from unittest import mock
 
 import numpy as np
 
@@ -17,9 +19,12 @@ def arguments(tensors, seed):
         yield rng.integers(0 if name == "Table" else -4, 5, shape).astype(numpy_dtype(dtype))
 
 
-def compare(function, tensors, target, completion, seed):
+def compare(function, tensors, target, completion, seed, configs):
     expected, actual = list(arguments(tensors, seed)), list(arguments(tensors, seed))
     interpret(function, *expected)
-    call(tilegen.compile(function, target=target), *actual, completion=completion)
+    # With so few multiprocessors, a persistent block gets several tiles.
+    with mock.patch.dict(os.environ, TILEGEN_SIM_SMS="2"):
+        kernel = tilegen.compile(function, target=target, pass_configs=configs)
+        call(kernel, *actual, completion=completion)
     for name, result, reference in zip(tensors, actual, expected, strict=True):
         assert_equal(result, reference, f"{name} differs from the interpreter's")

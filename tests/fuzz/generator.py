@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tests.fuzz.programs import Program, Step, Tensor, render
 
 SMALL, WIDE, TOTAL = range(3)
-TARGETS = ["sm_80"] * 4 + ["sm_90a"] * 7 + ["sm_86", "sm_89", "sm_100a", "sm_120a"]
+TARGETS = ["sm_80"] * 4 + ["sm_90a"] * 6 + ["sm_100a"] * 3 + ["sm_86", "sm_89", "sm_120a"]
 DTYPES = ["float16"] * 5 + ["bfloat16", "float32", "float32", "int32", "int8", "float8_e4m3fn"]
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int8": 1, "float8_e4m3fn": 1}
 TENSOR_CORE_SIZES = [16, 16, 32, 32, 48, 64]
@@ -23,6 +23,19 @@ SHARED_BYTES = 56 * 1024
 #: Keeps compile times short, and most programs within their registers.
 ELEMENTS_PER_THREAD = 16
 TABLE_LENGTH = 16
+#: Choices of schedule, none of which may change an answer.
+CONFIGS = {
+    "tilegen.persistent": [True, True, False],
+    "tilegen.panel": [0, 2],
+    "tilegen.cluster": [2],
+    "tilegen.ping_pong": [True, True, False],
+    "tilegen.overlap": [True, True, False],
+    "tilegen.staged_stores": [True, False],
+    "tilegen.split_masks": [True, False],
+    "tilegen.split_k": [2, 3],
+    "tl.enable_fast_math": [True],
+    "tl.disable_warp_specialized": [True],
+}
 
 
 @dataclass(frozen=True)
@@ -56,12 +69,14 @@ class Values:
 
     def __init__(self, random):
         self.random, self.pick = random, random.choice
-        self.blocks = self.pick([1, 1, 2])
-        self.threads = self.pick([32, 64, 96, 128, 128, 128, 128, 128, 256, 256])
+        self.blocks = self.pick([1, 1, 1, 2, 2, 3, 4])
+        self.threads = self.pick([32, 48, 64, 96, 128, 128, 128, 128, 128, 256, 256])
         self.dtype = self.pick(DTYPES)
         self.sizes = self.draw_sizes()
         self.tensors = [Tensor("Table", (TABLE_LENGTH,), "int32")]
         self.tiles, self.trips, self.steps = [], [], []
+        #: The chance that a tile is allocated at the top of the kernel.
+        self.hoists = 0.8
         self.names, self.depth, self.shared_bytes, self.stages = 0, 0, 0, 1
 
     def chance(self, probability):
@@ -174,7 +189,7 @@ class Generator(Values):
             self.steps.append(Step(lines))
             return defines
         allocation = f'{defines.name} = T.alloc_{defines.scope}({defines.shape}, "{defines.dtype}")'
-        hoisted = self.chance(0.8)
+        hoisted = self.chance(self.hoists)
         self.steps.append(
             Step(lines, allocations=(allocation,)) if hoisted else Step((allocation, *lines))
         )
@@ -224,7 +239,7 @@ class Generator(Values):
 
     def add_copy(self):
         source = self.find(WIDE) or self.add_load()
-        old = self.find(level=source.level, rank=len(source.shape), besides=source)
+        old = self.find(level=source.level, rank=len(source.shape))
         if old and self.chance(0.6):
             extents = self.some_of(map(min, source.shape, old.shape))
             self.emit(f"T.copy({self.box(source, extents)}, {self.box(old, extents)})")
@@ -244,8 +259,35 @@ class Generator(Values):
             value = f"{self.element(wide, loops)} + {value}"
         body = [f"{tile.at(loops)} {sign} {value}"]
         if exists and self.chance(0.25):
-            body = [f"if {self.term(loops, tile, 'float32')} > 0:", f"    {body[0]}"]
+            test = f"if {self.term(loops, tile, 'float32')} > 0:"
+            body = self.pick([[test, f"    {body[0]}"], [test, "    continue", *body]])
+        elif not exists and self.chance(0.15):
+            inner = self.term(loops | {"n": 3}, tile, "int32")
+            body = ['v = T.alloc_var("int32")', "for n in T.serial(3):", f"    v += {inner}"]
+            body += [f"{tile.at(loops)} = {fold('v')}"]
         return self.emit(*parallel(extents, *body), defines=tile)
+
+    def add_view(self):
+        """A copy between a tile and one of another shape, through a view of either."""
+        source = self.find(WIDE, rank=2) or self.add_load(self.new_tile(self.sizes[:2]))
+        shape = self.pick([source.shape[::-1], (math.prod(source.shape),)])
+        tile = self.new_tile(shape, level=source.level)
+        sides = [
+            (f"T.reshape({source.name}, {shape})", tile.name),
+            (source.name, f"T.reshape({tile.name}, {source.shape})"),
+        ]
+        self.emit(f"T.copy({', '.join(self.pick(sides))})", defines=tile)
+
+    def add_range(self):
+        """Some of the warps do a step by themselves."""
+        first = self.random.randrange(0, self.threads, 32)
+        last = self.random.randrange(first, self.threads, 32) + 32
+        kinds = [self.add_elementwise, self.add_reduction, self.add_copy, self.add_gemm]
+        outer, self.steps = self.steps, []
+        self.hoists = 1.0
+        self.pick(kinds)()
+        outer.append(Step((f"if {first} <= tx < {last}:",), tuple(self.steps)))
+        self.steps, self.hoists = outer, 0.8
 
     def add_reduction(self):
         source = self.find(WIDE, rank=2) or self.add_load(self.new_tile(self.sizes[:2]))
@@ -288,6 +330,42 @@ class Generator(Values):
         policy = self.pick(["Square", "FullRow", "FullRow", "FullCol"])
         options = f"{transpose_a}, {transpose_b}, T.GemmWarpPolicy.{policy}, clear_accum={clear}"
         self.emit(f"T.gemm({a}, {b}, {(old or c).name}, {options})", defines=old or c)
+
+    def add_attention(self):
+        """A loop of two products, with a mask and running row statistics between them."""
+        m, n, k = self.sizes
+        q = self.add_load(self.new_tile((m, k), self.dtype, "shared"))
+        scores, out = self.accumulator((m, n)), self.accumulator((m, k))
+        weights = self.new_tile((m, n), self.dtype, "fragment")
+        most, total = self.accumulator((m,)), self.accumulator((m,))
+        for tile in (out, most, total):
+            self.emit(f"T.clear({tile.name})", defines=tile)
+        trip, stages = self.name("k"), self.pick([1, 2, 2, 3])
+        count = self.pick([1, 3, 4, "bx + 2", f"T.ceildiv((bx + 1) * {m}, {n})", "Table[bx]"])
+        outer = self.steps, list(self.tiles), self.trips, self.stages
+        self.steps, self.trips, self.stages = [], [*self.trips, trip], self.stages * stages
+        rows, column = "policy=T.GemmWarpPolicy.FullRow", f"{trip} * {n} + j"
+        keys = self.add_load(self.new_tile((n, k), self.dtype, "shared"))
+        product = f"T.gemm({q.name}, {keys.name}, {scores.name}, transpose_B=True, {rows}"
+        mask = self.pick([f"bx * {m} + i >= {column}", f"{column} < {2 * n + 3}"])
+        s, early = scores.at("ij"), self.chance(0.5)
+        masked = parallel((m, n), f"{s} = T.if_then_else({mask}, {0 if early else s}, -9)")
+        lines = [*masked, f"{product})"] if early else [f"{product}, clear_accum=True)", *masked]
+        self.emit(*lines, defines=scores)
+        self.emit(f"T.reduce_max({scores.name}, {most.name}, dim=1, clear=False)")
+        weight = fold(f"{s} - {most.at('i')}")
+        self.emit(*parallel((m, n), f"{weights.at('ij')} = {weight}"), defines=weights)
+        self.emit(f"T.reduce_sum({weights.name}, {total.name}, dim=1, clear=False)")
+        self.emit(*parallel((m, k), f"{out.at('ij')} += {fold(most.at('i'))}"))
+        values = self.add_load(self.new_tile((n, k), self.dtype, "shared"))
+        self.emit(f"T.gemm({weights.name}, {values.name}, {out.name}, {rows})")
+        body = tuple(self.steps)
+        self.steps, self.tiles, self.trips, self.stages = outer
+        self.steps.append(
+            Step((f"for {trip} in T.Pipelined({count}, num_stages={stages}):",), body)
+        )
+        self.add_store(out)
+        self.add_store(total)
 
     def add_store(self, tile=None):
         tile = tile or self.find() or self.add_load()
@@ -384,7 +462,9 @@ class Generator(Values):
         self.steps, self.depth = [], self.depth + 1
         kinds = [self.add_elementwise] * 3 + [self.add_gemm, self.add_reduction, self.add_copy] * 2
         kinds += [self.add_load, self.add_fill, self.add_atomics, self.add_thread_code]
+        kinds += [self.add_view, self.add_range]
         kinds += [self.add_loop] * {1: 6, 2: 2}.get(self.depth, 0)
+        kinds += [self.add_attention] * 2 * (self.depth == 1)
         kinds += [self.add_branch, self.add_store] * (self.depth < 3)
         for add in [first] * bool(first) + self.random.choices(kinds, k=length):
             add()
@@ -412,5 +492,8 @@ def random_program(random):
         "target": random.choice(TARGETS),
         "completion": random.choice(["late", "late", "eager", "shuffled"]),
         "seed": random.randrange(1000),
+        "configs": {
+            key: random.choice(values) for key, values in CONFIGS.items() if random.random() < 0.2
+        },
     }
     return Program(generator.blocks, generator.threads, tuple(generator.tensors), steps, settings)

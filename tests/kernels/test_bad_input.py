@@ -159,3 +159,15 @@ def test_a_barrier_that_part_of_a_warp_reaches():
                 A[0, 0] = 1
 
         tilegen.compile(stuck)
+
+
+def test_a_fragment_far_too_large_for_registers():
+    @T.prim_func
+    def huge(A: T.Tensor((1024, 2048), "float32")):
+        with T.Kernel(1):
+            tile = T.alloc_fragment((1024, 2048), "float32")  # refused
+            T.copy(A, tile)
+            T.copy(tile, A)
+
+    with refused("tile", "16384"):
+        tilegen.compile(huge)

@@ -227,3 +227,18 @@ def test_a_producer_role_leaves_the_authors_thread_numbers_alone():
     run(numbered, a, c, visits, schedules=EVERY_SCHEDULE)
     assert_equal(visits, np.pad(100 + 4 * np.arange(128), (0, 384)))
     assert_equal(c, exact(a) @ exact(a).T)
+
+
+def test_an_author_who_places_the_barriers_need_not_place_those_of_a_reduction():
+    @T.prim_func
+    def minima(A: T.Tensor((3, 128), "float32"), B: T.Tensor((3,), "float32")):
+        with T.Kernel(1):
+            row, least = T.alloc_fragment(128, "float32"), T.alloc_fragment(1, "float32")
+            for k in T.serial(3):
+                T.copy(A[k, :], row)
+                T.reduce_min(row, least, dim=0)
+                B[k] = least[0]
+
+    a, b = integers((3, 128), "float32", -999, 999), blank(3)
+    run(minima, a, b, pass_configs={"tl.disable_thread_storage_sync": True})
+    assert_equal(b, a.min(axis=1))

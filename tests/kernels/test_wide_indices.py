@@ -119,3 +119,13 @@ def test_indices_of_any_integer_type_are_guarded(dtype):
                 B[i, j] = A[X[i] - 1, j] + A[X[i] * 50, j]
 
     agrees(gather)
+
+
+def test_a_division_by_zero_that_never_runs():
+    @T.prim_func
+    def wrap(A: T.Tensor((8,), "int32"), B: T.Tensor((8,), "int32")):
+        with T.Kernel(1):
+            for i, j in T.Parallel(8, 1):
+                B[i] = A[i % j] if A[i] > 100 else 1
+
+    agrees(wrap)

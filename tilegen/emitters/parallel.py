@@ -13,7 +13,14 @@ from tvm import tirx
 from tilegen.emitters.builder import Builder
 from tilegen.emitters.inline import Address, Out
 from tilegen.emitters.scalars import packed_bits
-from tilegen.emitters.storage import VECTOR_BITS, Registers, SharedTile, power_dividing
+from tilegen.emitters.storage import (
+    VECTOR_BITS,
+    Memory,
+    Registers,
+    SharedTile,
+    power_dividing,
+    strides_of,
+)
 from tilegen.emitters.vector import Group, Iteration
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses, own_accesses, writes
@@ -22,11 +29,13 @@ from tilegen.ir.expr import (
     Expr,
     Var,
     as_expr,
+    cast,
     conjunction,
     const,
     constant,
     separate,
     substitute,
+    terms,
     variables_in,
 )
 from tilegen.ir.nodes import Block, Continue, For, If, Intrinsic, Parallel, Stmt
@@ -223,11 +232,32 @@ class _Placement:
         return True
 
     def address(
-        self, tile: SharedTile, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
+        self, tile: Memory, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
     ) -> Expr | None:
+        if not isinstance(tile, SharedTile):
+            return self._global_address(tile, indices, position, values)
         if self._table(tile, indices) is None:
             return None
         return self._address(tile, indices, lambda lane: {"lane": lane, "reg": 0}, position, values)
+
+    def _global_address(
+        self, tensor: Memory, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
+    ) -> Expr | None:
+        """One 64-bit address for the thread, and an immediate for each of its accesses."""
+        out, strides = self._out, strides_of(tensor.buffer)
+        plain = set(self._loop.vars)
+        parts = [separate(index, plain) for index in indices]
+        linear = all(
+            part and all(term in plain or constant(term) == 0 for _, term in terms(part[0]))
+            for part in parts
+        )
+        if not linear or tensor.bits < 8 or not all(isinstance(s, int) for s in strides):
+            return None
+        own = self._moving(indices, warp=out.warp, lane=out.lane)
+        fixed = [substitute(part, values) for part in self._parts(indices, 1)]
+        first = out.opaque(tensor.address([a + b for a, b in zip(own, fixed, strict=True)]))
+        step = tensor.offset(self._moving(indices, reg=self.counter * self.group_size + position))
+        return first + cast(step, "int64") * (tensor.bits // 8)
 
     def _address(
         self,

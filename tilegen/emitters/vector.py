@@ -68,7 +68,7 @@ class Placement(Protocol):
     """What a loop's layout knows about its accesses to shared memory."""
 
     def address(
-        self, tile: SharedTile, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
+        self, tile: Memory, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
     ) -> Expr | None:
         """A cheaper form of the address in the iteration at `position`, which has `values`."""
 
@@ -134,7 +134,7 @@ class Group:
                     inner.block(stmt.otherwise)
             return True
         if isinstance(stmt, For) and not self._varies(stmt.extent):
-            if contains(stmt.body, Break, Continue):
+            if stmt.kind == "vectorized" or contains(stmt.body, Break, Continue):
                 return False
             unroll = None if stmt.kind == "serial" else True
             with self.out.loop(self._resolve(stmt.extent, first), stmt.var, unroll=unroll):
@@ -280,7 +280,7 @@ class Group:
         ]
 
     def _address(self, memory: Memory, indices: Sequence[Expr], run: _Run) -> Expr:
-        if self.placement and isinstance(memory, SharedTile):
+        if self.placement:
             first = run.members[0][0]
             address = self.placement.address(memory, indices, first, self.iterations[first].values)
             if address is not None:
@@ -408,18 +408,29 @@ class Group:
                 wanted = self._resolve(wanted, self.iterations[0])
                 for read, store in zip(reads, stores, strict=True):
                     address = self._address(tile, stmt.indices, store)
-                    copy_async(self.out, address, source, read.indices, width, wanted)
+                    origin = self._address(source, list(load.indices), read)
+                    copy_async(self.out, address, source, read.indices, width, wanted, origin)
                 return True
         return False
 
 
 def copy_async(
-    out: Builder, address: Expr, source: Memory, indices: Sequence[Expr], count: int, wanted: Expr
+    out: Builder,
+    address: Expr,
+    source: Memory,
+    indices: Sequence[Expr],
+    count: int,
+    wanted: Expr,
+    origin: Expr | None = None,
 ) -> None:
     """cp.async of `count` elements, which are zeros unless they exist and are `wanted`."""
     size_bytes = count * source.bits // 8
     source.rely_on_alignment(size_bytes)
-    operands = [Address(address), Address(source.address(indices)), size_bytes]
+    operands = [
+        Address(address),
+        Address(source.address(indices) if origin is None else origin),
+        size_bytes,
+    ]
     present = tirx.all(wanted, source.guard(indices))
     if constant(present) != 1:
         operands.append(tirx.Select(present, const(size_bytes), const(0)))

@@ -7,11 +7,13 @@ expression that it has simplified is emitted, and it never sees arithmetic that 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from math import gcd
 
 import numpy as np
 import tvm_ffi
 from tvm import ir, sym, tirx
+from tvm.error import InternalError
 
 from tilegen.ir.expr import Expr, Load, Var, as_expr, const, constant, dtype_of, variable
 from tilegen.ir.nodes import For, Let, Parallel, Size, Stmt
@@ -21,6 +23,8 @@ from tilegen.ir.walk import walk
 _MODELLED = ("int32", "int64", "bool")
 #: The nodes through which a value of any other type can reach a modelled one.
 _GATES = (Load, ir.Call, tirx.Cast, tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+#: The analyzer raises on a division by zero, though that may be in a branch that never runs.
+_UNLESS_UNDEFINED = suppress(InternalError)
 
 
 class Facts:
@@ -46,7 +50,8 @@ class Facts:
 
     def define(self, var: Var, value: Expr) -> None:
         if self._is_news(var):
-            self._analyzer.bind(var, self._model(value))
+            with _UNLESS_UNDEFINED:
+                self._analyzer.bind(var, self._model(value))
 
     def multiple(self, var: Var, factor: int, *, size: bool) -> None:
         """`var` is a multiple of `factor`, and not negative if it is a size."""
@@ -74,16 +79,18 @@ class Facts:
         """The least and the greatest value, inclusive."""
         if (known := constant(value)) is not None:
             return known, known
-        if (dtype := dtype_of(value)) not in _MODELLED:
-            return _limits(dtype)
-        found = self._analyzer.const_int_bound(self._model(value))
-        return found.min_value, found.max_value
+        if (dtype := dtype_of(value)) in _MODELLED:
+            with _UNLESS_UNDEFINED:
+                found = self._analyzer.const_int_bound(self._model(value))
+                return found.min_value, found.max_value
+        return _limits(dtype)
 
     def value(self, expr: Size) -> int | None:
         """The value of an integer or a condition, if it provably has only one."""
-        if (known := constant(expr)) is not None or dtype_of(expr) not in _MODELLED:
-            return known
-        return constant(self._analyzer.simplify(self._model(expr)))
+        if (known := constant(expr)) is None and dtype_of(expr) in _MODELLED:
+            with _UNLESS_UNDEFINED:
+                return constant(self._analyzer.simplify(self._model(expr)))
+        return known
 
     def proves(self, condition: Expr) -> bool:
         return self.value(condition) == 1
@@ -92,10 +99,11 @@ class Facts:
         """A number that divides every value; 0 if the value is always 0."""
         if (known := constant(value)) is not None:
             return abs(known)
-        if dtype_of(value) not in _MODELLED:
-            return 1
-        found = self._analyzer.modular_set(self._model(value))
-        return gcd(found.coeff, found.base)
+        if dtype_of(value) in _MODELLED:
+            with _UNLESS_UNDEFINED:
+                found = self._analyzer.modular_set(self._analyzer.simplify(self._model(value)))
+                return gcd(found.coeff, found.base)
+        return 1
 
     def divides(self, factor: int, value: Size) -> bool:
         return self.divisor(value) % factor == 0

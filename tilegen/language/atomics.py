@@ -11,6 +11,7 @@ from tilegen.ir import nodes as ir
 from tilegen.language.buffers import Box, Buffer, Element, Index, as_box
 from tilegen.language.copies import each_element, each_pair, is_plain, paired
 from tilegen.language.dtypes import is_float
+from tilegen.language.loops import counted
 from tilegen.language.tracer import cooperative, guarded, on_device, refuse
 from tilegen.language.values import Value, expression, named
 
@@ -126,7 +127,7 @@ def _add_run(count: int, dst: Any, value: Any, return_prev: bool) -> None:
         [named("index", i) if isinstance(i, Value) else i for i in box.starts]
         for box in (target, source)
     ]
-    for step in range(count):
+    with counted("step", count, kind="vectorized") as step:
         to, of = ([*corner[:-1], corner[-1] + step] for corner in corners)
         update("add", Element(target.buffer, to), source.buffer.load(of))
 

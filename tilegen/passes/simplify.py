@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -27,7 +28,7 @@ from tilegen.ir.expr import (
     variable,
     variables_in,
 )
-from tilegen.ir.nodes import Block, Break, For, If, Let, Stmt, While, buffer_of
+from tilegen.ir.nodes import Block, Break, For, If, Let, Parallel, Stmt, While, buffer_of
 from tilegen.ir.walk import expressions, map_blocks, map_operands
 from tilegen.passes.unit import Unit
 
@@ -63,7 +64,7 @@ class _Simplifier:
         if isinstance(stmt, If) and (known := self._facts.value(stmt.condition)) is not None:
             yield from self.block(stmt.then if known else stmt.otherwise)
         elif not isinstance(stmt, For) or self._facts.bounds(stmt.extent)[1] > 0:
-            yield _unroll_if_needed(map_blocks(stmt, self.block))
+            yield _shorten(_unroll_if_needed(map_blocks(stmt, self.block)))
 
 
 def _is_index_arithmetic(value: Expr) -> bool:
@@ -88,6 +89,19 @@ def _name_loaded_indices(stmt: Stmt) -> tuple[list[Let], Stmt]:
         return names[-1].var
 
     return names, map_operands(stmt, lambda expr: map_loads(expr, name))
+
+
+def _shorten(stmt: Stmt) -> Stmt:
+    """A parallel loop that is all under `if i < n` is a shorter one, which more layouts fit."""
+    if not isinstance(stmt, Parallel) or stmt.layout or len(stmt.body) != 1:
+        return stmt
+    (branch,) = stmt.body
+    if not isinstance(branch, If) or branch.otherwise or not isinstance(branch.condition, tirx.LT):
+        return stmt
+    limits = {branch.condition.a: constant(branch.condition.b) or 0}
+    extents = tuple(limits.get(var, n) for var, n in zip(stmt.vars, stmt.extents, strict=True))
+    shorter = 0 < prod(extents) < prod(stmt.extents)
+    return _shorten(replace(stmt, extents=extents, body=branch.then)) if shorter else stmt
 
 
 def _unroll_if_needed(stmt: Stmt) -> Stmt:

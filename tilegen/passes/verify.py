@@ -32,6 +32,8 @@ from tilegen.passes.unit import Unit, sites
 #: Index spaces beyond this many points are not enumerated.
 _MOST_POINTS = 1 << 20
 _COLLECTIVES = ("sync_threads", "sync_grid", "sync_cluster", "wgmma_wait", "set_max_nreg")
+#: What a warp does together, or has one elected lane issue.
+_FOR_WARPS, _ELECTED = ("transpose_scales",), ("tcgen05_commit", "tcgen05_copy_scales")
 
 
 def verify(unit: Unit, body: Block) -> None:
@@ -58,12 +60,13 @@ def _require(unit: Unit, capability: int, what: str, stmt: Stmt) -> None:
 def _check_collective(stmt: Stmt, team: Threads, taint: Taint) -> None:
     # A barrier with a count of its own says which threads meet.
     is_barrier = isinstance(stmt, Intrinsic) and stmt.name in _COLLECTIVES and len(stmt.args) < 2
-    if not isinstance(stmt, TILE_OPERATIONS) and not is_barrier:
+    name = stmt.name if isinstance(stmt, Intrinsic) else ""
+    if not (isinstance(stmt, TILE_OPERATIONS) or is_barrier or name in (*_FOR_WARPS, *_ELECTED)):
         return
     issued_by_one = isinstance(stmt, Copy | Gemm) and stmt.asynchronous
     issued_by_one &= not isinstance(stmt, Gemm) or stmt.c.buffer.scope == "tmem"
     what = "a barrier" if is_barrier else "a tile operation"
-    if stmt in taint.controlled or (team.count == 1 and not issued_by_one):
+    if stmt in taint.controlled or (team.count == 1 and not issued_by_one and name not in _ELECTED):
         raise CompileError(
             f"{what} is under a condition that differs between threads\n"
             "All the threads that share it must reach it. A condition on the thread index must\n"
@@ -71,7 +74,7 @@ def _check_collective(stmt: Stmt, team: Threads, taint: Taint) -> None:
             "Move it out of the branch or loop, or mask single elements inside T.Parallel.",
             stmt.span,
         )
-    if not is_barrier and any(map(taint.of, expressions(stmt))) and team.count > 1:
+    if not name and any(map(taint.of, expressions(stmt))) and team.count > 1:
         raise CompileError(
             "the corner or a flag of a tile operation differs between threads\n"
             "The threads share one operation on one region. To let each move its own elements,\n"
