@@ -85,7 +85,9 @@ class _Builder:
             return after
         # Relaxed, so that neither another thread nor the garbage collector can spoil it.
         mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        call("cuStreamBeginCaptureToGraph", stream, graph, after, None, len(after), mode)
+        # Zeros mean ordinary edges. So does None, but cuda-bindings 13.0 refuses that.
+        edges = [api().CUgraphEdgeData() for _ in after]
+        call("cuStreamBeginCaptureToGraph", stream, graph, after, edges, len(after), mode)
         try:
             launcher.send(packets)
             status, _, _, _, ends, *_ = api().cuStreamGetCaptureInfo(stream)

@@ -124,7 +124,8 @@ def cuStreamBeginCaptureToGraph(stream, handle, address, edges, count, mode):
     need(stream > 1, CAPTURE_UNSUPPORTED, "the default stream cannot capture")
     found, graph = driver._get(stream, "stream"), driver._get(handle, "graph")
     need(not found.capture, ILLEGAL_STATE, "the stream is capturing already")
-    need(not edges and mode <= 2, INVALID_VALUE, "edge data, mode")
+    need(not edges or not any(ctypes.string_at(edges, 8 * count)), INVALID_VALUE, "edge data")
+    need(mode <= 2, INVALID_VALUE, "no such mode")
     ends = _after(graph, address, count)
 
     def capture(kind, run, fixed):
