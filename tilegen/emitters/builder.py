@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -20,6 +20,7 @@ from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Target
 from tilegen.ir.expr import Expr, Var, as_expr, cast, const, constant, dtype_of, variable
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Buffer, Size, buffer_of
+from tilegen.ir.printer import show
 
 if TYPE_CHECKING:
     from tilegen.emitters.tma import TensorMapRecipe
@@ -75,6 +76,9 @@ class Builder:
         self._names: ChainMap[Var, Expr] = ChainMap()
         self._blocks: list[list[Any]] = [[]]
         self._axes: list[Any] = []
+        #: The block and the names just outside the team's outermost loop that is kept rolled.
+        self._outside: tuple[list[Any], MutableMapping[Var, Expr]] | None = None
+        self._hoisted: dict[str, Var] = {}
         self.span: Span | None = None
         self.team = Threads(0, threads)
         #: All of a kernel's tcgen05 instructions are for one block, or all for a pair.
@@ -120,6 +124,20 @@ class Builder:
         self.facts.define(var, value)
         self.bind(var, value)
         return var
+
+    def invariant(self, value: Expr) -> Expr:
+        """A function of `lane` and `warp` alone, computed before the loops that it stands in.
+
+        Left to itself, the CUDA compiler computes such addresses again on every trip.
+        """
+        if self._outside is None or constant(value) is not None:
+            return value
+        if (key := show(value)) not in self._hoisted:
+            block, names = self._outside
+            var = self._hoisted[key] = variable("own", dtype_of(value))
+            names[var] = variable(c_name(var.name), dtype_of(value))
+            block.append(tirx.Bind(names[var], self.scalars.lower(self.opaque(value))))
+        return self._hoisted[key]
 
     def declare(self, var: Var) -> Var:
         """The CUDA variable that stands for `var` from now to the end of the block."""
@@ -186,14 +204,19 @@ class Builder:
         var = variable("i") if var is None else var
         dtype = dtype_of(var)
         self.facts.count(var, extent)
-        stop = self.scalars.lower(cast(self.let(extent, "trips"), dtype))
+        rolled, outside = unroll is False, self._outside
+        trips = self.opaque(extent) if rolled and constant(extent) is None else extent
+        stop = self.scalars.lower(cast(self.let(trips, "trips"), dtype))
+        if rolled and outside is None:
+            self._outside, self._hoisted = (self._blocks[-1], self._names.maps[0]), {}
         kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
-        notes = {"disable_unroll": True} if unroll is False else {}
+        notes = {"disable_unroll": True} if rolled else {}
         with self._block(
             lambda body: tirx.For(counter, const(0, dtype), stop, kind, body, annotations=notes)
         ):
             counter = self.declare(var)
             yield var
+        self._outside = outside
 
     @contextmanager
     def repeat(self, condition: Expr) -> Iterator[None]:
@@ -214,7 +237,8 @@ class Builder:
     @contextmanager
     def acting_as(self, team: Threads) -> Iterator[None]:
         """Number warps within `team`, which the caller has already selected."""
-        outer = self.team, self.warp
+        outer = self.team, self.warp, self._outside, self._hoisted
+        self._outside = None
         warp = self._block_warp - team.start // WARP_THREADS
         if team.count % WARPGROUP_THREADS == 0 and team.start % WARPGROUP_THREADS:
             # A warp reaches only the quarter of tensor memory that its number in the block gives.
@@ -223,7 +247,7 @@ class Builder:
         self.facts.count(self.warp, team.warps)
         self.bind(self.warp, warp)
         yield
-        self.team, self.warp = outer
+        self.team, self.warp, self._outside, self._hoisted = outer
 
     @contextmanager
     def elected(self) -> Iterator[None]:

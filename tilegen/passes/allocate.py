@@ -18,8 +18,8 @@ from tilegen.ir.walk import walk
 from tilegen.layout.core import OFFSET
 from tilegen.layout.tmem import tmem_columns
 from tilegen.passes.infer import default_tensor_layout
-from tilegen.passes.lifetimes import lifetimes
-from tilegen.passes.nodes import rings_in
+from tilegen.passes.lifetimes import around_handover, end_of_signals, lifetimes
+from tilegen.passes.nodes import rings_in, split_roles
 from tilegen.passes.unit import Unit
 
 #: Sharing the memory of a smaller tile saves little, and costs a barrier.
@@ -45,6 +45,8 @@ class Arena:
     tmem_columns: int = 0
     #: Bytes that the kernel's own plumbing uses: the address of tensor memory, and one barrier.
     scratch: int = 0
+    #: If not 0, tiles share memory across a barrier that must follow this many statements.
+    handover: int = 0
 
     def overlap(self, a: Buffer, b: Buffer) -> bool:
         if a.scope != b.scope or a not in self.starts:
@@ -74,6 +76,8 @@ def allocate(unit: Unit, body: Block) -> Arena:
         remedy = "Use narrower accumulators, or fewer at a time."
         raise CompileError(*packer.complaint(headline, tensor, "columns", remedy))
     for small in (_SMALL_BYTES, 0):
+        if not small and end_of_signals(body) and not split_roles(body)[0]:
+            packer.lives, arena.handover = around_handover(body), end_of_signals(body)
         end = round_up(packer.pack(shared, small), _BARRIER_BYTES)
         for barrier in barriers_in(body):
             arena.starts[barrier], end = end, end + barrier.size * _BARRIER_BYTES
@@ -90,11 +94,11 @@ def allocate(unit: Unit, body: Block) -> Arena:
 
 class _Packer:
     def __init__(self, unit: Unit, body: Block) -> None:
-        self.arena, self._lives = Arena(), lifetimes(body)
+        self.arena, self.lives = Arena(), lifetimes(body)
         self._depths = {t: r.depth for r in rings_in(body) for t in r.tiles if r.depth > 1}
         self._alignments: dict[Buffer, int] = {}
         copied = {*self._depths, *touched(*(s for s in walk(body) if isinstance(s, Copy)))}
-        for tile in self._lives:
+        for tile in self.lives:
             bits = packed_bits(tile.dtype)
             if tile.scope == "tmem":
                 layout = unit.layouts[tile] = unit.layouts.get(tile) or default_tensor_layout(tile)
@@ -112,7 +116,7 @@ class _Packer:
             self.arena.sizes[tile] = self.arena.strides[tile] * self._depths.get(tile, 1)
 
     def tiles(self, scope: str) -> list[Buffer]:
-        return [tile for tile in self._lives if tile.scope == scope]
+        return [tile for tile in self.lives if tile.scope == scope]
 
     def pack(self, tiles: list[Buffer], small: int) -> int:
         """First fit, the largest first; those under `small` share nothing. Returns the end."""
@@ -122,7 +126,7 @@ class _Packer:
             start = 0
             for other in sorted(placed, key=starts.__getitem__):
                 clash = (
-                    self._lives[tile].meets(self._lives[other])
+                    self.lives[tile].meets(self.lives[other])
                     or min(sizes[tile], sizes[other]) < small
                 )
                 if clash and start + sizes[tile] > starts[other]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tilegen.emitters.builder import Threads
-from tilegen.ir.effects import Access, accesses, operands, own_accesses, write
+from tilegen.ir.effects import Access, accesses, operands, own_accesses, touched, write
 from tilegen.ir.evaluate import evaluate
 from tilegen.ir.expr import loads_in, separate, variables_in
 from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Region, Stmt
@@ -73,6 +73,9 @@ class Hazards:
         self._by_hand = {s.team for s in sites(body, unit.block) if signals(s.stmt)} - {unit.block}
         proxied = (a.buffer for stmt in walk(body) if is_asynchronous(stmt) for a in operands(stmt))
         self._proxied = {buffer for buffer in proxied if buffer.scope == "shared"}
+        named = (b for b in touched(*unit.kernel.body) if b.scope != "fragment")
+        #: Buffers whose accesses the author has undertaken to order; not the compiler's own tiles.
+        self._authors = set() if unit.options.barriers else {(b.name, b.span) for b in named}
         self._cache: dict[tuple[Stmt, Threads], frozenset[Touch]] = {}
 
     def own(self, stmt: Stmt, team: Threads) -> Iterator[Touch]:
@@ -133,6 +136,8 @@ class Hazards:
         if old.buffer is new.buffer and _commute(old, new):
             return False
         if old.kind != "bulk":
+            if old.buffer is new.buffer and (old.buffer.name, old.buffer.span) in self._authors:
+                return False
             in_order = old.team == new.team and (
                 old.team.count == 1 or old.kind == new.kind == "tensor"
             )

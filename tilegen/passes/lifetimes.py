@@ -37,7 +37,20 @@ def lifetimes(body: Block) -> dict[Buffer, Lifetime]:
     # An added role runs ahead from the start, and a schedule of the author's may do anything.
     for tile in _tiles(*roles):
         lives[tile] = lives.get(tile, always).including(0, 0)
-    return dict.fromkeys(lives, always) if any(map(signals, walk(body))) else lives
+    return dict.fromkeys(lives, always) if end_of_signals(body) else lives
+
+
+def end_of_signals(body: Block) -> int:
+    """How many of the kernel's statements it takes to finish the author's own schedule."""
+    return max((n for n, stmt in enumerate(body, 1) if any(map(signals, walk([stmt])))), default=0)
+
+
+def around_handover(body: Block) -> dict[Buffer, Lifetime]:
+    """Coarse lifetimes, given a block barrier at `end_of_signals`: before it, after it, or both."""
+    end = end_of_signals(body)
+    stores = (s for s in walk(body) if isinstance(s, BulkCopy) and s.dst.buffer.scope == "global")
+    early, late = set(_tiles(*body[:end])), {*_tiles(*body[end:]), *_tiles(*stores)}
+    return {tile: Lifetime(tile not in early, tile in late) for tile in _tiles(*body)}
 
 
 class _Scan:

@@ -17,8 +17,17 @@ from tilegen.hardware.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import const, constant, variable
 from tilegen.ir.nodes import Block, Buffer, For, If, Parallel, Stmt, Store
-from tilegen.ir.walk import contains, map_blocks
-from tilegen.passes.nodes import Barrier, Mma, Producer, RingStep, Team, jumps_out
+from tilegen.ir.walk import contains, map_blocks, walk
+from tilegen.passes.nodes import (
+    AsyncLoop,
+    Barrier,
+    BulkCopy,
+    Mma,
+    Producer,
+    RingStep,
+    Team,
+    jumps_out,
+)
 from tilegen.passes.replan import replanned
 from tilegen.passes.roles import consumer_registers
 from tilegen.passes.staging import Operand
@@ -73,10 +82,19 @@ def _rotated(unit: Unit, loop: For) -> Block:
     opening = *steps[0].fill(), last.multiply
     rest = [s for now, then in pairwise(steps) for s in (*then.fill(), now.multiply)]
     # The copies of a later trip are issued under the first step's MMAs.
-    issue = len(before) > 1 and isinstance(before[-2], Barrier) and isinstance(before[-1], If)
-    issue = issue and contains(before[-1:], RingStep)
-    head = (*before[:-1], *opening, before[-1]) if issue else (*before, *opening)
+    met = max((n for n, stmt in enumerate(before, 1) if isinstance(stmt, Barrier)), default=0)
+    issues = met and all(map(_only_fills_rings, before[met:]))
+    head = (*before[:met], *opening, *before[met:]) if issues else (*before, *opening)
     return (*last.fill(zeros=True), replace(loop, body=(*head, *rest, *after)), last.multiply)
+
+
+def _only_fills_rings(stmt: Stmt) -> bool:
+    """Whether it is one of the statements that issue a later trip's loads."""
+    if isinstance(stmt, RingStep):
+        return stmt.step == "commit"
+    return any(isinstance(s, AsyncLoop | BulkCopy) and s.ring for s in walk([stmt])) and isinstance(
+        stmt, If
+    )
 
 
 class _Step:

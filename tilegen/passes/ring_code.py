@@ -27,8 +27,9 @@ from tilegen.passes.nodes import BulkCopy, Ring
 class _Cursor:
     """A place in a ring: a slot, and the parity of the number of laps."""
 
-    def __init__(self, out: Builder, name: str, depth: int) -> None:
-        self._out, self._depth = out, depth
+    def __init__(self, out: Builder, name: str, ring: Ring) -> None:
+        self._out, self._depth = out, (depth := ring.depth)
+        self._laps = 2 if ring.full else 1
         (self._count, self._parity) = out.array(name, 2, "int32")
         out.assign(self._count, 0)
         out.assign(self._parity, 0)
@@ -36,10 +37,13 @@ class _Cursor:
         self.slot = self._count % depth if self._counts_laps else self._count
         self.parity = self._count // depth % 2 if self._counts_laps else self._parity
 
+    def join(self, other: _Cursor) -> None:
+        self._out.assign(self._count, other._count)
+
     def advance(self) -> None:
         out = self._out
         if self._counts_laps:
-            out.assign(self._count, (self._count + 1) % (2 * self._depth))
+            out.assign(self._count, (self._count + 1) % (self._laps * self._depth))
             return
         wraps = out.let(tirx.EQ(self._count, const(self._depth - 1)), "wraps")
         out.assign(self._parity, tirx.Select(wraps, self._parity ^ 1, self._parity))
@@ -50,7 +54,7 @@ class RingCode:
     def __init__(self, out: Builder, ring: Ring, arena: Arena, shared: Expr) -> None:
         self._out, self._ring, self._arena, self._shared = out, ring, arena, shared
         self._filling, self._waiting, self._releasing = (
-            _Cursor(out, name, ring.depth) for name in ("filling", "waiting", "releasing")
+            _Cursor(out, name, ring) for name in ("filling", "waiting", "releasing")
         )
         self._bases = {tile: out.storage[tile].base for tile in ring.tiles}
         self._in_tensor_memory = ring.tiles[0].scope == "tmem"
@@ -95,6 +99,8 @@ class RingCode:
         out, cursor = self._out, self._filling
         if self._ring.empty:
             out.wait_barrier(self._barrier(self._ring.empty, cursor), cursor.parity ^ 1)
+        elif not self._ring.full:
+            cursor.join(self._waiting)  # The loop's last run ended with empty groups.
         if self._in_tensor_memory:
             out.assign(self._current, cursor.slot)
 

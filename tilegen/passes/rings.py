@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tilegen.ir.effects import own_accesses
 from tilegen.ir.expr import Expr, cast, const, dtype_of, variable
-from tilegen.ir.nodes import Block, Buffer, Copy, For, If, Intrinsic, Let, Parallel, Stmt
+from tilegen.ir.nodes import Block, Buffer, Copy, For, If, Let, Parallel, Stmt
 from tilegen.ir.walk import map_blocks, walk
 from tilegen.passes.copies import copy_loop
 from tilegen.passes.nodes import (
@@ -110,19 +110,18 @@ class _Rings:
         dtype, lead, span = dtype_of(loop.var), rings[0].depth - 1, loop.span
         trips, first = variable("trips", dtype), variable("first", dtype)
 
-        def steps(step: Step) -> Block:
-            return tuple(RingStep(step, ring, span=span) for ring in rings)
+        def steps(step: Step, chosen: list[Ring] = rings) -> Block:
+            return tuple(RingStep(step, ring, span=span) for ring in chosen)
 
-        def issue(trip: Expr) -> Stmt:
-            # Groups are counted, so the trips past the end commit empty ones.
-            idle = tuple(Intrinsic("cp_async_commit", span=span) for r in rings if not r.full)
-            return If(
-                trip < trips, (Let(loop.var, trip), *loads, *steps("commit")), idle, span=span
-            )
+        def issue(trip: Expr) -> Block:
+            """Groups are counted, so the trips past the end commit empty ones."""
+            signalled = steps("commit", [ring for ring in rings if ring.full])
+            real = If(trip < trips, (Let(loop.var, trip), *loads, *signalled), span=span)
+            return real, *steps("commit", [ring for ring in rings if not ring.full])
 
         self._unit.facts.define(trips, cast(loop.extent, dtype))
         yield Let(trips, cast(loop.extent, dtype), span=span)
         yield from steps("acquire")
-        yield For(first, const(lead), (issue(first),), "unroll", span=span)
-        head = *steps("wait"), Barrier(span=span), issue(loop.var + lead)
+        yield For(first, const(lead), issue(first), "unroll", span=span)
+        head = *steps("wait"), Barrier(span=span), *issue(loop.var + lead)
         yield replace(rest, extent=trips, body=(*head, *rest.body))

@@ -44,6 +44,12 @@ Pending = frozenset[Touch]
 
 
 def synchronize(unit: Unit, body: Block, arena: Arena) -> Block:
+    if arena.handover:
+        body = (
+            *body[: arena.handover],
+            Barrier(proxy_fence=unit.target.has_tma),
+            *body[arena.handover :],
+        )
     return _Synchronizer(unit, body, arena).block(body, unit.block, frozenset())[0]
 
 
@@ -115,7 +121,7 @@ class _Synchronizer:
                 return stmt.threads.covers(old.team) and stmt.threads.count > 1
             return old.kind == "bulk" and isinstance(stmt, For | While)
 
-        if _only_completes(stmt) or team.count == 1 or not self._unit.options.barriers:
+        if _only_completes(stmt) or team.count == 1:
             return []
         near = (old for old in pending if team.covers(old.team) and not settled_inside(old))
         return [old for old in near if any(self._hazards.conflict(old, new) for new in ahead)]
