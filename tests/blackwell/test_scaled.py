@@ -99,6 +99,29 @@ def test_other_tiles(target, formats, tile, options):
     assert_runs_on(kernel, r".MMA\.SF" if target == "sm_120a" else "UTC.MMA")
 
 
+@on("sm_100a", "sm_120a")
+def test_fp4_that_is_not_contiguous_along_k_is_transposed():
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 128), "float4_e2m1fn"),
+        Scales: T.Tensor((128, 2), "float8_e8m0fnu"),
+        C: T.Tensor((128, 32), "float32"),
+    ):
+        with T.Kernel(1):
+            a, scales = (T.alloc_shared(X.shape, X.dtype) for X in (A, Scales))
+            c = T.alloc_fragment(C.shape, "float32")
+            T.copy(A, a)
+            T.copy(Scales, scales)
+            T.gemm_scaled(a, a[:, 32:64], c, scales, scales[32:64, :], True, clear_accum=True)
+            T.copy(c, C)
+
+    a, scales, values = quantized(128, 64, "mxfp4")
+    kernel = run(main, stored(a.T.copy()), scales, c := blank((128, 32)))
+    assert_rounded(c, values @ values[32:64].T, summation_slack(values, values[32:64].T))
+    assert_runs_on(kernel, "(UTC)?OMMA")
+    assert "must be transposed" in slow_paths(kernel)
+
+
 @on("sm_100a")
 def test_a_tile_too_short_for_scaling_says_what_would_do():
     kernel = check("mxfp8_e4m3", (64, 32, 64), (64, 32, 64))

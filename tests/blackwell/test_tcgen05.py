@@ -112,6 +112,13 @@ def test_majors_and_swizzles_need_no_copy(dtype, transposes, n, k):
     assert not slow_paths(kernel)
 
 
+@on_blackwell
+def test_a_tile_that_would_overflow_by_wasting_lanes_goes_elsewhere():
+    kernel = Product((192, 176, 16), (192, 176, 16), stages=0, threads=384).check()
+    assert_runs_on(kernel, "HMMA")
+    assert "Try M = 256" in slow_paths(kernel)
+
+
 def one_tile(m, n, k, body, dtype="float16", a_in=T.alloc_shared):
     @T.prim_func
     def main(

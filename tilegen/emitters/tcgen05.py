@@ -37,13 +37,15 @@ from tilegen.hardware import (
     instruction_descriptor,
     select_tcgen05,
 )
-from tilegen.layout.tmem import tmem_a, tmem_accumulator, tmem_scales
+from tilegen.layout.tmem import tmem_a, tmem_accumulator, tmem_columns, tmem_scales
 
 #: Multiply-adds of 16-bit operands in a cycle of one B200 multiprocessor.
 _RATE = 8192
 #: Where the scale ids of A and of B lie in the instruction descriptor (PTX ISA 9.7.16.4.2).
 _SCALE_ID_BITS = 29, 4
 _SCALES_PER_WORD = 4
+#: The columns of tensor memory (PTX ISA 9.7.16.1).
+_COLUMNS = 512
 _E8M0 = "float8_e8m0fnu"
 
 
@@ -76,13 +78,17 @@ class Tcgen05:
             atom.m, atom.n, gemm.c.bits, cta_group=group, weight_stationary=stationary
         )
         counts = gemm.m // rows, gemm.n // atom.n
+        c = side_by_side(c, counts, gemm.c.bits)
+        if rows < 128 and gemm.c.space != "tensor" and tmem_columns(c, gemm.c.bits) > _COLUMNS:
+            reason = f"M = {gemm.m} fills only part of tensor memory's lanes, and so overflows it"
+            return Declined(f"{reason}. Try M = {round_up(gemm.m, 128)}.", quiet)
         # An instruction takes as long with fewer than 128 rows to a block.
         work = counts[0] * 128 * gemm.n * (1.01 if stationary else 1)
         return MmaPlan(
             f"{atom.ptx} m{atom.m}n{atom.n}k{atom.k} {'SS' if gemm.a.space == 'shared' else 'TS'}",
             a,
             InShared.described(atom.b, not atom.b_mn_major, atom.n // group),
-            InTensorMemory(atom.d, side_by_side(c, counts, gemm.c.bits)),
+            InTensorMemory(atom.d, c),
             k,
             cost=work * k * bits / 16 / _RATE,
             completion="barrier",

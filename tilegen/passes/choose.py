@@ -73,11 +73,11 @@ class _Chooser:
         self._explain(stmt, request, emitter, plan, declines)
         if stmt.barrier and plan.completion != "barrier":
             # Only tcgen05 can signal a barrier itself.
-            yield from self._stager.staged(replace(stmt, barrier=None), emitter, plan)
+            yield from self._stager.staged(replace(stmt, barrier=None), emitter, plan, team.warps)
             arrival = Intrinsic("mbarrier_arrive", (stmt.barrier,), span=stmt.span)
             yield from (Barrier(span=stmt.span), Team(Threads(team.start, 1), (arrival,)))
         else:
-            yield from self._stager.staged(stmt, emitter, plan)
+            yield from self._stager.staged(stmt, emitter, plan, team.warps)
 
     def _explain(
         self,

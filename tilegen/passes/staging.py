@@ -26,6 +26,7 @@ from tilegen.layout.algebra import side_by_side
 from tilegen.layout.core import TMEM_COLUMN, Layout
 from tilegen.layout.shared import matrix_view
 from tilegen.layout.tmem import tmem_columns
+from tilegen.passes.coalescing import spread
 from tilegen.passes.nodes import Mma
 from tilegen.passes.unit import SLOW, Unit
 
@@ -118,7 +119,7 @@ class Stager:
         gemm: Gemm,
         *,
         k_major: bool = True,
-    ) -> tuple[Operand, Stmt]:
+    ) -> tuple[Operand, Parallel]:
         i, j = variable("i"), variable("j")
         value = element(i, j) if k_major else element(j, i)
         shape = shape if k_major else (shape[1], shape[0])
@@ -146,7 +147,7 @@ class Stager:
         b, second = scaled(b, scale_b, gemm.scales.block_b)
         return first, second, Gemm(**with_operands(gemm, [a, b, c]))
 
-    def staged(self, gemm: Gemm, emitter: MmaEmitter, plan: MmaPlan) -> list[Stmt]:
+    def staged(self, gemm: Gemm, emitter: MmaEmitter, plan: MmaPlan, warps: int) -> list[Stmt]:
         """The MMA, with the copies that must come before and after it."""
         operands = matrices_of(gemm)
         result, fresh = operands[_C], constant(gemm.clear) == 1
@@ -167,6 +168,9 @@ class Stager:
                 continue
             self._report(gemm, emitter, old, reason, quiet=position > _C)
             operands[position], fill = self._copy(gemm, old, place, columns, pad=int(position > _C))
+            if isinstance(place, InShared) and packed_bits(place.dtype) == 4:
+                # A thread that holds whole bytes stores them without atomics.
+                fill = replace(fill, layout=spread(fill.extents, warps, 1, 32, 4))
             before += [] if position == _C and fresh else [fill]
             after += [_assign(old, operands[_C].load, gemm)] if position == _C else []
         if not plan.negates:
@@ -197,7 +201,7 @@ class Stager:
 
     def _copy(
         self, gemm: Gemm, old: Operand, place: Placement, columns: int, *, pad: int
-    ) -> tuple[Operand, Stmt]:
+    ) -> tuple[Operand, Parallel]:
         def element(row: Expr, column: Expr) -> Expr:
             value = old.load(row, column)
             if dtype_of(value) != place.dtype and "float" in place.dtype:
