@@ -73,6 +73,8 @@ class Grid(Stateful):
         self.regions: dict[int, Region] = {}
         self.tensors: dict[bytes, TiledTensor] = {}
         """Tensor maps, by the bytes that stand for them in the kernel's parameters."""
+        self.images: dict[int, tuple[Any, Region]] = {}
+        """Textures and surfaces, by handle."""
         self.parameters = self._bind_arguments()
         self.workspace = 0
         if launch.cooperative:
@@ -140,12 +142,17 @@ class Grid(Stateful):
         elif isinstance(getattr(value, "array", None), np.ndarray):
             region = Region.of_array(name, value.array)
             self._map(region)
-            blob = f"tensor map {n}".encode().ljust(128, b".")
-            self.tensors[blob] = TiledTensor(value, region)
+            if hasattr(value, "channels"):
+                self.images[n + 1] = value, region
+                blob = (n + 1).to_bytes(8, "little")
+            else:
+                blob = f"tensor map {n}".encode().ljust(128, b".")
+                self.tensors[blob] = TiledTensor(value, region)
         else:
             raise ArgumentError(
                 f"{name} is a {type(value).__name__}\nThe simulator takes NumPy arrays, "
-                "NumPy scalars such as np.int32(1), None, and TensorMaps over NumPy arrays."
+                "NumPy scalars such as np.int32(1), None, and TensorMaps, Textures and Surfaces "
+                "over NumPy arrays."
             )
         if len(blob) != parameter.size_bytes:
             raise ArgumentError(

@@ -9,6 +9,7 @@ from tilegen.sim.isa import (  # noqa: F401
     convert,
     copies,
     floating,
+    images,
     integer,
     launch_control,
     matrices,

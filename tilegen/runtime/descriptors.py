@@ -1,0 +1,193 @@
+"""Arguments that describe an array: the caller's tensor maps, textures and surfaces.
+
+Each is split into its array, which a call treats like any other, and its settings, which are part
+of the plan. The two are joined again over wherever the array is when the kernel runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilegen.errors import ArgumentError, KernelError
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.launch import DataType, Interleave, Swizzle, TensorMap
+from tilegen.runtime.arrays import Array, Format, row_major, view_of
+from tilegen.runtime.driver import Gpu, api, call, release_with
+from tilegen.runtime.images import BOUNDARIES, FILTERS, Surface, Texture
+from tilegen.runtime.program import TensorParameter
+
+_KINDS = {kind.__name__: kind for kind in (TensorMap, Texture, Surface)}
+_TEXEL_FORMATS = {
+    **{f"int{bits}": f"SIGNED_INT{bits}" for bits in (8, 16, 32)},
+    **{f"uint{bits}": f"UNSIGNED_INT{bits}" for bits in (8, 16, 32)},
+    "float16": "HALF",
+    "float32": "FLOAT",
+}
+#: The least that any target allows a texture or a surface, by rank, outermost size first.
+_LARGEST_IMAGE = {1: (32768,), 2: (65536, 131072), 3: (16384, 16384, 16384)}
+_SWIZZLES = {0: Swizzle.NONE, 32: Swizzle.B32, 64: Swizzle.B64, 128: Swizzle.B128}
+
+#: A descriptor's class and its fields apart from the array.
+Settings = tuple[type, tuple[tuple[str, Any], ...]]
+#: A driver call with all its arguments.
+Send = Callable[[], tuple[int]]
+
+
+def split(parameter: TensorParameter, value: Any) -> tuple[Array, Settings]:
+    """Check an argument against its parameter. An error's message speaks of it as "it"."""
+    assert parameter.descriptor is not None
+    kind, detail = parameter.descriptor
+    if not isinstance(value, _KINDS[kind]):
+        raise ArgumentError(f"it is a {type(value).__name__}\nPass a tilegen.{kind}.")
+    array = view_of(value.array)
+    if isinstance(value, TensorMap):
+        _check_map(parameter, value, detail, array.format)
+    else:
+        _check_image(parameter, value, detail, array.format)
+    return array, (type(value), tuple(item for item in vars(value).items() if item[0] != "array"))
+
+
+def _check_map(parameter: TensorParameter, value: TensorMap, swizzle: int, form: Format) -> None:
+    steps = zip(value.box_dim, value.element_strides, strict=True)
+    moved = tuple(-(-size // step) for size, step in steps)
+    own = DataType.__members__.get(parameter.dtype.upper())
+    floats = own == DataType.FLOAT32 and value.data_type.is_float
+    found = {
+        "box": (moved, parameter.shape[::-1]),
+        "element width": (value.data_type.bits, DTYPES[parameter.dtype].bits),
+        "data type": (value.data_type.name, (value.data_type if floats or not own else own).name),
+        "swizzle": (value.swizzle.name, _SWIZZLES[swizzle].name),
+        "interleave": (value.interleave.name, Interleave.NONE.name),
+    }
+    for name, (given, wanted) in found.items():
+        if given != wanted:
+            raise ArgumentError(
+                f"its {name} is {given}, but the kernel takes {wanted}\n"
+                "Make the map and its T.TensorMap agree. A map lists the innermost size first."
+            )
+    steps = zip(value.global_dim, (value.data_type.bits // 8, *value.global_strides), strict=True)
+    reach = value.data_type.bits // 8 + sum((size - 1) * stride for size, stride in steps)
+    if reach > form.span_bytes or min(form.strides, default=0) < 0:
+        raise ArgumentError(
+            f"it reaches {reach} bytes from the first element, but its array has {form.span_bytes}\n"
+            "Check global_dim and global_strides."
+        )
+
+
+def _check_image(parameter: TensorParameter, value: Any, channels: int, form: Format) -> None:
+    rank, last = len(parameter.shape), (channels,) * (channels > 1)
+    sizes = form.shape[:rank]
+    if (form.dtype, value.channels, len(sizes), form.shape[rank:]) != (
+        (parameter.dtype, channels, rank, last)
+    ):
+        raise ArgumentError(
+            f"it is {form.dtype}{list(form.shape)} with {value.channels} channels, but the kernel "
+            f"takes {rank} dimensions and {channels} channels of {parameter.dtype}\n"
+            "Several channels are one more dimension, the last."
+        )
+    fits = all(1 <= size <= most for size, most in zip(sizes, _LARGEST_IMAGE[rank], strict=True))
+    steps = zip(form.shape, form.strides, row_major(form.shape), strict=True)
+    if not fits or any(size > 1 and step != dense for size, step, dense in steps):
+        raise ArgumentError(
+            f"its shape is {form.shape} and its strides are {form.strides}\n"
+            f"Pass a contiguous array with sizes from 1 to {_LARGEST_IMAGE[rank]}."
+        )
+    if getattr(value, "filter", "") == "linear" and DTYPES[form.dtype].kind != "float":
+        raise ArgumentError(f'it interpolates {form.dtype}\nUse floats, or filter="point".')
+
+
+@dataclass(frozen=True)
+class Described:
+    """The slot of a descriptor over one of the plan's tensors."""
+
+    tensor: int
+    settings: Settings
+    form: Format
+    written: bool
+
+    def _over(self, array: object) -> Any:
+        kind, fields = self.settings
+        return kind(array, **dict(fields))
+
+    def value(self, arrays: Sequence[Any], floats: Sequence[np.generic]) -> object:
+        return self._over(arrays[self.tensor])
+
+    def bind(self, gpu: Gpu, address: int, stream: int) -> Bound:
+        described = self._over(Array(None, "dlpack", address, self.form, gpu.ordinal))
+        if isinstance(described, TensorMap):
+            return Bound(gpu.encode(described))
+        return _bind_image(gpu, described, stream, self.written)
+
+
+@dataclass
+class Bound:
+    """A kernel parameter's bytes, and the driver calls before and after each launch with it."""
+
+    data: bytes
+    before: tuple[Send, ...] = ()
+    after: tuple[Send, ...] = ()
+
+
+def _bind_image(gpu: Gpu, image: Texture | Surface, stream: int, written: bool) -> Bound:
+    """Texture units read an opaque tiled copy, so each launch copies in, and perhaps out."""
+    cuda, form = api(), image.array.format
+    sizes = form.shape[: len(form.shape) - (image.channels > 1)][::-1]
+    shape = cuda.CUDA_ARRAY3D_DESCRIPTOR()
+    shape.Width, shape.Height, shape.Depth = (*sizes, 0, 0)[:3]
+    shape.Format = getattr(cuda.CUarray_format, f"CU_AD_FORMAT_{_TEXEL_FORMATS[form.dtype]}")
+    shape.NumChannels = image.channels
+    shape.Flags = cuda.CUDA_ARRAY3D_SURFACE_LDST if isinstance(image, Surface) else 0
+    bound, resource = Bound(b""), cuda.CUDA_RESOURCE_DESC()
+    with gpu.current():
+        tiled = call("cuArray3DCreate", shape)
+        release_with(bound, gpu, "cuArrayDestroy", tiled)
+        resource.resType = cuda.CUresourcetype.CU_RESOURCE_TYPE_ARRAY
+        resource.res.array.hArray = tiled
+        if isinstance(image, Surface):
+            kind, handle = "Surf", call("cuSurfObjectCreate", resource)
+        else:
+            kind, handle = "Tex", call("cuTexObjectCreate", resource, _sampler(image), None)
+    # These run newest first: launches in flight end, then the handle goes, then its array.
+    release_with(bound, gpu, f"cu{kind}ObjectDestroy", handle)
+    weakref.finalize(bound, _drain, gpu).atexit = False
+    bound.data = int(handle).to_bytes(8, "little")
+    row_bytes = sizes[0] * image.channels * form.itemsize
+
+    def transfer(linear: str, opaque: str) -> Send:
+        copy, kinds = cuda.CUDA_MEMCPY3D(), cuda.CUmemorytype
+        copy.WidthInBytes, copy.Height, copy.Depth = (row_bytes, *sizes[1:], 1, 1)[:3]
+        setattr(copy, f"{linear}MemoryType", kinds.CU_MEMORYTYPE_DEVICE)
+        setattr(copy, f"{linear}Device", image.array.address)
+        setattr(copy, f"{linear}Pitch", row_bytes)
+        setattr(copy, f"{linear}Height", copy.Height)
+        setattr(copy, f"{opaque}MemoryType", kinds.CU_MEMORYTYPE_ARRAY)
+        setattr(copy, f"{opaque}Array", tiled)
+        return partial(cuda.cuMemcpy3DAsync, copy, stream)
+
+    bound.before = (transfer("src", "dst"),)
+    bound.after = (transfer("dst", "src"),) if written else ()
+    return bound
+
+
+def _drain(gpu: Gpu) -> None:
+    with contextlib.suppress(KernelError), gpu.current():
+        call("cuCtxSynchronize")
+
+
+def _sampler(texture: Texture) -> Any:
+    cuda = api()
+    sampler = cuda.CUDA_TEXTURE_DESC()
+    sampler.addressMode = [cuda.CUaddress_mode(BOUNDARIES.index(texture.boundary))] * 3
+    sampler.filterMode = cuda.CUfilter_mode(FILTERS.index(texture.filter))
+    is_integer = DTYPES[texture.array.format.dtype].kind != "float"
+    sampler.flags = (cuda.CU_TRSF_READ_AS_INTEGER if is_integer else 0) | (
+        cuda.CU_TRSF_NORMALIZED_COORDINATES if texture.normalized else 0
+    )
+    return sampler
