@@ -140,15 +140,19 @@ def _largest_box(
     return box
 
 
+def map_address(out: Builder, recipe: TensorMapRecipe) -> Expr:
+    """The address of the kernel parameter that holds the map."""
+    parameter = tirx.Var(c_name(f"{recipe.tensor.name}_map"), ir.PointerType(tirx.TensorMapType()))
+    return tirx.address_of(out.tensor_maps.setdefault(recipe, parameter))
+
+
 def _instructions(
     out: Builder, plan: TmaPlan, tensor: Region, tile: Region
 ) -> list[tuple[Address, Address]]:
     """For each box, the tensor map with its coordinates, and the shared address."""
     recipe, storage = plan.recipe, out.storage[tile.buffer]
     assert isinstance(storage, SharedTile)
-    pointer = ir.PointerType(tirx.TensorMapType())
-    name = c_name(f"{recipe.tensor.name}_map")
-    descriptor = tirx.address_of(out.tensor_maps.setdefault(recipe, tirx.Var(name, pointer)))
+    descriptor = map_address(out, recipe)
     starts = [out.let(_coordinate(start, out.facts), "at") for start in tensor.starts]
     pairs = []
     for in_tensor, in_tile in plan.boxes:

@@ -30,7 +30,7 @@ from tilegen.passes.clears import zeroed_by
 from tilegen.passes.nodes import Team, jumps_out, signals
 from tilegen.passes.roles import consumer_registers
 from tilegen.passes.steady import SPARE_REGISTERS, wanted
-from tilegen.passes.unit import Unit
+from tilegen.passes.unit import SLOW, Unit
 
 #: A part with fewer trips does not pay for writing and reading its partial sum.
 _FEWEST_TRIPS = 8
@@ -62,17 +62,29 @@ def _summed_in(loop: Stmt, before: Block, after: Block) -> Buffer | None:
     return total if repeatable and setting and zeroed_by(setting[-1]) is total else None
 
 
+def _splittable(unit: Unit, body: Block) -> tuple[int, Buffer | None]:
+    """The position of a loop whose trips several blocks could share, and its sum."""
+    if (
+        unit.kernel.cluster == (1, 1, 1)
+        and not contains(body, Team)
+        and not any(map(signals, walk(body)))
+    ):
+        for position, stmt in enumerate(body):
+            total = _summed_in(stmt, body[:position], body[position + 1 :])
+            exact = total and total.dtype in (F32, "int32", "float64")
+            if exact and reads(*body[: position + 1]).isdisjoint(unit.written):
+                return position, total
+    return 0, None
+
+
 def split_sum(unit: Unit, body: Block) -> Block:
     """Split-K. The last block to finish adds the parts, always in order, and runs the epilogue."""
     kernel, facts = unit.kernel, unit.facts
-    if unit.options.split_k == 1 or kernel.cluster != (1, 1, 1) or any(map(signals, walk(body))):
-        return body
-    found = ((n, _summed_in(stmt, body[:n], body[n + 1 :])) for n, stmt in enumerate(body))
-    position, total = next(((n, total) for n, total in found if total), (0, None))
-    loop = body[position] if total else None
-    if not total or not isinstance(loop, For) or contains(body, Team):
-        return body
-    if reads(*body[: position + 1]) & unit.written or total.dtype not in (F32, "int32", "float64"):
+    position, total = _splittable(unit, body) if unit.options.split_k != 1 else (0, None)
+    if not total or not isinstance(loop := body[position], For):
+        if (unit.options.split_k or 1) > 1:
+            needs = "a pipelined loop that only adds products to a cleared fragment"
+            unit.note(SLOW, f"the sum is taken by one block: split_k needs {needs}", kernel.span)
         return body
     most_tiles, fewest_trips = (
         prod(facts.bounds(n)[1] for n in kernel.grid),

@@ -8,19 +8,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from math import log2, prod, sqrt
 
 from tvm import tirx
 
-from tilegen.ir.effects import writes
 from tilegen.ir.evaluate import evaluate
 from tilegen.ir.expr import Expr, Var, cast, conjunction, const, constant, dtype_of, variable
 from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Stmt, While
 from tilegen.ir.walk import free_variables, walk
-from tilegen.passes.clusters import BLOCKS, loads_in_loops, pair_up, sharing
+from tilegen.passes.clusters import (
+    BLOCKS,
+    first_with_effects,
+    is_handshake,
+    loads_in_loops,
+    pair_up,
+    sharing,
+)
 from tilegen.passes.nodes import BulkCopy, Producer, TileLoop, split_roles
 from tilegen.passes.steady import wanted
-from tilegen.passes.unit import Unit
+from tilegen.passes.unit import SLOW, Unit
 
 #: What the tiles that are in flight together should fit into: most of an H100's or B200's L2.
 _CACHE_BYTES = 32 << 20
@@ -49,6 +56,9 @@ def plan_grid(unit: Unit, body: Block) -> tuple[GridPlan, Block]:
     plan = GridPlan(kernel.cluster, rank, panel=size, along=int(direction != "row"))
     loads = loads_in_loops(body)
     if not loads or kernel.cluster != (1, 1, 1) or any(map(_may_wait_for_others, walk(body))):
+        if options.persistent or options.cluster == BLOCKS:
+            why = "has no producer role, or blocks that work together already"
+            unit.note(SLOW, f"the grid stays as written, since the kernel {why}", kernel.span)
         return plan if options.panel is None else replace(plan, panel=options.panel), body
     extents = [unit.facts.bounds(extent)[1] for extent in kernel.grid]
     axes = {axis: sharing(body, var) for axis, var in enumerate(kernel.blocks) if extents[axis] > 1}
@@ -67,6 +77,8 @@ def plan_grid(unit: Unit, body: Block) -> tuple[GridPlan, Block]:
                 x, y, z = (BLOCKS if a == axis else 1 for a in range(3))
                 plan, body = replace(plan, cluster=(x, y, z)), paired
                 break
+    if options.cluster == BLOCKS and plan.cluster == kernel.cluster:
+        unit.note(SLOW, "no cluster: no two blocks can share a load, step for step", kernel.span)
     # Tiles of different lengths are better dealt out by the hardware, as blocks end.
     plan = replace(plan, persistent=wanted(options.persistent, waves and not uneven))
     if options.panel == 0 or (kernel.panel and options.panel is None):
@@ -174,9 +186,11 @@ def walk_grid(unit: Unit, body: Block, plan: GridPlan) -> Block:
         return (TileLoop(trip, waves, (*head, *block), span=span),)
 
     def guarded(block: Block) -> Iterator[Stmt]:
-        for stmt in block:
-            stores = present and writes(stmt) & unit.written
-            yield If(conjunction(present), (stmt,), span=stmt.span) if stores else stmt
+        """The odd block out loads and multiplies for its partner's sake, and stores nothing."""
+        first = first_with_effects(unit, block) if present else len(block)
+        yield from block[:first]
+        for releases, run in groupby(block[first:], is_handshake):
+            yield from run if releases else [If(conjunction(present), tuple(run), span=span)]
 
     if unit.workers is not None:
         facts.count(unit.workers, 2**16, 1)

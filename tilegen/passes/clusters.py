@@ -15,10 +15,10 @@ from tvm import tirx
 from tilegen.emitters.protocol import InShared, MmaPlan
 from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.tma import TmaPlan
-from tilegen.ir.effects import writes
+from tilegen.ir.effects import touched
 from tilegen.ir.expr import Var, cast, const, dtype_of
-from tilegen.ir.nodes import Block, Buffer, If, Region, Stmt
-from tilegen.ir.walk import contains, rewrite, walk
+from tilegen.ir.nodes import Block, Buffer, If, Intrinsic, Region, Stmt
+from tilegen.ir.walk import rewrite, walk
 from tilegen.layout.shared import swizzled_tile
 from tilegen.passes.nodes import BulkCopy, Mma, Producer, Ring, RingStep, barriers, split_roles
 from tilegen.passes.replan import replanned
@@ -53,12 +53,28 @@ def sharing(body: Block, index: Var) -> Sharing:
     return Sharing(common, not any(step in taint.controlled for step in steps))
 
 
+def first_with_effects(unit: Unit, block: Block) -> int:
+    """The position of the first statement that prints or touches a tensor which is written."""
+
+    def acts(stmt: Stmt) -> bool:
+        reports = any(
+            isinstance(s, Intrinsic) and s.name in ("print", "assert") for s in walk([stmt])
+        )
+        return reports or not unit.written.isdisjoint(touched(stmt))
+
+    return next((position for position, stmt in enumerate(block) if acts(stmt)), len(block))
+
+
+def is_handshake(stmt: Stmt) -> bool:
+    """Whether another role waits for this statement."""
+    return isinstance(stmt, RingStep) and stmt.ring.empty is not None
+
+
 def pair_up(unit: Unit, body: Block, common: list[BulkCopy], rank: Var) -> Block | None:
     """The body for a cluster of two, or None if the loads or the MMAs cannot be shared."""
     _, consumer = split_roles(body)
-    # The odd block out of an odd count has no tile, and skips whatever writes one.
-    if any(writes(stmt) & unit.written and contains([stmt], RingStep) for stmt in consumer):
-        return None
+    if any(map(is_handshake, walk(consumer[first_with_effects(unit, consumer) :]))):
+        return None  # The odd block out of an odd count skips those statements.
     if unit.target.has_tcgen05:
         return _share_mmas(unit, body, common, rank)
     halves = {copy: half for copy in common if (half := _multicast(unit, copy, rank))}

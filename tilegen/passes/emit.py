@@ -113,6 +113,7 @@ class _KernelCode(ThreadCode):
         self._stores_in_bulk = any(
             isinstance(s, BulkCopy) and s.dst.buffer.scope == "global" for s in every
         )
+        self._maps = dict.fromkeys(s.plan.recipe for s in every if isinstance(s, BulkCopy))
         self._free_numbers = _free_barrier_numbers(unit, every)
         self._numbers = {unit.block: 0}
         self.grid_counter: Buffer | None = None
@@ -180,6 +181,8 @@ class _KernelCode(ThreadCode):
         if not counts:
             return
         with out.elected():
+            for recipe in self._maps:
+                out.ptx("prefetch.tensormap", Address(tma.map_address(out, recipe)))
             for offset, count in counts:
                 out.ptx("mbarrier.init.shared::cta.b64", Address(self._shared + offset), count)
             if out.target.has_tma:

@@ -16,12 +16,10 @@ from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import const, constant, variable
-from tilegen.ir.nodes import Block, Buffer, For, If, Parallel, Stmt, Store
-from tilegen.ir.walk import contains, map_blocks, walk
+from tilegen.ir.nodes import Block, Buffer, For, If, Let, Parallel, Stmt, Store
+from tilegen.ir.walk import contains, map_blocks
 from tilegen.passes.nodes import (
-    AsyncLoop,
     Barrier,
-    BulkCopy,
     Mma,
     Producer,
     RingStep,
@@ -83,18 +81,17 @@ def _rotated(unit: Unit, loop: For) -> Block:
     rest = [s for now, then in pairwise(steps) for s in (*then.fill(), now.multiply)]
     # The copies of a later trip are issued under the first step's MMAs.
     met = max((n for n, stmt in enumerate(before, 1) if isinstance(stmt, Barrier)), default=0)
-    issues = met and all(map(_only_fills_rings, before[met:]))
+    issues = met and all(_issues_loads(stmt, loop) for stmt in before[met:])
     head = (*before[:met], *opening, *before[met:]) if issues else (*before, *opening)
     return (*last.fill(zeros=True), replace(loop, body=(*head, *rest, *after)), last.multiply)
 
 
-def _only_fills_rings(stmt: Stmt) -> bool:
-    """Whether it is one of the statements that issue a later trip's loads."""
+def _issues_loads(stmt: Stmt, loop: For) -> bool:
+    """Whether it is one of the statements that `rings` added to load a later trip's tiles."""
     if isinstance(stmt, RingStep):
         return stmt.step == "commit"
-    return any(isinstance(s, AsyncLoop | BulkCopy) and s.ring for s in walk([stmt])) and isinstance(
-        stmt, If
-    )
+    first = stmt.then[0] if isinstance(stmt, If) and stmt.then else None
+    return isinstance(first, Let) and first.var.same_as(loop.var)
 
 
 class _Step:
