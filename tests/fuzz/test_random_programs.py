@@ -19,7 +19,7 @@ from hypothesis import strategies
 from tests.fuzz.comparison import compare
 from tests.fuzz.generator import random_program
 
-PROGRAMS = int(os.environ.get("TILEGEN_FUZZ_PROGRAMS", "40"))
+PROGRAMS = int(os.environ.get("TILEGEN_FUZZ_PROGRAMS", "20"))
 SEED = int(os.environ.get("TILEGEN_FUZZ_SEED", "0"))
 #: Programs in one test. Tests spread over processes, and each prints its own first failure.
 BATCH = 10

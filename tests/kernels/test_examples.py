@@ -1,5 +1,6 @@
 """Every example, at ragged sizes, within the error that its dtypes allow."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -27,13 +28,17 @@ from tests.kernels.harness import (
     integers,
     normal,
     on_both,
+    on_gpu,
     sass,
     slow_paths,
     uniform,
     unit_roundoff,
 )
+from tilegen.hardware.targets import find_target
+from tilegen.runtime.backend import gpu_for
 
-SCRIPTS = sorted(Path(gemm.__file__).parent.glob("*.py"))
+#: Those that need PyTorch are run by its tests.
+SCRIPTS = sorted(p for p in Path(gemm.__file__).parent.glob("*.py") if "torch" not in p.read_text())
 #: A relative error that covers float32 sums and exponentials of arguments up to about 30.
 FLOAT32_NOISE = 2.0**-17
 
@@ -45,6 +50,9 @@ def attention_slack(dtype="float16"):
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
 def test_each_example_runs_as_a_script(script, capsys):
+    for name in re.findall(r'target="(\w+)"', script.read_text()) if on_gpu() else ():
+        if gpu_for(find_target(name)) is None:
+            pytest.skip(f"{script.name} is for {name}")
     runpy.run_path(str(script), run_name="__main__")
     assert "with NumPy" in capsys.readouterr().out
 

@@ -129,3 +129,19 @@ def test_a_division_by_zero_that_never_runs():
                 B[i] = A[i % j] if A[i] > 100 else 1
 
     agrees(wrap)
+
+
+def test_an_offset_keeps_its_width_under_a_name():
+    Bytes = T.Tensor((64,), "int8")
+
+    @T.prim_func
+    def far(A: T.Tensor((2**31 + 256,), "int8"), Rows: T.Tensor((1,), "int32"), B: Bytes):
+        with T.Kernel(1):
+            product, shifted = Rows[0] * 131072, Rows[0] << 17
+            for i in T.Parallel(64):
+                B[i] = A[product + i] - A[shifted + 64 + i]
+
+    a, b = np.zeros(2**31 + 256, np.int8), blank(64, "int8")
+    a[2**31 :] = tail = integers(256, "int8", 1, 99)
+    run(far, a, np.int32([16384]), b)
+    assert_equal(b, tail[:64] - tail[64:128])

@@ -291,7 +291,8 @@ class _Placement:
         second = table[:, :1, :1, groups]
         if tile.bits >= 8 and (wanted == (first ^ (second & mask)) + (second & ~mask)).all():
             size = tile.bits // 8
-            mine, rest = tile.offset(own) * size, out.let(tile.offset(common) * size, "offset")
+            mine = out.invariant(tile.offset(own) * size)
+            rest = out.let(tile.offset(common) * size, "offset")
             return tile.base + (mine ^ (rest & mask * size)) + (rest & ~(mask * size))
         where = source(out.lane)
         where["reg"] = where["reg"] + self.counter * self.group_size + position

@@ -13,22 +13,13 @@ from tilegen.emitters.builder import Threads
 from tilegen.emitters.exchange import shuffle_sources
 from tilegen.emitters.tmem import register_layout
 from tilegen.errors import CompileError, Span
-from tilegen.ir.effects import Access, accesses, own_accesses, replaces, touched
+from tilegen.ir.effects import Access, accesses, own_accesses, replaces
 from tilegen.ir.expr import variable
 from tilegen.ir.nodes import Block, Break, Buffer, Continue, For, If, Parallel, Stmt, Store, While
-from tilegen.ir.walk import blocks, map_blocks, walk
+from tilegen.ir.walk import blocks
 from tilegen.passes.fitting import is_local
 from tilegen.passes.forms import Forms
-from tilegen.passes.nodes import (
-    Barrier,
-    Fold,
-    Rearrange,
-    Team,
-    Transfer,
-    is_thread_level,
-    jumps_out,
-    signals,
-)
+from tilegen.passes.nodes import Fold, Rearrange, Team, Transfer, is_thread_level, jumps_out
 from tilegen.passes.unit import SLOW, Unit
 
 #: For each fragment that has a value, the forms that hold it.
@@ -36,20 +27,7 @@ Valid = dict[Buffer, tuple[Buffer, ...]]
 
 
 def insert_conversions(unit: Unit, body: Block, forms: Forms) -> Block:
-    body = _Converter(unit, forms).block(body, unit.block, {})
-    scratch = {form for form in forms.origin if form.scope == "shared"}
-    return body if unit.options.barriers else tuple(_fenced(body, scratch))
-
-
-def _fenced(block: Block, scratch: set[Buffer]) -> Iterator[Stmt]:
-    """An author who places the barriers cannot see the shared memory that conversions use."""
-    for stmt in block:
-        single = isinstance(stmt, Team) and stmt.threads.count == 1
-        leaf = single or isinstance(stmt, Parallel) or not blocks(stmt) or is_thread_level(stmt)
-        uses = not scratch.isdisjoint(touched(stmt)) and not any(map(signals, walk([stmt])))
-        barrier = [Barrier(span=stmt.span)] if uses and (leaf or isinstance(stmt, Team)) else []
-        inner = stmt if leaf else map_blocks(stmt, lambda body: _fenced(body, scratch))
-        yield from (*barrier, inner, *barrier)
+    return _Converter(unit, forms).block(body, unit.block, {})
 
 
 class _Converter:

@@ -25,6 +25,7 @@ from tilegen.ir.expr import (
     loads_in,
     map_loads,
     substitute,
+    terms,
     variable,
     variables_in,
 )
@@ -52,19 +53,32 @@ class _Simplifier:
 
     def _statement(self, stmt: Stmt) -> Iterator[Stmt]:
         stmt = map_operands(stmt, lambda expr: substitute(expr, self._inlined))
+        if isinstance(stmt, Let) and self._may_overflow(stmt.value):
+            # If it turns out to be an offset, it is widened where it is used.
+            names, stmt = _name_loads(stmt, [stmt.value])
+            self._facts.learn_from(*names)
+            yield from names
         if isinstance(stmt, Let) and _is_index_arithmetic(stmt.value):
             self._inlined[stmt.var] = stmt.value
             return
         if isinstance(stmt, While) and loads_in(stmt.condition):
             leave = If(tirx.Not(stmt.condition), (Break(span=stmt.span),), span=stmt.span)
             stmt = replace(stmt, condition=TRUE, body=(leave, *stmt.body))
-        names, stmt = _name_loaded_indices(stmt)
+        # An index is used several times, by bounds tests and swizzles, but must be loaded once.
+        names, stmt = _name_loads(stmt, [i for a in own_accesses(stmt) for i in a.region.starts])
         self._facts.learn_from(*names, stmt)
         yield from names
         if isinstance(stmt, If) and (known := self._facts.value(stmt.condition)) is not None:
             yield from self.block(stmt.then if known else stmt.otherwise)
         elif not isinstance(stmt, For) or self._facts.bounds(stmt.extent)[1] > 0:
             yield _shorten(_unroll_if_needed(map_blocks(stmt, self.block)))
+
+    def _may_overflow(self, value: Expr) -> bool:
+        """Whether a 32-bit value scales something loaded far beyond its range."""
+        if dtype_of(value) != "int32" or not loads_in(value):
+            return False
+        shifts = any(isinstance(term, tirx.LShift) for _, term in terms(value))
+        return shifts or self._facts.bounds(value)[1] >= 2**33
 
 
 def _is_index_arithmetic(value: Expr) -> bool:
@@ -74,10 +88,9 @@ def _is_index_arithmetic(value: Expr) -> bool:
     return plain and len(nodes) <= _MOST_INLINED_NODES
 
 
-def _name_loaded_indices(stmt: Stmt) -> tuple[list[Let], Stmt]:
-    """An index is used several times, by bounds tests and swizzles, but must be loaded once."""
-    indices = [index for access in own_accesses(stmt) for index in access.region.starts]
-    inner = {load.__chandle__() for index in indices for load in loads_in(index)}
+def _name_loads(stmt: Stmt, parts: list[Expr]) -> tuple[list[Let], Stmt]:
+    """Move the loads within some parts of a statement, unless it may skip them, ahead of it."""
+    inner = {load.__chandle__() for part in parts for load in loads_in(part)}
     if not inner:
         return [], stmt
     wholes, names = list(expressions(stmt)), []
