@@ -123,8 +123,10 @@ def _memcpy(copy: Copy) -> Any:
         place = "Host" if array.device is None else "Device"
         setattr(parameters, f"{side}MemoryType", getattr(kinds, f"CU_MEMORYTYPE_{place.upper()}"))
         setattr(parameters, f"{side}{place}", array.address)
-        setattr(parameters, f"{side}Pitch", layout.pitch_bytes)
-        setattr(parameters, f"{side}Height", layout.slice_rows)
+        # A pitch must be below 2 GiB, and a linear copy need not be.
+        if copy.extent[1] > 1:
+            setattr(parameters, f"{side}Pitch", layout.pitch_bytes)
+            setattr(parameters, f"{side}Height", layout.slice_rows)
     return parameters
 
 

@@ -149,7 +149,6 @@ class Executable:
         calls = [o.invocation for o in operations if isinstance(o, KernelCall)]
         if self._gpu and backend.forced_backend() != "sim" and all(call.gpu for call in calls):
             self._cuda = CudaGraph(self._gpu, flags)
-        # Reentrant, so that a host node may update the graph that the simulator is running.
         self._lock = threading.RLock()
         self._arrays: list[Array] = []
         self._stale = self._allocated = True

@@ -87,7 +87,9 @@ class Shortcuts:
             _TENSOR_TYPES.update(type(array.owner) for array in passed)
         elif not all(type(array) is DeviceArray for array in passed):
             return
-        if (formats := _read(args)[0]) is not None:
+        formats, places = _read(args)
+        # A tensor may also stand for a scalar, and then its address says nothing of its value.
+        if formats is not None and sum(type(place) is int for place in places) == len(passed):
             first = self._signature.passed.index(self._signature.tensors[0])
             self._known.keep(formats, Shortcut(launcher, passed[0], first))
 

@@ -94,7 +94,8 @@ def cuGraphAddMemcpyNode(*args):
     for *origin, kind, host, device, array, reserved, pitch, rows in (sides[:11], sides[11:]):
         need(not any([*origin, array, reserved]), INVALID_VALUE, "offsets are not modelled")
         need(kind in (HOST, DEVICE), INVALID_VALUE, "the memory type")
-        need(pitch >= width and rows >= height, INVALID_VALUE, "a pitch or a height is too small")
+        linear = (height, depth, pitch, rows) == (1, 1, 0, 0)
+        need(linear or (width <= pitch < 2**31 and rows >= height), INVALID_VALUE, "pitch, height")
         address = host if kind == HOST else device
         places.append((kind, address, (depth, height, width), (rows * pitch, pitch, 1)))
         _rows(*places[-1])

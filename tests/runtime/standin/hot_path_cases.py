@@ -66,6 +66,19 @@ def test_warm_calls_tell_scalars_apart():
     ]
 
 
+def test_a_tensor_that_stands_for_a_scalar_is_read_on_every_call(torch):
+    class Scalar(torch.Tensor):
+        def __float__(self):
+            return self.value
+
+    kernel, x, y, scale = programs.axpy(), Scalar(X), Scalar(X), Scalar(np.ones((), "f4"))
+    for value in (1.0, 2.0, 3.0):
+        scale.value = value
+        kernel(x, y, scale)
+    gpu_at(0).synchronize(torch.stream)
+    np.testing.assert_array_equal(to_host(y.array), 7 * X)
+
+
 def test_warm_calls_make_every_check(torch, monkeypatch):
     kernel, pool = programs.axpy(), Pool()
     x, y = pool.array(np.tile(X, 2)), pool.array(X)
