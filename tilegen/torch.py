@@ -48,6 +48,9 @@ def custom_op(name: str, kernel: Kernel) -> Any:
         label = parameter.name if re.fullmatch(_NAME, parameter.name) else f"_{position}"
         if isinstance(parameter, ScalarParameter):
             declared.append(f"{_SCALAR_TYPES[DTYPES[parameter.dtype].kind]} {label}")
+        elif parameter.descriptor:
+            text = f"it is a {parameter.descriptor[0]}, and operators take tensors and numbers"
+            raise signature.error(parameter, f"{text}\nWrap the call in torch.library.custom_op.")
         elif parameter.written:
             declared.append(f"Tensor(a{position}!) {label}")
             mutated.append(label)

@@ -83,6 +83,7 @@ class _Builder:
         packets = launcher.pack(addresses, invocation.floats, stream, operation.priority)
         if not packets:
             return after
+        self.held.append(packets)
         # Relaxed, so that neither another thread nor the garbage collector can spoil it.
         mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         # Zeros mean ordinary edges. So does None, but cuda-bindings 13.0 refuses that.

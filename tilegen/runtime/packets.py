@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilegen.runtime.descriptors import Bound, Described
 from tilegen.runtime.driver import MAP_BYTES, Gpu, api, failure
 from tilegen.runtime.memo import Memo
 from tilegen.runtime.plan import Call, Map, Plan, Slot
@@ -48,12 +49,21 @@ class Launcher:
             if plan.tensors[i].zeroed and plan.spans[i]
         ]
         for call, config, function in zip(plan.calls, configs, self._functions, strict=True):
-            memory, table = _lay_out([self._bytes(slot, addresses, floats) for slot in call.slots])
+            bound = [
+                slot.bind(self.gpu, addresses[slot.tensor], stream)
+                if isinstance(slot, Described)
+                else Bound(self._bytes(slot, addresses, floats))
+                for slot in call.slots
+            ]
+            memory, table = _lay_out([each.data for each in bound])
+            packets += [Packet(c, "filling a texture") for each in bound for c in each.before]
             send = partial(cuda.cuLaunchKernelEx, config, function, table, 0)
-            packets.append(Packet(send, f"launching {call.step.entry}", memory))
+            packets.append(Packet(send, f"launching {call.step.entry}", (memory, bound)))
+            packets += [Packet(c, "reading a surface") for each in bound for c in each.after]
         return packets
 
     def _bytes(self, slot: Slot, addresses: Sequence[int], floats: Sequence[np.generic]) -> bytes:
+        assert not isinstance(slot, Described)
         if not isinstance(slot, Map):
             return slot.pack(addresses, floats)
         key = (self.gpu, slot, address := addresses[slot.tensor])

@@ -13,6 +13,7 @@ from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.launch import DataType, TensorMap
 from tilegen.runtime.arrays import Array, Format
+from tilegen.runtime.descriptors import Described
 from tilegen.runtime.formula import show
 from tilegen.runtime.program import (
     Argument,
@@ -121,7 +122,7 @@ class Map:
             ) from None
 
 
-Slot: TypeAlias = Pointer | Constant | Float | Map
+Slot: TypeAlias = Pointer | Constant | Float | Map | Described
 
 
 class Call(NamedTuple):
@@ -149,12 +150,14 @@ class Planner:
         program: Program,
         signature: Signature,
         formats: Sequence[Format],
-        integers: Sequence[int],
+        integers: Sequence[Any],
         sms: int,
     ) -> None:
         self._program = program
         self._floats = [parameter.name for parameter in signature.floats]
-        self._sizes = Sizes(signature, formats, integers, sms)
+        count, described = len(signature.integers), [p for p in signature.tensors if p.descriptor]
+        self._settings = dict(zip(described, integers[count:], strict=True))
+        self._sizes = Sizes(signature, formats, integers[:count], sms)
         allocated = [*program.output_parameters, *program.workspaces]
         self._tensors = [*signature.tensors, *allocated]
         self._formats = [*formats, *map(self._sizes.format_of, allocated)]
@@ -190,7 +193,10 @@ class Planner:
 
     def _slot(self, argument: Argument) -> Slot:
         if isinstance(argument, PointerArgument):
-            return Pointer(self._positions[argument.tensor])
+            tensor = self._tensors[position := self._positions[argument.tensor]]
+            if settings := self._settings.get(tensor):
+                return Described(position, settings, self._formats[position], tensor.written)
+            return Pointer(position)
         if isinstance(argument, ScalarArgument):
             return self._scalar(argument)
         return self._map(argument)

@@ -49,6 +49,9 @@ class TensorParameter:
     alignment_bytes: int = 16
     #: For workspaces and outputs: filled with zeros before the first step.
     zeroed: bool = False
+    #: The caller passes a description of an array: ("TensorMap", its swizzle in bytes), with
+    #: `shape` for its box; or ("Texture" or "Surface", its channels), with `shape` for its rank.
+    descriptor: tuple[str, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import numpy as np
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.runtime.arrays import NO_MEMORY, PACKED_FLOAT4, Array, Format, row_major, view_of
+from tilegen.runtime.descriptors import split
 from tilegen.runtime.formula import SM_COUNT, Formula, compiled, show, show_all, solve, symbols
 from tilegen.runtime.program import Program, ScalarParameter, TensorParameter
 
@@ -51,8 +52,8 @@ class Signature:
     def error(self, parameter: TensorParameter | ScalarParameter, text: str) -> ArgumentError:
         return ArgumentError(f"{self.name}: argument {parameter.name}: {text}")
 
-    def read(self, args: Sequence[Any]) -> tuple[list[Array], tuple[int, ...], list[np.generic]]:
-        """The arguments by kind: tensors, integers and floats."""
+    def read(self, args: Sequence[Any]) -> tuple[list[Array], tuple[Any, ...], list[np.generic]]:
+        """The arguments by kind: tensors, integers followed by descriptors' settings, floats."""
         if len(args) != len(self.passed):
             names = ", ".join(parameter.name for parameter in self.passed)
             hint = f"\nLeave out {', '.join(self._outputs)}: outputs are allocated and returned."
@@ -60,13 +61,17 @@ class Signature:
                 f"{self.name} takes {len(self.passed)} arguments ({names}), not {len(args)}"
                 + (hint if self._outputs and len(args) > len(self.passed) else "")
             )
-        arrays, integers = [], []
+        arrays, integers, settings = [], [], []
         for parameter, value in zip(self.passed, args, strict=True):
-            if isinstance(parameter, TensorParameter):
+            if isinstance(parameter, TensorParameter) and parameter.descriptor:
+                array, described = self._named(parameter, split, parameter, value)
+                arrays.append(array)
+                settings.append(described)
+            elif isinstance(parameter, TensorParameter):
                 arrays.append(self._named(parameter, view_of, value))
             elif DTYPES[parameter.dtype].kind != "float":
                 integers.append(self._named(parameter, _integer, value, parameter.dtype))
-        return arrays, tuple(integers), self.read_floats(args)
+        return arrays, (*integers, *settings), self.read_floats(args)
 
     def read_floats(self, args: Sequence[Any]) -> list[np.generic]:
         pairs = zip(self.floats, self._float_positions, strict=True)
@@ -133,7 +138,9 @@ class Sizes:
         self._origins = {name: f"argument {name}" for name in self.values}
         self.values[SM_COUNT] = sms
         tensors = [
-            (p, self._logical(p, f)) for p, f in zip(signature.tensors, formats, strict=True)
+            (p, self._logical(p, f))
+            for p, f in zip(signature.tensors, formats, strict=True)
+            if not p.descriptor
         ]
         facts = [fact for parameter, form in tensors for fact in _facts(parameter, form)]
         # Bare symbols first, then `n + 1` and the like for as long as those give anything new.
@@ -173,6 +180,8 @@ class Sizes:
 
     def format_of(self, parameter: TensorParameter) -> Format:
         """The format in which to allocate an output or a workspace."""
+        if parameter.descriptor:
+            raise self._signature.error(parameter, "it cannot be returned\nTake it out of out_idx.")
         shape = tuple(map(self.evaluate, parameter.shape))
         strides = row_major(shape)
         if parameter.strides is not None:

@@ -55,6 +55,15 @@ static CUresult forward(const char *name, const uint64_t *args, uint64_t count) 
   X(cuMemcpyHtoD, (CUdeviceptr a, const void *b, size_t c), a, b, c)                               \
   X(cuMemcpyDtoH, (void *a, CUdeviceptr b, size_t c), a, b, c)                                     \
   X(cuMemsetD8Async, (CUdeviceptr a, unsigned char b, size_t c, CUstream d), a, b, c, d)           \
+  X(cuArray3DCreate, (CUarray * a, const CUDA_ARRAY3D_DESCRIPTOR *b), a, b)                        \
+  X(cuArrayDestroy, (CUarray a), a)                                                                \
+  X(cuMemcpy3DAsync, (const CUDA_MEMCPY3D *a, CUstream b), a, b)                                   \
+  X(cuSurfObjectCreate, (CUsurfObject * a, const CUDA_RESOURCE_DESC *b), a, b)                     \
+  X(cuSurfObjectDestroy, (CUsurfObject a), a)                                                      \
+  X(cuTexObjectCreate,                                                                             \
+    (CUtexObject * a, const CUDA_RESOURCE_DESC *b, const CUDA_TEXTURE_DESC *c,                     \
+     const CUDA_RESOURCE_VIEW_DESC *d), a, b, c, d)                                                \
+  X(cuTexObjectDestroy, (CUtexObject a), a)                                                        \
   X(cuModuleLoadData, (CUmodule * a, const void *b), a, b)                                         \
   X(cuModuleGetFunction, (CUfunction * a, CUmodule b, const char *c), a, b, c)                     \
   X(cuFuncSetAttribute, (CUfunction a, CUfunction_attribute b, int c), a, b, c)                    \
