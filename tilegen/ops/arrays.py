@@ -12,6 +12,7 @@ from tilegen.errors import ArgumentError
 from tilegen.runtime import driver
 from tilegen.runtime.arrays import Array, hand_over, host_empty, row_major, view_of
 from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.kernel import recorder
 
 #: What vector loads and TMA need of an address and of a row's stride.
 ALIGNMENT_BYTES = 16
@@ -62,6 +63,12 @@ class Tensor(NamedTuple):
             return Tensor.of("", raw.view(array.owner.dtype))
         return Tensor(*[replace(array, format=form)] * 2)
 
+    def reshaped(self, shape: tuple[int, ...], like: Tensor) -> Any:
+        """A dense tensor's elements in another shape, as an array of the library of `like`."""
+        if hasattr(self.value, "reshape"):
+            return self.value.reshape(shape)
+        return hand_over(self.view(shape, row_major(shape)).array, like.array)
+
     def dense(self) -> Tensor:
         """The same elements, aligned and row-major: a copy unless they are so already."""
         array, strides = self.array, row_major(self.shape)
@@ -69,6 +76,11 @@ class Tensor(NamedTuple):
             return self
         if array.library == "torch":
             return Tensor.of("", array.owner.new_empty(self.shape).copy_(array.owner))
+        if recorder.get():
+            raise ArgumentError(
+                f"an array with the strides {self.strides} must be copied, which a graph would do "
+                "only once\nPass a dense, aligned array."
+            )
         copy = host_empty(array.format._replace(strides=strides))
         if array.device is None:
             np.copyto(copy.raw(), array.raw())

@@ -59,14 +59,14 @@ def _key_tile(p, Q, K, V, LogSum, dOut, D, dQ, b, kv, key, block_M, block_N, sta
             T.gemm(k, q, weights, transpose_B=True, clear_accum=True, policy=ROWS)
             for j, i in T.Parallel(block_N, block_M):
                 seen = p.sees(row + i + keys - queries, key + j, keys)
-                power = weights[j, i] * (p.scale * log2e) - LogSum[b, head, row + i] * log2e
+                power = weights[j, i] * (p.scale * log2e) - LogSum[b, head, row + i, 0] * log2e
                 weights[j, i] = T.if_then_else(seen, T.exp2(power), 0.0)
             T.copy(weights, narrow)
             T.gemm(narrow, d_out, dv, policy=ROWS)
 
             T.gemm(v, d_out, d_weights, transpose_B=True, clear_accum=True, policy=ROWS)
             for j, i in T.Parallel(block_N, block_M):
-                ds[j, i] = weights[j, i] * (d_weights[j, i] - D[b, head, row + i]) * p.scale
+                ds[j, i] = weights[j, i] * (d_weights[j, i] - D[b, head, row + i, 0]) * p.scale
             T.gemm(ds, q, dk, policy=ROWS)
 
             T.copy(ds, ds_shared)
@@ -82,7 +82,7 @@ def gradients(Q, K, V, Out, LogSum, dOut, problem, block_M, block_N, stages, thr
     K: p.tensor("k", batch, p.kv_heads, keys, p.dim)
     V: p.tensor("v", batch, p.kv_heads, keys, p.v_dim)
     Out: p.tensor("out", batch, p.heads, queries, p.v_dim)
-    LogSum: T.Tensor((batch, p.heads, queries), "float32")
+    LogSum: T.Tensor(p.per_query(batch, queries), "float32")
     dOut: p.tensor("d_out", batch, p.heads, queries, p.v_dim)
     dQ, dK, dV = T.empty(Q.shape, p.dtype), T.empty(K.shape, p.dtype), T.empty(V.shape, p.dtype)
     D, Sums = T.alloc_global(LogSum.shape, "float32"), T.alloc_global(Q.shape, "float32")
@@ -96,7 +96,7 @@ def gradients(Q, K, V, Out, LogSum, dOut, problem, block_M, block_N, stages, thr
             place = b, head, bx * rows + i, j
             terms[i, j] = T.cast(Out[place], "float32") * dOut[place]
         T.reduce_sum(terms, sums, dim=1)
-        T.copy(sums, D[b, head, bx * rows])
+        T.copy(sums, D[b, head, bx * rows : (bx + 1) * rows, 0])
         for i, j in T.Parallel(rows, p.dim):
             Sums[b, head, bx * rows + i, j] = 0
 
@@ -138,7 +138,8 @@ def attention_backward(
             raise ArgumentError(
                 f"{name} is {t[name].dtype}{list(t[name].shape)}\nPass {dtype}{list(shape)}."
             )
-    inputs = [x.dense().value if name == "lse" else problem.usable(x) for name, x in t.items()]
+    column = t["lse"].dense().reshaped(problem.per_query(batch, queries), like=t["q"])
+    inputs = [column if name == "lse" else problem.usable(x) for name, x in t.items()]
     sizes = sizes_for(batch, queries, t["k"].shape[2], tune=tune)
     dq, dk, dv = choice.run(gradients, problem, _space, inputs, tune=tune, sizes=sizes)
     return dq, dk, dv

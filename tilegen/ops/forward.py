@@ -30,7 +30,7 @@ def prefill(Q, K, V, problem, block_M, block_N, stages, threads):  # type: ignor
     K: p.tensor("k", batch, p.kv_heads, keys, p.dim)
     V: p.tensor("v", batch, p.kv_heads, keys, p.v_dim)
     Out = T.empty((batch, p.heads, queries, p.v_dim), p.dtype)
-    LogSum = T.empty((batch, p.heads, queries), "float32")
+    LogSum = T.empty(p.per_query(batch, queries), "float32")
 
     tiles = T.ceildiv(queries, block_M)
     with T.Kernel(tiles, p.heads, batch, threads=threads) as (bx, head, b):
@@ -57,7 +57,7 @@ def prefill(Q, K, V, problem, block_M, block_N, stages, threads):  # type: ignor
             threads,
         )
         T.copy(out, Out[b, head, row, 0])
-        T.copy(log_sum, LogSum[b, head, row])
+        T.copy(log_sum, LogSum[b, head, row : row + block_M, 0])
     return Out, LogSum
 
 
@@ -70,7 +70,7 @@ def decode(Q, K, V, splits, problem, block_N, stages):  # type: ignore[no-untype
     V: p.tensor("v", batch, p.kv_heads, keys, p.v_dim)
     splits: T.int32
     Out = T.empty((batch, p.heads, p.queries, p.v_dim), p.dtype)
-    LogSum = T.empty((batch, p.heads, p.queries), "float32")
+    LogSum = T.empty(p.per_query(batch, p.queries), "float32")
 
     # The queries of all the heads that share their keys are the rows of one product.
     rows = p.group * p.queries
@@ -116,7 +116,7 @@ def decode(Q, K, V, splits, problem, block_N, stages):  # type: ignore[no-untype
                 below += share
             Out[b, head, query, j] = T.if_then_else(below == 0, 0.0, above / below)
             if j == 0:
-                LogSum[b, head, query] = peak + T.log(below)
+                LogSum[b, head, query, 0] = peak + T.log(below)
     return Out, LogSum
 
 
@@ -163,7 +163,7 @@ def attention_forward(
         out, log_sum = choice.run(decode, problem, _decode_space, inputs, tune=tune, sizes=sizes)
     else:
         out, log_sum = choice.run(prefill, problem, _space, inputs, tune=tune, sizes=sizes)
-    return out, log_sum
+    return out, Tensor.of("lse", log_sum).reshaped(query.shape[:3], like=query)
 
 
 def sizes_for(batch: int, queries: int, keys: int, *, tune: bool) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -134,7 +134,6 @@ def gemm(
     """
     left, right = Tensor.of("a", a), Tensor.of("b", b)
     shape = _result_shape(left.shape, right.shape)
-    accum_dtype, default = _types(left.dtype, right.dtype)
     for name, factor in (("alpha", alpha), ("beta", beta)):
         if not isinstance(factor, Real):
             raise ArgumentError(f"{name} is {factor!r}\nPass a number.")
@@ -144,11 +143,10 @@ def gemm(
     offset = None if bias is None else Tensor.of("bias", bias).broadcast("bias", shape)
     act = Activation.of(activation)
 
-    math_dtype = accum_dtype
-    whole = isinstance(alpha, Integral) and (isinstance(beta, Integral) or not beta)
-    whole &= all("int" in term.dtype for term in (addend, offset) if term)
-    if accum_dtype == "int32" and not (whole and activation in (None, "relu")):
-        math_dtype = default = "float32"
+    terms = [term.dtype for term in (addend, offset) if term]
+    accum_dtype, math_dtype, default = call_types(
+        left.dtype, right.dtype, terms, alpha, beta, activation
+    )
     (left, a_form), (right, b_form) = _matrix(left), _matrix(right)
     problem = Problem(
         a_form,
@@ -190,14 +188,14 @@ def gemm_kernel(
 ) -> Kernel:
     """The kernel of `activation(a @ b)` on dense matrices, with the tiles of your choice."""
     dtype = dtype_named("dtype", dtype)
-    accum, out = _types(dtype, dtype)
+    accum, math_dtype, out = call_types(dtype, dtype, (), 1, 0, activation)
     problem = Problem(
         Operand((K, M) if transpose_A else (M, K), None, dtype, transpose_A),
         Operand((N, K) if transpose_B else (K, N), None, dtype, transpose_B),
         Operand((M, N), None, dtype_named("out_dtype", out if out_dtype is None else out_dtype)),
         K,
         dtype_named("accum_dtype", accum if accum_dtype is None else accum_dtype),
-        "float32" if accum == "int32" and activation not in (None, "relu") else accum,
+        math_dtype,
         activation=Activation.of(activation),
         tensor_cores=tensor_cores,
     )
@@ -224,10 +222,17 @@ def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return *batch, a[-2], b[-1]
 
 
-def _types(a: str, b: str) -> tuple[str, str]:
+def call_types(
+    a: str, b: str, terms: Sequence[str], alpha: object, beta: object, activation: object
+) -> tuple[str, str, str]:
+    """The types of the accumulator, of the epilogue's arithmetic, and by default of the result."""
+    whole = isinstance(alpha, Integral) and (isinstance(beta, Integral) or not beta)
+    whole &= all("int" in term for term in terms) and activation in (None, "relu")
     for members, accumulator, result in _FAMILIES:
         if a in members and b in members:
-            return accumulator, result or a
+            if accumulator == "int32" and not whole:
+                return accumulator, "float32", "float32"
+            return accumulator, accumulator, result or a
     families = "; ".join(" or ".join(members) for members, *_ in _FAMILIES)
     raise ArgumentError(f"a is {a} and b is {b}\nTake both from one of: {families}.")
 

@@ -52,6 +52,10 @@ class Problem(NamedTuple):
         strides = T.dynamic(f"{name}_batch, {name}_head, {name}_token")
         return T.StridedTensor((batch, heads, tokens, dim), (*strides, 1), self.dtype)
 
+    def per_query(self, batch: Any, queries: Any) -> tuple[Any, ...]:
+        """With `queries` last, odd lengths would misalign its rows and need a second kernel."""
+        return batch, self.heads, queries, 1
+
     def assume_aligned(self, *tensors: Any) -> None:
         """Spares the compiler a second version of the launch, for rows that are not aligned."""
         for tensor in tensors:
