@@ -1,0 +1,143 @@
+"""`tilegen explain`, `tilegen check` and `tilegen compile`."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilegen.codegen.nvrtc import disassemble
+from tilegen.compiler import api
+from tilegen.compiler.jit import JITFunction
+from tilegen.compiler.recipe import symbols_of
+from tilegen.compiler.variants import LaunchCompiler
+from tilegen.errors import ArgumentError
+from tilegen.hardware.targets import Target
+from tilegen.ir.nodes import Function
+from tilegen.ir.printer import show
+from tilegen.passes.options import Options
+from tilegen.profiler import Profiler
+from tilegen.runtime import Kernel
+from tilegen.runtime.signature import Signature
+from tilegen.tune.api import TunedFunction
+from tilegen.tune.command import _load as load_function
+from tilegen.tune.command import _pairs as pairs
+from tilegen.tune.command import _value as value_of
+
+_STAGE_OF_SUFFIX = {".cu": "cuda", ".tgk": "kernel"} | {
+    f".{stage}": stage for stage in ("ir", "tir", "ptx", "sass")
+}
+
+
+class _Traced(NamedTuple):
+    """The arguments of `api.build`."""
+
+    function: Function
+    out_idx: api.OutIdx
+    target: Target
+    options: Options
+
+
+def _values(texts: list[str] | None) -> dict[str, Any]:
+    return {name: value_of(text) for name, text in pairs(texts).items()}
+
+
+def _trace(options: argparse.Namespace) -> _Traced:
+    found, arguments = load_function(options.function), _values(options.arguments)
+    found = found.function if isinstance(found, TunedFunction) else found
+    if isinstance(found, JITFunction):
+        target = api.resolve_target(options.target or found.target)
+        traced = _Traced(found.get_tir(**arguments), found.out_idx, target, found.options)
+    else:
+        if callable(found) and not isinstance(found, Kernel):
+            try:
+                inspect.signature(found).bind(**arguments)
+            except TypeError as error:
+                raise ArgumentError(f"{options.function}: {error}\nWrite NAME=VALUE.") from None
+            found = found(**arguments)
+        elif arguments:
+            raise ArgumentError(f"{options.function} takes no arguments\nLeave them out.")
+        traced = _Traced(found, None, api.resolve_target(options.target), Options())
+    if not isinstance(traced.function, Function):
+        raise ArgumentError(
+            f"{options.function} gives a {type(traced.function).__name__}, not a kernel function\n"
+            "Name a @tilegen.jit function, a @T.prim_func, or a function that returns one."
+        )
+    return traced
+
+
+def run_explain(options: argparse.Namespace) -> None:
+    print(api.build(*_trace(options)).explain())
+
+
+def _inputs(kernel: Kernel, options: argparse.Namespace) -> list[Any]:
+    names = [parameter.name for parameter in Signature(kernel.program).passed]
+    inputs = dict(zip(names, Profiler(kernel).make_inputs(_values(options.size)), strict=True))
+    for name, path in pairs(options.input).items():
+        if name not in inputs:
+            raise ArgumentError(f"the kernel has no input {name}\nIt has {', '.join(names)}.")
+        try:
+            inputs[name] = np.load(path)
+        except (ValueError, EOFError) as error:
+            raise ArgumentError(f"{path} holds no array\nWrite it with numpy.save.") from error
+    return list(inputs.values())
+
+
+def run_check(options: argparse.Namespace) -> int:
+    kernel = api.build(*_trace(options))
+    described = [p.name for p in Signature(kernel.program).tensors if p.descriptor]
+    if described:
+        raise ArgumentError(
+            f"only a program can make {', '.join(described)}\nCall kernel.check(...) from one."
+        )
+    try:
+        inputs = _inputs(kernel, options)
+    except ArgumentError as error:
+        if not error.message.startswith("cannot make up"):
+            raise
+        headline = error.message.partition("\n")[0]
+        raise ArgumentError(f"{headline}\nGive each size and scalar as --size NAME=VALUE.") from None
+    limit = {"step_limit": options.step_limit} if options.step_limit else {}
+    first, *others = (
+        kernel.check(*inputs, completion=completion, seed=options.seed, **limit)
+        for completion in options.completion
+    )
+    for report, *again in zip(first, *others, strict=True):
+        report.warnings = list(dict.fromkeys(w for r in (report, *again) for w in r.warnings))
+        print(report)
+    count = sum(len(report.warnings) for report in first)
+    print(f"{kernel.program.name} on {kernel.target}: no faults; warnings: {count}")
+    return int(options.strict and count > 0)
+
+
+def _tir(traced: _Traced) -> Iterator[str]:
+    compiler = LaunchCompiler(traced.target, traced.options, symbols_of(traced.function), {})
+    for kernel in traced.function.kernels:
+        for variant in compiler.compile(kernel):
+            yield f"# {kernel.name}, launched if {show(variant.condition)}"
+            yield variant.code.body.script()
+
+
+def run_compile(options: argparse.Namespace) -> None:
+    path = options.output
+    stage = options.to or _STAGE_OF_SUFFIX.get(path.suffix if path else "", "cuda")
+    if stage == "kernel" and path is None:
+        raise ArgumentError("a saved kernel needs a file\nAdd -o FILE.tgk.")
+    traced = _trace(options)
+    if stage == "kernel":
+        api.build(*traced).save(path)
+        return
+    text = {
+        "ir": lambda: show(traced.function, spans=True),
+        "tir": lambda: "\n".join(_tir(traced)),
+        "cuda": lambda: api.build(*traced).get_kernel_source(),
+        "ptx": lambda: api.build(*traced).ptx,
+        "sass": lambda: disassemble(api.build(*traced).cubin),
+    }[stage]()
+    if path:
+        path.write_text(text + "\n", encoding="utf-8")
+    else:
+        print(text)
