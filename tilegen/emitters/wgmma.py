@@ -16,7 +16,6 @@ from tilegen.emitters import (
     InShared,
     MmaPlan,
     Operands,
-    Out,
     SharedOperand,
     Target,
     WarpGrid,
@@ -84,8 +83,6 @@ class Wgmma:
             flags += [int(not x.k_major) for x in (a, b) if isinstance(x, SharedOperand)]
 
         def issue(k: Expr, keep: Expr) -> None:
-            # An accumulator that is discarded need not stay alive until here.
-            role = Out if constant(keep) == 0 else InOut
             for row in range(0, grid.m, atom.m):
                 for column in range(0, grid.n, atom.n):
                     out.ptx(

@@ -16,6 +16,7 @@ from tilegen.ir.expr import (
     FALSE,
     TRUE,
     Expr,
+    Var,
     cast,
     const,
     constant,
@@ -23,14 +24,17 @@ from tilegen.ir.expr import (
     loads_in,
     same,
     separate,
+    substitute,
     terms,
     variables_in,
 )
-from tilegen.ir.nodes import Block, For, If, Parallel, Stmt, Store
+from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import blocks, bound_by, map_operands, rewrite, walk
 
 #: A constant this large hides a score as well as infinity does.
 _HUGE = 1e4
+#: Spelling out more names than this could make an exponentially long condition.
+_MOST_NAMES = 12
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,16 @@ class _Finder:
         self._changing = {var for stmt in walk(loop.body) for var in bound_by(stmt)}
         self.starts: list[Expr] = []
         self.stops: list[Expr] = []
+        #: What the loop's names for arithmetic stand for.
+        self._meanings: dict[Var, Expr] = {}
+        for stmt in walk(loop.body):
+            if (
+                isinstance(stmt, Let)
+                and not stmt.var.same_as(loop.var)
+                and not loads_in(stmt.value)
+                and len(self._meanings) < _MOST_NAMES
+            ):
+                self._meanings[stmt.var] = substitute(stmt.value, self._meanings)
 
     def parallel(self, loop: Parallel) -> Stmt:
         def select(node: Expr) -> Expr:
@@ -100,6 +114,7 @@ class _Finder:
 
     def _settled(self, condition: Expr, wanted: bool, loop: Parallel) -> Expr:
         """The condition without the comparisons that are `wanted` throughout the steady trips."""
+        condition = substitute(condition, self._meanings)
         if isinstance(condition, tirx.Not):
             inner = self._settled(condition.a, not wanted, loop)
             return (

@@ -54,6 +54,8 @@ def _with_producer(unit: Unit, producer: int, added_warps: int = 1) -> Roles:
     plain = Roles(consumers + added_warps * WARP_THREADS)
     if consumers % WARPGROUP_THREADS or not unit.kernel.rebalance_registers:
         return plain
+    if consumers == WARPGROUP_THREADS and not (unit.target.has_wgmma or unit.target.has_tcgen05):
+        return plain  # mma.sync holds its operands too, and wants every register.
     # With one consumer warpgroup, two blocks fit a multiprocessor and hide each other's epilogues.
     roles = Roles(consumers + WARPGROUP_THREADS, 2 if consumers == WARPGROUP_THREADS else 1)
     left = roles.entry_registers * roles.threads - producer * WARPGROUP_THREADS
