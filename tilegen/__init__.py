@@ -18,6 +18,8 @@ _HOMES = {
     "PerformanceWarning": "errors",
     "Launch": "launch",
     "TensorMap": "launch",
+    "Texture": "runtime.images",
+    "Surface": "runtime.images",
     "Kernel": "runtime",
     "load": "runtime",
     "compile": "compiler.api",

@@ -12,6 +12,7 @@ from tilegen.compiler.variants import LaunchCompiler, Variant
 from tilegen.emitters.builder import LINE_MARKER, c_name
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import Target
+from tilegen.ir.limits import check_source
 from tilegen.ir.nodes import Function, Intrinsic
 from tilegen.ir.walk import walk
 from tilegen.passes.options import Options
@@ -31,6 +32,7 @@ def compile_program(
             variants[f"{name}_{len(variants)}" if name in variants else name] = variant
     entries = [_entry(name, variant) for name, variant in variants.items()]
     source = module_source(entries, target, functions, _authors_text(function), LINE_MARKER)
+    check_source(source, function.span)
     flags = [*options.nvrtc_flags, *(["--use_fast_math"] if options.fast_math else [])]
     assembly = nvrtc.assemble(source, target, flags)
     usages = [assembly.entries[name] for name in variants]

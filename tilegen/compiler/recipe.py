@@ -12,6 +12,7 @@ from tilegen.emitters.storage import strides_of
 from tilegen.emitters.tma import TensorMapRecipe
 from tilegen.errors import CompileError
 from tilegen.ir.expr import Expr, Var, as_expr, constant, dtype_of, variables_in
+from tilegen.ir.inline import is_dependent
 from tilegen.ir.nodes import Buffer, Function
 from tilegen.ir.printer import show
 from tilegen.launch import DataType, L2Promotion
@@ -124,6 +125,7 @@ class Recipe:
             written=any(buffer in variant.unit.written for variant in variants),
             alignment_bytes=max(needs, default=1),
             zeroed=zeroed,
+            descriptor=buffer.descriptor,
         )
 
     def parameters(self, variants: list[Variant]) -> tuple[TensorParameter | ScalarParameter, ...]:
@@ -175,6 +177,7 @@ class Recipe:
             kernel.cluster,
             variant.arena.shared_bytes,
             cooperative=code.cooperative,
+            programmatic=is_dependent(kernel.body),
             shared_buffers=tuple(
                 (t.name, arena.starts[t], arena.starts[t] + arena.sizes[t]) for t in tiles
             ),

@@ -87,7 +87,8 @@ class Wgmma:
                 for column in range(0, grid.n, atom.n):
                     out.ptx(
                         atom.ptx,
-                        role(operands.c.registers(row, column, atom.n // 2)),
+                        # Also when it is discarded, or ptxas gives the new one other registers.
+                        InOut(operands.c.registers(row, column, atom.n // 2)),
                         a.descriptor(WgmmaDescriptor, first_row + row, k)
                         if isinstance(a, SharedOperand)
                         else a.words(row, k, atom.k // 2),

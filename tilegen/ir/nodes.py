@@ -49,6 +49,9 @@ class Buffer:
     arrivals: tuple[int, ...] = ()
     #: Barriers: the bytes of bulk loads count in the first block of the pair.
     cluster: bool = False
+    #: A parameter that describes an array. ("TensorMap", its swizzle in bytes), whose shape is its
+    #: box; or ("Texture" or "Surface", its channels), whose shape gives only the rank.
+    descriptor: tuple[str, int] | None = None
     #: What expressions refer to this buffer by; see `buffer_of`.
     handle: Expr = field(init=False, repr=False)
 

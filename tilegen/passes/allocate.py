@@ -19,7 +19,7 @@ from tilegen.layout.core import OFFSET
 from tilegen.layout.tmem import tmem_columns
 from tilegen.passes.infer import default_tensor_layout
 from tilegen.passes.lifetimes import around_handover, end_of_signals, lifetimes
-from tilegen.passes.nodes import rings_in, split_roles
+from tilegen.passes.nodes import rings_in, signals, split_roles
 from tilegen.passes.unit import Unit
 
 #: Sharing the memory of a smaller tile saves little, and costs a barrier.
@@ -97,7 +97,10 @@ class _Packer:
         self.arena, self.lives = Arena(), lifetimes(body)
         self._depths = {t: r.depth for r in rings_in(body) for t in r.tiles if r.depth > 1}
         self._alignments: dict[Buffer, int] = {}
-        copied = {*self._depths, *touched(*(s for s in walk(body) if isinstance(s, Copy)))}
+        copied = {
+            *self._depths,
+            *touched(*(s for s in walk(body) if isinstance(s, Copy) or signals(s))),
+        }
         for tile in self.lives:
             bits = packed_bits(tile.dtype)
             if tile.scope == "tmem":

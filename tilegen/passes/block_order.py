@@ -25,7 +25,7 @@ from tilegen.passes.clusters import (
     pair_up,
     sharing,
 )
-from tilegen.passes.nodes import BulkCopy, Producer, TileLoop, split_roles
+from tilegen.passes.nodes import BulkCopy, Producer, TileLoop, is_opaque, split_roles
 from tilegen.passes.steady import wanted
 from tilegen.passes.unit import SLOW, Unit
 
@@ -105,8 +105,8 @@ def _bytes(loads: list[BulkCopy]) -> int:
 
 def _may_wait_for_others(stmt: Stmt) -> bool:
     """Such a kernel may count on which blocks are resident, so it keeps the author's grid."""
-    calls = isinstance(stmt, Intrinsic) and stmt.name in ("sync_grid", "extern", "atomic_load")
-    return calls or isinstance(stmt, While)
+    calls = isinstance(stmt, Intrinsic) and stmt.name in ("sync_grid", "atomic_load")
+    return calls or is_opaque(stmt) or isinstance(stmt, While)
 
 
 def _lengths(body: Block, index: Var, extent: int) -> list[int]:

@@ -20,6 +20,7 @@ from tilegen.passes.nodes import (
     Ring,
     RingStep,
     Team,
+    is_opaque,
     orders_memory,
     recast,
     rings_in,
@@ -44,7 +45,12 @@ def _may_signal_other_blocks(stmt: Stmt) -> bool:
     if not isinstance(stmt, Intrinsic):
         return False
     counts = stmt.name == "atomic" and stmt.result is not None
-    return counts or orders_memory(stmt) or stmt.name in ("sync_grid", "sync_cluster", "extern")
+    return (
+        counts
+        or orders_memory(stmt)
+        or is_opaque(stmt)
+        or stmt.name in ("sync_grid", "sync_cluster")
+    )
 
 
 class _Copies:

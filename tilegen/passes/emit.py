@@ -11,7 +11,8 @@ from typing import Any
 from tvm import tirx
 
 from tilegen.emitters import exchange, tma
-from tilegen.emitters.builder import FULL_WARP, Builder, Threads, c_name
+from tilegen.emitters.assembly import emit_inline, parameter_for
+from tilegen.emitters.builder import FULL_WARP, Builder, Threads
 from tilegen.emitters.explicit import emit_explicit_copy
 from tilegen.emitters.inline import Address
 from tilegen.emitters.intrinsics import (
@@ -27,6 +28,7 @@ from tilegen.errors import CompileError
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import Var, cast, const, dtype_of, variable
+from tilegen.ir.inline import InlinePtx, is_dependent
 from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Stmt
 from tilegen.ir.walk import walk
 from tilegen.layout.core import Layout
@@ -97,6 +99,7 @@ class _KernelCode(ThreadCode):
         out.cta_group = 2 if any(isinstance(s, Mma) and s.pair for s in every) else 1
         self._shared = out.shared
         self._tmem = variable("tmem")
+        self._dependent = is_dependent(body)
         self.pointers: dict[Buffer, Var] = {}
         self.views: dict[Buffer, list[GlobalTensor]] = {}
         self._barriers = barriers_in(body)
@@ -122,11 +125,11 @@ class _KernelCode(ThreadCode):
         out, root, layouts = self.out, buffer.base or buffer, self._unit.layouts
         if buffer.scope == "global":
             if root.address is None and root not in self.pointers:
-                self.pointers[root] = variable(c_name(root.name), "int64")
+                self.pointers[root] = parameter_for(root)
             base = self.pointers[root] if root.address is None else cast(root.address, "int64")
-            out.storage[buffer] = view = GlobalTensor(
-                out, buffer, base, written=root in self._unit.written
-            )
+            # An earlier grid may still be writing, and read-only loads can move above the wait.
+            written = self._dependent or root in self._unit.written
+            out.storage[buffer] = view = GlobalTensor(out, buffer, base, written=written)
             self.views.setdefault(root, []).append(view)
         elif buffer.scope in ("shared", "barrier"):
             layout = layouts.get(buffer) or Layout.dense(buffer.whole().extents)
@@ -156,6 +159,8 @@ class _KernelCode(ThreadCode):
         with out.when(out.member_of(helpers)), out.acting_as(helpers):
             if roles.registers:
                 set_registers(out, roles.registers[0], more=False)
+            if self._dependent:
+                out.ptx("griddepcontrol.wait")
             for number, role in enumerate(added):
                 warp = Threads(block.count + number * WARP_THREADS, WARP_THREADS)
                 with out.when(out.member_of(warp)), out.acting_as(warp), out.elected():
@@ -284,6 +289,9 @@ class _KernelCode(ThreadCode):
             case Transfer():
                 tile = storage[stmt.tile.buffer]
                 transfer(out, tile, stmt.tile.starts, storage[stmt.fragment], load=stmt.load)
+            case InlinePtx():
+                with self._ordering_tensor_memory() if signals(stmt) else ExitStack():
+                    emit_inline(out, stmt)
             case Intrinsic():
                 self._intrinsic(stmt)
             case _:

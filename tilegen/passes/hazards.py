@@ -49,7 +49,7 @@ class Touch(NamedTuple):
 def is_asynchronous(stmt: Stmt) -> bool:
     """Whether the statement's operands are accessed through the asynchronous proxy."""
     if isinstance(stmt, Intrinsic):
-        return stmt.name in ("tcgen05_copy_scales", "clc_try_cancel")
+        return stmt.name in ("tcgen05_copy_scales", "clc_try_cancel", "bulk")
     if isinstance(stmt, Mma):
         return stmt.plan.completion != "none"
     return isinstance(stmt, BulkCopy | MmaWait)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilegen.ir.effects import touched, writes
+from tilegen.ir.limits import check_kernel
 from tilegen.ir.nodes import Block
 from tilegen.passes.accumulation import promote, split_sum
 from tilegen.passes.allocate import Arena, allocate
@@ -50,6 +51,7 @@ def _prepare(unit: Unit) -> Block:
     for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
         unit.facts.count(var, extent)
     body = form_teams(unit, simplify(unit, kernel.body))
+    check_kernel(kernel, body)
     verify(unit, body)
     body = place_reinterpreted_fragments(unit, separate_threads(unit, body))
     body = tuple(promote(unit, split_sum(unit, body)))

@@ -179,6 +179,11 @@ def rings_in(body: Block) -> list[Ring]:
     return list(dict.fromkeys(stmt.ring for stmt in walk(body) if isinstance(stmt, RingStep)))
 
 
+def is_opaque(stmt: Stmt) -> bool:
+    """Whether the statement may do more than the passes can see."""
+    return isinstance(stmt, Intrinsic) and INTRINSICS[stmt.name].opaque
+
+
 def orders_memory(stmt: Stmt) -> bool:
     """Whether the statement is an atomic that acquires or releases."""
     if not isinstance(stmt, Intrinsic) or not stmt.name.startswith("atomic"):

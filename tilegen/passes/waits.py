@@ -11,9 +11,18 @@ from typing import TypeGuard
 
 from tilegen.ir.effects import independent, touched
 from tilegen.ir.expr import dtype_of, variable
-from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Parallel, Stmt, While
+from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt, While
 from tilegen.ir.walk import blocks, contains, map_blocks, walk
-from tilegen.passes.nodes import Mma, MmaWait, Producer, RingStep, Team, jumps_out, signals
+from tilegen.passes.nodes import (
+    Mma,
+    MmaWait,
+    Producer,
+    RingStep,
+    Team,
+    is_opaque,
+    jumps_out,
+    signals,
+)
 from tilegen.passes.unit import Unit
 
 
@@ -50,7 +59,7 @@ def _conflicts(mma: Mma, stmt: Stmt) -> bool:
         alike = stmt.plan.instruction == mma.plan.instruction and _is_automatic(stmt)
         sources = {region.buffer for gemm in (mma, stmt) for region in (gemm.a, gemm.b)}
         return not alike or mma.c.buffer in sources
-    return not independent(mma, stmt) or (isinstance(stmt, Intrinsic) and stmt.name == "extern")
+    return not independent(mma, stmt) or is_opaque(stmt)
 
 
 class _Waits:
