@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 from tilegen.codegen import nvrtc
 from tilegen.codegen.cuda import Entry, module_source
@@ -16,12 +18,33 @@ from tilegen.ir.limits import check_source
 from tilegen.ir.nodes import Function, Intrinsic
 from tilegen.ir.walk import walk
 from tilegen.passes.options import Options
+from tilegen.passes.unit import SLOW
 from tilegen.runtime.program import Program, Resources
+
+
+#: Choices that cost registers. A kernel that spills no more than a few may do without them.
+_HUNGRY, _FEW_SPILLED_BYTES = ("persistent", "overlap"), 512
 
 
 def compile_program(
     function: Function, target: Target, options: Options, outputs: tuple[int, ...]
 ) -> Program:
+    first, made = _compile(function, target, options, outputs)
+    if 0 < first.resources.spill_bytes <= _FEW_SPILLED_BYTES:
+        for choice in (c for c in _HUNGRY if c in made and getattr(options, c) is None):
+            changes: dict[str, Any] = {choice: False}
+            options = replace(options, **changes)
+            program, _ = _compile(function, target, options, outputs)
+            if not program.warnings:
+                note = f"{SLOW}: {function.span}: {choice} is off, since registers would spill\n"
+                return replace(program, explanation=program.explanation + note)
+    return first
+
+
+def _compile(
+    function: Function, target: Target, options: Options, outputs: tuple[int, ...]
+) -> tuple[Program, set[str]]:
+    """The program, and the options whose rewrites were applied."""
     symbols = symbols_of(function)
     functions: dict[str, str] = {}
     compiler = LaunchCompiler(target, options, symbols, functions)
@@ -40,7 +63,7 @@ def compile_program(
         _check_registers(variant, usage, assembly)
 
     recipe, every = Recipe(function, symbols), list(variants.values())
-    return Program(
+    program = Program(
         function.name,
         target.name,
         recipe.parameters(every),
@@ -61,6 +84,7 @@ def compile_program(
         "\n".join(line for n, v in variants.items() for line in explain(n, v, assembly.entries[n])),
         tuple(_warnings(function, variants, assembly)),
     )
+    return program, {choice for variant in every for choice in variant.unit.applied}
 
 
 def _entry(name: str, variant: Variant) -> Entry:

@@ -207,6 +207,7 @@ def walk_grid(unit: Unit, body: Block, plan: GridPlan) -> Block:
 def _describe(unit: Unit, plan: GridPlan) -> None:
     span, axis = unit.kernel.span, "xyz"[plan.along]
     if plan.persistent:
+        unit.applied.add("persistent")
         unit.note("schedule", "persistent: each resident block loops over the grid's tiles", span)
     if plan.panel:
         order = "the longest first" if plan.longest_first else "back and forth"

@@ -29,8 +29,8 @@ from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import Var, cast, const, dtype_of, variable
 from tilegen.ir.inline import InlinePtx, is_dependent
-from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Stmt
-from tilegen.ir.walk import walk
+from tilegen.ir.nodes import Block, Buffer, For, Intrinsic, Parallel, Stmt
+from tilegen.ir.walk import contains, walk
 from tilegen.layout.core import Layout
 from tilegen.passes.allocate import Arena, barriers_in
 from tilegen.passes.infer import default_tensor_layout
@@ -265,6 +265,10 @@ class _KernelCode(ThreadCode):
                     emit_parallel(stmt, out, self.block, asynchronous=True)
             case Parallel():
                 emit_parallel(stmt, out, self.block, asynchronous=isinstance(stmt, AsyncLoop))
+            case For(kind="serial") if contains(stmt.body, RingStep, BulkCopy):
+                # Unrolled, a producer's loop would need more registers than its role keeps.
+                with out.loop(stmt.extent, stmt.var, unroll=False):
+                    self.block(stmt.body)
             case Mma():
                 self._mma.issue(stmt)
             case MmaWait():

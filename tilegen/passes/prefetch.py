@@ -67,14 +67,14 @@ def _rotated(unit: Unit, loop: For) -> Block:
     sources = [Operand(*pair) for pair in zip((mma.a, mma.b), mma.dims, strict=False)]
     steps = [_Step(unit, mma, plan, sources, k) for k in range(0, mma.plan.k, plan.k)]
     most = min(MAX_THREAD_REGISTERS, REGISTERS_PER_SM // unit.block.count)
-    if unit.target.has_tma:
-        most = consumer_registers(unit) - SPARE_REGISTERS
+    most = consumer_registers(unit) if unit.target.has_tma else most
     needed = fragment_registers(unit, loop, steps[0].multiply, steps[1].multiply) + SPARE_REGISTERS
     if not wanted(unit.options.overlap, needed <= most):
         return ()
     unit.note(
         "schedule", "the loop is rotated: operands load one step ahead of their MMAs", loop.span
     )
+    unit.applied.add("overlap")
     position, last = loop.body.index(mma), steps[-1]
     before, after = loop.body[:position], loop.body[position + 1 :]
     opening = *steps[0].fill(), last.multiply

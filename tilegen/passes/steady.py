@@ -30,7 +30,7 @@ from tilegen.passes.unit import Unit
 #: A shorter loop has no steady trips to speak of, and is left alone unless the author asks.
 FEWEST_TRIPS = 4
 #: Registers that a thread needs beside its fragments.
-SPARE_REGISTERS = 32
+SPARE_REGISTERS = 24
 
 
 def wanted(choice: bool | None, pays: bool) -> bool:
@@ -154,6 +154,7 @@ def _reshape(unit: Unit, loop: For) -> Iterator[Stmt]:
     if not rotation:
         yield from loops
         return
+    unit.applied.add("overlap")
     unit.note("schedule", "the loop is rotated: its last MMA runs under the next trip", span)
     before = Let(loop.var, const(0, dtype)), *loop.body[: rotation.last]
     after = Let(loop.var, trips - 1), *loop.body[rotation.last :]

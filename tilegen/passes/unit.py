@@ -51,6 +51,8 @@ class Unit:
     workspaces: list[tuple[Buffer, bool]] = field(default_factory=list)
     #: If the kernel is persistent, the number of blocks or clusters that were launched.
     workers: Var | None = None
+    #: The options that cost registers, and whose rewrites were applied.
+    applied: set[str] = field(default_factory=set)
     notes: list[Note] = field(default_factory=list)
     _buffers: list[Buffer] = field(default_factory=list)
 
