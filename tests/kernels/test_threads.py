@@ -3,7 +3,7 @@
 import pytest
 
 import tilegen.language as T
-from tests.kernels.harness import agrees
+from tests.kernels.harness import agrees, on
 
 Line = T.Tensor((128,), "float32")
 Square = T.Tensor((32, 32), "float32")
@@ -91,3 +91,20 @@ def test_a_private_array_viewed_as_words():
                 B[thread, k] = T.view(halves, (2,), "int32")[k]
 
     agrees(words)
+
+
+@on("sm_100a")
+def test_threads_that_are_no_warpgroup_read_an_accumulator_in_tensor_memory():
+    @T.prim_func
+    def product(A: T.Tensor((64, 64), "float16"), C: T.Tensor((2, 64, 64), "float32")):
+        with T.Kernel(1, threads=160):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            thread = T.get_thread_binding()
+            T.copy(A, a)
+            if thread < 128:
+                T.gemm(a, a, c, clear_accum=True)
+            if thread >= 128:
+                T.copy(c, C[0, :, :])
+            T.copy(c, C[1, :, :])
+
+    assert "tcgen05.mma" in agrees(product).ptx

@@ -13,6 +13,7 @@ from tilegen.emitters.builder import Threads
 from tilegen.emitters.exchange import shuffle_sources
 from tilegen.emitters.tmem import register_layout
 from tilegen.errors import CompileError, Span
+from tilegen.hardware.targets import WARPGROUP_THREADS
 from tilegen.ir.effects import Access, accesses, own_accesses, replaces
 from tilegen.ir.expr import variable
 from tilegen.ir.nodes import Block, Break, Buffer, Continue, For, If, Parallel, Stmt, Store, While
@@ -95,11 +96,15 @@ class _Converter:
             valid[buffer] = tuple(form for form in forms if form in valid.get(buffer, forms))
         return replace(stmt, then=then, otherwise=otherwise)
 
+    def _reaches(self, team: Threads, form: Buffer) -> bool:
+        if form.scope == "tmem":
+            return team.count >= WARPGROUP_THREADS
+        return team.covers(self._forms.team.get(form, team))
+
     def _team(self, stmt: Team, team: Threads, valid: Valid) -> Iterator[Stmt]:
         """The team cannot reach the registers of other threads, so they hand values over first."""
         for buffer, form in self._exposed(stmt.body).items():
-            holders = [self._forms.team.get(f, stmt.threads) for f in valid.get(buffer, ())]
-            if holders and not any(map(stmt.threads.covers, holders)):
+            if buffer in valid and not any(self._reaches(stmt.threads, f) for f in valid[buffer]):
                 handed = form if form.scope == "tmem" else self._forms.get(buffer, "shared")
                 yield from self._ensure(handed, team, valid, stmt.span)
         yield replace(stmt, body=self.block(stmt.body, stmt.threads, valid))
@@ -131,12 +136,11 @@ class _Converter:
         buffer = self._origin[form]
         if buffer not in valid or form in valid[buffer]:
             return
-        owners = self._forms.team
-        sources = [f for f in valid[buffer] if team.covers(owners.get(f, team))]
+        sources = [f for f in valid[buffer] if self._reaches(team, f)]
         if not sources:
             raise CompileError(
-                f"{buffer.name} is in the registers of {owners[valid[buffer][0]]}, which {team} "
-                "cannot reach\nPass it through a shared tile, or give each role its own fragment.",
+                f"{buffer.name} is held by other threads, where {team} cannot reach it\n"
+                "Pass it through a shared tile, or give each role its own fragment.",
                 span,
             )
         steps = [way for source in sources if (way := self._step(source, form, team, span))]
@@ -149,6 +153,8 @@ class _Converter:
         valid[buffer] = (*valid[buffer], form)
 
     def _registers_for(self, tile: Buffer, team: Threads) -> Buffer:
+        """It takes four warps to reach all the lanes of tensor memory."""
+        team = Threads(team.start, team.count // WARPGROUP_THREADS * WARPGROUP_THREADS)
         layout = register_layout(self._unit.layouts[tile], tile.dtype, team.warps)
         return self._forms.in_registers(self._origin[tile], layout, team)
 
