@@ -43,9 +43,9 @@ def close(results, expected, atol):
 @pytest.mark.parametrize(
     ("target", "shape", "options"),
     [
-        ("sm_90a", (2, 1, 200, 130, 64), {"causal": True}),
-        ("sm_80", (2, 2, 150, 300, 40, 24), {"window": 37, "scale": -0.1}),
-        ("sm_100a", (1, 1, 140, 270, 128), {"causal": True, "window": 100}),
+        ("sm_90a", (2, 1, 135, 70, 64), {"causal": True}),
+        ("sm_80", (1, 1, 70, 140, 40, 24), {"window": 21, "scale": -0.1}),
+        ("sm_100a", (1, 1, 70, 200, 128), {"causal": True, "window": 50}),
     ],
     indirect=["target"],
 )
@@ -78,7 +78,7 @@ def test_a_decode_loop_compiles_once_and_splits_a_long_cache(target, builds):
         cache = k[:, :, :length], v[:, :, :length].copy()
         close(ops.attention_forward(q, *cache), reference(q, *cache, dout), 2e-3)
     (kernel,) = builds.values()
-    assert len(kernel.program.steps) == 2
+    assert kernel.bind(q, *cache, 3)[0].grid == (3, 2, 1)
 
 
 def test_a_few_queries_keep_their_masks_when_the_keys_are_split(monkeypatch):

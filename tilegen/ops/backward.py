@@ -11,7 +11,7 @@ that both feed the next product from registers. Many blocks add to dQ, in float3
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, no_type_check
 
 import tilegen
 import tilegen.language as T
@@ -27,7 +27,8 @@ _ROWS_PER_BLOCK = 32
 
 
 @T.macro
-def _key_tile(p, Q, K, V, LogSum, dOut, D, dQ, b, kv, key, block_M, block_N, stages):  # type: ignore[no-untyped-def]
+@no_type_check
+def _key_tile(p, Q, K, V, LogSum, dOut, D, dQ, b, kv, key, block_M, block_N, stages):
     """Adds one tile of keys' terms to dQ, and gives their own gradients."""
     queries, keys, (width, v_width) = Q.shape[2], K.shape[2], p.widths
     k, v = T.alloc_shared((block_N, width), p.dtype), T.alloc_shared((block_N, v_width), p.dtype)
@@ -76,7 +77,8 @@ def _key_tile(p, Q, K, V, LogSum, dOut, D, dQ, b, kv, key, block_M, block_N, sta
 
 
 @tilegen.jit(pass_configs=FAST_MATH)
-def gradients(Q, K, V, Out, LogSum, dOut, problem, block_M, block_N, stages, threads):  # type: ignore[no-untyped-def]
+@no_type_check
+def gradients(Q, K, V, Out, LogSum, dOut, problem, block_M, block_N, stages, threads):
     p, (batch, queries, keys) = problem, T.dynamic("batch, queries, keys")
     Q: p.tensor("q", batch, p.heads, queries, p.dim)
     K: p.tensor("k", batch, p.kv_heads, keys, p.dim)

@@ -45,7 +45,7 @@ class Activation:
         return cls(function, given if isinstance(given, str) else _meaning(function, ()))
 
 
-def _meaning(value: Any, path: tuple[object, ...]) -> Hashable:
+def _meaning(value: Any, path: tuple[object, ...]) -> Any:
     value = getattr(value, "__wrapped__", value) if callable(value) else value
     if isinstance(value, FunctionType) and value not in path:
         names = (name for name in value.__code__.co_names if name in value.__globals__)

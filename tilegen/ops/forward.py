@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, no_type_check
 
 import tilegen
 import tilegen.language as T
@@ -24,7 +24,8 @@ _TYPICAL = {"batch": 4, "queries": 4096, "keys": 4096, "splits": 8}
 
 
 @tilegen.jit(pass_configs=FAST_MATH)
-def prefill(Q, K, V, problem, block_M, block_N, stages, threads):  # type: ignore[no-untyped-def]
+@no_type_check
+def prefill(Q, K, V, problem, block_M, block_N, stages, threads):
     p, (batch, queries, keys) = problem, T.dynamic("batch, queries, keys")
     Q: p.tensor("q", batch, p.heads, queries, p.dim)
     K: p.tensor("k", batch, p.kv_heads, keys, p.dim)
@@ -62,7 +63,8 @@ def prefill(Q, K, V, problem, block_M, block_N, stages, threads):  # type: ignor
 
 
 @tilegen.jit(pass_configs=FAST_MATH)
-def decode(Q, K, V, splits, problem, block_N, stages):  # type: ignore[no-untyped-def]
+@no_type_check
+def decode(Q, K, V, splits, problem, block_N, stages):
     """Each block attends to its own run of the keys, and a second launch merges the runs."""
     p, (batch, keys) = problem, T.dynamic("batch, keys")
     Q: p.tensor("q", batch, p.heads, p.queries, p.dim)
@@ -184,6 +186,9 @@ def _space(problem: Problem, target: Target) -> Any:
         stages=[2, 3],
         threads=[256, 128],
     )
+    if target.has_wgmma or target.has_tcgen05:
+        # With 64 rows each, one warpgroup's softmax can run under the other's products.
+        return space.where(lambda block_M, threads: 2 * block_M == threads)
     return space.where(lambda block_M, threads: 2 * block_M >= threads)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, no_type_check
 
 import numpy as np
 
@@ -69,7 +69,8 @@ class Problem(NamedTuple):
 
 
 @tilegen.jit
-def product(A, B, alpha, C, beta, Bias, problem, block_M, block_N, block_K, warp_M, warp_N, stages):  # type: ignore[no-untyped-def]
+@no_type_check
+def product(A, B, alpha, C, beta, Bias, problem, block_M, block_N, block_K, warp_M, warp_N, stages):
     p, (*batch, M, N) = problem, problem.out.shape
     A: p.a.declared()
     B: p.b.declared()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, no_type_check
 
 import tilegen
 import tilegen.language as T
@@ -33,7 +33,8 @@ class Problem(NamedTuple):
 
 
 @tilegen.jit
-def scaled_product(A, B, ScaleA, ScaleB, alpha, problem, block_M, block_N, block_K, stages):  # type: ignore[no-untyped-def]
+@no_type_check
+def scaled_product(A, B, ScaleA, ScaleB, alpha, problem, block_M, block_N, block_K, stages):
     p, scales = problem, block_K // problem.block
     A: T.Tensor((p.M, p.K), p.a_dtype)
     B: T.Tensor((p.N, p.K), p.b_dtype)

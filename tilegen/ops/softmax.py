@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, no_type_check
 
 import tilegen.language as T
 from tilegen.errors import ArgumentError
@@ -114,7 +114,8 @@ def problem_of(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: Any, window
 
 
 @T.macro
-def attend(p, q, K, V, b, kv_head, position, start, stop, block_N, stages, threads):  # type: ignore[no-untyped-def]
+@no_type_check
+def attend(p, q, K, V, b, kv_head, position, start, stop, block_N, stages, threads):
     """The attention of a tile of queries to the tiles of keys from `start` to `stop`.
 
     `position(i)` is the key that row i stands level with. Gives the result, and each row's log of

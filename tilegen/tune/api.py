@@ -66,8 +66,8 @@ class _Deferred(TunedKernel):
 
     def __call__(self, *args: Any) -> Any:
         chosen = self.choose(args)
-        self.config, self.latency = chosen.config, chosen.latency
-        self.ref_latency, self.tuning = chosen.ref_latency, chosen.tuning
+        # From now on it is that kernel in all but its calls, so that `save` keeps the winner.
+        vars(self).update(vars(chosen), awaits=())
         return chosen(*args)
 
 
@@ -238,7 +238,8 @@ class TunedFunction:
 def _annotated(
     kind: type[TunedKernel], compiled: Kernel, config: space.Config, tuning: Tuning | None
 ) -> TunedKernel:
-    kernel = kind(compiled.program, compiled.sources)
+    kernel = object.__new__(kind)
+    vars(kernel).update(vars(compiled))
     kernel.config, kernel.tuning = config, tuning
     if tuning:
         kernel.latency, kernel.ref_latency = tuning.latency, tuning.ref_latency

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import Counter
-from functools import cache
 from typing import Any, NamedTuple
 
 from tilegen.errors import ArgumentError
@@ -40,6 +39,9 @@ class _Node(NamedTuple):
     name: str
     target: str
     sms: int
+
+
+_SURVEYED: dict[str, _Node | None] = {}
 
 
 def machines(target: object, settings: Settings) -> Machines:
@@ -87,11 +89,6 @@ def _on(node: str) -> dict[str, Any]:
     return {"num_cpus": 0, "num_gpus": 1, "scheduling_strategy": strategy}
 
 
-@cache
-def _probe(node: str) -> Any:
-    return ray.remote(_first_gpu).options(**_on(node)).remote()
-
-
 def _first_gpu() -> tuple[str, str, int] | None:
     gpu = next(iter(survey().gpus), None)
     return (name_of(gpu), target.name, gpu.sms) if gpu and (target := target_of(gpu)) else None
@@ -100,21 +97,20 @@ def _first_gpu() -> tuple[str, str, int] | None:
 def _survey() -> list[_Node]:
     """The nodes with GPUs. Those whose GPUs stay taken, or that die, are left out."""
     nodes = {node: count for node, count in _alive().items() if count}
-    probes = {node: _probe(node) for node in nodes}
+    probe = ray.remote(_first_gpu)
+    probes = {node: probe.options(**_on(node)).remote() for node in nodes if node not in _SURVEYED}
     if probes:
         ray.wait(list(probes.values()), num_returns=len(probes), timeout=START_SECONDS)
-    found = []
-    for node, probe in probes.items():
+    for node, answer in probes.items():
         try:
-            if answer := ray.get(probe, timeout=0):
-                found.append(_Node(node, nodes[node], *answer))
-        except ray.exceptions.RayError as error:
+            found = ray.get(answer, timeout=0)
+            _SURVEYED[node] = _Node(node, nodes[node], *found) if found else None
+        except ray.exceptions.RayTaskError as error:
+            raise TuningError(f"a Ray node cannot run tilegen\n{error}") from error
+        except ray.exceptions.RayError:
             # A request that is still waiting must not take a GPU long afterwards.
-            ray.cancel(probe)
-            _probe.cache_clear()
-            if isinstance(error, ray.exceptions.RayTaskError):
-                raise TuningError(f"a Ray node cannot run tilegen\n{error}") from error
-    return found
+            ray.cancel(answer)
+    return list(filter(None, map(_SURVEYED.get, nodes)))
 
 
 class Host:

@@ -6,7 +6,6 @@ import argparse
 import ast
 import importlib
 import importlib.util
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -66,12 +65,13 @@ def _show(args: argparse.Namespace) -> None:
     records, tables = Records(args.records), []
     for record in records:
         key, basis = record.key, f"measured on {record.gpu}" if record.gpu else "an estimate"
-        given = ", ".join(
-            f"{k}={json.dumps(v)}" for k, v in (key["arguments"] | key["sizes"]).items()
-        )
+        given = ", ".join(f"{n}={v!r}" for n, v in (key["arguments"] | key["sizes"]).items())
         title = f"{key['kernel']}({given}) for {key['target']}: {basis}"
-        title += "" if record.winners else ", unfinished"
-        trials = sorted(vote(record.trials, *key["tolerances"]).values(), key=lambda t: t.rank)
+        title += "" if record.searches else ", unfinished"
+        # Earlier searches may be of a kernel that has been edited since.
+        names = [record.trials, *record.searches.values()][-1]
+        latest = {name: trial for name, trial in record.trials.items() if name in names}
+        trials = sorted(vote(latest, *key["tolerances"]).values(), key=lambda trial: trial.rank)
         tables.append(table(f"{title}\n{'; '.join(key['parameters'])}", trials, args.rows))
     print("\n\n".join(tables) or f"There are no records in {records.directory or 'the cache'}.")
 
@@ -101,9 +101,8 @@ def _search(args: argparse.Namespace) -> None:
     tuned = TunedFunction(retargeted(function, target=args.target), configs, settings)
     kernel = tuned.compile(**{name: _value(text) for name, text in _pairs(args.arguments).items()})
     if kernel.tuning is None:
-        raise ArgumentError(
-            f"{', '.join(kernel.config)} is given, so nothing is tuned\nLeave it out."
-        )
+        given = ", ".join(kernel.config)
+        raise ArgumentError(f"{given} is given, so nothing is tuned\nLeave it out.")
     print(kernel.tuning.table(args.rows))
     if kernel.awaits:
         print(f"Nothing was run, since only a caller can give {', '.join(kernel.awaits)}.")

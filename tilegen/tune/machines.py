@@ -14,7 +14,7 @@ from tilegen.runtime.backend import forced_backend, gpu_at, gpu_for, why_no_gpu
 from tilegen.runtime.driver import survey
 from tilegen.tune.bench import name_of
 from tilegen.tune.settings import Settings
-from tilegen.tune.workers import Process, Worker
+from tilegen.tune.workers import Duty, Process, Worker
 from tilegen.tune.workload import is_array
 
 #: Each compiling process holds TVM and NVRTC, and takes over a second to start.
@@ -32,6 +32,16 @@ class Machines:
     timers: Callable[[], Sequence[Worker]]
 
 
+class _Nobody:
+    """A compiler that declines every job, which the tuner's own process then does."""
+
+    def call(self, duty: Duty, job: object, seconds: float) -> None:
+        return None
+
+    def close(self) -> None:
+        pass
+
+
 def local(target: Target, settings: Settings, inputs: Sequence[Any]) -> Machines:
     """Every GPU here of the same model as the one that would run the call."""
     gpu = gpu_for(target)
@@ -40,7 +50,7 @@ def local(target: Target, settings: Settings, inputs: Sequence[Any]) -> Machines
             f"TILEGEN_BACKEND is cuda, but {why_no_gpu(target)}\nUnset it to tune by the model."
         )
     if gpu is None:
-        return Machines(target, None, None, lambda: [Process()], lambda: [Process()])
+        return Machines(target, None, None, list, list)
     homes = [view_of(value).device for value in inputs if is_array(value)]
     chosen = [gpu_at(device) for device in settings.benchmark_devices or ()]
     gpu = chosen[0] if chosen else gpu if not homes or homes[0] is None else gpu_at(homes[0])
@@ -53,11 +63,11 @@ def local(target: Target, settings: Settings, inputs: Sequence[Any]) -> Machines
         )
     # A timer's process needs a core to itself, or its launches come late.
     cores = len(os.sched_getaffinity(0)) - len(devices)
-    count = settings.workers or min(max(cores, 2), MOST_COMPILERS)
+    count = min(max(cores, 2), MOST_COMPILERS) if settings.workers is None else settings.workers
     return Machines(
         target,
         name,
         gpu.sms,
-        lambda: [Process() for _ in range(count)],
+        lambda: [Process() for _ in range(count)] or [_Nobody()],
         lambda: list(map(Process, devices)),
     )

@@ -40,7 +40,7 @@ _SPARE_REGISTERS = {True: 24, False: 56}
 #: From Hopper on, mma.sync reaches about this share of Hopper's peak (arXiv 2402.13499).
 _MMA_SYNC_SHARE = 0.62
 #: The share of the less busy resources' time that is not hidden behind the busiest.
-_FRICTION = 0.12
+_FRICTION = 0.06
 
 
 class Product(NamedTuple):

@@ -222,6 +222,8 @@ class Problem:
             values |= {"ping_pong": (False, True)}
         if target.has_tma and products > 1:
             values |= {"overlap": (False, True)}
+        if products == 1 and 2 * candidate.launches[0].blocks <= self._card.sms:
+            values |= {"split_k": (1, 2, 4, 8)}
         return [
             {f"tilegen.{name}": value}
             for name, choices in values.items()

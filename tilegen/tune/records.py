@@ -35,8 +35,8 @@ class Record:
     gpu: str
     #: By the digest of the candidate's traced program and options.
     trials: dict[str, Trial] = field(default_factory=dict)
-    #: The best trial of each search that has finished, by the digest of the search's settings.
-    winners: dict[str, str] = field(default_factory=dict)
+    #: The trials of each finished search, with the winner's first, by the digest of its settings.
+    searches: dict[str, list[str]] = field(default_factory=dict)
     reference_ms: float | None = None
 
     def absorb(self, other: Record) -> None:
@@ -45,7 +45,7 @@ class Record:
             # The more careful measurement stays; a new failure overrules one.
             if not ours or trial.status not in GOOD or len(trial.times_ms) >= len(ours.times_ms):
                 self.trials[name] = trial
-        self.winners.update(other.winners)
+        self.searches.update(other.searches)
         self.reference_ms = other.reference_ms or self.reference_ms
 
 

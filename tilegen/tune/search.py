@@ -73,7 +73,7 @@ class Ledger:
         else:
             fresh = replace(
                 candidate.trial(SIMULATED if result.ms is None else TIMED),
-                signature=candidate.signature,
+                signature=f"{candidate.signature} {self._workloads[candidate.signature].checksum}",
                 holes=result.holes,
                 sketches=result.sketches,
             )
@@ -99,10 +99,10 @@ class Ledger:
         judged, seen = self.judged(), set(map(id, self.candidates.values()))
         if best is None:
             raise all_failed(self.problem.name, [*judged.values(), *self._dropped])
-        if keep:
-            key, winners = self.problem.key, {self.problem.search: best.name}
-            self._records.add(Record(key, self.gpu, {}, winners, reference_ms))
         winner = judged.pop(best.name)
+        if keep:
+            searches = {self.problem.search: [best.name, *judged]}
+            self._records.add(Record(self.problem.key, self.gpu, {}, searches, reference_ms))
         rest = [*judged.values(), *untried(c for c in self.ranked if id(c) not in seen)]
         trials = [winner, *sorted([*rest, *self._dropped], key=lambda trial: trial.rank)]
         return Solution(best, trials, self.gpu if winner.status == TIMED else None, reference_ms)
@@ -220,7 +220,8 @@ class Search:
         if isinstance(result, Failure):
             lost = result.status not in (NOT_COMPILED, TOO_LARGE)
             reason = f"the compiler {result.status}: {result.reason}"
-            self._ledger.enter(candidate, Failure(NOT_COMPILED, reason) if lost else result)
+            failure = Failure(NOT_COMPILED, reason) if lost else result
+            self._ledger.enter(candidate, failure, keep=not lost)
             return False
         binary = result.cubin, result.program.steps, candidate.signature
         twin = self._binaries.setdefault(binary, candidate)

@@ -56,7 +56,7 @@ class Settings:
     schedule: bool = True
     #: Values of dynamic sizes and scalars, for when there are no real arguments.
     sizes: Mapping[str, float] = field(default_factory=dict)
-    #: Processes that compile.
+    #: Processes that compile; with 0, this one does.
     workers: int | None = None
     #: The address of a Ray cluster, and part of the name of the GPUs to use there.
     ray: str | None = None
@@ -70,9 +70,10 @@ class Settings:
             number = float(value) if isinstance(value, Real) else -1
             if not 0 <= number < math.inf or (positive and not number):
                 self._refuse(name, "a positive number" if positive else "a number, 0 or more")
-        for name in ("trials", "workers"):
-            if (value := getattr(self, name)) is not None and (type(value) is not int or value < 1):
-                self._refuse(name, "a positive integer, or None")
+        for name, least in (("trials", 1), ("workers", 0)):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < least):
+                self._refuse(name, f"an integer of {least} or more, or None")
         for name in ("ref_prog", "supply_prog", "manual_check_prog"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 self._refuse(name, "a function, or None")

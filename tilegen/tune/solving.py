@@ -34,10 +34,15 @@ def solve(problem: Problem, *, run: bool) -> Solution:
 
 def _recall(problem: Problem, record: Record, *, any_search: bool) -> Solution | None:
     """The winner of this very search; or of any, where it cannot be run."""
-    trials = vote(record.trials, problem.settings.rtol, problem.settings.atol)
-    names = {n for search, n in record.winners.items() if any_search or search == problem.search}
-    for name in sorted(names & trials.keys(), key=lambda name: trials[name].rank):
-        if trials[name].status in GOOD and (best := problem.recall(name, trials[name])):
-            listed = [trials.pop(name), *sorted(trials.values(), key=lambda trial: trial.rank)]
+    searches = [
+        list(
+            vote({name: record.trials[name] for name in names}, *problem.key["tolerances"]).items()
+        )
+        for search, names in record.searches.items()
+        if (any_search or search == problem.search) and record.trials.keys() >= set(names)
+    ]
+    for (name, winner), *others in sorted(searches, key=lambda trials: trials[0][1].rank):
+        if winner.status in GOOD and (best := problem.recall(name, winner)):
+            listed = [winner, *sorted((trial for _, trial in others), key=lambda trial: trial.rank)]
             return Solution(best, listed, record.gpu or None, record.reference_ms)
     return None

@@ -35,7 +35,7 @@ class Trial:
     estimate_ms: float | None = None
     #: One time for each round of halving that it took part in.
     times_ms: tuple[float, ...] = ()
-    #: Tells apart candidates whose results have other shapes, and so cannot be compared.
+    #: Tells apart trials that ran on other arguments, and so cannot be compared.
     signature: str = field(default="", repr=False)
     #: Elements of the results that are NaN, infinite or were never written.
     holes: int = field(default=0, repr=False)

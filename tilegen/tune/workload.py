@@ -5,6 +5,7 @@ The author's functions run here, in the caller's process, and only ever see copi
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from tilegen.runtime.arrays import POISON, hand_over, torch_empty, view_of
 from tilegen.runtime.backend import gpu_at
 from tilegen.tune.bench import Bench, Outcome, Tensor, as_list, passed, written_arguments
 from tilegen.tune.settings import Settings
-from tilegen.tune.trials import WRONG
+from tilegen.tune.trials import WRONG, digest
 from tilegen.tune.workers import Failure, reason_of
 
 
@@ -77,6 +78,8 @@ class Workload:
             # What the caller's tensor holds may be the right answer of an earlier call.
             if isinstance(self._arguments[index], Tensor):
                 self._arguments[index].span.fill(POISON)
+        parts = (a.span if isinstance(a, Tensor) else repr(a).encode() for a in self._arguments)
+        self.checksum = digest([zlib.crc32(part) for part in parts])  # type: ignore[arg-type]
         checking, expected = "skip" if settings.skip_check else "sketch", None
         if settings.ref_prog and not settings.skip_check:
             checking = "return" if settings.manual_check_prog else "compare"
