@@ -161,6 +161,11 @@ class Profiler:
     def __call__(self, *args: Any) -> Any:
         return self.kernel(*args)
 
+    @property
+    def func(self) -> Kernel:
+        """TileLang's name for the kernel."""
+        return self.kernel
+
     def make_inputs(self, sizes: Mapping[str, float] | None = None) -> list[Any]:
         """Seeded arguments for the kernel. `sizes` gives its dynamic sizes and its scalars."""
         sizes = sizes or {}
