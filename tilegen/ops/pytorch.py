@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tilegen.errors import ArgumentError
 from tilegen.ops import backward, forward, matmul
 from tilegen.ops.epilogue import dtype_named
 
@@ -32,7 +33,9 @@ def _gemm(a: Any, b: Any, c: Any, bias: Any, *options: Any) -> Any:
 def _gemm_like(a: Any, b: Any, c: Any, bias: Any, *options: Any) -> Any:
     alpha, beta, activation, dtype, _ = options
     if min(a.dim(), b.dim()) < 2:
-        matmul.result_shape(tuple(a.shape), tuple(b.shape))
+        raise ArgumentError(
+            f"a has rank {a.dim()} and b has rank {b.dim()}\nPass [..., M, K] and [..., K, N]."
+        )
     if dtype is None:
         terms = [term for term in (c if beta else None, bias) if term is not None]
         left, right, *added = (str(x.dtype).removeprefix("torch.") for x in (a, b, *terms))
