@@ -81,9 +81,13 @@ def describe(candidate: Candidate) -> str:
     return " ".join([tile, *rest]).replace("tilegen.", "")
 
 
+def _candidate(tile: Candidate, schedule: dict[str, Any]) -> Candidate:
+    return tile | {f"tilegen.{field}": value for field, value in schedule.items()}
+
+
 def _gemm_tile(m: int, n: int, k: int, stages: int, threads: int, **schedule: Any) -> Candidate:
     tile = {"block_M": m, "block_N": n, "block_K": k, "stages": stages, "threads": threads}
-    return tile | {f"tilegen.{field}": value for field, value in schedule.items()}
+    return _candidate(tile, schedule)
 
 
 def _gemm_candidates(rows: int, target: Target) -> list[Candidate]:
@@ -95,12 +99,13 @@ def _gemm_candidates(rows: int, target: Target) -> list[Candidate]:
             tile(128, 64, 64, 8, 256),
             tile(64, 128, 64, 8, 128),
             tile(128, 128, 64, 6, 256),
-            tile(128, 256, 64, 4, 256),
+            tile(128, 64, 128, 4, 128),
         ]
     return [
         tile(128, 256, 64, 4, 256),
         tile(128, 256, 64, 3, 256),
-        tile(128, 256, 64, 4, 256, cluster=1),
+        # The other choice than the compiler's, which pairs blocks only beyond one wave.
+        tile(128, 256, 64, 4, 256, cluster=2 if rows <= 2048 else 1),
         tile(256, 128, 64, 4, 256),
         tile(128, 128, 64, 5, 128),
     ]
@@ -116,16 +121,21 @@ def _fp8_candidates(target: Target) -> list[Candidate]:
     return [_gemm_tile(m, n, 128, stages, 256, promote=True) for m, n, stages in shapes]
 
 
+def _attention_tile(m: int, n: int, stages: int, **schedule: Any) -> Candidate:
+    return _candidate({"block_M": m, "block_N": n, "stages": stages, "threads": 2 * m}, schedule)
+
+
 def _attention_candidates(dim: int, causal: bool, target: Target) -> list[Candidate]:
+    tile = _attention_tile
     if not target.has_wgmma:
-        tiles = [(128, 64, 2), (128, 32, 2)] if dim < 256 else [(64, 32, 2)]
-    elif dim == 64:
-        tiles = [(128, 128, 3), (192, 128, 2), (128, 192, 2)]
-    elif dim == 128:
-        tiles = [(128, 128, 2), (128, 96, 3) if causal else (128, 176, 2), (128, 64, 4)]
-    else:
-        tiles = [(128, 80, 2), (128, 64, 2)]
-    return [{"block_M": m, "block_N": n, "stages": s, "threads": 2 * m} for m, n, s in tiles]
+        return [tile(128, 64, 2), tile(128, 32, 2)] if dim < 256 else [tile(64, 32, 2)]
+    other = {"persistent": True} if causal else {"cluster": 1}
+    if dim == 64:
+        return [tile(128, 128, 3), tile(192, 128, 2), tile(128, 192, 2), tile(128, 128, 3, **other)]
+    if dim == 128:
+        wide = tile(128, 96, 3) if causal else tile(128, 176, 2)
+        return [tile(128, 128, 2), wide, tile(128, 128, 2, **other)]
+    return [tile(128, 80, 2), tile(128, 64, 2), tile(128, 64, 2, overlap=False)]
 
 
 def every_case(target: Target) -> list[Case]:

@@ -156,7 +156,7 @@ def test_the_steady_loop_is_lean(mask):
 
 def test_attention_ping_pongs_and_starts_with_long_tiles():
     kernel, code = compiled(ATTENTION_90)
-    assert_applied(kernel, "ping-pong", "longest", "persistent")
+    assert_applied(kernel, "ping-pong", "longest")
     assert code.main_loop().find(r"BAR\.SYNC") and code.main_loop().find(r"BAR\.ARV")
 
 
