@@ -116,57 +116,6 @@ def _addressable(tensor: Region, dims: Sequence[int], facts: Facts) -> Expr | st
     if constant(condition := conjunction(tests)) == 0:
         return f"{buffer.name} has a stride of 0, or a size past 2^31"
     return condition
-    mode = next((m for m in SwizzleMode if element_swizzle(m, bits) == layout.swizzle), None)
-    box = _largest_box(tile, layout, [dim for _, dim in pairs], 8 // min(bits, 8), facts)
-    row_bits = box[pairs[0][1]] * bits
-    if (
-        mode is None
-        or row_bits % _GRAIN_BITS
-        or (layout.swizzle and row_bits != 8 * mode.width_bytes)
-    ):
-        return f"the rows of {tile.buffer.name} are not whole pieces of 16 bytes or of its swizzle"
-    corners = list(product(*(range(0, extent, box[d]) for d, extent in enumerate(tile.extents))))
-    alignment = mode.alignment_bytes if layout.swizzle else _SHARED_ALIGNMENT_BYTES
-    plain = Layout(layout.dims)
-    for steps in corners[:_MOST_BOXES]:
-        at = [cast(start, "int32") + step for start, step in zip(tile.starts, steps, strict=True)]
-        if not facts.divides(8 * alignment // bits, plain.locate(*at).get("offset", 0)):
-            return f"its boxes in {tile.buffer.name} do not start at multiples of {alignment} bytes"
-    if len(corners) > _MOST_BOXES:
-        return f"{tile.buffer.name} would take {len(corners)} boxes"
-    partner = dict(pairs)
-    extents = tuple(box[partner[dim]] if dim in partner else 1 for dim in dims)
-    ranks = range(len(buffer.shape))
-    boxes = tuple((tuple(c[partner[d]] if d in partner else 0 for d in ranks), c) for c in corners)
-    size_bytes = len(boxes) * bits * prod(extents) // 8
-    return TmaPlan(
-        TensorMapRecipe(buffer, tuple(dims), extents, mode), boxes, size_bytes, condition
-    )
-
-
-def _moving_dims(region: Region) -> list[int]:
-    return [dim for dim, extent in enumerate(region.extents) if extent != 1]
-
-
-def _addressable(tensor: Region, dims: Sequence[int], facts: Facts) -> Expr | str:
-    buffer = tensor.buffer
-    strides, bits = strides_of(buffer), packed_bits(buffer.dtype)
-    grain = _GRAIN_BITS // bits
-    if facts.value(strides[dims[0]]) != 1:
-        return f"the last dimension of {buffer.name} is not contiguous"
-    if not all(facts.divides(grain, strides[dim]) for dim in dims[1:]):
-        return f"the rows of {buffer.name} are not known to be multiples of 16 bytes apart"
-    if not facts.divides(grain, tensor.starts[dims[0]]):
-        return f"the tile is not known to start at a multiple of 16 bytes in a row of {buffer.name}"
-    sizes = {dim: cast(as_expr(buffer.shape[dim], "int64"), "int64") for dim in dims}
-    tests = [sizes[d] < 2**31 for d in dims if facts.bounds(buffer.shape[d])[1] >= 2**31]
-    if buffer.strides is not None:
-        # The driver asks that each stride cover the dimensions inside it.
-        for inner, outer in pairwise(dims):
-            tests.append(as_expr(strides[outer], "int64") >= sizes[inner] * strides[inner])
-    if constant(condition := conjunction(tests)) == 0:
-        return f"the dimensions of {buffer.name} overlap, are out of order, or pass 2^31"
-    return condition
 
 
 def _largest_box(

@@ -93,8 +93,8 @@ def plan_grid(unit: Unit, body: Block) -> tuple[GridPlan, Block]:
         ), body
     if options.panel or (waves and common.get(0) and common.get(1)):
         # A wave that is as many bytes across as along reads the least.
-        across, along = common.get(0, 1) * plan.cluster[1], common.get(1, 1) * plan.cluster[0]
-        best = sqrt(unit.target.multiprocessors / prod(plan.cluster) * along / across or 1)
+        across, along = (max(common.get(axis, 0), 1) * plan.cluster[1 - axis] for axis in (0, 1))
+        best = sqrt(unit.target.multiprocessors / prod(plan.cluster) * along / across)
         plan = replace(plan, panel=options.panel or 2 ** max(round(log2(best)), 0))
     return plan, body
 
