@@ -21,7 +21,6 @@ from tilegen.passes.options import Options
 from tilegen.passes.unit import SLOW
 from tilegen.runtime.program import Program, Resources
 
-
 #: Choices that cost registers. A kernel that spills no more than a few may do without them.
 _HUNGRY, _FEW_SPILLED_BYTES = ("persistent", "overlap"), 512
 

@@ -56,7 +56,8 @@ class RingCode:
         self._filling, self._waiting, self._releasing = (
             _Cursor(out, name, ring) for name in ("filling", "waiting", "releasing")
         )
-        self._bases = {tile: out.storage[tile].base for tile in ring.tiles}
+        views = (buffer for buffer in out.storage if (buffer.base or buffer) in ring.tiles)
+        self._bases = {view: out.storage[view].base for view in views}
         self._in_tensor_memory = ring.tiles[0].scope == "tmem"
         #: The slot that this thread's statements use: an issuer's is the one that it fills.
         (self._current,) = out.array("slot", 1, "int32")
@@ -65,7 +66,7 @@ class RingCode:
 
     def _point_tiles_at(self, slot: Expr) -> None:
         for tile, base in self._bases.items() if self._ring.depth > 1 else ():
-            self._out.storage[tile].base = base + slot * self._arena.strides[tile]
+            self._out.storage[tile].base = base + slot * self._arena.strides[tile.base or tile]
 
     def _barrier(self, barriers: Buffer | None, cursor: _Cursor) -> Expr:
         assert barriers
