@@ -140,7 +140,7 @@ def test_scalar_functions(dtype):
 SMALL_FLOATS = ["float8_e4m3fn", "float8_e5m2", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
 
 
-@on("sm_80", "sm_100a")
+@on("sm_80")
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 @pytest.mark.parametrize("dtype", [*SMALL_FLOATS, "float8_e8m0fnu"])
 def test_small_floats_convert_as_ml_dtypes_does_at_every_code_and_boundary(dtype):

@@ -7,6 +7,7 @@ import tilegen
 import tilegen.language as T
 from tests.kernels.harness import (
     EVERY_SCHEDULE,
+    agrees,
     assert_equal,
     blank,
     exact,
@@ -313,3 +314,21 @@ def test_the_authors_own_order_and_stages(data):
     a, b, c = data
     run(by_hand, a, b, c, schedules=EVERY_SCHEDULE)
     assert_equal(c, products(a, b, range(7)))
+
+
+@on_both
+def test_a_pipelined_tile_is_read_through_a_view_and_stored_in_bulk():
+    @T.prim_func
+    def relay(
+        A: T.Tensor((64, 16), "float16"),
+        B: T.Tensor((4, 256), "float32"),
+        C: T.Tensor((64, 16), "float16"),
+    ):
+        with T.Kernel(1):
+            tile = T.alloc_shared((16, 16), "float16")
+            for k in T.Pipelined(4, num_stages=3):
+                T.copy(A[k * 16, 0], tile)
+                T.copy(T.reshape(tile, (256,)), B[k, :])
+                T.copy(tile, C[k * 16, 0])
+
+    agrees(relay)

@@ -27,7 +27,16 @@ from tilegen.layout.core import OFFSET, REG, Layout
 
 #: The widest access that one thread can make.
 VECTOR_BITS = 128
-_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
+_ARITHMETIC = (
+    tirx.Add,
+    tirx.Sub,
+    tirx.Mul,
+    tirx.LShift,
+    tirx.FloorDiv,
+    tirx.FloorMod,
+    tirx.Min,
+    tirx.Max,
+)
 
 
 class Registers:

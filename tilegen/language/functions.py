@@ -49,7 +49,7 @@ def traced(name: str) -> Iterator[Tracer]:
         yield tracer
     except Error:
         raise
-    except (TypeError, AttributeError, NameError, IndexError) as error:
+    except (TypeError, AttributeError, NameError, IndexError, RecursionError) as error:
         lines = [f for f in traceback.extract_tb(error.__traceback__) if is_authors(f.filename)]
         if not lines:
             raise

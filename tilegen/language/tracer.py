@@ -16,6 +16,7 @@ from tvm import sym
 from tilegen.errors import CompileError, Span
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, Var
+from tilegen.ir.limits import check_trace
 from tilegen.layout import Layout
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -111,6 +112,7 @@ class Tracer:
         self.frames: list[Frame] = []
         #: Advances whenever memory may have changed: at each effect, and at the head of a loop.
         self.clock = 0
+        self._statements = 0
         self.kernel: KernelState | None = None
         self.kernels: list[ir.Kernel] = []
         self.buffers: list[ir.Buffer] = []
@@ -137,6 +139,7 @@ class Tracer:
         self.clock += kind != "branch"
         parent = self.frames[-1] if self.frames else None
         self.frames.append(Frame(kind, parent, len(self.frames), here()))
+        check_trace(self._statements, len(self.frames), self.frames[-1].span)
         return self.frames[-1]
 
     def close(self, frame: Frame) -> ir.Block:
@@ -148,6 +151,8 @@ class Tracer:
     def emit(self, statement: ir.Stmt) -> None:
         if statement.span is None:
             statement = replace(statement, span=here())
+        self._statements += 1
+        check_trace(self._statements, len(self.frames), statement.span)
         self.frames[-1].body.append(statement)
         self.clock += not isinstance(statement, ir.Let)
 

@@ -70,7 +70,7 @@ def assign_forms(unit: Unit, body: Block, homes: dict[Buffer, Home]) -> tuple[Bl
 def _runs_once(loop: Parallel) -> bool:
     """Whether replicas of an iteration would disagree, or disturb each other."""
     memory = {buffer for buffer in writes(loop) if buffer.scope in ("shared", "global")}
-    calls = any(isinstance(s, Intrinsic) and s.name == "extern" for s in walk(loop.body))
+    calls = any(isinstance(s, Intrinsic) and s.name in ("extern", "ptx") for s in walk(loop.body))
     return calls or not memory.isdisjoint(reads(loop))
 
 
