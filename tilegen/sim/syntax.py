@@ -27,6 +27,7 @@ TYPE_BITS = {
     "s16x2": 32,
     "f32x2": 64,
 }
+_MOST_PTX_BYTES = 32 << 20
 _SPACES = ("reg", "param", "local", "shared", "global", "const")
 
 
@@ -153,6 +154,11 @@ _OPERAND = re.compile(
 
 @lru_cache(maxsize=16)
 def parse(ptx: str) -> Module:
+    if len(ptx) > _MOST_PTX_BYTES:
+        raise ArgumentError(
+            f"the PTX has {len(ptx)} bytes, and the simulator's limit is {_MOST_PTX_BYTES}\n"
+            "Unroll less, or compile fewer kernels into one module."
+        )
     text = _COMMENT.sub(lambda m: m[1] or "\n" * m[0].count("\n"), ptx).rstrip("\0 \t\r\n")
     module, at, line = Module(), 0, 1
     while at < len(text):

@@ -78,6 +78,21 @@ class _Rounds(dict[int, _Round]):
             latest.settle()
 
 
+class _Unfinished(dict[int, _Round]):
+    """Warns of the arrivals that nobody has waited for when a block exits."""
+
+    def watch(self, warp: Warp, number: int, latest: _Round) -> None:
+        def report() -> None:
+            for name, last in self.items():
+                if warp.check and not last.done:
+                    message = f"the block exits with arrivals pending on barrier {name}"
+                    warp.check.warn("barrier", last.site, message)
+
+        if not self:
+            warp.block.on_exit.append(report)
+        self[number] = latest
+
+
 def _join_block_barrier(warp: Warp, site: Instruction, number: int, threads: int | None) -> _Round:
     block = warp.block
     if number > 15 or (threads is not None and (threads % 32 or not threads)):
@@ -90,6 +105,8 @@ def _join_block_barrier(warp: Warp, site: Instruction, number: int, threads: int
         return block.running if threads is None else threads // 32
 
     this = block.state(_Rounds).current(number, [block], lambda: _Round(site, expected, threads))
+    if warp.check and not this.lanes:
+        block.state(_Unfinished).watch(warp, number, this)
     if this.expected() != expected():
         raise FaultError(
             f"barrier {number} is used for {32 * expected()} threads here, and for "

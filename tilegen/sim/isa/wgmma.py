@@ -75,6 +75,8 @@ class _Queue:
         self.groups: deque[list[tuple[_Mma, _Accumulator]]] = deque()
         self.fenced: Registers | None = None
         """When checking, the registers as they were at the last wgmma.fence."""
+        self.delivered: set[int] = set()
+        """The registers that have been given results since then."""
 
 
 class _Form:
@@ -155,6 +157,9 @@ def _accumulator(warp: Warp, form: _Form, keeps: bool) -> _Accumulator:
     ):
         if warp.check:
             _check_fence(warp, form, slots if keeps else [])
+            if not keeps and not warp.state(_Queue).delivered.isdisjoint(slots):
+                message = "a wgmma overwrites earlier results, with no wgmma.fence after their use"
+                warp.check.warn("wgmma fence", form.site, message)
         chain = _Accumulator(form.site, inputs)
         for slot, cell in zip(slots, chain.cells, strict=True):
             r[slot] = cell
@@ -224,7 +229,8 @@ def _fence(d: Decoder) -> Run:
     def run(warp: Warp, r: Registers) -> None:
         warp.require_all_lanes()
         if warp.check:
-            warp.state(_Queue).fenced = r.copy()
+            queue = warp.state(_Queue)
+            queue.fenced, queue.delivered = r.copy(), set()
 
     return run
 
@@ -251,6 +257,7 @@ def _deliver(warp: Warp, chain: _Accumulator) -> None:
             if fenced:
                 fenced[slot] = value
     chain.cells = []
+    warp.state(_Queue).delivered.update(chain.slots)
 
 
 @decodes("wgmma.wait_group")

@@ -1,0 +1,151 @@
+"""Places the tcgen05 fences, where tensor memory changes hands (PTX ISA 9.7.16.6).
+
+It needs the barriers to be in place. The thread that gives fences after its access, and the one
+that takes fences before its own; a commit is its own first fence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any
+
+from tilegen.emitters.builder import Threads
+from tilegen.ir.effects import touched
+from tilegen.ir.expr import constant
+from tilegen.ir.inline import InlinePtx
+from tilegen.ir.nodes import Block, For, If, Stmt, While
+from tilegen.ir.walk import rewrite, walk
+from tilegen.passes.allocate import Arena
+from tilegen.passes.nodes import (
+    Barrier,
+    Mma,
+    MmaWait,
+    Producer,
+    RingStep,
+    Team,
+    Transfer,
+    jumps_out,
+    signals,
+)
+from tilegen.passes.unit import Unit
+
+State = frozenset[Any]
+
+
+def transfer_owner(unit: Unit, transfer: Transfer, team: Threads) -> str:
+    """Equal for transfers of a tile in which each element has one thread, the same in both."""
+    layout, starts = unit.layouts[transfer.fragment], list(map(constant, transfer.tile.starts))
+    whole = transfer.tile.buffer.base is None and None not in starts
+    return f"{starts} {layout} {team}" if whole and not layout.replicas else ""
+
+
+def _is_event(stmt: Stmt) -> bool:
+    if isinstance(stmt, RingStep):
+        return stmt.ring.tiles[0].scope == "tmem"
+    first = stmt.retired[0] if isinstance(stmt, MmaWait) else stmt
+    return isinstance(stmt, Transfer) or (isinstance(first, Mma) and first.c.buffer.scope == "tmem")
+
+
+def _is_step(stmt: Stmt, step: str) -> bool:
+    return isinstance(stmt, RingStep) and stmt.step == step and _is_event(stmt)
+
+
+def _flow(block: Block, state: State, step: Callable[[Stmt, State], State]) -> State:
+    """Follows every path, with `step` for each statement. A team's body holds no event."""
+    for stmt in block:
+        if isinstance(stmt, For | While):
+            while state != (state := state | _flow(stmt.body, state, step)):
+                pass
+        elif isinstance(stmt, If):
+            state = _flow(stmt.then, state, step) | _flow(stmt.otherwise, state, step)
+        elif isinstance(stmt, Producer):
+            _flow(stmt.body, frozenset(), step)
+        else:
+            state = step(stmt, state)
+    return state
+
+
+class _Takers:
+    """Finds the transfers and MMAs that first need what a barrier or a ring has passed on.
+
+    The state holds each earlier event that no fence has taken, and whether it has been passed on.
+    """
+
+    def __init__(self, unit: Unit, body: Block, arena: Arena) -> None:
+        self._unit, self._arena = unit, arena
+        self.every: set[Stmt] = set()
+        self.from_transfers: set[Stmt] = set()
+        _flow(body, frozenset(), self._step)
+
+    def _needs(self, stmt: Stmt, event: Stmt) -> bool:
+        """MMAs run in order, and so do one thread's transfers."""
+        if isinstance(stmt, Transfer) and isinstance(event, Transfer):
+            one, other = (transfer_owner(self._unit, s, self._unit.block) for s in (stmt, event))
+            mine = stmt.tile.buffer is event.tile.buffer and one and one == other
+            if mine or (stmt.load and event.load):
+                return False
+        elif not isinstance(stmt, Transfer) and not isinstance(event, Transfer):
+            return False
+        tiles = (tile for tile in touched(event) if tile.scope == "tmem")
+        return any(self._arena.overlap(*pair) for pair in product(tiles, touched(stmt)))
+
+    def _step(self, stmt: Stmt, state: State) -> State:
+        if isinstance(stmt, Barrier):
+            return frozenset((event, True) for event, _ in state)
+        if not _is_event(stmt) or (isinstance(stmt, RingStep) and stmt.step != "wait"):
+            return state
+        passed = [event for event, known in state if known and isinstance(stmt, Transfer | Mma)]
+        if needed := [event for event in passed if self._needs(stmt, event)]:
+            self.every.add(stmt)
+            # A transfer is taken only if its threads have fenced it too.
+            if moved := any(isinstance(event, Transfer) for event in needed):
+                self.from_transfers.add(stmt)
+            state -= {(event, True) for event in passed if moved or not isinstance(event, Transfer)}
+        return state if isinstance(stmt, Mma) else state | {(stmt, isinstance(stmt, RingStep))}
+
+
+def _last_before(body: Block, kind: type[Stmt], goals: set[Stmt]) -> set[Stmt]:
+    found: set[Stmt] = set()
+
+    def step(stmt: Stmt, state: State) -> State:
+        found.update(state if stmt in goals else ())
+        return frozenset([stmt]) if isinstance(stmt, kind) else state
+
+    _flow(body, frozenset(), step)
+    return found
+
+
+def _is_irregular(stmt: Stmt) -> bool:
+    """Whether threads may pass different events, or hand them over in ways of the author's."""
+    jumps = isinstance(stmt, For | While) and jumps_out(stmt.body)
+    uneven = jumps or isinstance(stmt, Team)
+    return signals(stmt) or (uneven and any(map(_is_event, walk([stmt]))))
+
+
+def place_tensor_fences(unit: Unit, body: Block, arena: Arena) -> Block:
+    if not arena.tmem_columns:
+        return body
+    if not any(map(_is_irregular, walk(body))):
+        takers = _Takers(unit, body, arena)
+        takes, handovers = takers.every, _last_before(body, Barrier, takers.from_transfers)
+        handovers |= {stmt for stmt in walk(body) if _is_step(stmt, "release")}
+        gives = _last_before(body, Transfer, handovers)
+    else:
+        gives = {stmt for stmt in walk(body) if isinstance(stmt, Transfer)}
+        takes = gives | {stmt for stmt in walk(body) if isinstance(stmt, Mma) and _is_event(stmt)}
+
+    def fenced(stmt: Stmt) -> Iterator[Stmt]:
+        def fence(side: str) -> Stmt:
+            code, targets = f"tcgen05.fence::{side}_thread_sync", (unit.target.name,)
+            return InlinePtx(
+                "instruction", code=code, roles="", what=code, targets=targets, span=stmt.span
+            )
+
+        yield from [fence("after")] * (stmt in takes)
+        yield stmt
+        yield from [fence("before")] * (stmt in gives) + [fence("after")] * _is_step(
+            stmt, "acquire"
+        )
+
+    return rewrite(body, fenced)
