@@ -13,6 +13,7 @@ from tests.kernels.harness import (
     exact,
     execute,
     integers,
+    on_both,
     run,
     slow_paths,
 )
