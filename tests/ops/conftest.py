@@ -1,7 +1,7 @@
 import pytest
 
 from tilegen.compiler import api
-from tilegen.ops import choice
+from tilegen.ops import choice, matmul
 
 
 @pytest.fixture
@@ -16,4 +16,5 @@ def builds(monkeypatch):
 
     monkeypatch.setattr(api, "build", counting)
     monkeypatch.setattr(choice, "_KERNELS", {})
+    monkeypatch.setattr(matmul, "_FIXED_ROWS", {})
     return seen

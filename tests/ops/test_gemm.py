@@ -106,6 +106,16 @@ def test_integers_stay_exact_unless_a_factor_is_a_float():
     np.testing.assert_array_equal(out, exact(a, b) / 2)
 
 
+def test_batches_that_share_b_fill_one_tile_and_a_growing_batch_stops_compiling(builds):
+    b, bias = integers((32, 24), "float16", 1), integers((24,), "float16", 2)
+    for batch in range(9, 17):
+        a = integers((batch, 1, 32), "float16")
+        np.testing.assert_array_equal(ops.gemm(a, b, bias=bias), exact(a, b) + bias)
+    *_, general = builds.values()
+    (launch,) = general.bind(a[:, 0], b, np.broadcast_to(bias, (16, 24)))
+    assert len(builds) == 3 and np.prod(launch.grid) == 1
+
+
 def test_empty_sizes():
     bias = np.arange(8, dtype=np.float16)
     out = ops.gemm(np.ones((4, 0), np.float16), np.ones((0, 8), np.float16), bias=bias)

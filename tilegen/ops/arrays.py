@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +64,15 @@ class Tensor(NamedTuple):
             raw = replace(array, format=form, writable=False).raw()
             return Tensor.of("", raw.view(array.owner.dtype))
         return Tensor(*[replace(array, format=form)] * 2)
+
+    def folded(self) -> Tensor | None:
+        """A view as one tall matrix, if the rows of all the batches are evenly spaced."""
+        *leading, (columns, across) = zip(self.shape, self.strides, strict=True)
+        axes = [axis for axis in leading if axis[0] > 1] or leading[-1:]
+        even = all(outer[1] == inner[0] * inner[1] for outer, inner in pairwise(axes))
+        if not even or not self.is_addressable or 0 in self.shape:
+            return None
+        return self.view((prod(self.shape[:-1]), columns), (axes[-1][1], across))
 
     def reshaped(self, shape: tuple[int, ...], like: Tensor) -> Any:
         """A dense tensor's elements in another shape, as an array of the library of `like`."""

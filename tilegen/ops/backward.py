@@ -8,6 +8,9 @@ A block owns a tile of keys and walks over the queries that see them. It works o
 that both feed the next product from registers. Many blocks add to dQ, in float32 and in any order.
 """
 
+# An eager kernel declares its tensors by annotating its parameters again.
+# mypy: disable-error-code="no-redef, valid-type"
+
 from __future__ import annotations
 
 import math

@@ -1,5 +1,8 @@
 """Attention's forward pass: flash attention, and split-KV for a few queries on a long cache."""
 
+# An eager kernel declares its tensors by annotating its parameters again.
+# mypy: disable-error-code="no-redef, valid-type"
+
 from __future__ import annotations
 
 from typing import Any, no_type_check

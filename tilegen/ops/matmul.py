@@ -1,5 +1,8 @@
 """`activation(alpha * a @ b + beta * c + bias)`, for any sizes, views and batches."""
 
+# An eager kernel declares its tensors by annotating its parameters again.
+# mypy: disable-error-code="no-redef, valid-type"
+
 from __future__ import annotations
 
 import math
@@ -28,6 +31,11 @@ _FAMILIES = (
     (("int8", "uint8"), "int32", "int32"),
 )
 _MOST_GRID_Z = 65535
+#: In a shape, in place of a number of rows that is read at each launch.
+_ANY_ROWS = -1
+#: The numbers of rows that are compiled in, for problems that differ in nothing else.
+_FIXED_ROWS: dict[Problem, set[int]] = {}
+_MOST_FIXED_ROWS = 2
 
 
 class Operand(NamedTuple):
@@ -40,8 +48,11 @@ class Operand(NamedTuple):
 
     def declared(self) -> Any:
         if self.strides is None:
-            return T.Tensor(self.shape, self.dtype)
-        return T.StridedTensor(self.shape, self.strides, self.dtype)
+            return T.Tensor(self.sizes(), self.dtype)
+        return T.StridedTensor(self.sizes(), self.strides, self.dtype)
+
+    def sizes(self) -> tuple[Any, ...]:
+        return tuple(T.dynamic("M") if size == _ANY_ROWS else size for size in self.shape)
 
     def tile(self, rows: int, columns: int) -> Any:
         return T.alloc_shared((columns, rows) if self.transposed else (rows, columns), self.dtype)
@@ -71,7 +82,7 @@ class Problem(NamedTuple):
 @tilegen.jit
 @no_type_check
 def product(A, B, alpha, C, beta, Bias, problem, block_M, block_N, block_K, warp_M, warp_N, stages):
-    p, (*batch, M, N) = problem, problem.out.shape
+    p, (*batch, M, N) = problem, problem.out.sizes()
     A: p.a.declared()
     B: p.b.declared()
     if p.scaled:
@@ -81,7 +92,7 @@ def product(A, B, alpha, C, beta, Bias, problem, block_M, block_N, block_K, warp
         beta: T.dtype(p.math_dtype)
     if p.bias:
         Bias: p.bias.declared()
-    Out = T.empty(p.out.shape, p.out.dtype)
+    Out = T.empty(p.out.sizes(), p.out.dtype)
 
     threads, policy = tiles.warps(block_M, block_N, warp_M, warp_N)
     emitter = None if p.tensor_cores else "fma"
@@ -142,28 +153,51 @@ def gemm(
         raise ArgumentError(f"beta is {beta}, but there is no c\nPass c, or leave beta out.")
     addend = Tensor.of("c", c).broadcast("c", shape) if beta else None
     offset = None if bias is None else Tensor.of("bias", bias).broadcast("bias", shape)
-    act = Activation.of(activation)
-
     terms = [term.dtype for term in (addend, offset) if term]
-    accum_dtype, math_dtype, default = call_types(
-        left.dtype, right.dtype, terms, alpha, beta, activation
-    )
+    *types, default = call_types(left.dtype, right.dtype, terms, alpha, beta, activation)
+    dtype = dtype_named("out_dtype", default if out_dtype is None else out_dtype)
+
+    # Batches that share b are one tall matrix, whose tiles are full even if each has one row.
+    tall = [term and term.folded() for term in (left, addend, offset)] if len(shape) > 2 else []
+    folds = len(right.shape) == 2 and sum(map(bool, tall)) == 1 + len(terms)
+    if folds and tall[0]:
+        left, addend, offset = tall[0], tall[1], tall[2]
     (left, a_form), (right, b_form) = _matrix(left), _matrix(right)
     problem = Problem(
         a_form,
         b_form,
-        Operand(shape, None, dtype_named("out_dtype", default if out_dtype is None else out_dtype)),
+        Operand((math.prod(shape[:-1]), shape[-1]) if folds else shape, None, dtype),
         a_form.shape[-2 if a_form.transposed else -1],
-        accum_dtype,
-        math_dtype,
+        accum_dtype=types[0],
+        math_dtype=types[1],
         scaled=alpha != 1,
         c=_form(addend) if addend else None,
         bias=_form(offset) if offset else None,
-        activation=act,
+        activation=Activation.of(activation),
     )
     inputs = [left.value, right.value, *([alpha] if problem.scaled else [])]
     inputs += [*([addend.value, beta] if addend else []), *([offset.value] if offset else [])]
-    return choice.run(product, problem, _space, inputs, tune=tune)
+    out = _run(problem, inputs, tune)
+    return Tensor.of("out", out).reshaped(shape, like=Tensor.of("a", a)) if folds else out
+
+
+def _run(problem: Problem, inputs: list[Any], tune: bool) -> Any:
+    """Where the number of rows keeps changing, as in serving, each power of two has one kernel."""
+    (*batch, M, N), sizes = problem.out.shape, None
+    if not batch and not problem.a.transposed:
+        forms = {name: getattr(problem, name) for name in ("a", "out", "c", "bias")}
+        loose = {k: f._replace(shape=(_ANY_ROWS, f.shape[1])) for k, f in forms.items() if f}
+        fixed = _FIXED_ROWS.setdefault(general := problem._replace(**loose), set())
+        if M in fixed or len(fixed) < _MOST_FIXED_ROWS:
+            fixed.add(M)
+        else:
+            M = tilegen.next_power_of_2(max(M, 1))
+            problem, sizes = general, {"M": M}
+
+    def space(problem: Problem, target: object) -> list[dict[str, int]]:
+        return tiles.space(math.prod(batch), M, N, problem.depth, DTYPES[problem.a.dtype].bits)
+
+    return choice.run(product, problem, space, inputs, tune=tune, sizes=sizes)
 
 
 def gemm_kernel(
@@ -255,8 +289,3 @@ def _matrix(tensor: Tensor) -> tuple[Tensor, Operand]:
         view = tensor.view((*batch, columns, rows), (*steps, across, 1))
         return view, _form(view, transposed=True)
     return (copy := tensor.dense()), _form(copy)
-
-
-def _space(problem: Problem, target: object) -> list[dict[str, int]]:
-    *batch, M, N = problem.out.shape
-    return tiles.space(math.prod(batch), M, N, problem.depth, DTYPES[problem.a.dtype].bits)

@@ -1,5 +1,8 @@
 """A GEMM of block-scaled operands: MXFP8, MXFP6, MXFP4 and NVFP4."""
 
+# An eager kernel declares its tensors by annotating its parameters again.
+# mypy: disable-error-code="no-redef, valid-type"
+
 from __future__ import annotations
 
 from numbers import Real

@@ -13,14 +13,14 @@ from tilegen.tune.search import Ledger, Solution
 from tilegen.tune.trials import COMPILED, GOOD
 from tilegen.tune.workers import Failure, Pool, Process
 
-#: A candidate that spills, or leaves holes in its results, wins only if this many do.
+#: A candidate that ptxas warns of, or that leaves holes in its results, wins only if this many do.
 _PATIENCE = 3
 
 
 def estimate(problem: Problem, records: Records, *, check: bool) -> Solution:
     """Without `check`, nothing is run and nothing is recorded."""
     ledger, patience = Ledger(problem, records), _PATIENCE
-    spills: dict[Candidate, int] = {}
+    flaws: dict[Candidate, tuple[int, int]] = {}
     with contextlib.closing(Pool([Process()])) as simulator:
         for candidate in ledger.ranked:
             if candidate.name in ledger.trials:
@@ -36,8 +36,9 @@ def estimate(problem: Problem, records: Records, *, check: bool) -> Solution:
             ledger.enter(candidate, verdict, keep=check)
             trial = ledger.trials[candidate.name]
             if isinstance(kernel, Kernel) and trial.status in GOOD:
-                spills[candidate], patience = kernel.resources.spill_bytes, patience - 1
-                if not (spills[candidate] or trial.holes) or not patience:
+                flaws[candidate] = kernel.resources.spill_bytes, len(kernel.program.warnings)
+                patience -= 1
+                if not (any(flaws[candidate]) or trial.holes) or not patience:
                     break
-    best = min(ledger.standings(), key=spills.__getitem__, default=None)
+    best = min(ledger.standings(), key=flaws.__getitem__, default=None)
     return ledger.conclude(best, keep=check)
