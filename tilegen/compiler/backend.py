@@ -21,7 +21,7 @@ from tilegen.passes.options import Options
 from tilegen.passes.unit import SLOW
 from tilegen.runtime.program import Program, Resources
 
-#: Choices that cost registers. A kernel that spills no more than a few may do without them.
+#: Choices that cost registers. A kernel that is short of only a few may do without them.
 _HUNGRY, _FEW_SPILLED_BYTES = ("persistent", "overlap"), 512
 
 
@@ -29,13 +29,13 @@ def compile_program(
     function: Function, target: Target, options: Options, outputs: tuple[int, ...]
 ) -> Program:
     first, made = _compile(function, target, options, outputs)
-    if 0 < first.resources.spill_bytes <= _FEW_SPILLED_BYTES:
+    if first.warnings and first.resources.spill_bytes <= _FEW_SPILLED_BYTES:
         for choice in (c for c in _HUNGRY if c in made and getattr(options, c) is None):
             changes: dict[str, Any] = {choice: False}
             options = replace(options, **changes)
             program, _ = _compile(function, target, options, outputs)
             if not program.warnings:
-                note = f"{SLOW}: {function.span}: {choice} is off, since registers would spill\n"
+                note = f"{SLOW}: {function.span}: {choice} is off, since registers would run out\n"
                 return replace(program, explanation=program.explanation + note)
     return first
 

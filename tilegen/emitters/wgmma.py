@@ -16,6 +16,7 @@ from tilegen.emitters import (
     InShared,
     MmaPlan,
     Operands,
+    Out,
     SharedOperand,
     Target,
     WarpGrid,
@@ -83,12 +84,13 @@ class Wgmma:
             flags += [int(not x.k_major) for x in (a, b) if isinstance(x, SharedOperand)]
 
         def issue(k: Expr, keep: Expr) -> None:
+            # An accumulator that is discarded need not stay alive until here.
+            role = Out if constant(keep) == 0 else InOut
             for row in range(0, grid.m, atom.m):
                 for column in range(0, grid.n, atom.n):
                     out.ptx(
                         atom.ptx,
-                        # Also when it is discarded, or ptxas gives the new one other registers.
-                        InOut(operands.c.registers(row, column, atom.n // 2)),
+                        role(operands.c.registers(row, column, atom.n // 2)),
                         a.descriptor(WgmmaDescriptor, first_row + row, k)
                         if isinstance(a, SharedOperand)
                         else a.words(row, k, atom.k // 2),

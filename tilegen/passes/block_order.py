@@ -189,8 +189,9 @@ def walk_grid(unit: Unit, body: Block, plan: GridPlan) -> Block:
         """The odd block out loads and multiplies for its partner's sake, and stores nothing."""
         first = first_with_effects(unit, block) if present else len(block)
         yield from block[:first]
-        for releases, run in groupby(block[first:], is_handshake):
-            yield from run if releases else [If(conjunction(present), tuple(run), span=span)]
+        for releases, group in groupby(block[first:], is_handshake):
+            run = tuple(group)
+            yield from run if releases else [If(conjunction(present), run, span=span)]
 
     if unit.workers is not None:
         facts.count(unit.workers, 2**16, 1)

@@ -60,6 +60,9 @@ class Mma(Gemm):
     by: MmaEmitter
     #: The swizzles in which the plan can read A and B, if it has descriptors for them.
     swizzles: tuple[tuple[SwizzleMode, ...], tuple[SwizzleMode, ...]]
+    #: C must keep its registers even when it is discarded. In the straight code around a rotated
+    #: loop, ptxas would otherwise give each trip's scores their own, and spill.
+    in_place: bool = False
 
 
 @dataclass(frozen=True, eq=False)

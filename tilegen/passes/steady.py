@@ -113,6 +113,10 @@ def _reshape(unit: Unit, loop: For) -> Iterator[Stmt]:
         return
     fits = fragment_registers(unit, loop) + SPARE_REGISTERS <= consumer_registers(unit)
     rotation = _rotation(loop) if wanted(options.overlap, long and fits) else None
+    if rotation:
+        first = next(stmt for stmt in loop.body if isinstance(stmt, Mma))
+        body = (replace(first, in_place=True) if stmt is first else stmt for stmt in loop.body)
+        loop = replace(loop, body=tuple(body))
     steady = unmasked(loop) if wanted(options.split_masks, long) else None
     if not rotation and not (steady and steady.starts + steady.stops):
         yield loop
