@@ -79,7 +79,8 @@ def _key_tile(p, Q, K, V, LogSum, dOut, D, dQ, b, kv, key, block_M, block_N, sta
     return dk, dv
 
 
-@tilegen.jit(pass_configs=FAST_MATH)
+# With a second loop for the masked trips, ptxas serialises these products on sm_90a (C7511).
+@tilegen.jit(pass_configs={**FAST_MATH, "tilegen.split_masks": False})
 @no_type_check
 def gradients(Q, K, V, Out, LogSum, dOut, problem, block_M, block_N, stages, threads):
     p, (batch, queries, keys) = problem, T.dynamic("batch, queries, keys")
