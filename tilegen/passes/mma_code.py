@@ -52,6 +52,8 @@ class MmaCode:
         scale_a, scale_b = scales or (None, None)
         first = 0 if k_start is None else cast(k_start, "int32")
         clear = self._out.let(mma.clear, "clear")
+        if mma.in_place and constant(clear) == 1:
+            clear = tirx.EQ(const(0), const(0))  # To an emitter this is a run-time value.
         return Operands(a, b, c, clear, mma.negate_a, mma.negate_b, scale_a, scale_b, first)
 
     def _words(self, *buffers: Buffer) -> list[Expr]:
