@@ -16,17 +16,20 @@ def _is_group(stmt: Stmt, step: str) -> bool:
     return isinstance(stmt, RingStep) and stmt.step == step and not stmt.ring.full
 
 
-def _waits_first(unit: Unit, stmt: Stmt) -> bool:
-    """Whether it is a loop that surely runs, and starts with a ring's wait and its barrier."""
-    if not isinstance(stmt, For) or unit.facts.bounds(stmt.extent)[0] < 1:
-        return False
-    head = [inner for inner in stmt.body if not isinstance(inner, Let) or touched(inner)][:2]
+def waits_first(stmt: Stmt) -> bool:
+    """Whether it is a loop that starts with a cp.async ring's wait and its barrier."""
+    body = stmt.body if isinstance(stmt, For) else ()
+    head = [inner for inner in body if not isinstance(inner, Let) or touched(inner)][:2]
     return len(head) == 2 and _is_group(head[0], "wait") and isinstance(head[1], Barrier)
+
+
+def _surely_runs(unit: Unit, stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and unit.facts.bounds(stmt.extent)[0] >= 1
 
 
 def merge_waits(unit: Unit, body: Block) -> Block:
     """Runs before barriers are inserted."""
-    loop = next((n for n, stmt in enumerate(body) if _waits_first(unit, stmt)), 0)
+    loop = next((n for n, s in enumerate(body) if waits_first(s) and _surely_runs(unit, s)), 0)
     dropped: set[int] = set()
     for position, stmt in enumerate(body[:loop]):
         if position and _is_group(stmt, "wait") and _is_group(body[position - 1], "commit"):
