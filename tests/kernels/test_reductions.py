@@ -305,3 +305,16 @@ def test_the_maxima_of_many_columns_cross_warps_in_one_exchange():
             T.copy(most, B)
 
     assert sass(agrees(maxima)).count("BAR.SYNC") == 1
+
+
+def test_an_integer_maximum_over_rows_that_the_threads_do_not_divide():
+    @T.prim_func
+    def maxima(A: T.Tensor((16, 48), "int32"), B: T.Tensor((16,), "int32")):
+        with T.Kernel(1):
+            tile, most = T.alloc_fragment((16, 64), "int32"), T.alloc_fragment(16, "int32")
+            T.copy(A[0, 0], tile)
+            T.reduce_max(tile[:, 0:47], most, dim=1)
+            for i in T.Parallel(16):
+                B[i] = T.max(most[i], T.min_value("int32"))
+
+    agrees(maxima)

@@ -52,6 +52,8 @@ class Scalars:
     def lower(self, expr: Expr) -> Expr:
         if isinstance(expr, tirx.Var):
             return self._out.lookup(expr)
+        if isinstance(expr, tirx.IntImm) and expr.value == -(2**31) and dtype_of(expr) == "int32":
+            return tirx.Sub(const(1 - 2**31), const(1))  # In C, -2147483648 is a long.
         if isinstance(expr, tirx.IntImm | ir.StringImm):
             return expr
         if isinstance(expr, Load):
