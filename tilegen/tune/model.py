@@ -218,7 +218,9 @@ class _Model:
             for down in range(1, units + 1)
             if units % down == 0
         ]
-        policy = "full_row" if self.by_rows and product.policy == "square" else product.policy
+        # Warpgroups are stacked by rows where they can be, as the wgmma emitter has them.
+        stacked = product.policy == "square" and (self.by_rows or rows == 64)
+        policy = "full_row" if stacked else product.policy
         weights = {"square": (1, 1), "full_row": (1, 0), "full_col": (0, 1)}[policy]
         return min(pieces, key=lambda p: (p[0] * p[1], p[0] * weights[0] + p[1] * weights[1], p[0]))
 
