@@ -12,7 +12,14 @@ pytestmark = pytest.mark.torch
 
 def test_every_family_is_right_beside_its_peers(tmp_path):
     pytest.importorskip("torch")
-    patterns = ["gemm-2048*", "gemm_gelu-2048*", "gemm_fp8-*", "attention-64-*-causal", "soft*", "rms*"]
+    patterns = [
+        "gemm-2048*",
+        "gemm_gelu-2048*",
+        "gemm_fp8-*",
+        "attention-64-*-causal",
+        "soft*",
+        "rms*",
+    ]
     assert bench.main([*patterns, "--rehearse", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "bench.json").read_text())["cases"]
     assert len(rows) == 6

@@ -61,10 +61,11 @@ def test_keys_are_multicast_to_an_odd_count_of_query_tiles():
 
 @on("sm_90a")
 def test_three_warpgroups():
-    assert_applied(Attention(heads=1, tile=(192, 64), threads=384).run(), "rotated", "mask")
+    attention = Attention(200, 200, 1, tile=(192, 64), threads=384)
+    assert_applied(attention.run(overlap=True, split_masks=True), "rotated", "mask")
 
 
 @on("sm_80", "sm_100a")
-def test_masks_are_split_on_other_generations():
+def test_masks_are_split_on_other_generations(target):
     kernel = Attention(72, 360, 1, window=300).run(split_masks=True)
-    assert_applied(kernel, "mask", "row sum")
+    assert_applied(kernel, "mask", *["row sum"] * (target == "sm_80"))

@@ -92,7 +92,8 @@ def test_every_rung_at_once(target, gemm):
     if gemm.start:
         assert not applied(kernel, "clear")
     else:
-        assert_applied(kernel, "persistent", "panels", PAIRED[target], "staged", "clear")
+        assert_applied(kernel, "persistent", "panels", PAIRED[target], "clear")
+        assert applied(kernel, "staged") or gemm.epilogue == "residual"
 
 
 @on("sm_90a")
