@@ -1,5 +1,5 @@
-"""Deletes each barrier, wait, arrival, commit and fence in turn from the PTX of the example GEMM and
-attention, and lists the deletions that the simulator does not report.
+"""Deletes each barrier, wait, arrival, commit and fence in turn from the PTX of the example GEMM
+and attention, and lists the deletions that the simulator does not report.
 
     python -m benchmarks.mutants [--targets sm_80 sm_90a sm_100a] [--kernels gemm attention]
 

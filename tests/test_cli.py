@@ -84,7 +84,9 @@ def test_check_counts_work_by_line(cli):
 
 def test_check_finds_a_race_that_depends_on_the_input(cli):
     np.save("distinct.npy", np.arange(32, dtype=np.int32))
-    assert "no faults" in cli("check", "mine.py:scatter", "--size", "n=32", "--input=To=distinct.npy")
+    assert "no faults" in cli(
+        "check", "mine.py:scatter", "--size", "n=32", "--input=To=distinct.npy"
+    )
     lines = cli("check", "mine.py:scatter", "--size", "n=32", status=1).splitlines()
     assert lines[0].startswith("mine.py:10: error: race on element")
     assert lines[1:3] == ["    Out[To[tx]] = tx", "    " + "^" * 16]

@@ -35,7 +35,16 @@ def test_malformed_ptx(ptx, message):
         sim.run(Launch(ptx, "kernel"))
 
 
-@pytest.mark.parametrize("text", ["frobnicate.b32 a, a", "add.fast.u32 a, a, a", "mma.sp.sync a"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "frobnicate.b32 a, a",
+        "add.fast.u32 a, a, a",
+        "mma.sp.sync a",
+        "or.f32 a, a, a",
+        "shr.f32 a, a, a",
+    ],
+)
 def test_unknown_instructions_and_modifiers(text):
     with pytest.raises(KernelError, match=f"cannot run `{text}`"):
         sim.run(Launch(module(f".reg .b32 a; {text};"), "kernel"))

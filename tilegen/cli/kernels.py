@@ -99,7 +99,9 @@ def run_check(options: argparse.Namespace) -> int:
         if not error.message.startswith("cannot make up"):
             raise
         headline = error.message.partition("\n")[0]
-        raise ArgumentError(f"{headline}\nGive each size and scalar as --size NAME=VALUE.") from None
+        raise ArgumentError(
+            f"{headline}\nGive each size and scalar as --size NAME=VALUE."
+        ) from None
     limit = {"step_limit": options.step_limit} if options.step_limit else {}
     first, *others = (
         kernel.check(*inputs, completion=completion, seed=options.seed, **limit)

@@ -44,7 +44,7 @@ class Descriptor(Buffer):
                 f"{len(self.shape)} dimensions",
                 "Give one for each, outermost first.",
             )
-        return indices[::-1]
+        return list(reversed(indices))
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,7 +32,8 @@ def _forms() -> dict[str, dict[tuple[str, int], _Form]]:
     halves = {(name, 1): _Form("b16") for name in ("int16", "uint16", "float16", "bfloat16")}
     sums = typed | {("int64", 1): _Form("u64"), ("float64", 1): _Form("f64")}
     sums |= {("float32", n): _Form(f"v{n}.f32", n, 90, False) for n in (2, 4)}
-    sums["float32", 1], vectors = _Form("f32"), {}
+    sums["float32", 1] = _Form("f32")
+    vectors: dict[tuple[str, int], _Form] = {}
     for name, kind, lowest in (("float16", "f16", 80), ("bfloat16", "bf16", 90)):
         vectors |= {(name, n): _Form(f"noftz.v{n}.{kind}", n, 90, False) for n in (2, 4, 8)}
         sums |= {key: form for key, form in vectors.items() if key[0] == name}

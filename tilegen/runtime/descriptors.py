@@ -76,7 +76,7 @@ def _check_map(parameter: TensorParameter, value: TensorMap, swizzle: int, form:
     reach = value.data_type.bits // 8 + sum((size - 1) * stride for size, stride in steps)
     if reach > form.span_bytes or min(form.strides, default=0) < 0:
         raise ArgumentError(
-            f"it reaches {reach} bytes from the first element, but its array has {form.span_bytes}\n"
+            f"it reaches {reach} bytes, but its array spans {form.span_bytes}\n"
             "Check global_dim and global_strides."
         )
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tilegen.sim.decode import VIEWS, Decoder, Run, decodes
+from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, decodes
 from tilegen.sim.lanes import LANE, Array, Registers, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.syntax import TYPE_BITS
 
+_BITS = INTEGERS | {"pred"}
 _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _PERMUTATIONS = {
     "f4e": (0x3210, 0x4321, 0x5432, 0x6543),
@@ -25,18 +26,18 @@ _NIBBLES = np.arange(0, 16, 4, dtype=np.uint32)
 _REVERSED = np.packbits(np.unpackbits(np.arange(256, dtype=np.uint8)), bitorder="little")
 
 
-@decodes(*_LOGIC)
+@decodes(*_LOGIC, types=_BITS)
 def _logic(d: Decoder) -> Run:
     return d.lanewise(_LOGIC[d.name], *[d.type()] * 3)
 
 
-@decodes("not", "cnot")
+@decodes("not", "cnot", types=_BITS)
 def _not(d: Decoder) -> Run:
     function = np.invert if d.name == "not" else lambda a: (a == 0).astype(a.dtype)
     return d.lanewise(function, *[d.type()] * 2)
 
 
-@decodes("lop3")
+@decodes("lop3", types=_BITS)
 def _lop3(d: Decoder) -> Run:
     kind, table, combine = d.type(), d.literal(4), _LOGIC.get(d.choose(("and", "or"), ""))
     inputs = [d.source(n) for n in (1, 2, 3)]
@@ -56,7 +57,7 @@ def _lop3(d: Decoder) -> Run:
     return run
 
 
-@decodes("shl", "shr")
+@decodes("shl", "shr", types=_BITS)
 def _shift(d: Decoder) -> Run:
     """NumPy, like PTX, shifts everything out when the amount is the width or more."""
     kind, function = d.type(), np.left_shift if d.name == "shl" else np.right_shift
@@ -69,7 +70,7 @@ def _shift(d: Decoder) -> Run:
     )
 
 
-@decodes("shf")
+@decodes("shf", types=_BITS)
 def _funnel_shift(d: Decoder) -> Run:
     left, clamps = d.choose(("l", "r")) == "l", d.choose(("clamp", "wrap")) == "clamp"
 
@@ -95,14 +96,14 @@ def _count(d: Decoder) -> Run:
     return d.lanewise(_COUNTS[d.name], "u32", d.type())
 
 
-@decodes("brev")
+@decodes("brev", types=_BITS)
 def _reverse(d: Decoder) -> Run:
     return d.lanewise(
         lambda a: _REVERSED[a.view(np.uint8)].view(a.dtype).byteswap(), *[d.type()] * 2
     )
 
 
-@decodes("bfind")
+@decodes("bfind", types=_BITS)
 def _find(d: Decoder) -> Run:
     from_top = d.take("shiftamt")
 
@@ -130,7 +131,7 @@ def _ones(length: Array, dtype: np.dtype[Any]) -> Any:
     return (dtype.type(1) << length.astype(dtype)) - 1
 
 
-@decodes("bfe")
+@decodes("bfe", types=_BITS)
 def _extract(d: Decoder) -> Run:
     def function(a: Array, start: Array, length: Array) -> Any:
         start, length = (start & 255).astype(a.dtype), (length & 255).astype(a.dtype)
@@ -142,7 +143,7 @@ def _extract(d: Decoder) -> Run:
     return d.lanewise(function, *[d.type()] * 2, "u32", "u32")
 
 
-@decodes("bfi")
+@decodes("bfi", types=_BITS)
 def _insert(d: Decoder) -> Run:
     def function(field: Array, base: Array, start: Array, length: Array) -> Any:
         ones = _ones(length & 255, base.dtype) << (start & 255)

@@ -31,9 +31,9 @@ def _image(warp: Warp, handles: Array, rank: int, sampled: bool) -> tuple[Any, R
     handle = int(handles[first_lane(warp.mask)])
     if (handles[lanes_of(warp.mask)] != handle).any():
         raise FaultError("the simulator needs all lanes to name one texture or surface")
-    image, region = warp.grid.images.get(handle, (None, None))
-    if region is None or hasattr(image, "filter") != sampled:
+    if handle not in warp.grid.images or hasattr(warp.grid.images[handle][0], "filter") != sampled:
         raise FaultError(f"{handle:#x} is no {'texture' if sampled else 'surface'} argument")
+    image, region = warp.grid.images[handle]
     if image.array.ndim - (image.channels > 1) != rank:
         raise FaultError(f"{region.name} does not have {rank} dimensions")
     return image, region
@@ -84,7 +84,9 @@ def _fetch(d: Decoder) -> Run:
         axes = [_taps(image, x, size) for x, size in zip(points[::-1], array.shape, strict=False)]
         total = np.zeros((32, 4))
         for taps in product(*axes):
-            offsets = sum(at * step for (at, _), step in zip(taps, array.strides, strict=False))
+            offsets: Any = sum(
+                at * step for (at, _), step in zip(taps, array.strides, strict=False)
+            )
             place = Place(offsets + region.first_element, array.itemsize * image.channels, lanes)
             texels = _read(warp, site, region, place).view(array.dtype).reshape(len(lanes), -1)
             weight = np.asarray(math.prod(weight for _, weight in taps))[:, None]
