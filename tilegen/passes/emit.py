@@ -100,6 +100,7 @@ class _KernelCode(ThreadCode):
         self._shared = out.shared
         self._tmem = variable("tmem")
         self._dependent = is_dependent(body)
+        self._by_hand = any(map(signals, every))
         self.pointers: dict[Buffer, Var] = {}
         self.views: dict[Buffer, list[GlobalTensor]] = {}
         self._barriers = barriers_in(body)
@@ -192,7 +193,6 @@ class _KernelCode(ThreadCode):
                 out.ptx("mbarrier.init.shared::cta.b64", Address(self._shared + offset), count)
             if out.target.has_tma:
                 out.ptx("fence.mbarrier_init.release.cluster")
-                fence_proxy(out)
         slot, group = Address(self._shared + arena.scratch + 8), f"cta_group::{out.cta_group}"
         if arena.tmem_columns:
             if out.cta_group == 2:
@@ -212,8 +212,6 @@ class _KernelCode(ThreadCode):
         self.block(body)
         if self._stores_in_bulk:
             out.ptx("cp.async.bulk.wait_group.read", 0)
-        if columns and not self._in_cluster:
-            self._barrier(Barrier())
         self._leave()
         if columns:
             with out.when(tirx.EQ(out.warp, const(0))):
@@ -231,10 +229,11 @@ class _KernelCode(ThreadCode):
 
     @contextmanager
     def _ordering_tensor_memory(self) -> Iterator[None]:
-        if self._arena.tmem_columns:
+        """`place_tensor_fences` serves our own operations; the author's may still be running."""
+        if fenced := self._arena.tmem_columns and self._by_hand:
             self.out.ptx("tcgen05.fence::before_thread_sync")
         yield
-        if self._arena.tmem_columns:
+        if fenced:
             self.out.ptx("tcgen05.fence::after_thread_sync")
 
     # Statements

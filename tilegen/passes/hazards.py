@@ -15,6 +15,7 @@ from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Region, Stmt
 from tilegen.ir.printer import show
 from tilegen.ir.walk import blocks, walk
 from tilegen.passes.allocate import Arena
+from tilegen.passes.fences import transfer_owner
 from tilegen.passes.nodes import (
     AsyncLoop,
     BulkCopy,
@@ -23,6 +24,7 @@ from tilegen.passes.nodes import (
     Producer,
     RingStep,
     Team,
+    Transfer,
     orders_memory,
     signals,
 )
@@ -93,6 +95,8 @@ class Hazards:
             # A tensor that TMA adds to has no other kind of access.
             if shared and not (kind == "bulk" and access.atomic):
                 owner = "" if is_loop else self._owner(access.region)
+                if isinstance(stmt, Transfer):
+                    owner = transfer_owner(self._unit, stmt, team)
                 yield Touch(
                     access.buffer, self._box(access.region), access.writes, kind, team, owner
                 )

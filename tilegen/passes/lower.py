@@ -16,9 +16,11 @@ from tilegen.passes.copies import lower_copies
 from tilegen.passes.divergence import separate_threads
 from tilegen.passes.epilogue import stage_stores
 from tilegen.passes.expand import expand, place_reinterpreted_fragments
+from tilegen.passes.fences import place_tensor_fences
 from tilegen.passes.forms import assign_forms
 from tilegen.passes.infer import infer_layouts
 from tilegen.passes.issuer import add_issuer
+from tilegen.passes.merge_waits import merge_waits
 from tilegen.passes.nodes import split_roles
 from tilegen.passes.prefetch import prefetch_operands
 from tilegen.passes.rings import apply_schedule
@@ -32,15 +34,17 @@ from tilegen.passes.teams import form_teams
 from tilegen.passes.turns import take_turns
 from tilegen.passes.twins import TWINS, can_twin, make_twins
 from tilegen.passes.unit import Unit
+from tilegen.passes.unwritten import check_accumulators
 from tilegen.passes.values import split_values
 from tilegen.passes.verify import verify
 from tilegen.passes.waits import place_waits
 
 
 def lower(unit: Unit) -> tuple[Block, Arena]:
-    body = _schedule(unit, _lay_out(unit, _prepare(unit)))
+    body = merge_waits(unit, _schedule(unit, _lay_out(unit, _prepare(unit))))
     arena = allocate(unit, body)
-    return take_turns(unit, synchronize(unit, body, arena)), arena
+    body = take_turns(unit, synchronize(unit, body, arena))
+    return place_tensor_fences(unit, body, arena), arena
 
 
 def _prepare(unit: Unit) -> Block:
@@ -53,6 +57,7 @@ def _prepare(unit: Unit) -> Block:
     body = form_teams(unit, simplify(unit, kernel.body))
     check_kernel(kernel, body)
     verify(unit, body)
+    check_accumulators(body)
     body = place_reinterpreted_fragments(unit, separate_threads(unit, body))
     body = tuple(promote(unit, split_sum(unit, body)))
     return fuse_exponents(body) if unit.options.fast_math else body

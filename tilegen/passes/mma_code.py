@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 from tvm import tirx
 
-from tilegen.emitters.builder import FULL_WARP, Builder
+from tilegen.emitters.builder import Builder
 from tilegen.emitters.intrinsics import address_of, cluster_rank, commit_mmas
 from tilegen.emitters.operands import Operands, RegisterOperand, SharedOperand, TensorOperand
 from tilegen.emitters.protocol import InRegisters, InShared, Placement
@@ -79,7 +79,6 @@ class MmaCode:
                 # The even block of a pair issues for both.
                 leads = out.when(cluster_rank(out) % 2 < 1) if mma.pair else nullcontext()
                 with leads, out.elected():
-                    out.ptx("tcgen05.fence::after_thread_sync")
                     mma.by.emit(plan, operands, out)
                     if mma.barrier:
                         commit_mmas(out, address_of(out, mma.barrier), both_blocks=mma.pair)
@@ -99,5 +98,4 @@ class MmaCode:
         with out.elected():
             commit_mmas(out, self._done, both_blocks=False)
             out.wait_barrier(self._done, self._parity)
-        out.ptx("bar.warp.sync", FULL_WARP)
         out.assign(self._parity, self._parity ^ 1)

@@ -126,8 +126,6 @@ class RingCode:
         else:
             with out.elected() if ring.released_by_commit else nullcontext():
                 out.wait_barrier(self._barrier(ring.full, cursor), cursor.parity)
-        if self._in_tensor_memory:
-            out.ptx("tcgen05.fence::after_thread_sync")
         out.assign(self._current, cursor.slot)
         cursor.advance()
 
@@ -144,9 +142,6 @@ class RingCode:
         else:
             if ring.generic:
                 fence_proxy(out)  # TMA must not overtake ordinary accesses to the slot.
-            if self._in_tensor_memory:
-                out.ptx("tcgen05.fence::before_thread_sync")
-            if ring.generic or self._in_tensor_memory:
                 out.ptx("bar.warp.sync", FULL_WARP)
             self._arrive_for_warp(empty)
         self._releasing.advance()

@@ -24,9 +24,10 @@ from tilegen.ir.nodes import (
     Stmt,
     While,
 )
-from tilegen.ir.walk import blocks, walk
+from tilegen.ir.walk import blocks, contains, walk
 from tilegen.passes.allocate import Arena
 from tilegen.passes.hazards import Hazards, Touch, is_asynchronous
+from tilegen.passes.merge_waits import waits_first
 from tilegen.passes.nodes import (
     Barrier,
     MmaWait,
@@ -34,6 +35,7 @@ from tilegen.passes.nodes import (
     RingStep,
     Team,
     TileLoop,
+    Transfer,
     signals,
 )
 from tilegen.passes.taint import divergence, diverges
@@ -50,7 +52,11 @@ def synchronize(unit: Unit, body: Block, arena: Arena) -> Block:
             Barrier(proxy_fence=unit.target.has_tma),
             *body[arena.handover :],
         )
-    return _Synchronizer(unit, body, arena).block(body, unit.block, frozenset())[0]
+    body, pending = _Synchronizer(unit, body, arena).block(body, unit.block, frozenset())
+    # Tensor memory is freed last. A cluster meets before that anyway.
+    in_use = any(touch.buffer.scope == "tmem" for touch in pending) or any(map(signals, walk(body)))
+    meets = arena.tmem_columns and in_use and unit.kernel.cluster == (1, 1, 1)
+    return (*body, Barrier()) if meets else body
 
 
 def _only_completes(stmt: Stmt) -> bool:
@@ -119,7 +125,11 @@ class _Synchronizer:
         def settled_inside(old: Touch) -> bool:
             if isinstance(stmt, Team):
                 return stmt.threads.covers(old.team) and stmt.threads.count > 1
-            return old.kind == "bulk" and isinstance(stmt, For | While)
+            # A loop that moves tensor memory has barriers anyway.
+            moves = old.buffer.scope == "tmem" and contains([stmt], Transfer)
+            return (old.kind == "bulk" or moves or waits_first(stmt)) and isinstance(
+                stmt, For | While
+            )
 
         if _only_completes(stmt) or team.count == 1:
             return []
