@@ -23,9 +23,7 @@ from tilegen.profiler import Profiler
 from tilegen.runtime import Kernel
 from tilegen.runtime.signature import Signature
 from tilegen.tune.api import TunedFunction
-from tilegen.tune.command import _load as load_function
-from tilegen.tune.command import _pairs as pairs
-from tilegen.tune.command import _value as value_of
+from tilegen.tune.command import load_function, pairs, value_of
 
 _STAGE_OF_SUFFIX = {".cu": "cuda", ".tgk": "kernel"} | {
     f".{stage}": stage for stage in ("ir", "tir", "ptx", "sass")

@@ -81,10 +81,10 @@ def _search(args: argparse.Namespace) -> None:
     from tilegen.tune.api import TunedFunction, retargeted
     from tilegen.tune.settings import Settings
 
-    found = _load(args.function)
+    found = load_function(args.function)
     axes = {
-        name: [_value(text) for text in values.split(",")]
-        for name, values in _pairs(args.over).items()
+        name: [value_of(text) for text in values.split(",")]
+        for name, values in pairs(args.over).items()
     }
     if isinstance(found, TunedFunction):
         function, configs, settings = found.function, axes or found.configs, found.settings
@@ -96,10 +96,10 @@ def _search(args: argparse.Namespace) -> None:
             "@tilegen.jit function with axes such as --over block_M=64,128."
         )
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
-    sizes = {name: _value(text) for name, text in _pairs(args.size).items()}
+    sizes = {name: value_of(text) for name, text in pairs(args.size).items()}
     settings = settings.updated({**options, "sizes": {**settings.sizes, **sizes}})
     tuned = TunedFunction(retargeted(function, target=args.target), configs, settings)
-    kernel = tuned.compile(**{name: _value(text) for name, text in _pairs(args.arguments).items()})
+    kernel = tuned.compile(**{name: value_of(text) for name, text in pairs(args.arguments).items()})
     if kernel.tuning is None:
         given = ", ".join(kernel.config)
         raise ArgumentError(f"{given} is given, so nothing is tuned\nLeave it out.")
@@ -110,21 +110,21 @@ def _search(args: argparse.Namespace) -> None:
         kernel.tuning.plot(args.plot)
 
 
-def _pairs(texts: list[str] | None) -> dict[str, str]:
+def pairs(texts: list[str] | None) -> dict[str, str]:
     for text in texts or ():
         if "=" not in text:
             raise ArgumentError(f"{text!r} has no value\nWrite NAME=VALUE.")
     return dict(text.split("=", 1) for text in texts or ())
 
 
-def _value(text: str) -> Any:
+def value_of(text: str) -> Any:
     try:
         return ast.literal_eval(text)
     except (SyntaxError, ValueError):
         return text
 
 
-def _load(spelling: str) -> Any:
+def load_function(spelling: str) -> Any:
     place, _, name = spelling.rpartition(":")
     path = Path(place)
     if not place or (path.suffix == ".py" and not path.is_file()):
