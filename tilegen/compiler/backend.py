@@ -22,7 +22,7 @@ from tilegen.passes.unit import SLOW
 from tilegen.runtime.program import Program, Resources
 
 #: Choices that cost registers. A kernel that is short of only a few may do without them.
-_HUNGRY, _FEW_SPILLED_BYTES = ("persistent", "overlap"), 512
+_HUNGRY, _FEW_SPILLED_BYTES = ("persistent", "split_masks", "overlap"), 512
 
 
 def compile_program(

@@ -110,11 +110,8 @@ def _addressable(tensor: Region, dims: Sequence[int], facts: Facts) -> Expr | st
         return f"the tile is not known to start at a multiple of 16 bytes in a row of {buffer.name}"
     sizes = {dim: cast(as_expr(buffer.shape[dim], "int64"), "int64") for dim in dims}
     tests = [sizes[d] < 2**31 for d in dims if facts.bounds(buffer.shape[d])[1] >= 2**31]
-    if buffer.strides is not None:
-        steps = {dim: as_expr(strides[dim], "int64") for dim in dims[1:]}
-        tests += [tirx.any(step > 0, sizes[dim] <= 1) for dim, step in steps.items()]
     if constant(condition := conjunction(tests)) == 0:
-        return f"{buffer.name} has a stride of 0, or a size past 2^31"
+        return f"{buffer.name} has a size past 2^31"
     return condition
 
 

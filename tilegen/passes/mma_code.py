@@ -87,9 +87,21 @@ class MmaCode:
         if words := self._words(*buffers):
             self._out.pin(words)
 
+    def _end_basic_block(self, finished: tuple[Buffer, ...]) -> None:
+        """ptxas lifts a wait above the work that should hide it, but not across a branch.
+
+        This one is never taken, since wgmma needs shared memory, but ptxas cannot know that. It
+        costs 4 instructions; without it, 50 of attention's 66 exponentials followed the wait.
+        """
+        self.pin(*finished)
+        never = tirx.EQ(self._out.value("mov.u32", "int32", "%%dynamic_smem_size"), const(0))
+        self._out.ptx("{{ idle: @!{0} bra.uni on; nanosleep.u32 0; bra.uni idle; on: }}", never)
+
     def wait(self, wait: MmaWait) -> None:
         out = self._out
         if wait.retired[0].plan.completion == "group":
+            if wait.overlapped:
+                self._end_basic_block(wait.overlapped)
             out.ptx("wgmma.wait_group.sync.aligned", wait.pending)
             self.pin(*wait.settled)
             return

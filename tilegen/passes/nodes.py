@@ -73,6 +73,8 @@ class MmaWait(Stmt):
     pending: int = 0
     #: The accumulators that are now free to use.
     settled: tuple[Buffer, ...] = ()
+    #: Accumulators that were worked on meanwhile. That work is meant to end before this wait.
+    overlapped: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,7 +108,7 @@ def tma_plan(unit: Unit, tensor: Region, tile: Region) -> TmaPlan | str:
     layout = unit.layouts.get(tile.buffer) or Layout.dense(tile.buffer.whole().extents)
     plan = plan_tma(tensor, tile, layout, unit.facts)
     if isinstance(plan, TmaPlan) and constant(plan.condition) != 1 and not unit.speculative:
-        return f"{tensor.buffer.name} may have a stride of 0, or a size past 2^31"
+        return f"{tensor.buffer.name} may have a size past 2^31"
     return plan
 
 

@@ -139,6 +139,7 @@ def _reshape(unit: Unit, loop: For) -> Iterator[Stmt]:
         stop = name(tirx.Max(reduce(tirx.Min, [*steady.stops, trips]), start), "edge")
         pieces = [(begin, start, loop.body), (start, stop, steady.body), (stop, trips, loop.body)]
         pieces = pieces[0 if steady.starts else 1 : 3 if steady.stops else 2]
+        unit.applied.add("split_masks")
         unit.note("schedule", "the trips that no mask touches have a loop of their own", span)
 
     def piece(start: Expr, stop: Expr, body: Block) -> Iterator[Stmt]:

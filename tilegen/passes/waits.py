@@ -11,7 +11,7 @@ from typing import TypeGuard
 
 from tilegen.ir.effects import independent, touched
 from tilegen.ir.expr import dtype_of, variable
-from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt, While
+from tilegen.ir.nodes import Block, Buffer, For, If, Let, Parallel, Stmt, While
 from tilegen.ir.walk import blocks, contains, map_blocks, walk
 from tilegen.passes.nodes import (
     Mma,
@@ -30,6 +30,8 @@ from tilegen.passes.unit import Unit
 class _Flight:
     mma: Mma
     releases: list[RingStep] = field(default_factory=list)
+    #: The accumulators that were settled while it stayed in flight.
+    overlapped: list[Buffer] = field(default_factory=list)
 
     @property
     def counted(self) -> bool:
@@ -80,7 +82,10 @@ class _Waits:
         busy = {flight.mma.c.buffer for flight in flights}
         mmas = tuple(flight.mma for flight in retired)
         settled = tuple(dict.fromkeys(m.c.buffer for m in mmas if m.c.buffer not in busy))
-        wait = MmaWait(mmas, len(flights), settled, span=mmas[-1].span)
+        for flight in flights:
+            flight.overlapped += settled
+        overlapped = tuple(b for b in retired[-1].overlapped if b not in busy and b not in settled)
+        wait = MmaWait(mmas, len(flights), settled, overlapped, span=mmas[-1].span)
         return [wait, *(release for flight in retired for release in flight.releases)]
 
     def _block(self, block: Block, flights: list[_Flight]) -> list[Stmt]:
