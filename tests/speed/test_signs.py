@@ -140,8 +140,7 @@ def test_softmax_runs_under_the_previous_pv(mask):
     loop = steady_loop(mask)
     assert loop.count("HGMMA") == 16 and loop.count(r"HGMMA\S* R\d+, R\d+") == 8, str(loop)
     (for_qk,), (for_pv, *_) = loop.find(ONE_IN_FLIGHT), loop.find(NONE_IN_FLIGHT)
-    # ptxas is free to lift the second wait above the last few of the 64 scores.
-    assert loop.between(for_qk, for_pv).count(r"MUFU\.EX2") >= 48, str(loop)
+    assert loop.between(for_qk, for_pv).count(r"MUFU\.EX2") >= 64, str(loop)
 
 
 @each_attention

@@ -205,7 +205,8 @@ class Builder:
         dtype = dtype_of(var)
         self.facts.count(var, extent)
         rolled, outside = unroll is False, self._outside
-        trips = self.opaque(extent) if rolled and constant(extent) is None else extent
+        # Even a loop of one trip stays one: ptxas allocates its registers better than a line's.
+        trips = self.opaque(as_expr(extent)) if rolled and constant(extent) in (None, 1) else extent
         stop = self.scalars.lower(cast(self.let(trips, "trips"), dtype))
         if rolled and outside is None:
             self._outside, self._hoisted = (self._blocks[-1], self._names.maps[0]), {}

@@ -20,7 +20,7 @@ from tilegen.passes.unit import Unit
 
 #: setmaxnreg counts in steps of 8, from 24 (PTX ISA 9.7.19.5).
 _STEP, _FEWEST, _MOST = 8, 24, 240
-#: For a role that walks the grid, keeps values loaded from memory, or issues MMAs.
+#: For a role that keeps values loaded from memory, or issues MMAs.
 _BUSY_PRODUCER = 40
 
 
@@ -75,6 +75,5 @@ def plan_roles(unit: Unit, body: Block) -> Roles:
     added, _ = split_roles(body)
     if not added:
         return Roles(unit.block.count)
-    busy = len(added) > 1 or unit.workers is not None
-    busy |= any(access.region.shape == () for access in accesses(*added))
+    busy = len(added) > 1 or any(access.region.shape == () for access in accesses(*added))
     return _with_producer(unit, _BUSY_PRODUCER if busy else _FEWEST, len(added))
