@@ -169,5 +169,5 @@ def test_a_fragment_far_too_large_for_registers():
             T.copy(A, tile)
             T.copy(tile, A)
 
-    with refused("tile", "16384"):
+    with refused("tile", "65536 bytes"):
         tilegen.compile(huge)

@@ -25,15 +25,12 @@ from tilegen.ir.expr import Var, constant
 from tilegen.ir.nodes import Block, Buffer, For, Parallel, Reduce, Stmt
 from tilegen.ir.walk import map_blocks, walk
 from tilegen.layout.algebra import corner, covers_threads, side_by_side
-from tilegen.layout.core import LANE, REG, TMEM_COLUMN, TMEM_LANE, WARP, Layout
+from tilegen.layout.core import LANE, TMEM_COLUMN, TMEM_LANE, WARP, Layout
 from tilegen.passes.coalescing import coalesced, spread
 from tilegen.passes.fitting import is_local, pull, push
 from tilegen.passes.nodes import Mma, Team, Transfer
 from tilegen.passes.staging import Operand, matrices_of, placements_of
 from tilegen.passes.unit import Site, Unit, sites
-
-#: Code for a fragment is unrolled; NVRTC had not finished 16,384 elements after three minutes.
-_MOST_ELEMENTS = 2048
 
 
 class Home(NamedTuple):
@@ -129,16 +126,6 @@ def completed(layout: Layout, team: Threads, owner: Buffer | Stmt) -> Layout:
     return result
 
 
-def _check_size(buffer: Buffer, home: Home) -> None:
-    if (count := home.layout.extent(REG)) > _MOST_ELEMENTS:
-        raise CompileError(
-            f"{buffer.name} {list(buffer.shape)} gives each of {home.team.count} threads {count} "
-            f"elements, and the limit is {_MOST_ELEMENTS}\n"
-            "A thread has 255 registers. Work on smaller tiles in a loop, or use more threads.",
-            buffer.span,
-        )
-
-
 class _Inference:
     def __init__(self, unit: Unit, body: Block) -> None:
         self._unit, self._unrolled = unit, unrolled_loops(body)
@@ -154,7 +141,6 @@ class _Inference:
 
     def _settle(self, buffer: Buffer, home: Home, cause: str, stmt: Stmt | Buffer) -> None:
         if buffer not in self.homes:
-            _check_size(buffer, home)
             self.homes[buffer] = home
             self._unit.note("layout", f"{buffer.name} {home.layout}, {cause}", stmt.span)
             for number in self._users[buffer]:
