@@ -168,7 +168,7 @@ class Recipe:
         if variant.unit.workers is not None:
             resident, blocks = code.roles.resident_blocks(variant.unit, arena), kernel.cluster[0]
             x = "min", x, ("*", ("max", ("//", ("*", SM_COUNT, resident), blocks), 1), blocks)
-        tiles = [tile for tile in arena.sizes if tile.scope == "shared"]
+        sizes = {b: arena.sizes.get(b, 8 * b.size) for b in arena.starts if b.scope != "tmem"}
         return Step(
             entry,
             self.formula(variant.condition),
@@ -179,7 +179,7 @@ class Recipe:
             cooperative=code.cooperative,
             programmatic=is_dependent(kernel.body),
             shared_buffers=tuple(
-                (t.name, arena.starts[t], arena.starts[t] + arena.sizes[t]) for t in tiles
+                (b.name, arena.starts[b], arena.starts[b] + size) for b, size in sizes.items()
             ),
             arguments=tuple(arguments),
         )
