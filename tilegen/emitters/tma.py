@@ -59,7 +59,7 @@ def plan_tma(tensor: Region, tile: Region, layout: Layout, facts: Facts) -> TmaP
     dims = [
         d
         for d, size in enumerate(buffer.shape)
-        if constant(size) != 1 or constant(tensor.starts[d]) != 0
+        if constant(size) != 1 or constant(tensor.starts[d]) != 0 or tensor.extents[d] != 1
     ][::-1]
     if not pairs or not dims or dims[0] != pairs[0][0] or len(dims) > _MOST_DIMS:
         return f"TMA takes up to {_MOST_DIMS} dimensions, and the tile must span the last"

@@ -54,6 +54,8 @@ def plan_grid(unit: Unit, body: Block) -> tuple[GridPlan, Block]:
     kernel, options, rank = unit.kernel, unit.options, variable("rank")
     size, direction = kernel.panel or (0, "row")
     plan = GridPlan(kernel.cluster, rank, panel=size, along=int(direction != "row"))
+    if any(map(_may_read_the_launch, walk(body))):
+        options = replace(options, panel=0)
     loads = loads_in_loops(body)
     if not loads or kernel.cluster != (1, 1, 1) or any(map(_may_wait_for_others, walk(body))):
         if options.persistent or options.cluster == BLOCKS:
@@ -101,6 +103,11 @@ def plan_grid(unit: Unit, body: Block) -> tuple[GridPlan, Block]:
 
 def _bytes(loads: list[BulkCopy]) -> int:
     return sum(load.plan.size_bytes for load in loads)
+
+
+def _may_read_the_launch(stmt: Stmt) -> bool:
+    """Such code may see the hardware's block indices, which must then be the author's."""
+    return is_opaque(stmt) or (isinstance(stmt, Intrinsic) and stmt.name == "clc_first_block")
 
 
 def _may_wait_for_others(stmt: Stmt) -> bool:

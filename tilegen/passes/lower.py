@@ -43,6 +43,7 @@ from tilegen.passes.waits import place_waits
 def lower(unit: Unit) -> tuple[Block, Arena]:
     body = merge_waits(unit, _schedule(unit, _lay_out(unit, _prepare(unit))))
     arena = allocate(unit, body)
+    check_accumulators(unit.kernel.body)
     body = take_turns(unit, synchronize(unit, body, arena))
     return place_tensor_fences(unit, body, arena), arena
 
@@ -57,7 +58,6 @@ def _prepare(unit: Unit) -> Block:
     body = form_teams(unit, simplify(unit, kernel.body))
     check_kernel(kernel, body)
     verify(unit, body)
-    check_accumulators(body)
     body = place_reinterpreted_fragments(unit, separate_threads(unit, body))
     body = tuple(promote(unit, split_sum(unit, body)))
     return fuse_exponents(body) if unit.options.fast_math else body

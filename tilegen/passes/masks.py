@@ -30,6 +30,7 @@ from tilegen.ir.expr import (
 )
 from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import blocks, bound_by, map_operands, rewrite, walk
+from tilegen.passes.nodes import AsyncLoop
 
 #: A constant this large hides a score as well as infinity does.
 _HUGE = 1e4
@@ -48,7 +49,13 @@ class Unmasked:
 
 def unmasked(loop: For) -> Unmasked:
     finder = _Finder(loop)
-    body = rewrite(loop.body, lambda s: [finder.parallel(s) if isinstance(s, Parallel) else s])
+
+    def change(stmt: Stmt) -> list[Stmt]:
+        # In a load that runs ahead, the counter stands for a later trip.
+        ahead = isinstance(stmt, AsyncLoop) and stmt.ring
+        return [finder.parallel(stmt) if isinstance(stmt, Parallel) and not ahead else stmt]
+
+    body = rewrite(loop.body, change)
     return Unmasked(body, finder.starts, finder.stops)
 
 

@@ -65,11 +65,7 @@ class _Rotation:
         late: list[Stmt] = []
         for stmt in body[self.first : self.last]:
             waits = not all(independent(stmt, other) for other in (*previous, *late))
-            waits |= any(
-                set(bound_by(other)) & free_variables([stmt])
-                for other in late
-                if isinstance(other, Let)
-            )
+            waits |= any(set(bound_by(other)) & free_variables([stmt]) for other in late)
             (late if waits or (late and contains([stmt], RingStep)) else early).append(stmt)
         return (*body[: self.first], *previous, *early, *late)
 

@@ -49,7 +49,9 @@ def _is_automatic(stmt: Stmt) -> TypeGuard[Mma]:
 def _conflicts(mma: Mma, stmt: Stmt) -> bool:
     """Whether `stmt` may not start while `mma` is in flight."""
     if isinstance(stmt, RingStep):
-        refills = stmt.step in ("wait", "acquire") and not stmt.ring.empty
+        if stmt.step == "acquire":
+            return True  # The barrier that frees the ring's memory stands here, after any wait.
+        refills = stmt.step == "wait" and not stmt.ring.empty
         return refills and not touched(mma).keys().isdisjoint(stmt.ring.tiles)
     if any(map(signals, walk([stmt]))) or mma.barrier or jumps_out((stmt,)):
         return True
