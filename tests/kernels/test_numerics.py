@@ -191,3 +191,23 @@ def test_tiles_of_the_narrowest_types_are_transposed_and_partly_filled(dtype):
     tilegen.compile(shuffle)(pack(a), b)
     a[3:9, 1:8] = 1
     assert_equal(b, pack(a.T))
+
+
+@on_both
+def test_fast_math_keeps_a_row_that_a_huge_finite_mask_hides_whole():
+    @T.prim_func
+    def weights(A: T.Tensor((64, 64), "float16"), W: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a, scores = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            peak = T.alloc_fragment((64,), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, scores, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                scores[i, j] = T.if_then_else(j < i, scores[i, j], -1e30)
+            T.reduce_max(scores, peak, dim=1)
+            for i, j in T.Parallel(64, 64):
+                W[i, j] = T.exp((scores[i, j] - peak[i]) * 0.3)
+
+    a, w = np.zeros((64, 64), np.float16), blank((64, 64), "float32")
+    run(weights, a, w, pass_configs={"tl.enable_fast_math": True})
+    assert_equal(w, np.tri(64, k=-1) + (np.arange(64) == 0)[:, None])

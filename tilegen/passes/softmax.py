@@ -9,7 +9,7 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from tilegen.ir.effects import accesses, reads, touched
+from tilegen.ir.effects import accesses, reads, touched, writes
 from tilegen.ir.expr import (
     Expr,
     Load,
@@ -19,27 +19,68 @@ from tilegen.ir.expr import (
     const,
     dtype_of,
     loads_in,
+    substitute,
     variable,
     variables_in,
 )
-from tilegen.ir.nodes import Block, Buffer, For, Intrinsic, Let, Parallel, Stmt, Store, buffer_of
-from tilegen.ir.walk import contains, map_blocks, map_operands, rewrite
+from tilegen.ir.nodes import (
+    Block,
+    Buffer,
+    For,
+    Gemm,
+    Intrinsic,
+    Let,
+    Parallel,
+    Stmt,
+    Store,
+    buffer_of,
+)
+from tilegen.ir.walk import blocks, contains, map_blocks, map_operands, rewrite, walk
 from tilegen.layout.core import LANE, Digit
 from tilegen.passes.nodes import Fold, Team, jumps_out
 from tilegen.passes.unit import Unit
 
-_FLOAT = "float32"
+_FLOAT, _LARGE = "float32", 1e4
+
+
+def _products(body: Block) -> set[Buffer]:
+    """The fragments that MMAs write, and into which no tensor's value or large constant goes."""
+    found = {stmt.c.buffer for stmt in walk(body) if isinstance(stmt, Gemm)}
+    named = {
+        s.var: s.value for s in walk(body) if isinstance(s, Let) and "float" in dtype_of(s.var)
+    }
+    for stmt in walk(body):
+        if isinstance(stmt, Store):
+            literals: list[Expr] = []
+            value = substitute(stmt.value, named)
+            tvm_ffi.structural_walk(value, (tirx.FloatImm, literals.append))
+            large = any(_LARGE <= abs(literal.value) < math.inf for literal in literals)
+            foreign = any(
+                b.shape == stmt.buffer.shape or b.scope != "fragment"
+                for b in {*map(buffer_of, loads_in(value))} - {stmt.buffer}
+            )
+            hidden = not named.keys().isdisjoint(variables_in(value))
+            found -= {stmt.buffer} if large or foreign or hidden else set()
+        elif not isinstance(stmt, Gemm) and not blocks(stmt):
+            found -= writes(stmt)
+    return found
 
 
 def fuse_exponents(body: Block) -> Block:
-    """`exp((x - m) * c)` becomes `exp2(x * c' - m * c')`: one FFMA, if many x share an m."""
+    """`exp((x - m) * c)` becomes `exp2(x * c' - m * c')`: one FFMA, if many x share an m.
+
+    Where x equals a huge m, the FFMA leaves the rounding error of `m * c'`, which is huge too. So x
+    must be a product of an MMA, masked with nothing but infinities.
+    """
+    moderate = _products(body)
 
     def scaled(expr: Expr, factor: float) -> Expr:
         if isinstance(expr, tirx.Mul):
             for a, b in ((expr.a, expr.b), (expr.b, expr.a)):
                 if isinstance(b, tirx.FloatImm):
                     return scaled(a, factor * b.value)
-        if isinstance(expr, tirx.Sub) and variables_in(expr.b) < variables_in(expr.a):
+        shifted = isinstance(expr, tirx.Sub) and variables_in(expr.b) < variables_in(expr.a)
+        if shifted and isinstance(expr.a, Load) and buffer_of(expr.a) in moderate:
             return tirx.Sub(scaled(expr.a, factor), scaled(expr.b, factor))
         return expr if factor == 1 else tirx.Mul(expr, const(factor, _FLOAT))
 
