@@ -122,7 +122,12 @@ class _Stager:
         unit, tensor, columns = self._unit, region.buffer, region.extents[-1]
         shape, bits = (region.shape[0], width), packed_bits(tensor.dtype)
         tile = unit.keep(Buffer(f"{tensor.name}_staged", shape, tensor.dtype, "shared", loop.span))
-        unit.layouts[tile] = swizzled_tile(shape, bits, SwizzleMode.widest(width * bits // 8))
+        mode = SwizzleMode.widest(width * bits // 8)
+        # Four lanes write 32 bytes of a row of 4-byte values, which only 32-byte atoms spread over
+        # all the banks. TMA stores keep the 16-byte atoms that Hopper can read.
+        if mode is SwizzleMode.B128 and bits == 32 and order == [0, 1] and not unit.target.has_tma:
+            mode = SwizzleMode.B128_ATOM32
+        unit.layouts[tile] = swizzled_tile(shape, bits, mode)
         slices = f", in {columns // width} slices" if width < columns else ""
         unit.note("schedule", f"the store to {tensor.name} is staged{slices}", loop.span)
         for first in range(0, columns, width):
