@@ -93,5 +93,7 @@ def test_a_long_elif_chain(tmp_path):
     head = "import tilegen.language as T\n@T.prim_func\ndef kernel(A: T.Tensor(2, T.int32)):\n"
     text = f"{head}    with T.Kernel(1):\n        if A[0] == 0: pass\n{cases}"
     A = ints(140, 0)
-    interpret(load(tmp_path, text.encode()), A)
+    interpret(function := load(tmp_path, text.encode()), A)
     assert A[1] == 140 * 140
+    tilegen.compile(function)(A := ints(149, 0))
+    assert A[1] == 149 * 149

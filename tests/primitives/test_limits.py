@@ -65,7 +65,7 @@ def test_each_excess_is_refused_at_its_line_within_two_gigabytes(tmp_path):
     (script := tmp_path / "excess.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    limits = {"traced": 20000, "nesting": 100, "unrolled": 100000}
+    limits = {"traced": 20000, "nesting": 160, "unrolled": 100000}
     limits |= {"fragment": 8192, "shared": 2**24, "local": 2**18}
     for line, (excess, limit) in zip(done.stdout.splitlines(), limits.items(), strict=True):
         assert line.startswith(f"{excess} True") and str(limit) in line

@@ -13,7 +13,8 @@ from tilegen.ir.walk import blocks
 
 MOST_TRACED_STATEMENTS = 20_000
 MOST_UNROLLED_STATEMENTS = 100_000
-MOST_NESTED_BLOCKS = 100
+#: Passes recurse five calls deep for each level, and Python allows a thousand.
+MOST_NESTED_BLOCKS = 160
 MOST_CUDA_BYTES = 8 << 20
 #: Of one buffer, for each thread. A thread has 1020 bytes of registers.
 _MOST_THREAD_BYTES = {"fragment": 8 << 10, "local": 256 << 10}
