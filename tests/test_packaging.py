@@ -96,4 +96,4 @@ def test_the_module_runs_as_the_command():
 
 def test_the_command_reports_an_error_without_a_traceback(capsys):
     assert cli.main(["demo", "--target", "sm_75"]) == 1
-    assert "tilegen: unknown target 'sm_75'" in capsys.readouterr().err
+    assert "tilegen: error: unknown target 'sm_75'" in capsys.readouterr().err

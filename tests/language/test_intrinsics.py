@@ -45,7 +45,9 @@ def intrinsics():
 def test_arguments_have_their_roles():
     statements = intrinsics()
     # A block's rank follows from its index, so the front end never asks the hardware.
-    assert {each.name for each in statements} == INTRINSICS.keys() - {"cluster_rank"}
+    # Inline PTX brings its own roles, so its kinds promise no arguments.
+    inline = {"instruction", "atomic_ordering", "ptx", "handshake", "bulk"}
+    assert {each.name for each in statements} == INTRINSICS.keys() - {"cluster_rank", *inline}
     for statement in statements:
         for position, argument in enumerate(statement.args):
             role = INTRINSICS[statement.name].role(position)
