@@ -11,10 +11,13 @@ OFFLINE := $(if $(wildcard .venv),,$(wildcard packed/tvm.tar.xz))
 
 export OPENBLAS_NUM_THREADS ?= 1
 
-.PHONY: demo test test-torch lint gpu-check gpu-pack bench
+.PHONY: demo llama test test-torch lint gpu-check gpu-pack bench
 
 demo: $(INSTALLED)
 	$(BIN)/tilegen demo
+
+llama: $(INSTALLED)
+	$(BIN)/python -m examples.llama --prompt "The capital of France is" --tokens 8 $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n $(WORKERS)
@@ -40,7 +43,7 @@ gpu-pack:
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,ray]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,llama,ray]'
 	touch $@
 
 $(TORCH)/installed: | $(INSTALLED)
