@@ -16,6 +16,8 @@ except ModuleNotFoundError as missing:
 def continuation(name: str, prompt: str, count: int) -> str:
     if not prompt or count < 1:
         raise BadInput("give a --prompt that is not empty, and --tokens of 1 or more")
+    if prompt.encode(errors="replace").decode() != prompt:
+        raise BadInput(f"the prompt {prompt!r} is not valid text")
     folder = find(name)
     config, tokenizer = read_config(folder), read_tokenizer(folder)
     tokens = tokenizer.encode(prompt).ids
@@ -27,7 +29,9 @@ def continuation(name: str, prompt: str, count: int) -> str:
             f"{given} tokens of prompt and {count} new ones exceed the model's context of "
             f"{config.context}; shorten the prompt, or ask for fewer"
         )
-    model = Llama(config, Weights(folder).read, given + count)
+    weights = Weights(folder)
+    model = Llama(config, weights.read, given + count)
+    weights.check_all_used()
     simulated, times = model.pool.device is None, [time.perf_counter()]
 
     def progress(text: str) -> None:
@@ -39,9 +43,8 @@ def continuation(name: str, prompt: str, count: int) -> str:
         old, whole = tokenizer.decode(tokens[:given]), tokenizer.decode(tokens)
         return whole[len(old) :] if whole.startswith(old) else tokenizer.decode(tokens[given:])
 
-    for token in model.generate(
-        tokens[:], lambda n: progress(f"prompt: layer {n} of {config.layers}")
-    ):
+    steps = model.generate(tokens[:], lambda n: progress(f"prompt: layer {n} of {config.layers}"))
+    for token in steps:
         tokens.append(token)
         times.append(time.perf_counter())
         if simulated:

@@ -11,7 +11,7 @@ import ml_dtypes  # noqa: F401  (It teaches NumPy the bfloat16 that safetensors 
 import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 #: Settings that would change the results, with the one value of each that the kernels compute.
 ONLY = {
@@ -59,9 +59,10 @@ def find(model: str) -> Path:
 
 
 def read_config(folder: Path) -> Config:
-    found = _json(folder / "config.json")
-    # Transformers 5 moved rope_theta and rope_scaling into rope_parameters.
-    rope = found | (found.get("rope_parameters") or {}) | (found.get("rope_scaling") or {})
+    with _reading(folder / "config.json") as path:
+        found = _json(path)
+        # Transformers 5 moved rope_theta and rope_scaling into rope_parameters.
+        rope = found | found.get("rope_parameters", {}) | found.get("rope_scaling", {})
     if found.get("model_type") != "llama":
         raise BadInput(f"the model's type is {found.get('model_type')!r}, and this runs 'llama'")
     for key, only in ONLY.items():
@@ -110,18 +111,19 @@ def _frequencies(rope: dict, dim: int) -> np.ndarray:
     raise BadInput(f"rope scaling {kind!r} is not supported; linear, dynamic and llama3 are")
 
 
-def read_tokenizer(folder: Path) -> CompiledTokenizer:
+def read_tokenizer(folder: Path):
     with _reading(folder / "tokenizer.json") as path:
-        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-        tokenizer.padding = tokenizer.truncation = None
-        return tokenizer.compile()
+        plain = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
+        tokenizer = Tokenizer.from_str(json.dumps(plain))
+        # tokenizers 1.0 added this step. GPU images with transformers still hold 0.23.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 class Weights:
     """The tensors in one safetensors file, or in the shards that an index lists."""
 
     def __init__(self, folder: Path) -> None:
-        names, self.files = {"model.safetensors"}, {}
+        names, self.files, self.used = {"model.safetensors"}, {}, set()
         if (index := folder / "model.safetensors.index.json").exists():
             with _reading(index):
                 names = set(_json(index)["weight_map"].values())
@@ -134,6 +136,7 @@ class Weights:
         if name not in self.files:
             raise BadInput(f"the weights lack {name}, which config.json calls for")
         stored = self.files[name].get_slice(name)
+        self.used.add(name)
         if stored.get_dtype() not in ("BF16", "F16", "F32") or tuple(stored.get_shape()) != shape:
             raise BadInput(
                 f"{name} is {stored.get_dtype()} {stored.get_shape()}, and should be BF16, F16 or "
@@ -143,6 +146,12 @@ class Weights:
         if not np.abs(values).max() <= np.finfo(np.float16).max:
             raise BadInput(f"{name} holds NaN, or a value too large for float16")
         return values
+
+    def check_all_used(self) -> None:
+        """Only copies may be left over: of tied embeddings, and of the rotary frequencies."""
+        for name in sorted(self.files.keys() - self.used):
+            if not name.endswith(("lm_head.weight", "inv_freq")):
+                raise BadInput(f"the weights hold {name}, which config.json has no place for")
 
 
 @contextmanager

@@ -28,16 +28,17 @@ def embed(Tokens, Position, Table, X):
 
 
 @tilegen.jit
-def rms_norm(X, Weight, epsilon):
+def rms_norm(X, Weight, epsilon, rows):
+    """Normalises the last `rows` rows of X."""
     n, hidden = T.const("n, hidden")
     X: T.Tensor((n, hidden), T.float32)
     Weight: T.Tensor((hidden,), T.float32)
-    Y = T.empty((n, hidden), T.float16)
-    with T.Kernel(n, threads=256) as t:
+    Y = T.empty((rows, hidden), T.float16)
+    with T.Kernel(rows, threads=256) as t:
         x = T.alloc_fragment((T.align_up(hidden, 1024),), T.float32)
         squares = T.alloc_fragment(x.shape, T.float32)
         total = T.alloc_fragment((1,), T.float32)
-        T.copy(X[t, 0], x)
+        T.copy(X[n - rows + t, 0], x)
         for j in T.Parallel(*x.shape):
             squares[j] = x[j] * x[j]
         T.reduce_sum(squares, total)
@@ -136,9 +137,8 @@ def attend(Q, K, V, Position, group, splits):
         T.fill(peak, LOWEST)
         T.clear(total)
         T.clear(out)
-        for step in T.Pipelined(
-            steps * split // splits, steps * (split + 1) // splits, num_stages=2
-        ):
+        first, end = steps * split // splits, steps * (split + 1) // splits
+        for step in T.Pipelined(first, end, num_stages=2):
             T.copy(K[head, step * 64, 0], k)
             T.copy(V[head, step * 64, 0], v)
             T.gemm(q, k, scores, transpose_B=True, clear_accum=True)

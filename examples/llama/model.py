@@ -61,19 +61,19 @@ class Llama:
         for index in range(self.config.layers):
             self.layer(index, x, position)
             progress(index + 1)
-        y = kernels.rms_norm(x[-1:], self.norm, self.config.epsilon)
+        y = kernels.rms_norm(x, self.norm, self.config.epsilon, rows=1)
         kernels.linear(y, *self.head, self.logits, add=False)
         kernels.choose(self.logits, tokens, position, count)
 
     def layer(self, index: int, x, position) -> None:
-        c = self.config
+        c, n = self.config, x.shape[0]
         attention_norm, qkv, cache, out, mlp_norm, gate_up, down = self.layers[index]
-        splits = min(math.ceil(self.capacity / 256), 32) if x.shape[0] == 1 else 1
-        y = kernels.rms_norm(x, attention_norm, c.epsilon)
+        splits = min(math.ceil(self.capacity / 256), 32) if n == 1 else 1
+        y = kernels.rms_norm(x, attention_norm, c.epsilon, rows=n)
         q = kernels.rotary_qkv(y, *qkv, self.angles, position, *cache)
         y = kernels.attend(q, *cache, position, c.heads // c.kv_heads, splits)
         kernels.linear(y, *out, x, add=True)
-        y = kernels.rms_norm(x, mlp_norm, c.epsilon)
+        y = kernels.rms_norm(x, mlp_norm, c.epsilon, rows=n)
         y = kernels.swiglu(y, *gate_up)
         kernels.linear(y, *down, x, add=True)
 
