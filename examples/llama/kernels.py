@@ -55,14 +55,15 @@ def project(X, W, Bias, token, feature):
     straight from a deep ring of asynchronous copies, and the few tokens are the narrow one.
     """
     columns = min(max(tilegen.next_power_of_2(X.shape[0]), 8), TOKENS)
-    w = T.alloc_shared((FEATURES, 128), T.float16)
-    x = T.alloc_shared((columns, 128), T.float16)
+    depth = 128 if columns <= 16 else 64
+    w = T.alloc_shared((FEATURES, depth), T.float16)
+    x = T.alloc_shared((columns, depth), T.float16)
     total = T.alloc_fragment((FEATURES, columns), T.float32)
     y = T.alloc_shared((columns, FEATURES), T.float32)
     T.clear(total)
-    for k in T.Pipelined(T.ceildiv(W.shape[1], 128), num_stages=4):
-        T.copy(W[feature, k * 128], w)
-        T.copy(X[token, k * 128], x)
+    for k in T.Pipelined(T.ceildiv(W.shape[1], depth), num_stages=4):
+        T.copy(W[feature, k * depth], w)
+        T.copy(X[token, k * depth], x)
         T.gemm(w, x, total, transpose_B=True)
     for j, t in T.Parallel(FEATURES, columns):
         y[t, j] = total[j, t] + Bias[feature + j]
@@ -138,7 +139,7 @@ def attend(Q, K, V, Position, group, splits):
         T.clear(total)
         T.clear(out)
         first, end = steps * split // splits, steps * (split + 1) // splits
-        for step in T.Pipelined(first, end, num_stages=2):
+        for step in T.Pipelined(first, end, num_stages=2 if dim <= 128 else 1):
             T.copy(K[head, step * 64, 0], k)
             T.copy(V[head, step * 64, 0], v)
             T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
