@@ -74,6 +74,11 @@ class Description(NamedTuple):
     strides: tuple[int, ...] | None
     writable: bool
 
+    @property
+    def itemsize(self) -> int:
+        _, bits, lanes = _TYPES[self.dtype]
+        return -(-bits * lanes // 8)
+
 
 def device_of(array: Any) -> int | None:
     """The array's GPU, or None for host memory."""

@@ -6,10 +6,11 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tilegen import dlpack
 from tilegen.errors import ArgumentError
 
 __all__ = ["DataType", "Interleave", "L2Promotion", "Launch", "OobFill", "Swizzle", "TensorMap"]
@@ -131,12 +132,12 @@ class TensorMap:
         oob_fill: int = OobFill.NONE,
         allow_overlap: bool = False,
     ) -> None:
-        address = _address_of(array)
-        code = _code(DataType, "data_type", _data_type(array) if data_type is None else data_type)
-        dims = _integers("global_dim", array.shape[::-1] if global_dim is None else global_dim)
+        view = _view_of(array)
+        code = _code(DataType, "data_type", _data_type(view) if data_type is None else data_type)
+        dims = _integers("global_dim", view.shape[::-1] if global_dim is None else global_dim)
         if global_strides is None:
             own = global_dim is None
-            global_strides = _strides_of(array) if own else _dense_strides(dims, code.bits)
+            global_strides = _strides_of(view) if own else _dense_strides(dims, code.bits)
         if element_strides is None:
             element_strides = (1,) * len(dims)
         self.__dict__.update(
@@ -153,7 +154,7 @@ class TensorMap:
             allow_overlap=allow_overlap,
         )
         self._check_ranges()
-        self._check_alignment(address)
+        self._check_alignment(view.address)
         self._check_overlap()
         self._check_modes()
         self._check_packed_types()
@@ -315,23 +316,44 @@ def _code(enum: type[_Code], name: str, value: int) -> _Code:
         ) from None
 
 
-def _address_of(array: Any) -> int:
-    if hasattr(array, "data_ptr"):
-        return int(array.data_ptr())
+class _View(NamedTuple):
+    address: int
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    #: In bytes; None for row-major.
+    strides: tuple[int, ...] | None
+
+
+def _view_of(array: Any) -> _View:
+    """Where an array lies. It may be any that a kernel takes, or have an array interface."""
+    if hasattr(array, "data_ptr") and hasattr(array, "format"):  # Our own arrays.
+        name, shape, steps, size = array.format
+        return _View(array.data_ptr(), name, size, shape, tuple(step * size for step in steps))
+    if hasattr(array, "data_ptr") and hasattr(array, "stride"):  # PyTorch's.
+        size = array.element_size()
+        steps = tuple(step * size for step in array.stride())
+        return _View(array.data_ptr(), str(array.dtype), size, tuple(array.shape), steps)
     for protocol in ("__array_interface__", "__cuda_array_interface__"):
-        if interface := getattr(array, protocol, None):
-            return int(interface["data"][0])
-    if hasattr(array, "__dlpack__"):
-        return int(np.from_dlpack(array).ctypes.data)
-    raise ArgumentError(
-        f"tensor map: array is a {type(array).__name__}\nPass a NumPy, PyTorch or CuPy array."
-    )
+        if found := getattr(array, protocol, None):
+            dtype = np.dtype(getattr(array, "dtype", found["typestr"]))
+            return _View(
+                found["data"][0], str(dtype), dtype.itemsize, found["shape"], found.get("strides")
+            )
+    if not hasattr(array, "__dlpack__"):
+        raise ArgumentError(
+            f"tensor map: array is a {type(array).__name__}\n"
+            "Pass a NumPy array, a PyTorch tensor, or any array with DLPack."
+        )
+    seen = dlpack.describe(array, None)
+    strides = seen.strides and tuple(stride * seen.itemsize for stride in seen.strides)
+    return _View(seen.address, seen.dtype, seen.itemsize, seen.shape, strides)
 
 
-def _data_type(array: Any) -> DataType:
+def _data_type(view: _View) -> DataType:
     """The array's type, or for one that the driver lacks, an unsigned integer of its size."""
-    name = str(array.dtype).removeprefix("torch.").upper()
-    return DataType.__members__.get(name) or DataType[f"UINT{8 * min(array.itemsize, 8)}"]
+    name = view.dtype.removeprefix("torch.").upper()
+    return DataType.__members__.get(name) or DataType[f"UINT{8 * min(view.itemsize, 8)}"]
 
 
 def _dense_strides(dims: tuple[int, ...], bits: int) -> list[int]:
@@ -342,12 +364,11 @@ def _dense_strides(dims: tuple[int, ...], bits: int) -> list[int]:
     return strides
 
 
-def _strides_of(array: Any) -> list[int]:
-    if hasattr(array, "stride"):
-        strides = [stride * array.itemsize for stride in array.stride()]
-    else:
-        strides = list(array.strides)
-    if strides and strides[-1] != array.itemsize and array.shape[-1] > 1:
+def _strides_of(view: _View) -> list[int]:
+    if view.strides is None:
+        return _dense_strides(view.shape[::-1], 8 * view.itemsize)
+    strides = list(view.strides)
+    if strides and strides[-1] != view.itemsize and view.shape[-1] > 1:
         raise ArgumentError(
             f"tensor map: the array's last dimension has a stride of {strides[-1]} bytes\n"
             "The rule: the innermost dimension is contiguous."

@@ -1,95 +1,17 @@
-"""Descriptors on the CUDA back end. It runs in a process whose libcuda is the stand-in.
+"""Descriptors on the CUDA back end. It runs in a process whose libcuda is the stand-in."""
 
-The stand-in's CUDA arrays, textures and surfaces are here, written from cuda.h.
-"""
-
-import ctypes
-import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tilegen
+import tilegen.language as T
 from tests.kernels.harness import assert_equal, blank, integers
 from tests.primitives import test_copies, test_images
 from tests.runtime.standin import driver as standin
-from tests.runtime.standin.driver import INVALID_VALUE, _context, _get, _new, _put, need
-
-FORMATS = {1: "u1", 2: "u2", 3: "u4", 8: "i1", 9: "i2", 10: "i4", 16: "f2", 32: "f4"}
-DEVICE, ARRAY, SURFACE_LDST, READ_AS_INTEGER, NORMALIZED = 2, 3, 2, 1, 2
-
-
-def fields(layout, address):
-    return struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout)))
-
-
-def cuArray3DCreate(result, description):
-    *sizes, code, channels, flags = fields("<3Q3I", description)
-    need(sizes[0] and (sizes[1] or not sizes[2]) and channels in (1, 2, 4), INVALID_VALUE, "shape")
-    shape = [size for size in sizes[::-1] if size] + [channels] * (channels > 1)
-    data = np.full(shape, 77, FORMATS[code])
-    extent = (sizes[0] * channels * data.itemsize, sizes[1] or 1, sizes[2] or 1)
-    facts = {"data": data, "channels": channels, "flags": flags, "extent": extent}
-    _put(result, _new("array", context=_context(), **facts))
-
-
-def cuMemcpy3DAsync(description, stream):
-    words, sides = fields("<" + "4QI4x6Q" * 2 + "3Q", description), []
-    extent = words[22:]
-    for *corner, kind, _, address, handle, _, pitch, height in (words[:11], words[11:22]):
-        need(not any(corner) and kind in (DEVICE, ARRAY), INVALID_VALUE, "not modelled")
-        if kind == ARRAY:
-            need(_get(handle, "array").extent == extent, INVALID_VALUE, "not the whole array")
-            sides.append(_get(handle, "array").data.reshape(-1).view(np.uint8))
-        else:
-            need((pitch, height) == extent[:2], INVALID_VALUE, "only dense memory is modelled")
-            sides.append(standin.memory(address, np.prod(extent))[: np.prod(extent)])
-    standin._queue(stream).append(lambda: np.copyto(sides[1], sides[0]))
-
-
-def array_of(resource):
-    kind, handle = fields("<I4xQ", resource)
-    need(kind == 0, INVALID_VALUE, "only arrays are modelled")
-    return _get(handle, "array")
-
-
-def cuSurfObjectCreate(result, resource):
-    array = array_of(resource)
-    need(array.flags & SURFACE_LDST, INVALID_VALUE, "the array is not for surfaces")
-    image = tilegen.Surface(array.data, array.channels)
-    _put(result, _new("image", context=_context(), image=image))
-
-
-def cuTexObjectCreate(result, resource, sampler, view):
-    array, (*modes, linear, flags) = array_of(resource), fields("<5I", sampler)
-    exact = array.data.dtype.kind == "f" or flags & READ_AS_INTEGER
-    need(exact and len(set(modes)) == 1 and not view, INVALID_VALUE, "not modelled")
-    how = ("point", "linear")[linear], ("wrap", "clamp", "mirror", "border")[modes[0]]
-    image = tilegen.Texture(array.data, array.channels, *how, bool(flags & NORMALIZED))
-    _put(result, _new("image", context=_context(), image=image))
-
-
-def destroyer(kind):
-    def destroy(handle):
-        _get(handle, kind)
-        need(not _context().queue, INVALID_VALUE, "queued work may still use it")
-        del standin.objects[handle]
-
-    return destroy
-
-
-def argument(raw, plain=standin._argument):
-    found = standin.objects.get(int.from_bytes(raw, "little")) if len(raw) == 8 else None
-    return found.image if found and found.kind == "image" else plain(raw)
-
-
-vars(standin).update(
-    {name: value for name, value in globals().items() if name.startswith("cu")},
-    cuArrayDestroy=destroyer("array"),
-    cuTexObjectDestroy=destroyer("image"),
-    cuSurfObjectDestroy=destroyer("image"),
-    _argument=argument,
-)
+from tests.runtime.standin.fixtures import Foreign, capture, handles, replay, to_device
+from tilegen.runtime import cuda_images
 
 
 @pytest.fixture(autouse=True)
@@ -99,12 +21,85 @@ def on_the_gpu(monkeypatch):
 
 def test_textures():
     test_images.check_textures(test_images.sampler())
-    assert standin.calls["cuTexObjectCreate"] == 3 * len(standin.launches) == 24
+    # Eight ways to sample the line, and one each for the plane and the volume.
+    assert (standin.calls["cuTexObjectCreate"], len(standin.launches)) == (10, 8)
 
 
 def test_surfaces():
     test_images.check_surfaces(test_images.painter())
     assert standin.calls["cuMemcpy3DAsync"] == 3 + 2
+
+
+@tilegen.jit(out_idx=-1)
+def first_texels():
+    @T.prim_func
+    def fetch(line: T.Texture(1), Out: T.Tensor((4,), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                Out[i] = T.tex(line, i + 0.5)
+
+    return fetch
+
+
+def line_of(value, size=4, stream=None):
+    return tilegen.Texture(tilegen.runtime.default_pool().array(np.full(size, value, "f4"), stream))
+
+
+def test_a_loop_over_new_tensors_makes_one_cuda_array():
+    lines = [line_of(n) for n in range(40)]
+    assert_equal(np.array(list(map(first_texels(), lines)))[:, 3], np.arange(40))
+    assert standin.calls["cuArray3DCreate"] == 1
+
+
+@pytest.mark.parametrize(("most_bytes", "most_arrays"), [(1 << 28, 16), (1000, 2)])
+def test_a_loop_over_new_sizes_holds_bounded_memory(monkeypatch, most_bytes, most_arrays):
+    monkeypatch.setattr(cuda_images, "_MOST_SPARE_BYTES", most_bytes)
+    results = []
+    for line in [line_of(n, 100 + n) for n in range(24)]:
+        results.append(first_texels()(line))
+        assert handles()["array"] <= most_arrays
+    assert_equal(np.array(results)[:, 3], np.arange(24))
+    assert not standin.calls["cuCtxSynchronize"]
+
+
+def test_threads_on_one_stream_or_two_never_read_each_others_texels(new_stream):
+    kernel, streams = first_texels(), [None, new_stream()]
+    lines = [line_of(n, 4, streams[n % 2]) for n in range(24)]
+    with ThreadPoolExecutor(4) as threads:
+        assert_equal(np.array(list(threads.map(kernel, lines)))[:, 3], np.arange(24))
+
+
+def test_graphs_keep_their_cuda_arrays_through_any_later_calls(new_stream, monkeypatch):
+    monkeypatch.setattr(cuda_images, "_captured", [])
+    kernel, stream, ours = first_texels(), new_stream(), tilegen.Graph()
+    line = line_of(5, 4, stream)
+    node = ours.call(kernel, line)
+    executable = ours.instantiate()
+    with capture(stream) as theirs:
+        result = kernel(line)
+    for size in range(4, 24):
+        kernel(line_of(0, size, stream))
+    executable.launch()
+    assert_equal(np.asarray(node.result), 5)
+    with replay(theirs, stream):
+        assert_equal(np.asarray(result), 5)
+
+
+@pytest.mark.parametrize("kind", ["pool", "bound", "dlpack", "interface"])
+def test_a_map_takes_its_layout_from_any_device_array(kind):
+    a, pool = integers((16, 24), "float32"), tilegen.Pool()
+    view, b = pool.array(a)[:, 4:20], pool.array(np.zeros((16, 16), "f4"))
+    if kind == "bound":
+        view = to_device(a[:, 4:20])
+    elif kind != "pool":
+        own, view = view, Foreign(view)
+    if kind == "interface":
+        layout = {"shape": (16, 16), "strides": (96, 4), "typestr": "<f4"}
+        view.__cuda_array_interface__ = {"data": (own.address, False), **layout}
+    maps = [tilegen.TensorMap(array, box_dim=(8, 8)) for array in (view, b)]
+    assert (maps[0].data_type.name, maps[0].global_strides) == ("FLOAT32", (96,))
+    test_copies.through_shared((8, 8), (8, 0))(*maps, pool.array(blank((8, 8))))
+    assert_equal(np.asarray(b), np.pad(a[8:, 4:12] + 1, [(8, 0), (0, 8)]))
 
 
 def test_a_map_over_a_host_array_follows_it_to_the_gpu():

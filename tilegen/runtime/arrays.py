@@ -12,9 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tilegen import dlpack
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.runtime import dlpack
 
 PACKED_FLOAT4 = "float4_e2m1fn_x2"
 #: What cuMemAlloc gives, and so what host allocations get too.

@@ -18,6 +18,10 @@ from tilegen.runtime.driver import Gpu, gpus_by_preference, survey
 _SIMULATED_SMS = 132
 
 
+class NoGpuFits(ArgumentError):
+    """A kernel must run on a GPU, and those that are here are of other generations."""
+
+
 def default_target(*args: Any) -> Target:
     """`TILEGEN_TARGET`, else the GPU's target, else sm_90a.
 
@@ -43,6 +47,16 @@ def target_of(gpu: Gpu) -> Target | None:
     return max(fitting, key=lambda target: target.capability, default=None)
 
 
+def runs(target: Target, gpu: Gpu) -> bool:
+    """Whether the GPU loads the target's cubins, or can assemble its PTX and has room for it."""
+    if target.runs_on(gpu.capability):
+        return True
+    own = target_of(gpu)
+    if own is None or target.name.endswith("a"):
+        return False
+    return own.capability > target.capability and own.shared_bytes >= target.shared_bytes
+
+
 def forced_backend() -> str:
     """`cuda`, `sim`, or nothing."""
     choice = os.environ.get("TILEGEN_BACKEND", "")
@@ -63,7 +77,8 @@ def gpu_for(target: Target) -> Gpu | None:
     """The GPU that would run this target's kernels on host arrays, if one would."""
     if forced_backend() == "sim":
         return None
-    return next((gpu for gpu in gpus_by_preference() if target.runs_on(gpu.capability)), None)
+    able = [gpu for gpu in gpus_by_preference() if runs(target, gpu)]
+    return max(able, key=lambda gpu: target.runs_on(gpu.capability), default=None)
 
 
 def why_no_gpu(target: Target) -> str:
@@ -80,16 +95,16 @@ def choose(name: str, target: Target, device: int | None) -> Gpu | None:
         return None
     if device is not None:
         gpu = gpu_at(device)
-        if not target.runs_on(gpu.capability):
+        if not runs(target, gpu):
             own = target_of(gpu)
-            raise ArgumentError(
+            raise NoGpuFits(
                 f"{name} was compiled for {target}, but its arrays are on {gpu}\n"
                 + (f'Compile it with target="{own}".' if own else "tilegen has no target for it.")
             )
         return gpu
     found = gpu_for(target)
     if found is None and forced == "cuda":
-        raise ArgumentError(
+        raise (NoGpuFits if survey().gpus else ArgumentError)(
             f"TILEGEN_BACKEND is cuda, but {why_no_gpu(target)}\n"
             f"Unset it to run {name} in the simulator."
         )
@@ -99,15 +114,23 @@ def choose(name: str, target: Target, device: int | None) -> Gpu | None:
 def announce_simulator(target: Target) -> None:
     """Say why a kernel is simulated, once for each reason, unless the user asked for it."""
     if not forced_backend():
-        _say_once(why_no_gpu(target))
+        _say_once(
+            f"running in the simulator, because {why_no_gpu(target)}. "
+            "Set TILEGEN_BACKEND=sim to hide this note."
+        )
+
+
+def announce_older_target(target: Target, gpu: Gpu) -> None:
+    if not target.runs_on(gpu.capability):
+        _say_once(
+            f"the driver assembles {target} kernels for {gpu}, where they use none of its newer "
+            f"instructions. For speed, compile for {target_of(gpu)}."
+        )
 
 
 @cache
-def _say_once(reason: str) -> None:
-    logging.getLogger("tilegen").warning(
-        "tilegen: running in the simulator, because %s. Set TILEGEN_BACKEND=sim to hide this note.",
-        reason,
-    )
+def _say_once(note: str) -> None:
+    logging.getLogger("tilegen").warning("tilegen: %s", note)
 
 
 def simulated_sms() -> int:

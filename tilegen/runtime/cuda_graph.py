@@ -8,14 +8,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntFlag
 from typing import Any
 
-from tilegen.errors import KernelError
 from tilegen.runtime.driver import Gpu, api, call, failure
 from tilegen.runtime.operations import Copy, Fill, KernelCall, Node, Operation, Subgraph
+from tilegen.runtime.releases import host_node
 
 _HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -84,7 +83,7 @@ class _Builder:
         if not packets:
             return after
         self.held.append(packets)
-        # Relaxed, so that neither another thread nor the garbage collector can spoil it.
+        # Relaxed, so that other threads and other libraries' finalizers may go on as usual.
         mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         # Zeros mean ordinary edges. So does None, but cuda-bindings 13.0 refuses that.
         edges = [api().CUgraphEdgeData() for _ in after]
@@ -106,10 +105,13 @@ class _Builder:
         errors = self._errors
 
         def guarded(_: object) -> None:
+            token = host_node.set(True)
             try:
                 function()
             except Exception as error:
                 errors.append(error)
+            finally:
+                host_node.reset(token)
 
         self.held.append(callback := _HostFunction(guarded))
         parameters = api().CUDA_HOST_NODE_PARAMS()
@@ -149,14 +151,15 @@ class _State:
         #: its last launch, and what it uses.
         self.versions: collections.deque[tuple[Any, list[object]]] = collections.deque()
 
-    def release(self, gpu: Gpu) -> None:
-        with contextlib.suppress(KernelError), gpu.current():
+    def release(self) -> None:
+        try:
             for event, _ in self.versions:
                 call("cuEventSynchronize", event)
                 call("cuEventDestroy", event)
             if self.executable is not None:
                 call("cuGraphExecDestroy", self.executable)
-        self.versions.clear()
+        finally:
+            self.versions.clear()
 
 
 class CudaGraph:
@@ -169,7 +172,7 @@ class CudaGraph:
         self._state = _State()
         self._steps: object = None
         # This also runs at exit, because a host node cannot run once Python has gone.
-        weakref.finalize(self, self._state.release, gpu)
+        gpu.releases.after(self, self._state.release, at_exit=True)
 
     @property
     def handle(self) -> int:
@@ -183,6 +186,7 @@ class CudaGraph:
         # Other steps may have other clusters, and cuda.h does not say that an update takes those.
         steps = [[step for step, _, _ in o.invocation.plan.calls] for o in calls]
         with (
+            self.gpu.releases.paused(),
             self.gpu.current(),
             _temporary("cuStreamCreate", "cuStreamDestroy", 1) as private,
             _temporary("cuGraphCreate", "cuGraphDestroy", 0) as graph,

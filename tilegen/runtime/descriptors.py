@@ -6,38 +6,27 @@ of the plan. The two are joined again over wherever the array is when the kernel
 
 from __future__ import annotations
 
-import contextlib
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilegen.errors import ArgumentError, KernelError
+from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.launch import DataType, Interleave, Swizzle, TensorMap
 from tilegen.runtime.arrays import Array, Format, row_major, view_of
-from tilegen.runtime.driver import Gpu, api, call, release_with
-from tilegen.runtime.images import BOUNDARIES, FILTERS, Surface, Texture
+from tilegen.runtime.driver import Gpu
+from tilegen.runtime.images import Surface, Texture
 from tilegen.runtime.program import TensorParameter
 
 _KINDS = {kind.__name__: kind for kind in (TensorMap, Texture, Surface)}
-_TEXEL_FORMATS = {
-    **{f"int{bits}": f"SIGNED_INT{bits}" for bits in (8, 16, 32)},
-    **{f"uint{bits}": f"UNSIGNED_INT{bits}" for bits in (8, 16, 32)},
-    "float16": "HALF",
-    "float32": "FLOAT",
-}
 #: The least that any target allows a texture or a surface, by rank, outermost size first.
 _LARGEST_IMAGE = {1: (32768,), 2: (65536, 131072), 3: (16384, 16384, 16384)}
 _SWIZZLES = {0: Swizzle.NONE, 32: Swizzle.B32, 64: Swizzle.B64, 128: Swizzle.B128}
 
 #: A descriptor's class and its fields apart from the array.
 Settings = tuple[type, tuple[tuple[str, Any], ...]]
-#: A driver call with all its arguments.
-Send = Callable[[], tuple[int]]
 
 
 def split(parameter: TensorParameter, value: Any) -> tuple[Array, Settings]:
@@ -119,75 +108,10 @@ class Described:
     def value(self, arrays: Sequence[Any], floats: Sequence[np.generic]) -> object:
         return self._over(arrays[self.tensor])
 
-    def bind(self, gpu: Gpu, address: int, stream: int) -> Bound:
-        described = self._over(Array(None, "dlpack", address, self.form, gpu.ordinal))
-        if isinstance(described, TensorMap):
-            return Bound(gpu.encode(described))
-        return _bind_image(gpu, described, stream, self.written)
+    @property
+    def is_image(self) -> bool:
+        return self.settings[0] is not TensorMap
 
-
-@dataclass
-class Bound:
-    """A kernel parameter's bytes, and the driver calls before and after each launch with it."""
-
-    data: bytes
-    before: tuple[Send, ...] = ()
-    after: tuple[Send, ...] = ()
-
-
-def _bind_image(gpu: Gpu, image: Texture | Surface, stream: int, written: bool) -> Bound:
-    """Texture units read an opaque tiled copy, so each launch copies in, and perhaps out."""
-    cuda, form = api(), image.array.format
-    sizes = form.shape[: len(form.shape) - (image.channels > 1)][::-1]
-    shape = cuda.CUDA_ARRAY3D_DESCRIPTOR()
-    shape.Width, shape.Height, shape.Depth = (*sizes, 0, 0)[:3]
-    shape.Format = getattr(cuda.CUarray_format, f"CU_AD_FORMAT_{_TEXEL_FORMATS[form.dtype]}")
-    shape.NumChannels = image.channels
-    shape.Flags = cuda.CUDA_ARRAY3D_SURFACE_LDST if isinstance(image, Surface) else 0
-    bound, resource = Bound(b""), cuda.CUDA_RESOURCE_DESC()
-    with gpu.current():
-        tiled = call("cuArray3DCreate", shape)
-        release_with(bound, gpu, "cuArrayDestroy", tiled)
-        resource.resType = cuda.CUresourcetype.CU_RESOURCE_TYPE_ARRAY
-        resource.res.array.hArray = tiled
-        if isinstance(image, Surface):
-            kind, handle = "Surf", call("cuSurfObjectCreate", resource)
-        else:
-            kind, handle = "Tex", call("cuTexObjectCreate", resource, _sampler(image), None)
-    # These run newest first: launches in flight end, then the handle goes, then its array.
-    release_with(bound, gpu, f"cu{kind}ObjectDestroy", handle)
-    weakref.finalize(bound, _drain, gpu).atexit = False
-    bound.data = int(handle).to_bytes(8, "little")
-    row_bytes = sizes[0] * image.channels * form.itemsize
-
-    def transfer(linear: str, opaque: str) -> Send:
-        copy, kinds = cuda.CUDA_MEMCPY3D(), cuda.CUmemorytype
-        copy.WidthInBytes, copy.Height, copy.Depth = (row_bytes, *sizes[1:], 1, 1)[:3]
-        setattr(copy, f"{linear}MemoryType", kinds.CU_MEMORYTYPE_DEVICE)
-        setattr(copy, f"{linear}Device", image.array.address)
-        setattr(copy, f"{linear}Pitch", row_bytes)
-        setattr(copy, f"{linear}Height", copy.Height)
-        setattr(copy, f"{opaque}MemoryType", kinds.CU_MEMORYTYPE_ARRAY)
-        setattr(copy, f"{opaque}Array", tiled)
-        return partial(cuda.cuMemcpy3DAsync, copy, stream)
-
-    bound.before = (transfer("src", "dst"),)
-    bound.after = (transfer("dst", "src"),) if written else ()
-    return bound
-
-
-def _drain(gpu: Gpu) -> None:
-    with contextlib.suppress(KernelError), gpu.current():
-        call("cuCtxSynchronize")
-
-
-def _sampler(texture: Texture) -> Any:
-    cuda = api()
-    sampler = cuda.CUDA_TEXTURE_DESC()
-    sampler.addressMode = [cuda.CUaddress_mode(BOUNDARIES.index(texture.boundary))] * 3
-    sampler.filterMode = cuda.CUfilter_mode(FILTERS.index(texture.filter))
-    is_integer = DTYPES[texture.array.format.dtype].kind != "float"
-    sampler.flags = (cuda.CU_TRSF_READ_AS_INTEGER if is_integer else 0) | (
-        cuda.CU_TRSF_NORMALIZED_COORDINATES if texture.normalized else 0
-    )
-    return sampler
+    def at(self, gpu: Gpu, address: int) -> Any:
+        """The descriptor over the array at a device address."""
+        return self._over(Array(None, "dlpack", address, self.form, gpu.ordinal))

@@ -1,25 +1,31 @@
-"""The CUDA driver, through cuda.bindings. Every return code is checked here."""
+"""The machine's GPUs: their contexts, modules and memory."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import math
+import re
 import threading
-import weakref
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilegen.errors import KernelError
+from tilegen.hardware.targets import find_target
 from tilegen.launch import TensorMap
 from tilegen.runtime.arrays import Array, Format, host_empty, view_of
-from tilegen.runtime.program import Step
+from tilegen.runtime.calls import api, call, failure
+from tilegen.runtime.program import Program, Step
+from tilegen.runtime.releases import Releases
+
+__all__ = ["MAP_BYTES", "Gpu", "api", "call", "failure", "gpus_by_preference", "survey"]
 
 _LIBRARY = "libcuda.so.1"
 #: NVRTC 13's cubins need a driver of the same major version, which is 580 or later.
 _OLDEST_DRIVER = 13000
+#: CUDA 13.n reads PTX 9.n.
+_CUDA_AHEAD_OF_PTX = 4
 _PORTABLE_CLUSTER_BLOCKS = 8
 #: Both the size of a CUtensorMap and its alignment.
 MAP_BYTES = 128
@@ -27,44 +33,12 @@ MAP_BYTES = 128
 #: issues of NVIDIA's release 595.71.05).
 _BIT_85_LAST_DRIVER = 13030
 _BIT_85_TENSOR_BYTES = 128 * 1024
-_REMEDIES = {
-    "CUDA_ERROR_OUT_OF_MEMORY": "Free some device memory, or use smaller tensors.",
-    "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "All blocks must fit at once: use a smaller grid.",
-}
-_KERNEL_FAULTS = ("ILLEGAL", "MISALIGNED", "ASSERT", "LAUNCH_FAILED")
 
 
 class Survey(NamedTuple):
     gpus: tuple[Gpu, ...]
     #: Why there are none.
     reason: str = ""
-
-
-@cache
-def api() -> Any:
-    from cuda.bindings import driver
-
-    return driver
-
-
-def call(name: str, *args: object) -> Any:
-    """Call the driver, and return its first result if it has one."""
-    status, *results = getattr(api(), name)(*args)
-    if status:
-        raise failure(name, status)
-    return results[0] if results else None
-
-
-def failure(action: str, status: int) -> KernelError:
-    code = api().CUresult(status)
-    text = api().cuGetErrorString(code)[1] or b"no description"
-    lines = [f"{action} failed with {code.name}: {text.decode()}"]
-    if code.name in _REMEDIES:
-        lines.append(_REMEDIES[code.name])
-    elif any(word in code.name for word in _KERNEL_FAULTS):
-        lines.append("This kernel or an earlier one faulted, and the process cannot use the GPU.")
-        lines.append("Run again with TILEGEN_BACKEND=sim to find the line.")
-    return KernelError("\n".join(lines))
 
 
 _survey_lock = threading.Lock()
@@ -130,19 +104,7 @@ class _Allocation:
     def __init__(self, gpu: Gpu, size: int) -> None:
         with gpu.current():
             self.address = int(call("cuMemAlloc", max(size, 1)))
-        release_with(self, gpu, "cuMemFree", self.address)
-
-
-def release_with(owner: object, gpu: Gpu, name: str, handle: object) -> None:
-    """Make the driver call `name` on a handle once `owner` is gone."""
-    # At exit the driver may be gone, and it frees everything anyway.
-    weakref.finalize(owner, _release, gpu, name, handle).atexit = False
-
-
-def _release(gpu: Gpu, name: str, handle: object) -> None:
-    # This fails only in a context that a kernel has broken, which other calls report.
-    with contextlib.suppress(KernelError), gpu.current():
-        call(name, handle)
+        gpu.releases.after(self, partial(call, "cuMemFree", self.address))
 
 
 class Gpu:
@@ -155,8 +117,10 @@ class Gpu:
         self.capability: int = 10 * major + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.sms: int = self._attribute("MULTIPROCESSOR_COUNT")
         self._clears_bit_85 = 10 <= major <= 12 and driver_version <= _BIT_85_LAST_DRIVER
+        self.releases = Releases(ordinal, self.current)
+        self._driver_version = driver_version
         self._context: Any = None
-        # Reentrant, because the garbage collector may free an allocation at any point.
+        # Reentrant, because the garbage collector may release something at any point.
         self._lock = threading.RLock()
         # Modules are never unloaded: a captured graph may launch from one long after its Kernel.
         self._modules: dict[bytes, Any] = {}
@@ -181,12 +145,12 @@ class Gpu:
     def current(self) -> _Scope:
         return _Scope(self.context)
 
-    def function(self, cubin: bytes, step: Step) -> Any:
+    def function(self, program: Program, step: Step) -> Any:
         """The step's entry, allowed the shared memory and the cluster that it asks for."""
-        codes = api().CUfunction_attribute
+        codes, cubin = api().CUfunction_attribute, program.cubin
         with self.current(), self._lock:
             if cubin not in self._modules:
-                self._modules[cubin] = call("cuModuleLoadData", cubin)
+                self._modules[cubin] = call("cuModuleLoadData", self._image(program))
             function = call("cuModuleGetFunction", self._modules[cubin], step.entry.encode())
             # Static shared memory counts against the 48 KiB default, so small sizes opt in too.
             if step.shared_bytes > self._shared_limits.get(int(function), 0):
@@ -197,6 +161,20 @@ class Gpu:
                 code = codes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
                 call("cuFuncSetAttribute", function, code, 1)
         return function
+
+    def _image(self, program: Program) -> bytes:
+        """The cubin, or for one of an older generation the PTX, which the driver assembles."""
+        if find_target(program.target).runs_on(self.capability):
+            return program.cubin
+        # NVRTC stamps its own version, which an older driver of the same major version refuses
+        # unread. An instruction that this driver does not know is still refused.
+        major, minor = divmod(self._driver_version // 10, 100)
+        known = major - _CUDA_AHEAD_OF_PTX, minor
+
+        def lowered(found: re.Match[str]) -> str:
+            return ".version {}.{}".format(*min(known, (int(found[1]), int(found[2]))))
+
+        return re.sub(r"(?m)^\.version (\d+)\.(\d+)", lowered, program.ptx).encode() + b"\0"
 
     def encode(self, tensor_map: TensorMap) -> bytes:
         """The 128 bytes that a kernel takes as a `CUtensorMap` parameter."""
@@ -237,6 +215,7 @@ class Gpu:
     def synchronize(self, stream: int) -> None:
         with self.current():
             call("cuStreamSynchronize", stream)
+        self.releases.catch_up(stream)
 
     def upload(self, source: Array, destination: Array) -> None:
         """Copy an array's whole span, gaps included, and wait until any stream can read it."""

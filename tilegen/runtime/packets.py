@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilegen.runtime.descriptors import Bound, Described
+from tilegen.runtime.cuda_images import CudaImage
+from tilegen.runtime.descriptors import Described
 from tilegen.runtime.driver import MAP_BYTES, Gpu, api, failure
 from tilegen.runtime.memo import Memo
 from tilegen.runtime.plan import Call, Map, Plan, Slot
+from tilegen.runtime.program import Program
 
 
 class Packet(NamedTuple):
@@ -28,17 +30,25 @@ class Packet(NamedTuple):
 class Launcher:
     """Makes the packets of one plan on one GPU. `maps` holds the kernel's encoded tensor maps."""
 
-    def __init__(self, cubin: bytes, plan: Plan, gpu: Gpu, maps: Memo[bytes]) -> None:
+    def __init__(self, program: Program, plan: Plan, gpu: Gpu, maps: Memo[bytes]) -> None:
         self.plan, self.gpu = plan, gpu
-        self._functions = [gpu.function(cubin, call.step) for call in plan.calls]
+        self._functions = [gpu.function(program, call.step) for call in plan.calls]
+        slots = [slot for call in plan.calls for slot in call.slots]
+        self.has_images = any(isinstance(slot, Described) and slot.is_image for slot in slots)
         self._maps = maps
         self._configs: Memo[list[Any]] = Memo()
         self._current_context = api().cuCtxGetCurrent
         self._context = int(gpu.context)
 
     def pack(
-        self, addresses: Sequence[int], floats: Sequence[np.generic], stream: int, priority: int = 0
+        self,
+        addresses: Sequence[int],
+        floats: Sequence[np.generic],
+        stream: int,
+        priority: int = 0,
+        image_for: Callable[[Described], CudaImage] | None = None,
     ) -> list[Packet]:
+        """Without `image_for`, the packets own the CUDA arrays of their textures and surfaces."""
         plan, cuda = self.plan, api()
         configs = self._configs.get((stream, priority)) or self._configs.keep(
             (stream, priority), [_config(call, stream, priority) for call in plan.calls]
@@ -49,21 +59,25 @@ class Launcher:
             if plan.tensors[i].zeroed and plan.spans[i]
         ]
         for call, config, function in zip(plan.calls, configs, self._functions, strict=True):
-            bound = [
-                slot.bind(self.gpu, addresses[slot.tensor], stream)
-                if isinstance(slot, Described)
-                else Bound(self._bytes(slot, addresses, floats))
-                for slot in call.slots
-            ]
-            memory, table = _lay_out([each.data for each in bound])
-            packets += [Packet(c, "filling a texture") for each in bound for c in each.before]
+            values, copies_out = [], []
+            for slot in call.slots:
+                if not (isinstance(slot, Described) and slot.is_image):
+                    values.append(self._bytes(slot, addresses, floats))
+                    continue
+                image = image_for(slot) if image_for else CudaImage(self.gpu, slot)
+                copy = partial(image.transfer, addresses[slot.tensor], stream)
+                values.append(image.parameter)
+                packets.append(Packet(copy(inwards=True), "filling a texture", image))
+                if slot.written:
+                    copies_out.append(Packet(copy(inwards=False), "reading a surface"))
+            memory, table = _lay_out(values)
             send = partial(cuda.cuLaunchKernelEx, config, function, table, 0)
-            packets.append(Packet(send, f"launching {call.step.entry}", (memory, bound)))
-            packets += [Packet(c, "reading a surface") for each in bound for c in each.after]
+            packets += [Packet(send, f"launching {call.step.entry}", memory), *copies_out]
         return packets
 
     def _bytes(self, slot: Slot, addresses: Sequence[int], floats: Sequence[np.generic]) -> bytes:
-        assert not isinstance(slot, Described)
+        if isinstance(slot, Described):
+            return self.gpu.encode(slot.at(self.gpu, addresses[slot.tensor]))
         if not isinstance(slot, Map):
             return slot.pack(addresses, floats)
         key = (self.gpu, slot, address := addresses[slot.tensor])

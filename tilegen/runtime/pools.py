@@ -8,11 +8,12 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilegen.errors import ArgumentError, KernelError
+from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.runtime import backend
 from tilegen.runtime.arrays import (
@@ -25,7 +26,8 @@ from tilegen.runtime.arrays import (
     stream_handle,
     view_of,
 )
-from tilegen.runtime.driver import Gpu, api, call, gpus_by_preference, release_with
+from tilegen.runtime.driver import Gpu, api, call, gpus_by_preference
+from tilegen.runtime.releases import is_capturing
 
 __all__ = ["DeviceArray", "Pool", "default_pool"]
 
@@ -142,8 +144,8 @@ class DeviceArray(Array):
 
     def sibling(self, form: Format) -> DeviceArray:
         """A new array in the same pool and on the same stream."""
-        block: _Block = self.owner
-        return block.memory.allocate(form, block.stream)
+        lease: _Lease = self.owner.lease
+        return lease.memory.allocate(form, lease.stream)
 
     def __getitem__(self, index: Any) -> DeviceArray:
         parts = index if isinstance(index, tuple) else (index,)
@@ -162,32 +164,52 @@ class DeviceArray(Array):
 
     def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **options: Any) -> object:
         self.wait()
-        self.owner.exported.append(True)
+        self.owner.lease.exported = True
         return Array.__dlpack__(self, max_version=max_version, **options)
 
 
 class _Block:
     """One allocation, which its arrays and their views keep alive."""
 
-    __slots__ = ("__weakref__", "address", "exported", "gpu", "memory", "stream")
+    __slots__ = ("__weakref__", "gpu", "lease")
 
     def __init__(self, memory: _DeviceMemory, size: int, stream: Any) -> None:
-        self.memory, self.gpu, self.stream = memory, memory.gpu, stream
-        #: Not empty once another library has it. The finalizer shares the list.
-        self.exported: list[bool] = []
-        handle = stream_handle(stream)
+        self.gpu, handle, size = memory.gpu, stream_handle(stream), max(size, 1)
+        self.gpu.releases.catch_up(handle)
         with self.gpu.current():
-            self.address = int(call("cuMemAllocFromPoolAsync", max(size, 1), memory.handle, handle))
-        # The stream's object goes along, so that it outlives the release.
-        weakref.finalize(self, _free, memory, self.address, stream, self.exported).atexit = False
+            captured = handle > 0 and is_capturing(handle)
+            address = int(call("cuMemAllocFromPoolAsync", size, memory.handle, handle))
+        self.lease = _Lease(memory, address, size, stream, captured)
+        weakref.finalize(self, self.lease.end).atexit = False
 
 
-def _free(memory: _DeviceMemory, address: int, stream: Any, exported: list[bool]) -> None:
-    with contextlib.suppress(KernelError), memory.gpu.current():
-        if exported:
+@dataclass(slots=True)
+class _Lease:
+    """What outlives a block until its memory is freed. That includes the stream's object."""
+
+    memory: _DeviceMemory
+    address: int
+    size: int
+    stream: Any
+    #: Whether a capture made it an allocation of a graph's, which that graph must also free.
+    captured: bool
+    exported: bool = False
+
+    def end(self) -> None:
+        self.memory.unfreed[self.address] = self.size
+        if self.exported:
             # DLPack does not say on which streams the other library still uses it.
-            call("cuCtxSynchronize")
-        call("cuMemFreeAsync", address, stream_handle(stream))
+            self.memory.gpu.releases.when_idle(self._free, self.size)
+        else:
+            self.memory.gpu.releases.attempt(self._free)
+
+    def _free(self) -> bool:
+        stream = stream_handle(self.stream)
+        if not self.captured and is_capturing(stream):
+            return False
+        del self.memory.unfreed[self.address]
+        call("cuMemFreeAsync", self.address, stream)
+        return True
 
 
 class _DeviceMemory:
@@ -200,14 +222,16 @@ class _DeviceMemory:
         properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = gpu.ordinal
         self.gpu = gpu
+        #: The sizes, by address, of blocks that are gone but could not be freed yet.
+        self.unfreed: dict[int, int] = {}
         with gpu.current():
             self.handle = call("cuMemPoolCreate", properties)
-        release_with(self, gpu, "cuMemPoolDestroy", self.handle)
+        gpu.releases.after(self, partial(call, "cuMemPoolDestroy", self.handle))
 
     def allocate(self, form: Format, stream: Any) -> DeviceArray:
         block = _Block(self, form.span_bytes, stream)
         place = (self.gpu.ordinal, True, stream_handle(stream))
-        return DeviceArray(block, "dlpack", block.address, form, *place)
+        return DeviceArray(block, "dlpack", block.lease.address, form, *place)
 
     def _call(self, name: str, code: str, *value: object) -> Any:
         attribute = getattr(api().CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{code}")
@@ -215,13 +239,15 @@ class _DeviceMemory:
             return call(name, self.handle, attribute, *value)
 
     def get(self, code: str) -> int:
-        return int(self._call("cuMemPoolGetAttribute", code))
+        value = int(self._call("cuMemPoolGetAttribute", code))
+        return value - sum(self.unfreed.copy().values()) if code == "USED_MEM_CURRENT" else value
 
     def set(self, code: str, value: int) -> None:
         typed = value if code.startswith("REUSE") else api().cuuint64_t(value)
         self._call("cuMemPoolSetAttribute", code, typed)
 
     def trim(self, keep_bytes: int) -> None:
+        self.gpu.releases.catch_up(everything=True)
         with self.gpu.current():
             call("cuMemPoolTrimTo", self.handle, keep_bytes)
 

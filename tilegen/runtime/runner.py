@@ -20,6 +20,7 @@ from tilegen.runtime.arrays import (
     host_copy,
     host_empty,
 )
+from tilegen.runtime.cuda_images import lend_images
 from tilegen.runtime.driver import Gpu
 from tilegen.runtime.formula import show
 from tilegen.runtime.memo import Memo
@@ -74,11 +75,18 @@ class Runner:
             self.shortcuts.learn(args, invocation.arrays, launcher)
         return self.result(invocation)
 
-    def prepare(self, args: Sequence[Any], simulated: bool = False) -> Invocation:
+    def prepare(
+        self, args: Sequence[Any], simulated: bool = False, runs: bool = True
+    ) -> Invocation:
         """Check the arguments and allocate the other tensors. Writes to none of the arguments."""
         arrays, integers, floats = self.signature.read(args)
         device = self.signature.device_of(arrays)
-        gpu = None if simulated else backend.choose(self.program.name, self.target, device)
+        if simulated:
+            gpu = None
+        elif runs or device is not None:
+            gpu = backend.choose(self.program.name, self.target, device)
+        else:
+            gpu = backend.gpu_for(self.target)
         sms = gpu.sms if gpu else backend.simulated_sms()
         key = (tuple([array.format for array in arrays]), integers, sms)
         plan = self._plans.get(key) or self._plans.keep(
@@ -100,7 +108,7 @@ class Runner:
         return outputs[0] if len(outputs) == 1 else outputs or None
 
     def bind(self, args: Sequence[Any]) -> list[Launch]:
-        invocation = self.prepare(args)
+        invocation = self.prepare(args, runs=False)
         initialise(invocation)
         return self._launches(invocation, invocation.arrays)
 
@@ -139,14 +147,18 @@ class Runner:
                 gpu.synchronize(0)
 
     def launcher(self, plan: Plan, gpu: Gpu) -> Launcher:
-        return self._launchers.get((plan, gpu)) or self._launchers.keep(
-            (plan, gpu), Launcher(self.program.cubin, plan, gpu, self._maps)
-        )
+        if found := self._launchers.get((plan, gpu)):
+            return found
+        backend.announce_older_target(self.target, gpu)
+        return self._launchers.keep((plan, gpu), Launcher(self.program, plan, gpu, self._maps))
 
     def enqueue(self, invocation: Invocation, gpu: Gpu, arrays: list[Array], stream: int) -> None:
         """Put the call's launches on a stream, without waiting."""
         launcher, floats = self.launcher(invocation.plan, gpu), invocation.floats
         addresses = [array.address for array in arrays]
+        if launcher.has_images:
+            with lend_images(gpu, stream) as image_for:
+                return launcher.send(launcher.pack(addresses, floats, stream, 0, image_for))
         key = (launcher, stream, *addresses, *[value.tobytes() for value in floats])
         packets = self._packets.get(key)
         if packets is None:

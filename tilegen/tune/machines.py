@@ -10,7 +10,7 @@ from typing import Any
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
 from tilegen.runtime.arrays import view_of
-from tilegen.runtime.backend import forced_backend, gpu_at, gpu_for, why_no_gpu
+from tilegen.runtime.backend import forced_backend, gpu_at, gpu_for, runs, why_no_gpu
 from tilegen.runtime.driver import survey
 from tilegen.tune.bench import name_of
 from tilegen.tune.settings import Settings
@@ -56,7 +56,7 @@ def local(target: Target, settings: Settings, inputs: Sequence[Any]) -> Machines
     gpu = chosen[0] if chosen else gpu if not homes or homes[0] is None else gpu_at(homes[0])
     name = name_of(gpu)
     devices = [other.ordinal for other in chosen or survey().gpus if name_of(other) == name]
-    if not target.runs_on(gpu.capability) or len(devices) < len(chosen):
+    if not runs(target, gpu) or len(devices) < len(chosen):
         raise ArgumentError(
             f"cannot time {target} kernels on {' and '.join(map(str, chosen or [gpu]))}\n"
             "Use GPUs of one model, which runs the target."

@@ -42,6 +42,20 @@ def test_host_arrays_are_copied_to_a_gpu_that_fits(target, device):
     assert programs.sm_count(target)() == [(114, 108, 148)[device]]
 
 
+@pytest.mark.parametrize(("target", "device"), [("sm_80", 0), ("sm_80", 2), ("sm_89", 0)])
+def test_a_newer_gpu_assembles_the_ptx_of_a_portable_target(target, device, caplog):
+    kernel = programs.sixfold(target)
+    for _ in range(2):
+        np.testing.assert_array_equal(to_host(kernel(to_device(X, device))), 6 * X)
+    assert caplog.text.count(f"assembles {target} kernels for GPU {device}") == 1
+    assert standin.calls["cuModuleLoadData"] == 1
+
+
+def test_binding_needs_no_gpu_that_fits(monkeypatch):
+    monkeypatch.setenv("TILEGEN_BACKEND", "cuda")
+    assert len(programs.sixfold("sm_120a").bind(X)) == 2
+
+
 def test_host_arrays_fall_back_to_the_simulator_unless_forbidden(monkeypatch, caplog):
     kernel = programs.sixfold("sm_120a")
     np.testing.assert_array_equal(kernel(X), 6 * X)

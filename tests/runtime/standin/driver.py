@@ -25,11 +25,13 @@ from tests.runtime.standin import tensor_maps
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE, INVALID_DEVICE = 1, 2, 3, 100, 101
 INVALID_IMAGE, INVALID_CONTEXT, NO_BINARY_FOR_GPU, INVALID_HANDLE = 200, 201, 209, 400
 NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS, COOPERATIVE_LAUNCH_TOO_LARGE = 500, 600, 700, 720
-NOT_SUPPORTED, CAPTURE_UNSUPPORTED, INVALID_CLUSTER_SIZE = 801, 900, 912
+NOT_PERMITTED, NOT_SUPPORTED, CAPTURE_UNSUPPORTED, INVALID_CLUSTER_SIZE = 800, 801, 900, 912
+UNSUPPORTED_PTX_VERSION, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 222, 901, 906
 #: Made-up times, so that a timer's arithmetic can be checked.
 LAUNCH_MS, MEMSET_MS = 0.25, 1.0
 
 CAPABILITIES = [int(text) for text in os.environ.get("STANDIN_GPUS", "90").split(",") if text]
+VERSION = int(os.environ.get("STANDIN_VERSION", "13000"))
 SMS = {80: 108, 90: 114, 100: 148}
 OPT_IN_BYTES = {80: 166912, 90: 232448, 100: 232448}
 
@@ -38,6 +40,8 @@ calls = collections.Counter()
 launches = []
 allocations = {}
 objects = {}
+#: The calls that were refused.
+refusals = []
 #: A status for the next call of each name to fail with.
 failures = {}
 #: With `run` false, launches are only counted, so that a test can make very many.
@@ -63,9 +67,9 @@ def need(holds, status, rule):
 
 @functools.cache
 def _implementation(name):
-    from tests.runtime.standin import graphs, pools
+    from tests.runtime.standin import captures, graphs, images, pools
 
-    return (vars(graphs) | vars(pools) | globals())[name]
+    return (vars(captures) | vars(graphs) | vars(images) | vars(pools) | globals())[name]
 
 
 def dispatch(name, address, count):
@@ -76,8 +80,10 @@ def dispatch(name, address, count):
             need(name not in failures, failures.pop(name, 0), "the test asked for it")
             early = name in ("cuInit", "cuDriverGetVersion", "cuGetErrorString")
             need(_initialised or early, NOT_INITIALIZED, "cuInit comes first")
+            _implementation("check_captures")(name, args)
             _implementation(name)(*args)
         except Refusal as refusal:
+            refusals.append(name)
             print(f"stand-in: {name}: {refusal.args[1]}", file=sys.stderr)
             return refusal.args[0]
     return 0
@@ -88,8 +94,8 @@ def _put(address, value, kind=ctypes.c_uint64):
     kind.from_address(address).value = value
 
 
-def _new(kind, **fields):
-    objects[handle := next(_handles)] = SimpleNamespace(kind=kind, **fields)
+def _new(kind, handle=None, **fields):
+    objects[handle := handle or next(_handles)] = SimpleNamespace(kind=kind, **fields)
     return handle
 
 
@@ -117,10 +123,8 @@ def _context():
 
 
 def _queue(stream):
-    if stream in (0, 1):
-        return _context().queue
-    need(not _get(stream, "stream").capture, CAPTURE_UNSUPPORTED, "the stream is capturing")
-    return objects[stream].queue
+    _implementation("check_stream")(stream)
+    return _context().queue if stream in (0, 1) else _get(stream, "stream").queue
 
 
 def _submit(stream, kind, run, fixed=None):
@@ -153,7 +157,7 @@ def cuInit(flags):
 
 
 def cuDriverGetVersion(result):
-    _put(result, int(os.environ.get("STANDIN_VERSION", "13000")), ctypes.c_int)
+    _put(result, VERSION, ctypes.c_int)
 
 
 def cuGetErrorString(status, result):
@@ -213,8 +217,10 @@ def cuCtxSynchronize(_=0):
 
 
 def cuStreamCreate(result, flags):
-    need(flags == 1, INVALID_VALUE, "only non-blocking streams, like PyTorch's, are modelled")
-    _put(result, _new("stream", context=_context(), queue=collections.deque(), capture=None))
+    need(flags <= 1, INVALID_VALUE, "unknown flags")
+    # A blocking stream and the default one wait for each other.
+    queue = collections.deque() if flags else _context().queue
+    _put(result, _new("stream", context=_context(), queue=queue, capture=None, blocking=not flags))
 
 
 def cuStreamDestroy(stream):
@@ -239,6 +245,13 @@ def cuEventRecord(handle, stream):
     event = _get(handle, "event")
     event.mark = (_queue(stream), lambda: setattr(event, "time", event.context.clock))
     event.mark[0].append(event.mark[1])
+
+
+def cuStreamWaitEvent(stream, handle, flags):
+    need(flags == 0, INVALID_VALUE, "flags are not modelled")
+    mark, queue = _get(handle, "event").mark, _queue(stream)
+    if mark:
+        queue.append(lambda: _drain(*mark))
 
 
 def cuEventQuery(handle):
@@ -316,15 +329,23 @@ def _sections(image):
 
 
 def cuModuleLoadData(result, image):
-    context = _context()
-    need(ctypes.string_at(image, 4) == b"\x7fELF", INVALID_IMAGE, "only cubins are modelled")
-    sections = _sections(image)
+    context, is_cubin = _context(), ctypes.string_at(image, 4) == b"\x7fELF"
+    sections = _sections(image) if is_cubin else {}
     # With line information, a cubin carries its own PTX.
-    ptx = ctypes.string_at(*sections[".nv_debug_ptx_txt"]).decode().replace("\0", "\n")
-    digits, specific = re.search(r"\.target sm_(\d+)(a?)", ptx).groups()
-    built, have = int(digits), context.capability
-    fits = built == have if specific else built // 10 == have // 10 and built <= have
-    need(fits, NO_BINARY_FOR_GPU, f"sm_{digits}{specific} on a {have}")
+    text = ctypes.string_at(*sections[".nv_debug_ptx_txt"] if is_cubin else [image])
+    ptx = text.decode().replace("\0", "\n")
+    target = re.search(r"\.target sm_(\d+)(a?)", ptx)
+    need(target, INVALID_IMAGE, "neither a cubin nor PTX")
+    built, have = int(target[1]), context.capability
+    fits = built == have if target[2] else built <= have
+    need(
+        fits and (not is_cubin or built // 10 == have // 10),
+        NO_BINARY_FOR_GPU,
+        f"{target[0]} on a {have}",
+    )
+    if not is_cubin:
+        version = tuple(map(int, re.search(r"\.version (\d+)\.(\d+)", ptx).groups()))
+        need(version <= (9, (VERSION - 13000) // 10), UNSUPPORTED_PTX_VERSION, f"PTX {version}")
     # From sm_90 on, these sections also count the 1 KiB that the driver reserves.
     static = {name: max(size - 1024 * (built >= 90), 0) for name, (_, size) in sections.items()}
     _put(result, _new("module", context=context, ptx=ptx, static=static, functions={}))
@@ -400,6 +421,8 @@ def _argument(raw):
         found = _get(int.from_bytes(raw[:8], "little"), "map")
         return TensorMap(memory(found.address), **found.fields, allow_overlap=True)
     value = np.frombuffer(raw, f"u{len(raw)}")[0]
+    if (found := objects.get(int(value))) and found.kind == "image":
+        return found.image
     return memory(int(value)) if int(value) >> 32 << 32 in allocations else value
 
 

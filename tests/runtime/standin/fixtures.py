@@ -1,5 +1,6 @@
 """A pytest plug-in for the processes that load the stand-in."""
 
+import contextlib
 import gc
 import sys
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.runtime.standin import driver as standin
-from tilegen.runtime import driver, pools
+from tilegen.runtime import cuda_images, driver, pools
 from tilegen.runtime.arrays import view_of
 from tilegen.runtime.backend import gpu_at
 
@@ -30,10 +31,36 @@ def handles():
 
 def settle():
     """Run all queued work, and with it the frees."""
+    cuda_images._spares.clear()
     gc.collect()
     for ordinal in list(standin._contexts):
+        gpu_at(ordinal).releases.catch_up(everything=True)
         with gpu_at(ordinal).current():
             driver.call("cuCtxSynchronize")
+
+
+@contextlib.contextmanager
+def capture(stream, mode=0):
+    """Captures as PyTorch does, and gives a list that will hold the graph. A broken one raises."""
+    with gpu_at(0).current():
+        driver.call("cuStreamBeginCapture", stream, driver.api().CUstreamCaptureMode(mode))
+        try:
+            yield (graphs := [])
+        finally:
+            graphs.append(driver.call("cuStreamEndCapture", stream))
+
+
+@contextlib.contextmanager
+def replay(graphs, stream):
+    """Launches what `capture` gave, and destroys it afterwards."""
+    (graph,), parameters = graphs, driver.api().CUDA_GRAPH_INSTANTIATE_PARAMS()
+    with gpu_at(0).current():
+        executable = driver.call("cuGraphInstantiateWithParams", graph, parameters)
+        driver.call("cuGraphLaunch", executable, stream)
+        driver.call("cuStreamSynchronize", stream)
+        yield
+        driver.call("cuGraphExecDestroy", executable)
+        driver.call("cuGraphDestroy", graph)
 
 
 def pytest_collection_finish():
@@ -45,6 +72,7 @@ def pytest_collection_finish():
 def nothing_is_left_behind():
     standin.calls.clear()
     standin.launches.clear()
+    standin.refusals.clear()
     yield
     settle()
     assert not standin.allocations
@@ -61,9 +89,9 @@ def native():
 
 @pytest.fixture
 def new_stream():
-    def create():
+    def create(blocking=False):
         with gpu_at(0).current():
-            return int(driver.call("cuStreamCreate", 1))
+            return int(driver.call("cuStreamCreate", not blocking))
 
     return create
 

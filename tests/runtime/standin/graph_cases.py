@@ -121,9 +121,8 @@ def test_outputs_and_workspaces_come_from_the_arguments_pool_on_their_stream(new
     assert pool.reserved_bytes == 2 * X.nbytes
 
 
-def test_other_libraries_get_the_default_pool_and_are_waited_for_before_a_free():
+def test_other_libraries_get_the_default_pool():
     result = programs.sixfold()(Foreign(to_device(X)))
     assert default_pool(0).used_bytes == X.nbytes
-    assert not standin.calls["cuCtxSynchronize"]
     del result
-    assert (default_pool(0).used_bytes, standin.calls["cuCtxSynchronize"]) == (0, 1)
+    assert default_pool(0).used_bytes == 0

@@ -9,7 +9,7 @@ import numpy as np
 from tests.runtime.standin import driver
 from tests.runtime.standin.driver import INVALID_VALUE, NOT_SUPPORTED, need
 
-ILLEGAL_STATE, CAPTURE_UNSUPPORTED, UPDATE_FAILURE = 401, 900, 910
+UPDATE_FAILURE = 910
 AUTO_FREE, UPLOAD, DEVICE_LAUNCH = 1, 2, 4
 HOST, DEVICE = 1, 2
 
@@ -53,10 +53,12 @@ def _kinds(outline):
 
 def cuGraphCreate(result, flags):
     need(flags == 0, INVALID_VALUE, "flags must be 0")
-    driver._put(result, driver._new("graph", context=driver._context(), nodes={}))
+    driver._put(result, driver._new("graph", context=driver._context(), nodes={}, owned=[]))
 
 
 def cuGraphDestroy(handle):
+    for address in driver._get(handle, "graph").owned:
+        del driver.allocations[address]
     driver._destroy(handle, "graph")
 
 
@@ -72,7 +74,13 @@ def cuGraphAddChildGraphNode(*args):
 def cuGraphAddHostNode(*args):
     function, data = struct.unpack("<QQ", ctypes.string_at(args[4], 16))
     need(function, INVALID_VALUE, "the function is NULL")
-    _add(*args[:4], "host", lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(data))
+
+    def run():
+        driver._thread.in_host_function = True
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(data)
+        driver._thread.in_host_function = False
+
+    _add(*args[:4], "host", run)
 
 
 def _rows(kind, address, shape, strides):
@@ -119,41 +127,6 @@ def cuGraphAddMemsetNode(*args):
         _rows(*place)[...] = list(value.to_bytes(4, "little")[:size])
 
     _add(*args[:4], "memset", fill, place[2:] if height > 1 else None)
-
-
-def cuStreamBeginCaptureToGraph(stream, handle, address, edges, count, mode):
-    need(stream > 1, CAPTURE_UNSUPPORTED, "the default stream cannot capture")
-    found, graph = driver._get(stream, "stream"), driver._get(handle, "graph")
-    need(not found.capture, ILLEGAL_STATE, "the stream is capturing already")
-    need(not edges or not any(ctypes.string_at(edges, 8 * count)), INVALID_VALUE, "edge data")
-    need(mode <= 2, INVALID_VALUE, "no such mode")
-    ends = _after(graph, address, count)
-
-    def capture(kind, run, fixed):
-        ends[:] = [add(graph, list(ends), kind, run, fixed)]
-
-    found.capture, found.graph, found.ends = capture, handle, ends
-
-
-def cuStreamGetCaptureInfo(stream, status, identity, graph, ends, edges, count):
-    found = driver._get(stream, "stream")
-    driver._put(status, bool(found.capture), ctypes.c_int)
-    if found.capture:
-        size = len(found.ends)
-        found.shown = (ctypes.c_uint64 * size)(*found.ends), (ctypes.c_uint64 * size)()
-        values = (1, found.graph, *map(ctypes.addressof, found.shown), size)
-        for address, value in zip((identity, graph, ends, edges, count), values, strict=True):
-            if address:
-                driver._put(address, value)
-
-
-def cuStreamEndCapture(stream, result):
-    found = driver._get(stream, "stream")
-    need(found.capture, ILLEGAL_STATE, "the stream is not capturing")
-    found.capture = None
-    for array in getattr(found, "shown", ()):
-        ctypes.memset(array, 0xA5, ctypes.sizeof(array))
-    driver._put(result, found.graph)
 
 
 def cuGraphInstantiateWithParams(result, handle, parameters):

@@ -91,6 +91,10 @@ static CUresult forward(const char *name, const uint64_t *args, uint64_t count) 
   X(cuStreamGetCaptureInfo,                                                                        \
     (CUstream a, CUstreamCaptureStatus * b, cuuint64_t * c, CUgraph * d, const CUgraphNode **e,    \
      const CUgraphEdgeData **f, size_t *g), a, b, c, d, e, f, g)                                   \
+  X(cuStreamBeginCapture, (CUstream a, CUstreamCaptureMode b), a, b)                               \
+  X(cuStreamIsCapturing, (CUstream a, CUstreamCaptureStatus * b), a, b)                            \
+  X(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode * a), a)                               \
+  X(cuStreamWaitEvent, (CUstream a, CUevent b, unsigned c), a, b, c)                               \
   X(cuStreamEndCapture, (CUstream a, CUgraph * b), a, b)                                           \
   X(cuGraphInstantiateWithParams,                                                                  \
     (CUgraphExec * a, CUgraph b, CUDA_GRAPH_INSTANTIATE_PARAMS * c), a, b, c)                      \

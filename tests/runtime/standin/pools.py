@@ -3,7 +3,7 @@
 import ctypes
 import struct
 
-from tests.runtime.standin import driver
+from tests.runtime.standin import captures, driver
 from tests.runtime.standin.driver import INVALID_VALUE, need
 
 THRESHOLD, RESERVED, RESERVED_HIGH, USED, USED_HIGH = range(4, 9)
@@ -55,6 +55,12 @@ def cuMemPoolTrimTo(handle, keep):
 
 
 def cuMemAllocFromPoolAsync(result, size, handle, stream):
+    if stream in captures.active:
+        # The graph's own memory, which here lasts as long as the graph.
+        graph = driver._get(captures.active[stream].graph, "graph")
+        graph.owned.append(driver.allocate(size))
+        driver._submit(stream, "alloc", lambda: None)
+        return driver._put(result, graph.owned[-1])
     pool, queue = driver._get(handle, "pool"), driver._queue(stream)
     reused = next((spare for spare in pool.spare if spare[0] == size), None)
     address = driver.allocate(size, reused and reused[1])
@@ -71,6 +77,9 @@ def cuMemAllocFromPoolAsync(result, size, handle, stream):
 
 def cuMemFreeAsync(address, stream):
     block = driver.allocations.get(address)
+    if stream in captures.active:
+        need(block and not block.pool, INVALID_VALUE, "a capture frees only a graph's allocations")
+        return driver._submit(stream, "free", lambda: None)
     need(block and block.pool, INVALID_VALUE, "not an allocation from a pool")
     _count(block.pool, USED, -block.data.size)
 
