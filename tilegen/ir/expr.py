@@ -91,6 +91,13 @@ def variables_in(expr: Expr) -> set[Var]:
     return {var for var in found if isinstance(var.ty, ir.PrimType)}
 
 
+def size_of(expr: Expr) -> int:
+    """The number of nodes, counting a shared one each time."""
+    found: list[Expr] = []
+    tvm_ffi.structural_walk(expr, (ir.Expr, found.append))
+    return len(found)
+
+
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     if not values:
         return expr

@@ -1,7 +1,10 @@
 """What is known about a kernel's integers, on top of TVM's analyzer.
 
-The analyzer only answers questions. Its rewrites assume unbounded integers and exact reals, so no
-expression that it has simplified is emitted, and it never sees arithmetic that wraps or rounds.
+The analyzer only answers questions, and never sees an expression as it was written. It treats floats
+as reals and narrow integers as unbounded, folds constants with wrap-around, and expands every name,
+so that `z = z + z // 2` doubles its work at each step. It is given a *model* instead: the same
+arithmetic in 64 bits, with an unknown for each part that it would get wrong or that is too large.
+An unknown keeps the range and the divisor of what it stands for.
 """
 
 from __future__ import annotations
@@ -9,22 +12,62 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from math import gcd
+from typing import NamedTuple
 
-import numpy as np
 import tvm_ffi
 from tvm import ir, sym, tirx
 from tvm.error import InternalError
 
-from tilegen.ir.expr import Expr, Load, Var, as_expr, const, constant, dtype_of, variable
+from tilegen.ir.expr import Expr, Load, Var, as_expr, constant, dtype_of, size_of, variable
 from tilegen.ir.nodes import For, Let, Parallel, Size, Stmt
 from tilegen.ir.walk import walk
 
 #: The types whose arithmetic the analyzer models. A program that overflows them has no meaning.
 _MODELLED = ("int32", "int64", "bool")
-#: The nodes through which a value of any other type can reach a modelled one.
-_GATES = (Load, ir.Call, tirx.Cast, tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_WIDE = "int64"
+#: The most nodes in the model of a name, and in that of a question, with all names spelled out.
+_MOST_NAMED_NODES, _MOST_NODES = 64, 384
+#: No constant that the analyzer could make by folding others may exceed this.
+_LARGEST_CONSTANT = 2**61
+_LARGEST_DIVISOR = 2**20
+#: The analyzer's infinity.
+_UNBOUNDED = 2**63 - 1
+_LIMITS = {"bool": (0, 1)}
+_LIMITS |= {f"int{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (8, 16, 32, 64)}
+_LIMITS |= {f"uint{n}": (0, 2**n - 1) for n in (8, 16, 32, 64)}
+
+_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
+_SHIFTS = {tirx.LShift: tirx.Mul, tirx.RShift: tirx.FloorDiv}
+_ON_BOOLEANS = (tirx.And, tirx.Or, tirx.EQ, tirx.NE)
+
 #: The analyzer raises on a division by zero, though that may be in a branch that never runs.
 _UNLESS_UNDEFINED = suppress(InternalError)
+
+
+class _Model(NamedTuple):
+    expr: Expr
+    nodes: int = 1
+    #: Bounds on what its constants can multiply up to, above the fraction bar and below it.
+    above: int = 1
+    below: int = 1
+    #: False if it holds a load or a call, which may give another value each time.
+    stable: bool = True
+
+
+def _literal(value: int) -> _Model:
+    return _Model(tirx.IntImm(_WIDE, value), above=abs(value) or 1)
+
+
+def _joined(kind: type, *parts: _Model) -> _Model:
+    a, b = parts[-2:]
+    if kind is tirx.Mul:
+        above, below = a.above * b.above, a.below * b.below
+    elif kind in _DIVISIONS:
+        above, below = a.above * b.below, a.below * b.above
+    else:
+        above, below = a.above + b.above, max(a.below, b.below)
+    nodes, stable = 1 + sum(part.nodes for part in parts), all(part.stable for part in parts)
+    return _Model(kind(*(part.expr for part in parts)), nodes, above, below, stable)
 
 
 class Facts:
@@ -33,7 +76,10 @@ class Facts:
     def __init__(self) -> None:
         self._analyzer = sym.Analyzer()
         self._known: set[Var] = set()
-        self._unknowns: dict[int, tuple[Expr, Expr]] = {}
+        #: By the address of an expression, which the entry keeps alive.
+        self._models: dict[int, tuple[Expr, _Model]] = {}
+        #: By the structural hash of what they stand for, so that equal parts still cancel.
+        self._unknowns: dict[int, tuple[Expr, _Model]] = {}
 
     def _is_news(self, var: Var) -> bool:
         if var in self._known or dtype_of(var) not in ("int32", "int64"):
@@ -43,23 +89,31 @@ class Facts:
 
     def count(self, var: Var, stop: Size, start: int = 0) -> None:
         """`start <= var < stop`."""
-        if self._is_news(var):
-            end = self._model(as_expr(stop, dtype_of(var)))
-            if self.bounds(end)[1] > start:
-                self._analyzer.bind(var, ir.Range(const(start, dtype_of(var)), end))
+        if not self._is_news(var):
+            return
+        end, twin = self._named(self._model(as_expr(stop))), self._model(var).expr
+        high, most = self._range(end.expr)[1], _limits(dtype_of(var))[1]
+        with _UNLESS_UNDEFINED:
+            if high > start:
+                self._analyzer.bind(twin, ir.Range(_literal(start).expr, end.expr), True)
+            if high > most + 1:
+                self._analyzer.update(twin, sym.ConstIntBound(start, most), True)
 
     def define(self, var: Var, value: Expr) -> None:
         if self._is_news(var):
+            model, twin = self._named(self._model(value)), self._model(var).expr
             with _UNLESS_UNDEFINED:
-                self._analyzer.bind(var, self._model(value))
+                self._analyzer.bind(twin, model.expr, True)
+                self._models[var.__chandle__()] = var, model._replace(expr=twin, stable=True)
 
     def multiple(self, var: Var, factor: int, *, size: bool) -> None:
         """`var` is a multiple of `factor`, and not negative if it is a size."""
         dtype = dtype_of(var)
-        quotient = variable(var.name, dtype)
-        if size and dtype.startswith("int"):
-            self.count(quotient, (2 ** (min(int(dtype[3:]), 48) - 1) - 1) // factor + 1)
-        self.define(var, quotient * factor)
+        if dtype in ("int32", "int64"):
+            quotient, high = variable(var.name, dtype), _limits(dtype)[1]
+            if size:
+                self.count(quotient, min(high, 2**47 - 1) // factor + 1)
+            self.define(var, quotient * factor)
 
     def learn(self, block: Iterable[Stmt]) -> None:
         self.learn_from(*walk(block))
@@ -76,20 +130,24 @@ class Facts:
                     self.count(var, extent)
 
     def bounds(self, value: Size) -> tuple[int, int]:
-        """The least and the greatest value, inclusive."""
+        """The least and the greatest value, inclusive, were no step of it to overflow."""
         if (known := constant(value)) is not None:
             return known, known
-        if (dtype := dtype_of(value)) in _MODELLED:
-            with _UNLESS_UNDEFINED:
-                found = self._analyzer.const_int_bound(self._model(value))
-                return found.min_value, found.max_value
+        if (dtype := dtype_of(value)) in ("int32", "int64"):
+            low, high = self._range(self._model(value).expr)
+            return low - (low == -_UNBOUNDED), high
         return _limits(dtype)
+
+    def fits(self, value: Size, dtype: str) -> bool:
+        """Whether `dtype` surely holds the value. Nothing without a bound fits 64 bits."""
+        (low, high), (least, most) = self.bounds(value), _limits(dtype)
+        return max(least, 1 - _UNBOUNDED) <= low and high <= min(most, _UNBOUNDED - 1)
 
     def value(self, expr: Size) -> int | None:
         """The value of an integer or a condition, if it provably has only one."""
         if (known := constant(expr)) is None and dtype_of(expr) in _MODELLED:
             with _UNLESS_UNDEFINED:
-                return constant(self._analyzer.simplify(self._model(expr)))
+                return constant(self._analyzer.simplify(self._model(expr).expr))
         return known
 
     def proves(self, condition: Expr) -> bool:
@@ -99,9 +157,9 @@ class Facts:
         """A number that divides every value; 0 if the value is always 0."""
         if (known := constant(value)) is not None:
             return abs(known)
-        if dtype_of(value) in _MODELLED:
+        if dtype_of(value) in ("int32", "int64"):
             with _UNLESS_UNDEFINED:
-                found = self._analyzer.modular_set(self._analyzer.simplify(self._model(value)))
+                found = self._analyzer.modular_set(self._analyzer.simplify(self._model(value).expr))
                 return gcd(found.coeff, found.base)
         return 1
 
@@ -115,42 +173,117 @@ class Facts:
             return low >= 0, high < self.bounds(size)[0]
         return low >= 0, self.proves(index < size)
 
-    def _model(self, expr: Expr) -> Expr:
-        """`expr` with an unknown for each part that the analyzer would get wrong."""
-        return tvm_ffi.structural_map(expr, (_GATES, self._gate))
+    def _range(self, expr: Expr) -> tuple[int, int]:
+        with _UNLESS_UNDEFINED:
+            found = self._analyzer.const_int_bound(expr)
+            return found.min_value, found.max_value
+        return -_UNBOUNDED, _UNBOUNDED
 
-    def _gate(self, node: Expr) -> Expr:
-        if not isinstance(node.ty, ir.PrimType):
-            return node
-        dtype = dtype_of(node)
-        if isinstance(node, Load | ir.Call):  # It may give another value each time.
-            return variable("unknown", dtype) if dtype else node
-        source = dtype_of(node.value if isinstance(node, tirx.Cast) else node.a)
-        if dtype not in _MODELLED or (source in _MODELLED and self._keeps_value(node)):
-            return node
+    # Models
+
+    def _model(self, expr: Expr) -> _Model:
+        if found := self._models.get(address := expr.__chandle__()):
+            return found[1]
+        model = self._translated(expr)
+        if model.stable:
+            self._models[address] = expr, model
+        return model
+
+    def _translated(self, expr: Expr) -> _Model:
+        kind, dtype = type(expr), dtype_of(expr)
+        if kind is tirx.IntImm and dtype == "bool":
+            return _Model(expr)
+        if kind is tirx.IntImm and dtype in _MODELLED and abs(expr.value) <= _LARGEST_CONSTANT:
+            return _literal(expr.value)
+        if kind is tirx.IntImm:
+            far = abs(expr.value) > _LARGEST_CONSTANT
+            low, high = (_LARGEST_CONSTANT, _UNBOUNDED) if far else (abs(expr.value),) * 2
+            return self._unknown(expr, dtype, *((low, high) if expr.value > 0 else (-high, -low)))
+        if isinstance(expr, ir.Var):
+            return self._fresh(dtype, *_limits(dtype))
+        if isinstance(expr, Load | ir.Call):
+            return self._fresh(dtype, *_limits(dtype))._replace(stable=False)
+        if dtype not in _MODELLED:
+            return self._unknown(expr, dtype, *_limits(dtype))
+        if kind is tirx.Cast:
+            return self._cast(expr, dtype)
+        if kind is tirx.Select:
+            parts = expr.condition, expr.true_value, expr.false_value
+            return self._operation(kind, *map(self._model, parts))
+        source = dtype_of(expr.a)
+        if kind is tirx.Not:
+            inner = self._model(expr.a)
+            return inner._replace(expr=tirx.Not(inner.expr), nodes=inner.nodes + 1)
+        if source not in _MODELLED or (source == "bool" and kind not in _ON_BOOLEANS):
+            return self._unknown(expr, dtype, *_limits(dtype))
+        if kind is tirx.BitwiseNot:
+            return self._operation(tirx.Sub, _literal(-1), self._model(expr.a))
+        if kind in _SHIFTS and (bits := constant(expr.b)) is not None and 0 <= bits < 60:
+            return self._operation(_SHIFTS[kind], self._model(expr.a), _literal(1 << bits))
+        return self._operation(kind, self._model(expr.a), self._model(expr.b))
+
+    def _operation(self, kind: type, *parts: _Model) -> _Model:
+        model = _joined(kind, *parts)
+        if model.nodes > _MOST_NODES or model.above * model.below > _LARGEST_CONSTANT:
+            model = _joined(kind, *map(self._summary, parts))
+        # The analyzer would shift a constant out of its 64 bits.
+        return self._summary(model) if kind in _SHIFTS else model
+
+    def _cast(self, cast: Expr, dtype: str) -> _Model:
+        source = dtype_of(cast.value)
+        if source not in _MODELLED:
+            (low, high), (least, most) = _limits(source), _limits(dtype)
+            kept = dtype != "bool" and least <= low and high <= most
+            return self._unknown(cast, dtype, *((low, high) if kept else (least, most)))
+        inner = self._model(cast.value)
+        if source == "bool":
+            return inner._replace(expr=tirx.Cast(_WIDE, inner.expr), nodes=inner.nodes + 1)
+        if dtype == "bool":
+            return self._operation(tirx.NE, inner, _literal(0))
+        if dtype == _WIDE or self.fits(cast.value, dtype):
+            return inner
+        divisor = self.divisor(cast.value) or 1  # Cutting off high bits leaves the low ones.
+        return self._unknown(cast, dtype, *_limits(dtype), min(divisor & -divisor, 1024))
+
+    def _named(self, model: _Model) -> _Model:
+        """A model small enough to be spelled out wherever its name is used."""
+        if _MOST_NAMED_NODES < model.nodes:
+            with _UNLESS_UNDEFINED:
+                simple = self._analyzer.simplify(model.expr)
+                model = model._replace(expr=simple, nodes=size_of(simple))
+        return model if model.nodes <= _MOST_NAMED_NODES else self._summary(model)
+
+    def _summary(self, model: _Model) -> _Model:
+        expr, divisor = model.expr, 1
+        if isinstance(expr, tirx.IntImm) or model[1:4] == (1, 1, 1):
+            return model
+        dtype = dtype_of(expr)
+        with _UNLESS_UNDEFINED:
+            if dtype == _WIDE and not isinstance(expr, tirx.LShift):
+                found = self._analyzer.modular_set(expr)
+                divisor = gcd(found.coeff, found.base) or 1
+        divisor = divisor if divisor <= _LARGEST_DIVISOR else gcd(divisor, _LARGEST_DIVISOR)
+        summary = self._unknown(expr, dtype, *self._range(expr), divisor)
+        return summary._replace(stable=model.stable)
+
+    def _unknown(self, node: Expr, dtype: str, low: int, high: int, divisor: int = 1) -> _Model:
+        """The same unknown for equal expressions, unless their value can change."""
+        if tvm_ffi.structural_walk(node, ((Load, ir.Call), lambda _: tvm_ffi.VisitInterrupt(1))):
+            return self._fresh(dtype, low, high, divisor)._replace(stable=False)
         key = tvm_ffi.structural_hash(node)
         if key not in self._unknowns or not tvm_ffi.structural_equal(self._unknowns[key][0], node):
-            self._unknowns[key] = node, self._unknown(node, source, dtype)
+            self._unknowns[key] = node, self._fresh(dtype, low, high, divisor)
         return self._unknowns[key][1]
 
-    def _keeps_value(self, node: Expr) -> bool:
-        if not isinstance(node, tirx.Cast) or dtype_of(node) == "int64":
-            return True
-        found, (low, high) = self._analyzer.const_int_bound(node.value), _limits(dtype_of(node))
-        return bool(low <= found.min_value and found.max_value <= high)
-
-    def _unknown(self, node: Expr, source: str, dtype: str) -> Expr:
-        unknown = variable("unknown", dtype)
-        if dtype == "bool" or "float" in source:
-            return unknown
-        if source == "int64":  # Cutting off high bits leaves the low ones.
-            divisor = self.divisor(node.value) or 1
-            return unknown * min(divisor & -divisor, 1024)
-        low, high = _limits(source)
-        if high < _limits(dtype)[1]:
-            self.count(unknown, high + 1, low)
-        return unknown
+    def _fresh(self, dtype: str, low: int, high: int, divisor: int = 1) -> _Model:
+        unknown = variable("unknown", "bool" if dtype == "bool" else _WIDE)
+        if dtype != "bool":
+            low, high = max(low, -_UNBOUNDED), min(high, _UNBOUNDED)
+            self._analyzer.update(unknown, sym.ConstIntBound(low, high))
+        if divisor > 1:
+            self._analyzer.update(unknown, sym.ModularSet(divisor, 0))
+        return _Model(unknown, above=divisor)
 
 
 def _limits(dtype: str) -> tuple[int, int]:
-    return (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    return _LIMITS.get(dtype, _LIMITS[_WIDE])
