@@ -15,7 +15,7 @@ from tilegen.emitters.operands import Operands
 from tilegen.hardware.atoms import E4M3, F32, Scaling
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.hardware.targets import Target
+from tilegen.hardware.targets import MAX_THREAD_REGISTERS, Target
 from tilegen.layout.core import Layout
 
 
@@ -58,6 +58,8 @@ class GemmRequest:
     scale_blocks: tuple[int, int] = (0, 0)
     #: Two blocks share the MMA. Each has m rows of A and C, and n / 2 rows of B.
     pair: bool = False
+    #: What a thread has at launch. One instruction's operands must fit, whatever setmaxnreg adds.
+    registers: int = MAX_THREAD_REGISTERS
 
     @property
     def dtypes(self) -> tuple[str, str, str]:

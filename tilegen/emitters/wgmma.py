@@ -51,7 +51,9 @@ class Wgmma:
         # Warpgroups that are stacked along M each read A once, and share every read of B.
         request = replace(gemm, policy="full_row") if gemm.policy == "square" else gemm
         grid = WarpGrid.choose(request, least.m, 8, unit=4, pad=False)
-        atom = select_wgmma(a, b, d, (grid.m, grid.n, k) if grid else (gemm.m, gemm.n, k), target)
+        shape = (grid.m, grid.n, k) if grid else (gemm.m, gemm.n, k)
+        registers = gemm.registers - 4 * (gemm.a.space == "registers")
+        atom = select_wgmma(a, b, d, shape, target, registers=registers)
         if isinstance(atom, NoAtom):
             return Declined(str(atom))
         assert grid

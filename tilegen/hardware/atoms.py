@@ -295,6 +295,11 @@ def select_mma_sync(
     return refusal
 
 
+def wgmma_registers(n: int, d: str) -> int:
+    """The least count at launch with which ptxas 13.0 assembles a wgmma; 4 more if A is held."""
+    return n // 2 * DTYPES[d].bits // 32 + 26
+
+
 def select_wgmma(
     a: str,
     b: str,
@@ -304,8 +309,9 @@ def select_wgmma(
     *,
     a_mn_major: bool = False,
     b_mn_major: bool = False,
+    registers: int = 255,
 ) -> WgmmaAtom | NoAtom:
-    """The widest wgmma that divides one warpgroup's tile (M, N, K)."""
+    """The widest wgmma that divides a warpgroup's tile (M, N, K), and fits a thread at launch."""
     if not find_target(target).has_wgmma:
         return NoAtom("needs sm_90a", "Compile for sm_90a.")
     widths = wgmma_n(a, b, d)
@@ -315,8 +321,9 @@ def select_wgmma(
     if bits != 16 and (a_mn_major or b_mn_major):
         return _wrong_major(*(("A", a) if a_mn_major else ("B", b)))
     k = K_BITS // bits
+    fitting = [n for n in widths if n == widths[0] or wgmma_registers(n, d) <= registers]
     return _misfit(shape, [WGMMA_M], widths, k) or WgmmaAtom(
-        WGMMA_M, _largest_divisor(shape[1], widths), k, a, b, d
+        WGMMA_M, _largest_divisor(shape[1], fitting), k, a, b, d
     )
 
 

@@ -44,6 +44,11 @@ class Target:
     def has_tcgen05(self) -> bool:
         return self.capability in (100, 103)
 
+    @property
+    def has_short_fp8_sums(self) -> bool:
+        """Its FP8 tensor cores keep about 14 bits of a running sum (arXiv 2412.19437, 3.3.2)."""
+        return self.capability in (89, 90)
+
     def runs_on(self, capability: int) -> bool:
         """Whether a GPU of that compute capability loads this target's cubins."""
         if self.name.endswith("a"):

@@ -1,18 +1,16 @@
-"""Rewrites of how a GEMM's long sum is taken: shared among blocks, or promoted as it goes."""
+"""Split-K: shares a GEMM's long sum among blocks that would otherwise be idle."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from math import prod
 
 from tvm import tirx
 
-from tilegen.hardware.atoms import F32, FP8
-from tilegen.hardware.targets import WARPGROUP_THREADS
+from tilegen.hardware.atoms import F32
 from tilegen.ir.effects import accesses, element, reads, replaces, touched, writes
-from tilegen.ir.expr import TRUE, Expr, cast, const, constant, dtype_of, variable
+from tilegen.ir.expr import Expr, cast, const, constant, dtype_of, variable
 from tilegen.ir.nodes import (
     Block,
     Buffer,
@@ -21,21 +19,16 @@ from tilegen.ir.nodes import (
     If,
     Intrinsic,
     Parallel,
-    Region,
     Stmt,
     Store,
 )
-from tilegen.ir.walk import contains, map_blocks, substitute_in, walk
+from tilegen.ir.walk import contains, substitute_in, walk
 from tilegen.passes.clears import zeroed_by
 from tilegen.passes.nodes import Team, jumps_out, signals
-from tilegen.passes.roles import consumer_registers
-from tilegen.passes.steady import SPARE_REGISTERS, wanted
 from tilegen.passes.unit import SLOW, Unit
 
 #: A part with fewer trips does not pay for writing and reading its partial sum.
 _FEWEST_TRIPS = 8
-#: Hopper adds FP8 products with about 14 bits, so a longer run than this loses the small terms.
-_PROMOTION_K = 128
 
 
 def _summed_in(loop: Stmt, before: Block, after: Block) -> Buffer | None:
@@ -154,70 +147,3 @@ def _joined(
         Parallel((), (), (count, Store(earlier, zero, before, span=span)), span=span),
         If(tirx.EQ(earlier.load(zero), const(parts - 1)), (gather, *epilogue), span=span),
     )
-
-
-def promote(unit: Unit, block: Block, *, in_loop: bool = False) -> Iterator[Stmt]:
-    """On Hopper, add each short run of FP8 products to the float32 sum with ordinary adds."""
-    for stmt in block:
-        if isinstance(stmt, Gemm) and _is_promoted(unit, stmt, in_loop):
-            yield from _promoted(unit, stmt)
-        elif isinstance(stmt, Parallel | Team):
-            yield stmt
-        else:
-            inside = in_loop or isinstance(stmt, For)
-            yield map_blocks(stmt, partial(promote, unit, in_loop=inside))
-
-
-def _depth(gemm: Gemm) -> tuple[int, int, int]:
-    """The dimensions of A and of B that K runs along, and its length."""
-    a, b = gemm.dims[0][not gemm.transpose_a], gemm.dims[1][gemm.transpose_b]
-    return a, b, gemm.a.extents[a]
-
-
-def _is_promoted(unit: Unit, gemm: Gemm, in_loop: bool) -> bool:
-    if not unit.target.has_wgmma or gemm.a.buffer.dtype not in FP8 or gemm.c.buffer.dtype != F32:
-        return False
-    if (
-        gemm.asynchronous
-        or gemm.scales
-        or unit.block.count % WARPGROUP_THREADS
-        or not gemm.c.is_whole
-    ):
-        return False
-    if _depth(gemm)[2] <= _PROMOTION_K and (constant(gemm.clear) == 1 or not in_loop):
-        return False
-    fits = 2 * prod(gemm.c.extents) // unit.block.count + SPARE_REGISTERS <= consumer_registers(
-        unit
-    )
-    if not fits and unit.options.promote is None:
-        unit.note(
-            "schedule", "FP8 sums stay in the tensor core: two accumulators do not fit", gemm.span
-        )
-    return wanted(unit.options.promote, fits)
-
-
-def _promoted(unit: Unit, gemm: Gemm) -> Iterator[Stmt]:
-    total, (a, b, k) = gemm.c.buffer, _depth(gemm)
-    run = unit.like(total, name=f"{total.name}_run", scope="fragment")
-    unit.note("schedule", f"FP8 sums are promoted every {min(k, _PROMOTION_K)} of K", gemm.span)
-
-    def cut(region: Region, dim: int, first: int) -> Region:
-        starts, extents = list(region.starts), list(region.extents)
-        starts[dim], extents[dim] = starts[dim] + first, min(k - first, _PROMOTION_K)
-        return Region(region.buffer, tuple(starts), tuple(extents))
-
-    for first in range(0, k, _PROMOTION_K):
-        yield replace(
-            gemm, a=cut(gemm.a, a, first), b=cut(gemm.b, b, first), c=run.whole(), clear=TRUE
-        )
-        steps = tuple(variable("i") for _ in total.shape)
-        value = tirx.Add(total.load(steps), run.load(steps))
-        if first == 0 and constant(gemm.clear) != 0:
-            value = (
-                run.load(steps)
-                if constant(gemm.clear)
-                else tirx.Select(gemm.clear, run.load(steps), value)
-            )
-        yield Parallel(
-            steps, gemm.c.extents, (Store(total, steps, value, span=gemm.span),), span=gemm.span
-        )

@@ -23,9 +23,11 @@ from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.nodes import Block, Gemm, Intrinsic, Reduce, Stmt
 from tilegen.ir.walk import map_blocks, walk
 from tilegen.layout.algebra import covers_threads
-from tilegen.layout.core import TMEM_COLUMN, TMEM_LANE
+from tilegen.layout.core import REG, TMEM_COLUMN, TMEM_LANE
 from tilegen.passes.explicit import check_pairs, fence_authors_copies
-from tilegen.passes.nodes import Barrier, Team
+from tilegen.passes.nodes import Barrier, Mma, Team
+from tilegen.passes.promotion import long_sums, needs_promotion, promoted, slice_count
+from tilegen.passes.roles import expected_registers
 from tilegen.passes.staging import Stager, matrices_of
 from tilegen.passes.unit import SLOW, Unit
 
@@ -43,6 +45,8 @@ def choose_emitters(unit: Unit, body: Block) -> Block:
 class _Chooser:
     def __init__(self, unit: Unit, body: Block) -> None:
         self._unit, self._stager = unit, Stager(unit)
+        self._long_sums = long_sums(body) if unit.target.has_short_fp8_sums else set()
+        self._launch_registers, self._working_registers = expected_registers(unit, body)
         # Where rows of a product are reduced or multiplied again, a warp should own whole rows.
         self._by_rows = any(
             isinstance(s, Reduce) or (isinstance(s, Gemm) and s.a.buffer.scope == "fragment")
@@ -70,14 +74,27 @@ class _Chooser:
         if not plans:
             raise self._no_emitter(stmt, request, declines)
         emitter, plan = min(plans, key=lambda pair: pair[1].cost)
-        self._explain(stmt, request, emitter, plan, declines)
-        if stmt.barrier and plan.completion != "barrier":
-            # Only tcgen05 can signal a barrier itself.
-            yield from self._stager.staged(replace(stmt, barrier=None), emitter, plan, team.warps)
+        # Only tcgen05 can signal a barrier itself.
+        gemm = stmt if plan.completion == "barrier" else replace(stmt, barrier=None)
+        long = stmt in self._long_sums and emitter.name != "fma"
+        if long and needs_promotion(self._unit, gemm, plan):
+            yield from self._in_runs(replace(gemm, emitter=emitter.name), plan, team)
+        else:
+            self._explain(gemm, request, emitter, plan, declines)
+            yield from self._stager.staged(gemm, emitter, plan, team.warps)
+        if stmt.barrier and not gemm.barrier:
             arrival = Intrinsic("mbarrier_arrive", (stmt.barrier,), span=stmt.span)
             yield from (Barrier(span=stmt.span), Team(Threads(team.start, 1), (arrival,)))
-        else:
-            yield from self._stager.staged(stmt, emitter, plan, team.warps)
+
+    def _in_runs(self, gemm: Gemm, plan: MmaPlan, team: Threads) -> Block:
+        """A promoted GEMM. Its accumulator lies in the registers as its slices do, side by side."""
+        slices, total = slice_count(plan, self._working_registers), gemm.c.buffer
+        block = self.block(tuple(promoted(self._unit, gemm, slices)), team)
+        if slices > 1 and gemm.c.is_whole and not total.base:
+            part = next(stmt.plan.c.layout for stmt in block if isinstance(stmt, Mma))
+            layout = matrices_of(gemm)[2].in_buffer_order(part.tile(REG, (1, slices)))
+            self._unit.layouts.setdefault(total, layout)
+        return block
 
     def _explain(
         self,
@@ -115,6 +132,7 @@ class _Chooser:
             scale_b=scales[1].matrix if scales else None,
             scale_blocks=(gemm.scales.block_a, gemm.scales.block_b) if gemm.scales else (0, 0),
             pair=gemm.pair,
+            registers=self._launch_registers,
         )
 
     def _candidates(self, gemm: Gemm) -> list[MmaEmitter]:

@@ -6,11 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tvm import tirx
+
 from tilegen.emitters.builder import Threads
 from tilegen.emitters.scalars import packed_bits
+from tilegen.emitters.tma import TmaPlan
 from tilegen.errors import CompileError
 from tilegen.ir.effects import accesses, independent, writes
+from tilegen.ir.expr import as_expr, conjunction, const, constant, dtype_of
 from tilegen.ir.nodes import Block, Copy, Intrinsic, Parallel, Stmt
+from tilegen.ir.printer import show
 from tilegen.ir.walk import map_blocks, walk
 from tilegen.passes.coalescing import coalesced
 from tilegen.passes.expand import as_loop
@@ -102,6 +107,8 @@ class _Copies:
             return None
         unsafe = "" if copy.asynchronous else self._why_unsafe(copy, team)
         plan = unsafe or tma_plan(unit, tensor, tile)
+        if not loading and not isinstance(plan, str):
+            plan = self._within_rows(copy, plan)
         if not isinstance(plan, str):
             unit.conditions.append(plan.condition)
             unit.note("schedule", f"{tile.buffer.name}: {plan}", copy.span)
@@ -110,6 +117,25 @@ class _Copies:
             raise CompileError(f"TMA cannot do this copy: {plan}\nUse T.copy instead.", copy.span)
         unit.note("schedule", f"{tile.buffer.name}: by plain stores, since {plan}", copy.span)
         return None
+
+    def _within_rows(self, store: Copy, plan: TmaPlan) -> TmaPlan | str:
+        """A TMA store is clipped in units of 16 bytes, so it overruns any other end of a row."""
+        facts, tensor, dim = self._unit.facts, store.dst.buffer, plan.recipe.dims[0]
+        length, grain = as_expr(tensor.shape[dim]), 128 // packed_bits(tensor.dtype)
+        if facts.divides(grain, length):
+            return plan
+        # An author who names the instruction may also stop short of the end, or vouch at each call.
+        reach = facts.bounds(store.dst.starts[dim])[1] + store.dst.extents[dim]
+        if store.asynchronous and reach <= facts.bounds(length)[0]:
+            return plan
+        if store.asynchronous and self._unit.speculative and constant(length) is None:
+            whole = tirx.EQ(length % grain, const(0, dtype_of(length)))
+            safe = tirx.Or(whole, length >= reach) if reach < 2**31 else whole
+            return replace(plan, condition=conjunction([plan.condition, safe]))
+        return (
+            f"the rows of {tensor.name} have {show(length)} elements, and a TMA store writes past "
+            f"their end unless that is a multiple of {grain} (16 bytes)"
+        )
 
     def _why_unsafe(self, copy: Copy, team: Threads) -> str:
         """Why a store must not be left to finish in its own time, or nothing."""
@@ -122,8 +148,6 @@ class _Copies:
             return f"the kernel has other kinds of access to {tensor.name}"
         if any(facts.bounds(start)[0] < 0 for start in copy.dst.starts):
             return "it may start before the tensor does"
-        if not facts.divides(128, tensor.shape[-1] * packed_bits(tensor.dtype)):
-            return f"the rows of {tensor.name} do not end at a multiple of 16 bytes"
         if self._signals:
             return "other blocks may be told that it is done"
         if copy.add and tensor.dtype not in _BULK_ADDS:

@@ -309,7 +309,8 @@ class _KernelCode(ThreadCode):
         else:
             super().statement(stmt)
         if stmt.name == "wgmma_wait":
-            self._mma.pin(*dict.fromkeys(c for c, team in self._explicit if team == self.out.team))
+            mine = (c for c, team in self._explicit if team.meets(self.out.team))
+            self._mma.pin(*dict.fromkeys(mine))
 
     def _barrier(self, barrier: Barrier) -> None:
         out, team = self.out, self.out.team

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilegen.ir.effects import touched, writes
 from tilegen.ir.limits import check_kernel
 from tilegen.ir.nodes import Block
-from tilegen.passes.accumulation import promote, split_sum
+from tilegen.passes.accumulation import split_sum
 from tilegen.passes.allocate import Arena, allocate
 from tilegen.passes.banks import lay_out_shared
 from tilegen.passes.block_order import plan_grid, walk_grid
@@ -16,6 +16,7 @@ from tilegen.passes.copies import lower_copies
 from tilegen.passes.divergence import separate_threads
 from tilegen.passes.epilogue import stage_stores
 from tilegen.passes.expand import expand, place_reinterpreted_fragments
+from tilegen.passes.explicit_waits import complete_waits
 from tilegen.passes.fences import place_tensor_fences
 from tilegen.passes.forms import assign_forms
 from tilegen.passes.infer import infer_layouts
@@ -23,6 +24,7 @@ from tilegen.passes.issuer import add_issuer
 from tilegen.passes.merge_waits import merge_waits
 from tilegen.passes.nodes import split_roles
 from tilegen.passes.prefetch import prefetch_operands
+from tilegen.passes.register_budgets import check_budgets
 from tilegen.passes.rings import apply_schedule
 from tilegen.passes.roles import plan_roles, shared_share
 from tilegen.passes.schedule import schedule_loads
@@ -45,6 +47,7 @@ def lower(unit: Unit) -> tuple[Block, Arena]:
     arena = allocate(unit, body)
     check_accumulators(unit.kernel.body)
     body = take_turns(unit, synchronize(unit, body, arena))
+    body = check_budgets(unit, complete_waits(unit, body))
     return place_tensor_fences(unit, body, arena), arena
 
 
@@ -59,7 +62,7 @@ def _prepare(unit: Unit) -> Block:
     check_kernel(kernel, body)
     verify(unit, body)
     body = place_reinterpreted_fragments(unit, separate_threads(unit, body))
-    body = tuple(promote(unit, split_sum(unit, body)))
+    body = split_sum(unit, body)
     return fuse_exponents(body) if unit.options.fast_math else body
 
 

@@ -39,5 +39,5 @@ class Options:
     split_masks: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.
     split_k: int | None = None
-    #: On Hopper, add FP8 products to a float32 sum in ordinary registers every 128 of K.
+    #: On Ada and Hopper, add FP8 products to a float32 sum at least every 128 of K.
     promote: bool | None = None

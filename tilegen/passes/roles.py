@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilegen.emitters.builder import Threads
+from tilegen.emitters.protocol import InRegisters
+from tilegen.hardware.atoms import MAX_N, wgmma_registers
 from tilegen.hardware.targets import (
+    MAX_BLOCK_THREADS,
     MAX_THREAD_REGISTERS,
     REGISTERS_PER_SM,
     RESERVED_SHARED_BYTES,
@@ -13,9 +17,11 @@ from tilegen.hardware.targets import (
     WARPGROUP_THREADS,
 )
 from tilegen.ir.effects import accesses
-from tilegen.ir.nodes import Block
+from tilegen.ir.expr import constant
+from tilegen.ir.nodes import Block, For, Intrinsic
+from tilegen.ir.walk import walk
 from tilegen.passes.allocate import Arena
-from tilegen.passes.nodes import split_roles
+from tilegen.passes.nodes import Mma, signals, split_roles
 from tilegen.passes.unit import Unit
 
 #: setmaxnreg counts in steps of 8, from 24 (PTX ISA 9.7.19.5).
@@ -34,7 +40,9 @@ class Roles:
 
     @property
     def entry_registers(self) -> int:
-        share = REGISTERS_PER_SM // (self.threads * self.register_blocks) // _STEP * _STEP
+        """Each quarter of a multiprocessor has its own registers, so warps count in fours."""
+        groups = -(-self.threads * self.register_blocks // WARPGROUP_THREADS)
+        share = REGISTERS_PER_SM // (groups * WARPGROUP_THREADS) // _STEP * _STEP
         return min(share, MAX_THREAD_REGISTERS)
 
     def resident_blocks(self, unit: Unit, arena: Arena) -> int:
@@ -42,6 +50,15 @@ class Roles:
         blocks = self.register_blocks
         fits = arena.shared_bytes <= shared_share(unit, blocks)
         return blocks if fits and blocks * arena.tmem_columns <= TMEM_COLUMNS else 1
+
+
+def is_warpgroups(team: Threads) -> bool:
+    return team.start % WARPGROUP_THREADS == team.count % WARPGROUP_THREADS == 0
+
+
+def warpgroups(team: Threads) -> list[Threads]:
+    starts = range(team.start, team.stop, WARPGROUP_THREADS)
+    return [Threads(start, WARPGROUP_THREADS) for start in starts]
 
 
 def shared_share(unit: Unit, blocks: int) -> int:
@@ -71,9 +88,50 @@ def consumer_registers(unit: Unit) -> int:
     return roles.registers[1] if roles.registers else roles.entry_registers
 
 
+def may_add_role(unit: Unit, body: Block) -> bool:
+    """Whether the kernel has a pipelined loop, room for a producer, and no schedule of its own."""
+    every = list(walk(body))
+    by_hand = any(
+        signals(s) or (isinstance(s, Intrinsic) and s.name in ("set_max_nreg", "sync_cluster"))
+        for s in every
+    )
+    allowed = unit.target.has_tma and unit.options.tma and unit.options.warp_roles
+    fits = unit.block.count + WARPGROUP_THREADS <= MAX_BLOCK_THREADS
+    return allowed and fits and not by_hand and any(isinstance(s, For) and s.stages for s in every)
+
+
+def budgets(body: Block, *, more: bool) -> list[int]:
+    """The counts that the author's setmaxnreg raise registers to, or lower them to."""
+    every = (s.args for s in walk(body) if isinstance(s, Intrinsic) and s.name == "set_max_nreg")
+    return [constant(count) or 0 for count, raises in every if constant(raises) == more]
+
+
+def expected_registers(unit: Unit, body: Block) -> tuple[int, int]:
+    """Before there is a schedule: what a thread can count on at launch, and while it multiplies."""
+    if may_add_role(unit, body):
+        return Roles(unit.block.count + WARP_THREADS).entry_registers, consumer_registers(unit)
+    most = Roles(unit.block.count).entry_registers
+    working = max(budgets(body, more=True), default=most)
+    return min(most, working), working
+
+
 def plan_roles(unit: Unit, body: Block) -> Roles:
     added, _ = split_roles(body)
     if not added:
         return Roles(unit.block.count)
     busy = len(added) > 1 or any(access.region.shape == () for access in accesses(*added))
-    return _with_producer(unit, _BUSY_PRODUCER if busy else _FEWEST, len(added))
+    roles = _with_producer(unit, _BUSY_PRODUCER if busy else _FEWEST, len(added))
+    if roles.register_blocks > 1 and _widest_instruction(body) > roles.entry_registers:
+        return Roles(unit.block.count + len(added) * WARP_THREADS)
+    return roles
+
+
+def _widest_instruction(body: Block) -> int:
+    """The registers at launch that any wgmma of a single warpgroup may need."""
+    plans = (s.plan for s in walk(body) if isinstance(s, Mma) and s.plan.completion == "group")
+    needs = (
+        wgmma_registers(min(plan.c.layout.shape[1], MAX_N), plan.c.dtype)
+        + 4 * isinstance(plan.a, InRegisters)
+        for plan in plans
+    )
+    return max(needs, default=0)

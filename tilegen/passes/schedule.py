@@ -14,13 +14,13 @@ from typing import Literal
 
 from tilegen.emitters.builder import Threads
 from tilegen.emitters.tma import TmaPlan, plan_tma
-from tilegen.hardware.targets import MAX_BLOCK_THREADS, WARPGROUP_THREADS
 from tilegen.ir.effects import accesses, reads, replaces, touched, writes
 from tilegen.ir.expr import constant
 from tilegen.ir.nodes import Block, Buffer, Copy, For, Intrinsic, Parallel, Region, Stmt, While
 from tilegen.ir.walk import blocks, contains, walk
 from tilegen.layout.core import Layout
 from tilegen.passes.nodes import Team, jumps_out, signals
+from tilegen.passes.roles import may_add_role
 from tilegen.passes.taint import Taint, has_own_result
 from tilegen.passes.unit import SLOW, Unit
 
@@ -127,17 +127,8 @@ class _Scheduler:
         self._unit = unit
         self._uses = Counter(access.buffer for access in accesses(*body))
         self.reasons: dict[Stmt, list[str]] = {}
-        by_hand = any(
-            signals(s) or (isinstance(s, Intrinsic) and s.name in ("set_max_nreg", "sync_cluster"))
-            for s in walk(body)
-        )
         self._use_tma = unit.target.has_tma and unit.options.tma
-        self.may_add_role = (
-            self._use_tma
-            and unit.options.warp_roles
-            and not by_hand
-            and unit.block.count + WARPGROUP_THREADS <= MAX_BLOCK_THREADS
-        )
+        self.may_add_role = may_add_role(unit, body)
         self._hidden = hidden_from_producers(unit, body) if self.may_add_role else None
         self._changing: dict[For, Taint] = {}
 

@@ -109,6 +109,8 @@ class Stager:
         self._unit = unit
         #: The swizzles that suit every GEMM so far that reads the tile.
         self._swizzles: dict[Buffer, tuple[SwizzleMode, ...]] = {}
+        #: The copies that one line makes, when it is unrolled, count as values of one tile.
+        self._first: dict[object, Buffer] = {}
 
     def _temporary(
         self,
@@ -125,6 +127,7 @@ class Stager:
         shape = shape if k_major else (shape[1], shape[0])
         name = f"{like.region.buffer.name}_staged"
         buffer = self._unit.keep(Buffer(name, shape, dtype_of(value), scope, gemm.span))
+        self._unit.origins[buffer] = self._first.setdefault((name, gemm.span), buffer)
         fill = Parallel(
             (i, j), shape, (Store(buffer, (i, j), value, span=gemm.span),), span=gemm.span
         )

@@ -53,6 +53,8 @@ class Unit:
     workers: Var | None = None
     #: The options that cost registers, and whose rewrites were applied.
     applied: set[str] = field(default_factory=set)
+    #: For each buffer that holds a later value or another form of a tile, the author's tile.
+    origins: dict[Buffer, Buffer] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     _buffers: list[Buffer] = field(default_factory=list)
 
@@ -68,7 +70,13 @@ class Unit:
     def like(self, buffer: Buffer, **changes: object) -> Buffer:
         """A new buffer that differs from an old one in `changes`."""
         plain = {"strides": None, "base": None, "address": None, "arrivals": ()}
-        return self.keep(replace(buffer, **plain | changes))  # type: ignore[arg-type]
+        new = self.keep(replace(buffer, **plain | changes))  # type: ignore[arg-type]
+        if new.name == buffer.name:
+            self.origins[new] = self.origin(buffer)
+        return new
+
+    def origin(self, buffer: Buffer) -> Buffer:
+        return self.origins.get(buffer, buffer)
 
     def keep(self, buffer: Buffer) -> Buffer:
         self._buffers.append(buffer)

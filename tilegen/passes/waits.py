@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TypeGuard
 
-from tilegen.ir.effects import independent, touched
-from tilegen.ir.expr import dtype_of, variable
+from tilegen.ir.effects import accesses, independent, own_accesses, touched, writes
+from tilegen.ir.expr import constant, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, For, If, Let, Parallel, Stmt, While
 from tilegen.ir.walk import blocks, contains, map_blocks, walk
 from tilegen.passes.nodes import (
@@ -46,6 +46,26 @@ def _is_automatic(stmt: Stmt) -> TypeGuard[Mma]:
     return isinstance(stmt, Mma) and stmt.plan.completion != "none" and not stmt.asynchronous
 
 
+def _follows(mma: Mma, stmt: Stmt) -> bool:
+    """MMAs of one shape on one accumulator are performed in order, and need no wait between."""
+    if not isinstance(stmt, Mma) or stmt.c.buffer is not mma.c.buffer:
+        return False
+    sources = {region.buffer for gemm in (mma, stmt) for region in (gemm.a, gemm.b)}
+    untouched = stmt.plan.clears or constant(stmt.clear) == 0
+    alike = stmt.plan.instruction == mma.plan.instruction
+    return alike and untouched and mma.c.buffer not in sources
+
+
+def touches_registers(mma: Mma, stmt: Stmt, *, deep: bool = True) -> bool:
+    """Whether `stmt` as much as reads registers that a wgmma owns until it is waited for."""
+    owned = {x.buffer for x in (mma.a, mma.c) if x.buffer.scope == "fragment"}
+    used = accesses(stmt) if deep else own_accesses(stmt)
+    if isinstance(stmt, Mma) and stmt.plan.completion == "group":
+        ordered = [stmt.c] * _follows(mma, stmt) + [stmt.a] * (stmt.a.buffer is mma.a.buffer)
+        used = [access for access in used if access.region not in ordered]
+    return any(access.buffer in owned for access in used)
+
+
 def _conflicts(mma: Mma, stmt: Stmt) -> bool:
     """Whether `stmt` may not start while `mma` is in flight."""
     if isinstance(stmt, RingStep):
@@ -55,14 +75,13 @@ def _conflicts(mma: Mma, stmt: Stmt) -> bool:
         return refills and not touched(mma).keys().isdisjoint(stmt.ring.tiles)
     if any(map(signals, walk([stmt]))) or mma.barrier or jumps_out((stmt,)):
         return True
+    if mma.plan.completion == "group" and touches_registers(mma, stmt):
+        return True
     if blocks(stmt) and not isinstance(stmt, Parallel):
         if isinstance(stmt, Team) or contains([stmt], Mma, RingStep):
             return True
     elif isinstance(stmt, Mma) and stmt.c.buffer is mma.c.buffer:
-        # MMAs of one shape on one accumulator are performed in order.
-        alike = stmt.plan.instruction == mma.plan.instruction and _is_automatic(stmt)
-        sources = {region.buffer for gemm in (mma, stmt) for region in (gemm.a, gemm.b)}
-        return not alike or mma.c.buffer in sources
+        return not (_follows(mma, stmt) and _is_automatic(stmt))
     return not independent(mma, stmt) or is_opaque(stmt)
 
 
@@ -73,6 +92,13 @@ class _Waits:
     def drained(self, block: Block) -> Block:
         flights: list[_Flight] = []
         return (*self._block(block, flights), *self._retire(flights, len(flights)))
+
+    def _blocks(self, mma: Mma, stmt: Stmt) -> bool:
+        """A tile's next value waits for the readers of its last, whose memory it can then have."""
+        origin = self._unit.origin
+        refilled = () if isinstance(stmt, RingStep) else writes(stmt)
+        tiles = {origin(tile) for tile in touched(mma) if tile is not mma.c.buffer}
+        return _conflicts(mma, stmt) or any(origin(tile) in tiles for tile in refilled)
 
     def _retire(self, flights: list[_Flight], count: int) -> list[Stmt]:
         """Wait for the oldest `count`. A tcgen05 commit cannot tell its MMAs apart."""
@@ -96,7 +122,7 @@ class _Waits:
             if isinstance(stmt, RingStep) and stmt.step == "release":
                 result += self._release(stmt, flights)
                 continue
-            blocking = [n for n, flight in enumerate(flights, 1) if _conflicts(flight.mma, stmt)]
+            blocking = [n for n, flight in enumerate(flights, 1) if self._blocks(flight.mma, stmt)]
             result += self._retire(flights, max(blocking, default=0))
             if isinstance(stmt, For | While) and contains(stmt.body, Mma):
                 result += self._loop(stmt, flights)
