@@ -7,9 +7,10 @@ import operator
 import os
 import random
 
+import numpy as np
 from tvm import tirx
 
-from tilegen.ir.expr import const, dtype_of, variable
+from tilegen.ir.expr import SIGNED, const, dtype_of, variable
 from tilegen.ir.facts import Facts
 from tilegen.ir.printer import show
 
@@ -36,26 +37,37 @@ COMPARISONS = {getattr(tirx, name.upper()): getattr(operator, name) for name in 
 KINDS = [*ARITHMETIC, *SHIFTS, *list(ARITHMETIC)[:5] * 2, tirx.Select, tirx.Cast, "name", "loop"]
 
 
-def largest(dtype):
-    return 2 ** (int(dtype[3:]) - 1) - 1
+TYPES = ["int32"] * 3 + ["int64", "int64", "uint32", "int8", "uint64"]
+
+
+def held(dtype):
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def wrapped(value, dtype):
+    low, high = held(dtype)
+    return (value - low) % (high - low + 1) + low
 
 
 class Sampler:
     """Draws expressions, each with its value at some points; None where it has no meaning."""
 
     def __init__(self, rng):
-        self.rng, self.facts, self.variables = rng, Facts(), {"int32": [], "int64": []}
+        self.rng, self.facts, self.variables = rng, Facts(), {dtype: [] for dtype in TYPES}
         for dtype, known in self.variables.items():
             known.append((variable("x", dtype), [self.number(dtype) for _ in range(POINTS)]))
+            if dtype not in SIGNED:
+                continue
             size, factor = variable("n", dtype), rng.choice([1, 1, 8])
             self.facts.multiple(size, factor, size=True)
             sizes = [abs(self.number("int32") + 1) % 2**31 // factor for _ in range(POINTS)]
             known.append((size, [each * factor for each in sizes]))
 
     def number(self, dtype):
-        rng, most = self.rng, largest(dtype)
+        rng, most = self.rng, held(dtype)[1]
         far = [most, most - 1, -most - 1, -most, most // 2 + 1, most // 3, 65536, 10**9]
-        return rng.choice([rng.randint(-9, 9), rng.choice([1, 2, 3, 4, 64]), rng.choice(far)])
+        near = [rng.randint(-9, 9), rng.choice([1, 2, 3, 4, 64])]
+        return wrapped(rng.choice([*near, rng.choice(far)]), dtype)
 
     def integer(self, dtype, depth):
         rng = self.rng
@@ -67,9 +79,8 @@ class Sampler:
             return self.named(a, left, kind)
         if kind is tirx.Cast:
             a, left = self.integer(rng.choice(list(self.variables)), depth - 1)
-            half = largest(dtype) + 1
-            wrapped = each_point(lambda x: (x + half) % (2 * half) - half, dtype, left)
-            return (a if dtype_of(a) == dtype else tirx.Cast(dtype, a)), wrapped
+            values = each_point(lambda x: wrapped(x, dtype), dtype, left)
+            return (a if dtype_of(a) == dtype else tirx.Cast(dtype, a)), values
         if kind in SHIFTS:
             b, right = self.integer(dtype, 0)
             b, right = (
@@ -111,7 +122,9 @@ def each_point(function, dtype, *columns):
             value = None if None in arguments else function(*arguments)
         except ZeroDivisionError:
             return None
-        return value if value is None or -largest(dtype) - 1 <= value <= largest(dtype) else None
+        if value is None or wrapped(value, dtype) == value:
+            return value
+        return None if dtype in SIGNED else wrapped(value, dtype)
 
     return [at(arguments) for arguments in zip(*columns, strict=True)]
 
@@ -120,7 +133,7 @@ def test_no_fact_is_false():
     claims = 0
     for number in range(EXPRESSIONS):
         rng = random.Random(f"{SEED} {number}")
-        sampler, dtype = Sampler(rng), rng.choice(["int32", "int32", "int64"])
+        sampler, dtype = Sampler(rng), rng.choice(TYPES)
         facts = sampler.facts
         for draw in (sampler.integer, sampler.condition, sampler.condition):
             expr, values = draw(dtype, rng.randint(1, 4))

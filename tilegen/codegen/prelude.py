@@ -40,6 +40,12 @@ template <class T> __device__ __forceinline__ T tg_floordiv(T a, T b) {
 __device__ __forceinline__ float tg_floordivf(float a, float b) { return floorf(a / b); }
 __device__ __forceinline__ double tg_floordiv(double a, double b) { return floor(a / b); }
 """,
+    "tg_ceildiv": """\
+// (a + (b - 1)) // b, without the sum.
+template <class T> __device__ __forceinline__ T tg_ceildiv(T a, T b) {
+  return b > 0 ? a / b + (a % b > 0) : (a - 1) / b + ((a - 1) % b <= 0);
+}
+""",
     "tg_floormod": """\
 template <class T> __device__ __forceinline__ T tg_toward(T rest, T b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;

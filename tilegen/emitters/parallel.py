@@ -15,6 +15,7 @@ from tilegen.emitters.inline import Address, Out
 from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import (
     VECTOR_BITS,
+    GlobalTensor,
     Memory,
     Registers,
     SharedTile,
@@ -33,17 +34,19 @@ from tilegen.ir.expr import (
     conjunction,
     const,
     constant,
+    dtype_of,
     separate,
     substitute,
     terms,
+    variable,
     variables_in,
 )
 from tilegen.ir.nodes import Block, Continue, For, If, Intrinsic, Parallel, Stmt
 from tilegen.ir.walk import bound_by, contains, rewrite, walk
 from tilegen.layout.core import LANE, OFFSET, REG, WARP, Layout
 
-#: Addresses are compared for at most this many corners of a region.
-_MOST_CORNERS = 64
+#: Addresses are compared for at most this many corners of a region, and iterations of a thread.
+_MOST_CORNERS, _MOST_REGISTERS = 64, 1024
 #: The most iterations that are emitted side by side.
 _LARGEST_GROUP = 64
 Table = np.ndarray[Any, Any]
@@ -58,10 +61,14 @@ def emit_parallel(
     body = _once(loop.body, first_replica(layout, out))
     if contains(body, Continue):
         body = (For(tirx.Var("once", "int32"), const(1), body),)
-    own = [out.let(index, "own") for index in layout.element(lane=out.lane, warp=out.warp)]
+    # The iterations, with their padding, may be more than 32 bits can count.
+    dtype = "int64" if max([layout.extent(REG), *layout.padded_shape]) >= 2**31 else "int32"
+    thread = {LANE: cast(out.lane, dtype), WARP: cast(out.warp, dtype)}
+    own = [out.let(index, "own") for index in layout.element(**thread)]
     groups = layout.extent(REG) // size
     in_registers = any(access.buffer.scope == "fragment" for access in accesses(loop))
-    with out.loop(groups, unroll=True if in_registers or groups <= 32 else None) as counter:
+    unroll = True if in_registers or groups <= 32 else None
+    with out.loop(groups, variable("i", dtype), unroll=unroll) as counter:
         placement.counter = counter
         shared = [as_expr(index) for index in layout.element(reg=counter * size)]
         first = [out.let(a + b, v.name) for a, b, v in zip(own, shared, loop.vars, strict=True)]
@@ -69,7 +76,10 @@ def emit_parallel(
         for position in range(size):
             steps = layout.element(reg=position)
             mine, zeroth = (
-                {v: i + step for v, i, step in zip(loop.vars, indices, steps, strict=True)}
+                {
+                    var: cast(index, dtype_of(var)) + step
+                    for var, index, step in zip(loop.vars, indices, steps, strict=True)
+                }
                 for indices in (first, shared)
             )
             iterations.append(Iteration(mine, zeroth))
@@ -114,7 +124,8 @@ class _Placement:
         self._loop, self._out, self.layout = loop, out, loop.layout
         self._warps = np.arange(out.team.warps)[:, None, None]
         self._lanes = np.arange(WARP_THREADS)[:, None]
-        self._registers = np.arange(self.layout.extent(REG))
+        self._enumerable = self.layout.extent(REG) <= _MOST_REGISTERS
+        self._registers = np.arange(self.layout.extent(REG) if self._enumerable else 0)
         self._tables: dict[tuple[int, ...], tuple[Sequence[Expr], Table | None]] = {}
         self._inner = {var for stmt in walk(loop.body) for var in bound_by(stmt)}
         self.group_size = self._choose_group()
@@ -162,7 +173,10 @@ class _Placement:
         parts = self._parts(indices, 0)
         if any(isinstance(where, np.ndarray) for where in position.values()):
             return [evaluate(part, values) for part in parts]
-        return [substitute(part, {v: as_expr(i) for v, i in values.items()}) for part in parts]
+        return [
+            substitute(part, {v: cast(as_expr(i), dtype_of(v)) for v, i in values.items()})
+            for part in parts
+        ]
 
     def _table(self, tile: SharedTile, indices: Sequence[Expr]) -> Table | None:
         """The offset accessed, by corner of the region, warp, lane and register."""
@@ -179,7 +193,7 @@ class _Placement:
             (low, high), step = facts.bounds(parts[1]), facts.divisor(parts[1]) or 1
             low = low if low == high else -(-max(low, -size) // step) * step
             corners.append(range(low, min(high, size - 1) + 1, step))
-        if not 0 < prod(map(len, corners)) <= _MOST_CORNERS or len(self._registers) > 1024:
+        if not 0 < prod(map(len, corners)) <= _MOST_CORNERS or not self._enumerable:
             return None
         try:
             moving = self._moving(indices, warp=self._warps, lane=self._lanes, reg=self._registers)
@@ -234,14 +248,18 @@ class _Placement:
     def address(
         self, tile: Memory, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
     ) -> Expr | None:
-        if not isinstance(tile, SharedTile):
+        if isinstance(tile, GlobalTensor):
             return self._global_address(tile, indices, position, values)
-        if self._table(tile, indices) is None:
+        if not isinstance(tile, SharedTile) or self._table(tile, indices) is None:
             return None
         return self._address(tile, indices, lambda lane: {"lane": lane, "reg": 0}, position, values)
 
     def _global_address(
-        self, tensor: Memory, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
+        self,
+        tensor: GlobalTensor,
+        indices: Sequence[Expr],
+        position: int,
+        values: Mapping[Var, Expr],
     ) -> Expr | None:
         """One 64-bit address for the thread, and an immediate for each of its accesses."""
         out, strides = self._out, strides_of(tensor.buffer)
@@ -252,6 +270,15 @@ class _Placement:
             for part in parts
         )
         if not linear or tensor.bits < 8 or not all(isinstance(s, int) for s in strides):
+            return None
+        # The two parts may cancel, so each must be exact by itself.
+        span = dict(zip(self._loop.vars, self.layout.padded_shape, strict=True))
+        reach = sum(
+            abs(factor * stride) * span.get(term, 0)
+            for part, stride in zip(self._parts(indices, 0), strides, strict=True)
+            for factor, term in terms(part)
+        )
+        if reach >= 2**31 or (tensor.is_narrow and reach + tensor.reach >= 2**31):
             return None
         own = self._moving(indices, warp=out.warp, lane=out.lane)
         fixed = [substitute(part, values) for part in self._parts(indices, 1)]

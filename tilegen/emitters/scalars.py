@@ -16,7 +16,18 @@ from tvm import ir, tirx
 from tilegen.emitters.inline import storage_dtype
 from tilegen.hardware.atoms import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, F64
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.ir.expr import Expr, Load, call, called, cast, const, constant, dtype_of
+from tilegen.ir.expr import (
+    SIGNED,
+    Expr,
+    Load,
+    call,
+    called,
+    cast,
+    const,
+    constant,
+    dtype_of,
+    is_ceildiv,
+)
 from tilegen.ir.intrinsics import FLOAT_FUNCTIONS, FUNCTIONS
 
 if TYPE_CHECKING:
@@ -89,6 +100,8 @@ class Scalars:
         kind = type(expr)
         if kind in (tirx.And, tirx.Or):
             return kind(self.lower(expr.a), self.lower(expr.b))
+        if dtype in SIGNED and is_ceildiv(expr) and not self._out.facts.fits(expr.a, dtype):
+            return self._ceiling(expr.a.a, expr.b)
         a, b = self._promoted(expr.a), self._promoted(expr.b)
         if kind in _COMPARISONS:
             return kind(a, b)
@@ -107,11 +120,25 @@ class Scalars:
             if divides:
                 return tirx.RShift(a, const(divisor.bit_length() - 1, dtype))
             return tirx.BitwiseAnd(a, const(divisor - 1, dtype))
-        bounds = self._out.facts.bounds
-        if dtype.startswith("uint") or (bounds(expr.a)[0] >= 0 and bounds(expr.b)[0] >= 0):
-            unsigned = f"u{dtype.removeprefix('u')}"
+        if unsigned := self._unsigned_type(expr.a, expr.b):
             return (tirx.Div if divides else tirx.Mod)(cast(a, unsigned), cast(b, unsigned))
         return _extern("tg_floordiv" if divides else "tg_floormod", dtype, a, b)
+
+    def _unsigned_type(self, *operands: Expr) -> str | None:
+        """The cheapest type for a division in which nothing is negative."""
+        ranges = [self._out.facts.bounds(operand) for operand in operands]
+        if any(low < 0 for low, _ in ranges):
+            return None
+        wide = dtype_of(operands[0]).endswith("64") and any(high >= 2**32 for _, high in ranges)
+        return "uint64" if wide else "uint32"
+
+    def _ceiling(self, dividend: Expr, divisor: Expr) -> Expr:
+        """A division that rounds up, of a dividend that may be at the limit of its type."""
+        dtype, a, b = dtype_of(dividend), self.lower(dividend), self.lower(divisor)
+        if not self._unsigned_type(dividend, divisor):
+            return _extern("tg_ceildiv", dtype, a, b)
+        a, b = cast(a, f"u{dtype}"), cast(b, f"u{dtype}")
+        return cast(tirx.Div(tirx.Add(a, tirx.Sub(b, const(1, f"u{dtype}"))), b), dtype)
 
     def _float_function(self, name: str, *args: Expr) -> Expr:
         dtype = dtype_of(args[0])

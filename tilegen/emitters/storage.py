@@ -20,6 +20,7 @@ from tilegen.ir.expr import (
     const,
     constant,
     dtype_of,
+    widened,
 )
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Buffer, Size, Store
@@ -27,16 +28,6 @@ from tilegen.layout.core import OFFSET, REG, Layout
 
 #: The widest access that one thread can make.
 VECTOR_BITS = 128
-_ARITHMETIC = (
-    tirx.Add,
-    tirx.Sub,
-    tirx.Mul,
-    tirx.LShift,
-    tirx.FloorDiv,
-    tirx.FloorMod,
-    tirx.Min,
-    tirx.Max,
-)
 
 
 class Registers:
@@ -238,15 +229,12 @@ def _wide(size: Size) -> Size:
     return widened(size) if known is None else known
 
 
-def widened(index: Expr) -> Expr:
-    """`index` computed in 64 bits throughout, so that no step on the way overflows."""
-    if dtype_of(index) != "int32":
-        return cast(index, "int64")
-    if isinstance(index, tirx.IntImm):
-        return const(index.value, "int64")
-    if isinstance(index, _ARITHMETIC):
-        return type(index)(widened(index.a), widened(index.b))
-    return cast(index, "int64")
+def exact(index: Expr, facts: Facts) -> Expr:
+    """An index into a tensor: in 32 bits if they surely hold it, else in 64."""
+    low, high = facts.bounds(index)
+    if dtype_of(index) == "int32" and max(-low, high) < 2**31:
+        return index
+    return widened(index)
 
 
 def global_run(buffer: Buffer, facts: Facts) -> tuple[int, int]:
@@ -269,24 +257,23 @@ class GlobalTensor(Memory):
         self.alignment_bytes = max(self.bits // 8, 1)
         self.strides = strides_of(buffer)
         bounds = out.facts.bounds
-        reach = sum(
+        #: The greatest offset of an element, and whether offsets are computed in 32 bits.
+        self.reach = sum(
             max(bounds(size)[1] - 1, 0) * bounds(stride)[1]
             for size, stride in zip(buffer.shape, self.strides, strict=True)
         )
-        self._narrow = reach < 2**31 and all(isinstance(stride, int) for stride in self.strides)
+        self.is_narrow = self.reach < 2**31 and all(
+            isinstance(stride, int) and stride < 2**31 for stride in self.strides
+        )
 
     def rely_on_alignment(self, size_bytes: int) -> None:
         self.alignment_bytes = max(self.alignment_bytes, size_bytes)
 
-    def _exact(self, index: Expr) -> Expr:
-        low, high = self._out.facts.bounds(index)
-        return index if dtype_of(index) == "int32" and max(-low, high) < 2**31 else widened(index)
-
     def offset(self, indices: Sequence[Expr]) -> Expr:
-        total = const(0, "int32" if self._narrow else "int64")
+        total = const(0, "int32" if self.is_narrow else "int64")
         for index, stride in zip(indices, self.strides, strict=True):
             # An index that passes the guard fits 32 bits if its size does.
-            term = cast(self._exact(index), dtype_of(total))
+            term = cast(exact(index, self._out.facts), dtype_of(total))
             total += term * as_expr(stride, dtype_of(total))
         return total
 
@@ -295,10 +282,9 @@ class GlobalTensor(Memory):
         for index, size in zip(indices, self.buffer.shape, strict=True):
             above, below = self._out.facts.within(index, size)
             if not (above and below):
-                exact, limit = self._exact(index), as_expr(size)
-                wide = "int64" in (dtype_of(exact), dtype_of(limit))
-                unsigned = "uint64" if wide else "uint32"
-                tests.append(tirx.LT(cast(exact, unsigned), cast(limit, unsigned)))
+                pair = [exact(each, self._out.facts) for each in (index, as_expr(size))]
+                unsigned = "uint64" if "int64" in map(dtype_of, pair) else "uint32"
+                tests.append(tirx.LT(*(cast(each, unsigned) for each in pair)))
         return conjunction(tests)
 
     def run(self, indices: Sequence[Expr]) -> tuple[int, int]:

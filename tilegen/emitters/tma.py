@@ -14,7 +14,7 @@ from tilegen.emitters.inline import Address
 from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import SharedTile, strides_of
 from tilegen.hardware.descriptors import SwizzleMode
-from tilegen.ir.expr import Expr, as_expr, cast, conjunction, constant, dtype_of
+from tilegen.ir.expr import Expr, as_expr, cast, conjunction, constant, widened
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Buffer, Region
 from tilegen.layout.core import Layout
@@ -149,10 +149,11 @@ def _instructions(
     recipe, storage = plan.recipe, out.storage[tile.buffer]
     assert isinstance(storage, SharedTile)
     descriptor = map_address(out, recipe)
-    starts = [out.let(_coordinate(start, out.facts), "at") for start in tensor.starts]
+    sides = zip(tensor.starts, tensor.extents, strict=True)
+    starts = [out.let(_coordinate(start, extent, out.facts), "at") for start, extent in sides]
     pairs = []
     for in_tensor, in_tile in plan.boxes:
-        coordinates = [starts[dim] + in_tensor[dim] for dim in recipe.dims]
+        coordinates = [cast(starts[dim] + in_tensor[dim], "int32") for dim in recipe.dims]
         if storage.bits == 4:
             coordinates[0] //= 2
         at = [start + step for start, step in zip(tile.starts, in_tile, strict=True)]
@@ -160,13 +161,15 @@ def _instructions(
     return pairs
 
 
-def _coordinate(start: Expr, facts: Facts) -> Expr:
-    """A wide index that is far outside the tensor must not wrap back into it."""
+def _coordinate(start: Expr, extent: int, facts: Facts) -> Expr:
+    """A corner that is far outside the tensor must not wrap back into it."""
     low, high = facts.bounds(start)
-    if dtype_of(start) == "int64" and max(-low, high) >= 2**31:
-        limit = as_expr(2**31 - 2**16, "int64")
-        start = tirx.Max(tirx.Min(start, limit), -limit)
-    return cast(start, "int32")
+    if low >= -(2**31) and high + extent <= 2**31:
+        return cast(start, "int32")
+    start, limit = widened(start), as_expr(2**31 - 1, "int64")
+    # What a box adds may still wrap, but only to far before the tensor.
+    start = tirx.Min(start, limit) if high >= 2**31 else start
+    return tirx.Max(start, -limit) if low < -(2**31) else start
 
 
 def emit_load(

@@ -20,6 +20,7 @@ from tilegen.emitters.storage import Fragment, GlobalTensor, Memory, Registers, 
 from tilegen.ir.effects import accesses, element
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
+    SIGNED,
     TRUE,
     Expr,
     Load,
@@ -28,6 +29,7 @@ from tilegen.ir.expr import (
     cast,
     const,
     constant,
+    divisors_in,
     dtype_of,
     is_lazy,
     loads_in,
@@ -40,7 +42,6 @@ from tilegen.ir.expr import (
 from tilegen.ir.nodes import (
     Block,
     Break,
-    Buffer,
     Continue,
     For,
     If,
@@ -150,7 +151,7 @@ class Group:
             return self._agree(condition.a) and self._agree(condition.b)
         if not isinstance(condition, tirx.LT | tirx.GE | tirx.LE | tirx.GT):
             return False
-        if loads_in(condition) or not dtype_of(condition.a).startswith("int"):
+        if loads_in(condition) or dtype_of(condition.a) not in SIGNED:
             return False
         difference = condition.a - condition.b - int(isinstance(condition, tirx.LE | tirx.GT))
         steps = self._steps(difference)
@@ -164,11 +165,12 @@ class Group:
         """How much an integer exceeds its first value in each iteration, if that is constant."""
         if not self._varies(index):
             return [0] * len(self.iterations)
-        if loads_in(index):
+        if loads_in(index) or dtype_of(index) not in SIGNED:
             return None
         values = [substitute(index, iteration.values) for iteration in self.iterations]
         steps = [self.out.facts.value(value - values[0]) for value in values]
-        return None if None in steps else [step or 0 for step in steps]
+        known = [step for step in steps if step is not None and abs(step) < 2**31]
+        return known if len(known) == len(steps) else None
 
     def _register(self, fragment: Fragment, indices: Sequence[Expr], at: Iteration) -> Size:
         return fragment.register([substitute(index, at.in_first_thread) for index in indices])
@@ -223,11 +225,10 @@ class Group:
         memory, indices = self.out.storage.get(buffer_of(load)), list(load.indices)
         if not isinstance(memory, Memory) or any(map(loads_in, indices)):
             return None
-        if isinstance(memory, SharedTile):
-            if is_lazy(whole, load) and not self._in_range(memory.buffer, indices):
-                return None
-            if registers := self._matrices(memory, indices, None):
-                return [registers.get(position) for position in range(registers.count)]
+        if is_lazy(whole, load) and not self._is_harmless(memory, indices):
+            return None
+        if isinstance(memory, SharedTile) and (registers := self._matrices(memory, indices, None)):
+            return [registers.get(position) for position in range(registers.count)]
         runs = self._runs(memory, indices)
         if runs is None:
             return None
@@ -237,9 +238,19 @@ class Group:
             elements |= {i: v for v, users in zip(values, run.members, strict=True) for i in users}
         return [elements[position] for position in range(len(self.iterations))]
 
-    def _in_range(self, buffer: Buffer, indices: Sequence[Expr]) -> bool:
-        pairs = zip(indices, buffer.shape, strict=True)
-        return all(all(self.out.facts.within(index, size)) for index, size in pairs)
+    def _is_harmless(self, memory: Memory, indices: Sequence[Expr]) -> bool:
+        """Whether a load may run even where the author's condition would skip it."""
+        buffer = memory.buffer
+        if isinstance(memory, SharedTile):
+            pairs = zip(indices, buffer.shape, strict=True)
+            exists = all(all(self.out.facts.within(index, size)) for index, size in pairs)
+        else:  # An address that the kernel computes may be null.
+            exists = (buffer.base or buffer).address is None
+        return exists and self._can_compute(indices)
+
+    def _can_compute(self, indices: Sequence[Expr]) -> bool:
+        divisors = (divisor for index in indices for divisor in divisors_in(index))
+        return all(self.out.facts.bounds(divisor)[0] > 0 for divisor in divisors)
 
     def _matrices(
         self, tile: SharedTile, indices: Sequence[Expr], values: list[Expr] | None
@@ -394,6 +405,8 @@ class Group:
             load, wanted = load.true_value, load.condition
         source = self.out.storage.get(buffer_of(load)) if isinstance(load, Load) else None
         if not isinstance(source, GlobalTensor) or not self._agree(wanted):
+            return False
+        if wanted is not TRUE and not self._can_compute(list(load.indices)):
             return False
         for width in (32, 16, 8, 4, 2, 1):
             if not ASYNC_BITS <= width * tile.bits <= 4 * ASYNC_BITS:

@@ -46,7 +46,7 @@ def evaluate(expr: Expr, values: Mapping[Var, Any], default: int | None = None) 
     """Arrays broadcast. Loads and variables with no value give `default`, or else raise."""
 
     def visit(node: Expr) -> Any:
-        if isinstance(node, tirx.IntImm):
+        if isinstance(node, tirx.IntImm) and node.value < 2**63:
             return np.int64(node.value)
         if isinstance(node, tirx.Var) and node in values:
             return values[node]
@@ -57,7 +57,9 @@ def evaluate(expr: Expr, values: Mapping[Var, Any], default: int | None = None) 
                 return np.logical_not(visit(node.a))
             if isinstance(node, tirx.Cast):
                 inner = np.asarray(visit(node.value))
-                return inner != 0 if dtype_of(node) == "bool" else inner.astype(np.int64)
+                if dtype_of(node) == "bool":
+                    return inner != 0
+                return inner.astype(dtype_of(node)).astype(np.int64)
             if isinstance(node, tirx.Select):
                 return np.where(*map(visit, (node.condition, node.true_value, node.false_value)))
         if default is None:

@@ -3,6 +3,7 @@
 Tile IR uses variables, constants, loads, casts, `call`, and TVM's arithmetic, bitwise, comparison
 and logical nodes. Both operands of a node have one dtype. `Select`, `And` and `Or` evaluate only
 what they need. `Min` and `Max` of floats skip NaN. `Div` and `Mod` of integers truncate.
+Signed arithmetic of 32 or 64 bits must not overflow, except for the sum in a `ceildiv`.
 
 TVM's operators and simplifier treat floats as reals (`x * 0.0` becomes 0), so floats are built
 with the node constructors and never simplified.
@@ -20,6 +21,11 @@ Expr: TypeAlias = Any
 Var: TypeAlias = Any
 
 Load = ir.TensorLoad
+
+#: The integer types whose arithmetic must not overflow. All others wrap.
+SIGNED = ("int32", "int64")
+DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
+_WIDENED = (*DIVISIONS, tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tirx.LShift, tirx.RShift)
 
 
 def dtype_of(expr: Expr) -> str:
@@ -58,6 +64,46 @@ def cast(value: Expr, dtype: str) -> Expr:
     return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
 
 
+def widened(index: Expr) -> Expr:
+    """`index` computed in 64 bits throughout, so that no step on the way overflows."""
+    if dtype_of(index) != "int32":
+        return cast(index, "int64")
+    if isinstance(index, tirx.IntImm):
+        return const(index.value, "int64")
+    if isinstance(index, _WIDENED):
+        return type(index)(widened(index.a), widened(index.b))
+    if isinstance(index, tirx.Select):
+        return tirx.Select(index.condition, widened(index.true_value), widened(index.false_value))
+    return cast(index, "int64")
+
+
+def ceildiv(dividend: Expr, divisor: int | Expr) -> Expr:
+    """`(a + (b - 1)) // b`, a form that is emitted so that it cannot overflow."""
+    if (a := constant(dividend)) is not None and (b := constant(divisor)) is not None:
+        return const(-(-a // b), dtype_of(dividend))
+    return (dividend + (divisor - 1)) // divisor
+
+
+def is_ceildiv(expr: Expr) -> bool:
+    if not isinstance(expr, tirx.FloorDiv) or not isinstance(expr.a, tirx.Add):
+        return False
+    excess, divisor = expr.a.b, expr.b
+    if isinstance(excess, tirx.Cast) and isinstance(divisor, tirx.Cast):
+        excess, divisor = excess.value, divisor.value
+    return same(excess, divisor - 1)
+
+
+def divisors_in(expr: Expr) -> list[Expr]:
+    """What `expr` divides by and is no positive literal, innermost first.
+
+    To divide by zero is undefined in CUDA, so such an expression must stay behind its guards.
+    """
+    found: list[Expr] = []
+    tvm_ffi.structural_walk(expr, (DIVISIONS, found.append))
+    integers = (node.b for node in found if "float" not in dtype_of(node))
+    return [divisor for divisor in integers if (constant(divisor) or 0) <= 0]
+
+
 def call(name: str, dtype: str, *args: Expr) -> Expr:
     """One of `tilegen.ir.intrinsics.FUNCTIONS`."""
     return tirx.call_pure_extern(dtype, name, *args)
@@ -77,6 +123,12 @@ def conjunction(conditions: Iterable[Expr]) -> Expr:
         if constant(condition) is None:
             result = condition if result is TRUE else tirx.And(result, condition)
     return result
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, tirx.And):
+        return [*conjuncts(condition.a), *conjuncts(condition.b)]
+    return [condition]
 
 
 def loads_in(expr: Expr) -> list[Expr]:
@@ -115,24 +167,28 @@ def same(a: Expr, b: Expr) -> bool:
 
 def terms(expr: Expr) -> list[tuple[int, Expr]]:
     """An integer as a sum of constant multiples of whatever cannot be taken apart further."""
+    if not isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul) or dtype_of(expr) not in SIGNED:
+        return [(1, expr)]
     if isinstance(expr, tirx.Add | tirx.Sub):
         sign = 1 if isinstance(expr, tirx.Add) else -1
         return [*terms(expr.a), *((sign * factor, term) for factor, term in terms(expr.b))]
-    if isinstance(expr, tirx.Mul):
-        for scale, rest in ((constant(expr.b), expr.a), (constant(expr.a), expr.b)):
-            if scale is not None:
-                return [(scale * factor, term) for factor, term in terms(rest)]
+    for scale, rest in ((constant(expr.b), expr.a), (constant(expr.a), expr.b)):
+        if scale is not None:
+            return [(scale * factor, term) for factor, term in terms(rest)]
     return [(1, expr)]
 
 
 def separate(index: Expr, moving: Iterable[Var]) -> tuple[Expr, Expr] | None:
     """`index` as a part made of `moving` variables alone plus a part free of them, if it is so."""
-    moving = set(moving)
-    parts = [const(0, dtype_of(index))] * 2
+    moving, dtype = set(moving), dtype_of(index)
+    parts, literals = [const(0, dtype)] * 2, 0
     for factor, term in terms(index):
         used = variables_in(term)
         if used & moving and (used - moving or loads_in(term)):
             return None
+        literals += abs(factor * (constant(term) or 0))
+        if max(literals, abs(factor)) >= 2 ** (63 if dtype.endswith("64") else 31):
+            return None  # TVM's operators would fold these with wrap-around.
         side = 0 if used & moving else 1
         parts[side] = parts[side] + term * factor if factor > 0 else parts[side] - term * -factor
     return parts[0], parts[1]

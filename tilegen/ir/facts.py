@@ -1,10 +1,10 @@
 """What is known about a kernel's integers, on top of TVM's analyzer.
 
-The analyzer only answers questions, and never sees an expression as it was written. It treats floats
-as reals and narrow integers as unbounded, folds constants with wrap-around, and expands every name,
-so that `z = z + z // 2` doubles its work at each step. It is given a *model* instead: the same
-arithmetic in 64 bits, with an unknown for each part that it would get wrong or that is too large.
-An unknown keeps the range and the divisor of what it stands for.
+The analyzer only answers questions, and never sees an expression as it was written. It treats
+floats as reals and narrow integers as unbounded, folds constants with wrap-around, and expands
+every name, so that `z = z + z // 2` doubles its work at each step. It is given a *model* instead:
+the same arithmetic in 64 bits, with an unknown for each part that it would get wrong or that is too
+large. An unknown keeps the range and the divisor of what it stands for.
 """
 
 from __future__ import annotations
@@ -18,12 +18,21 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 from tvm.error import InternalError
 
-from tilegen.ir.expr import Expr, Load, Var, as_expr, constant, dtype_of, size_of, variable
+from tilegen.ir.expr import (
+    DIVISIONS,
+    SIGNED,
+    Expr,
+    Load,
+    Var,
+    as_expr,
+    constant,
+    dtype_of,
+    size_of,
+    variable,
+)
 from tilegen.ir.nodes import For, Let, Parallel, Size, Stmt
 from tilegen.ir.walk import walk
 
-#: The types whose arithmetic the analyzer models. A program that overflows them has no meaning.
-_MODELLED = ("int32", "int64", "bool")
 _WIDE = "int64"
 #: The most nodes in the model of a name, and in that of a question, with all names spelled out.
 _MOST_NAMED_NODES, _MOST_NODES = 64, 384
@@ -36,9 +45,11 @@ _LIMITS = {"bool": (0, 1)}
 _LIMITS |= {f"int{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (8, 16, 32, 64)}
 _LIMITS |= {f"uint{n}": (0, 2**n - 1) for n in (8, 16, 32, 64)}
 
-_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 _SHIFTS = {tirx.LShift: tirx.Mul, tirx.RShift: tirx.FloorDiv}
-_ON_BOOLEANS = (tirx.And, tirx.Or, tirx.EQ, tirx.NE)
+_ON_BOOLEANS = (tirx.And, tirx.Or, tirx.Not, tirx.EQ, tirx.NE, tirx.Cast)
+#: The low bits of their result depend only on those of their operands.
+_RING = (tirx.Add, tirx.Sub, tirx.Mul)
+_PURE = "tirx.call_pure_extern"
 
 #: The analyzer raises on a division by zero, though that may be in a branch that never runs.
 _UNLESS_UNDEFINED = suppress(InternalError)
@@ -62,7 +73,7 @@ def _joined(kind: type, *parts: _Model) -> _Model:
     a, b = parts[-2:]
     if kind is tirx.Mul:
         above, below = a.above * b.above, a.below * b.below
-    elif kind in _DIVISIONS:
+    elif kind in DIVISIONS:
         above, below = a.above * b.below, a.below * b.above
     else:
         above, below = a.above + b.above, max(a.below, b.below)
@@ -79,10 +90,11 @@ class Facts:
         #: By the address of an expression, which the entry keeps alive.
         self._models: dict[int, tuple[Expr, _Model]] = {}
         #: By the structural hash of what they stand for, so that equal parts still cancel.
-        self._unknowns: dict[int, tuple[Expr, _Model]] = {}
+        self._unknowns: dict[tuple[str, int], tuple[Expr, _Model]] = {}
+        self._momentary: dict[tuple[str, int], tuple[Expr, _Model]] = {}
 
     def _is_news(self, var: Var) -> bool:
-        if var in self._known or dtype_of(var) not in ("int32", "int64"):
+        if var in self._known or dtype_of(var) not in SIGNED:
             return False
         self._known.add(var)
         return True
@@ -91,7 +103,7 @@ class Facts:
         """`start <= var < stop`."""
         if not self._is_news(var):
             return
-        end, twin = self._named(self._model(as_expr(stop))), self._model(var).expr
+        end, twin = self._named(self._ask(as_expr(stop))), self._model(var).expr
         high, most = self._range(end.expr)[1], _limits(dtype_of(var))[1]
         with _UNLESS_UNDEFINED:
             if high > start:
@@ -101,7 +113,7 @@ class Facts:
 
     def define(self, var: Var, value: Expr) -> None:
         if self._is_news(var):
-            model, twin = self._named(self._model(value)), self._model(var).expr
+            model, twin = self._named(self._ask(value)), self._model(var).expr
             with _UNLESS_UNDEFINED:
                 self._analyzer.bind(twin, model.expr, True)
                 self._models[var.__chandle__()] = var, model._replace(expr=twin, stable=True)
@@ -109,7 +121,7 @@ class Facts:
     def multiple(self, var: Var, factor: int, *, size: bool) -> None:
         """`var` is a multiple of `factor`, and not negative if it is a size."""
         dtype = dtype_of(var)
-        if dtype in ("int32", "int64"):
+        if dtype in SIGNED:
             quotient, high = variable(var.name, dtype), _limits(dtype)[1]
             if size:
                 self.count(quotient, min(high, 2**47 - 1) // factor + 1)
@@ -130,24 +142,25 @@ class Facts:
                     self.count(var, extent)
 
     def bounds(self, value: Size) -> tuple[int, int]:
-        """The least and the greatest value, inclusive, were no step of it to overflow."""
+        """The least and the greatest value, inclusive, were no signed step of it to overflow."""
         if (known := constant(value)) is not None:
             return known, known
-        if (dtype := dtype_of(value)) in ("int32", "int64"):
-            low, high = self._range(self._model(value).expr)
+        if (dtype := dtype_of(value)) == "bool" or dtype not in _LIMITS:
+            return _limits(dtype)
+        low, high = self._range(self._ask(value).expr)
+        if dtype in SIGNED:
             return low - (low == -_UNBOUNDED), high
-        return _limits(dtype)
+        least, most = _limits(dtype)
+        return max(low, least), most if high == _UNBOUNDED else min(high, most)
 
     def fits(self, value: Size, dtype: str) -> bool:
         """Whether `dtype` surely holds the value. Nothing without a bound fits 64 bits."""
-        (low, high), (least, most) = self.bounds(value), _limits(dtype)
-        return max(least, 1 - _UNBOUNDED) <= low and high <= min(most, _UNBOUNDED - 1)
+        return _holds(dtype, *self.bounds(value))
 
     def value(self, expr: Size) -> int | None:
         """The value of an integer or a condition, if it provably has only one."""
-        if (known := constant(expr)) is None and dtype_of(expr) in _MODELLED:
-            with _UNLESS_UNDEFINED:
-                return constant(self._analyzer.simplify(self._model(expr).expr))
+        if (known := constant(expr)) is None and dtype_of(expr) in _LIMITS:
+            return constant(self._simplified(self._ask(expr).expr))
         return known
 
     def proves(self, condition: Expr) -> bool:
@@ -157,11 +170,9 @@ class Facts:
         """A number that divides every value; 0 if the value is always 0."""
         if (known := constant(value)) is not None:
             return abs(known)
-        if dtype_of(value) in ("int32", "int64"):
-            with _UNLESS_UNDEFINED:
-                found = self._analyzer.modular_set(self._analyzer.simplify(self._model(value).expr))
-                return gcd(found.coeff, found.base)
-        return 1
+        if dtype_of(value) == "bool" or dtype_of(value) not in _LIMITS:
+            return 1
+        return self._divisor(self._simplified(self._ask(value).expr))
 
     def divides(self, factor: int, value: Size) -> bool:
         return self.divisor(value) % factor == 0
@@ -169,7 +180,7 @@ class Facts:
     def within(self, index: Expr, size: Size) -> tuple[bool, bool]:
         """Whether `0 <= index` is certain, and whether `index < size` is."""
         low, high = self.bounds(index)
-        if constant(size) is not None or dtype_of(index) not in _MODELLED:
+        if constant(size) is not None or dtype_of(index) not in SIGNED:
             return low >= 0, high < self.bounds(size)[0]
         return low >= 0, self.proves(index < size)
 
@@ -179,48 +190,68 @@ class Facts:
             return found.min_value, found.max_value
         return -_UNBOUNDED, _UNBOUNDED
 
+    def _divisor(self, expr: Expr) -> int:
+        with _UNLESS_UNDEFINED:
+            found = self._analyzer.modular_set(expr)
+            return gcd(found.coeff, found.base)
+        return 1
+
+    def _simplified(self, expr: Expr) -> Expr:
+        with _UNLESS_UNDEFINED:
+            return self._analyzer.simplify(expr)
+        return expr
+
     # Models
+
+    def _ask(self, expr: Expr) -> _Model:
+        """Within one question, equal loads give equal values."""
+        self._momentary.clear()
+        return self._model(expr)
 
     def _model(self, expr: Expr) -> _Model:
         if found := self._models.get(address := expr.__chandle__()):
             return found[1]
-        model = self._translated(expr)
+        model, dtype = self._congruent(expr), dtype_of(expr)
+        if dtype not in (*SIGNED, "bool") and not isinstance(expr, ir.Var | Load):
+            model = self._wrapped(model, dtype)
         if model.stable:
             self._models[address] = expr, model
         return model
 
-    def _translated(self, expr: Expr) -> _Model:
+    def _congruent(self, expr: Expr) -> _Model:
+        """The value, or for a type that wraps, one that has the same low bits."""
         kind, dtype = type(expr), dtype_of(expr)
-        if kind is tirx.IntImm and dtype == "bool":
-            return _Model(expr)
-        if kind is tirx.IntImm and dtype in _MODELLED and abs(expr.value) <= _LARGEST_CONSTANT:
-            return _literal(expr.value)
         if kind is tirx.IntImm:
-            far = abs(expr.value) > _LARGEST_CONSTANT
-            low, high = (_LARGEST_CONSTANT, _UNBOUNDED) if far else (abs(expr.value),) * 2
-            return self._unknown(expr, dtype, *((low, high) if expr.value > 0 else (-high, -low)))
+            return _Model(expr) if dtype == "bool" else self._constant(expr)
         if isinstance(expr, ir.Var):
-            return self._fresh(dtype, *_limits(dtype))
-        if isinstance(expr, Load | ir.Call):
-            return self._fresh(dtype, *_limits(dtype))._replace(stable=False)
-        if dtype not in _MODELLED:
-            return self._unknown(expr, dtype, *_limits(dtype))
-        if kind is tirx.Cast:
-            return self._cast(expr, dtype)
+            found = self._models.get(expr.__chandle__())
+            found = found or (expr, self._fresh(dtype, *_limits(dtype)))
+            return self._models.setdefault(expr.__chandle__(), found)[1]
         if kind is tirx.Select:
             parts = expr.condition, expr.true_value, expr.false_value
             return self._operation(kind, *map(self._model, parts))
-        source = dtype_of(expr.a)
+        if isinstance(expr, Load | ir.Call):
+            return self._unknown(expr, dtype, *_limits(dtype))
+        source = dtype_of(expr.value if kind is tirx.Cast else expr.a)
+        if source not in _LIMITS or (source == "bool" and kind not in _ON_BOOLEANS):
+            return self._unknown(expr, dtype, *_limits(dtype))
+        if kind is tirx.Cast:
+            return self._cast(self._model(expr.value), source, dtype)
         if kind is tirx.Not:
             inner = self._model(expr.a)
             return inner._replace(expr=tirx.Not(inner.expr), nodes=inner.nodes + 1)
-        if source not in _MODELLED or (source == "bool" and kind not in _ON_BOOLEANS):
-            return self._unknown(expr, dtype, *_limits(dtype))
         if kind is tirx.BitwiseNot:
             return self._operation(tirx.Sub, _literal(-1), self._model(expr.a))
         if kind in _SHIFTS and (bits := constant(expr.b)) is not None and 0 <= bits < 60:
             return self._operation(_SHIFTS[kind], self._model(expr.a), _literal(1 << bits))
-        return self._operation(kind, self._model(expr.a), self._model(expr.b))
+        operand = self._congruent if kind in _RING and dtype not in SIGNED else self._model
+        return self._operation(kind, operand(expr.a), operand(expr.b))
+
+    def _constant(self, literal: Expr) -> _Model:
+        if abs(literal.value) <= _LARGEST_CONSTANT:
+            return _literal(literal.value)
+        far = (_LARGEST_CONSTANT, _UNBOUNDED)
+        return self._unknown(literal, _WIDE, *(far if literal.value > 0 else (-far[1], -far[0])))
 
     def _operation(self, kind: type, *parts: _Model) -> _Model:
         model = _joined(kind, *parts)
@@ -229,51 +260,52 @@ class Facts:
         # The analyzer would shift a constant out of its 64 bits.
         return self._summary(model) if kind in _SHIFTS else model
 
-    def _cast(self, cast: Expr, dtype: str) -> _Model:
-        source = dtype_of(cast.value)
-        if source not in _MODELLED:
-            (low, high), (least, most) = _limits(source), _limits(dtype)
-            kept = dtype != "bool" and least <= low and high <= most
-            return self._unknown(cast, dtype, *((low, high) if kept else (least, most)))
-        inner = self._model(cast.value)
+    def _cast(self, inner: _Model, source: str, dtype: str) -> _Model:
         if source == "bool":
             return inner._replace(expr=tirx.Cast(_WIDE, inner.expr), nodes=inner.nodes + 1)
         if dtype == "bool":
             return self._operation(tirx.NE, inner, _literal(0))
-        if dtype == _WIDE or self.fits(cast.value, dtype):
-            return inner
-        divisor = self.divisor(cast.value) or 1  # Cutting off high bits leaves the low ones.
-        return self._unknown(cast, dtype, *_limits(dtype), min(divisor & -divisor, 1024))
+        (low, high), (least, most) = _limits(source), _limits(dtype)
+        return inner if least <= low and high <= most else self._wrapped(inner, dtype)
+
+    def _wrapped(self, model: _Model, dtype: str) -> _Model:
+        if _holds(dtype, *self._range(model.expr)):
+            return model
+        simple = self._simplified(model.expr)
+        if _holds(dtype, *self._range(simple)):
+            return model._replace(expr=simple)
+        divisor = self._divisor(simple) or 1  # Cutting off high bits leaves the low ones.
+        divisor = min(divisor & -divisor, _limits(dtype)[1] + 1, 1024)
+        unknown = self._unknown(model.expr, dtype, *_limits(dtype), divisor)
+        return unknown._replace(stable=model.stable)
 
     def _named(self, model: _Model) -> _Model:
         """A model small enough to be spelled out wherever its name is used."""
-        if _MOST_NAMED_NODES < model.nodes:
-            with _UNLESS_UNDEFINED:
-                simple = self._analyzer.simplify(model.expr)
-                model = model._replace(expr=simple, nodes=size_of(simple))
+        if model.nodes > _MOST_NAMED_NODES:
+            simple = self._simplified(model.expr)
+            model = model._replace(expr=simple, nodes=size_of(simple))
         return model if model.nodes <= _MOST_NAMED_NODES else self._summary(model)
 
     def _summary(self, model: _Model) -> _Model:
-        expr, divisor = model.expr, 1
-        if isinstance(expr, tirx.IntImm) or model[1:4] == (1, 1, 1):
+        expr, dtype = model.expr, dtype_of(model.expr)
+        if isinstance(expr, tirx.IntImm) or model.nodes == model.above == model.below == 1:
             return model
-        dtype = dtype_of(expr)
-        with _UNLESS_UNDEFINED:
-            if dtype == _WIDE and not isinstance(expr, tirx.LShift):
-                found = self._analyzer.modular_set(expr)
-                divisor = gcd(found.coeff, found.base) or 1
+        plain = dtype == "bool" or isinstance(expr, tirx.LShift)
+        divisor = 1 if plain else self._divisor(expr) or 1
         divisor = divisor if divisor <= _LARGEST_DIVISOR else gcd(divisor, _LARGEST_DIVISOR)
-        summary = self._unknown(expr, dtype, *self._range(expr), divisor)
-        return summary._replace(stable=model.stable)
+        return self._unknown(expr, dtype, *self._range(expr), divisor)._replace(stable=model.stable)
 
     def _unknown(self, node: Expr, dtype: str, low: int, high: int, divisor: int = 1) -> _Model:
-        """The same unknown for equal expressions, unless their value can change."""
-        if tvm_ffi.structural_walk(node, ((Load, ir.Call), lambda _: tvm_ffi.VisitInterrupt(1))):
+        """The same unknown for equal expressions, for as long as their value cannot change."""
+        changing: list[Expr] = []
+        tvm_ffi.structural_walk(node, ((Load, ir.Call), changing.append))
+        if any(isinstance(part, ir.Call) and part.op.name != _PURE for part in changing):
             return self._fresh(dtype, low, high, divisor)._replace(stable=False)
-        key = tvm_ffi.structural_hash(node)
-        if key not in self._unknowns or not tvm_ffi.structural_equal(self._unknowns[key][0], node):
-            self._unknowns[key] = node, self._fresh(dtype, low, high, divisor)
-        return self._unknowns[key][1]
+        known = self._momentary if changing else self._unknowns
+        key = dtype, tvm_ffi.structural_hash(node)
+        if key not in known or not tvm_ffi.structural_equal(known[key][0], node):
+            known[key] = node, self._fresh(dtype, low, high, divisor)._replace(stable=not changing)
+        return known[key][1]
 
     def _fresh(self, dtype: str, low: int, high: int, divisor: int = 1) -> _Model:
         unknown = variable("unknown", "bool" if dtype == "bool" else _WIDE)
@@ -283,6 +315,11 @@ class Facts:
         if divisor > 1:
             self._analyzer.update(unknown, sym.ModularSet(divisor, 0))
         return _Model(unknown, above=divisor)
+
+
+def _holds(dtype: str, low: int, high: int) -> bool:
+    least, most = _limits(dtype)
+    return max(least, 1 - _UNBOUNDED) <= low and high <= min(most, _UNBOUNDED - 1)
 
 
 def _limits(dtype: str) -> tuple[int, int]:

@@ -111,8 +111,7 @@ class Buffer:
     def _from_end(self, index: Any, dim: int) -> Index:
         result = integer(index, f"an index of {self.name}")
         if isinstance(result, Value):
-            bound = tracing(self.name).analyzer.const_int_bound(result.use())
-            negative = bound.max_value < 0
+            negative = tracing(self.name).facts.bounds(result.use())[1] < 0
         else:
             negative = result < 0
         return integer(result + self.shape[dim], "an index") if negative else result

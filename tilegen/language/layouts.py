@@ -9,7 +9,6 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from tvm import sym
 
 from tilegen import layout as digits
 from tilegen.errors import CompileError, PerformanceWarning
@@ -165,15 +164,15 @@ def thread_layout(layout: Any, shape: Sequence[Any], what: str) -> digits.Layout
 
 def _stored_shape(buffer: Buffer, layout: Layout) -> list[Any]:
     """The extents of the layout's results. One that depends on a size is largest at the end."""
-    analyzer = tracing("a layout").analyzer
+    facts = tracing("a layout").facts
     indices = [Value(ex.variable("index"), current_kernel("a layout").frame) for _ in buffer.shape]
     for index, size in zip(indices, buffer.shape, strict=True):
         if isinstance(size, int):
-            analyzer.update(index.expr, sym.ConstIntBound(0, max(size - 1, 0)))
+            facts.count(index.expr, max(size, 1))
     last = layout.map_forward_index([size - 1 for size in buffer.shape])
     shape = []
     for result, end in zip(layout.map_forward_index(indices), last, strict=True):
-        most = int(analyzer.const_int_bound(expression(result)).max_value)
+        most = facts.bounds(expression(result))[1]
         shape.append(most + 1 if isinstance(end, int) or most < 2**16 else end + 1)
     return shape
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from tvm import sym
-
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.layouts import thread_layout
+from tilegen.language.ranges import saturated, trips_of
 from tilegen.language.scalars import ceildiv, index_to_coordinates, maximum, minimum
 from tilegen.language.tracer import Tracer, current_kernel, guarded, on_device, refuse
 from tilegen.language.values import (
@@ -65,7 +64,7 @@ def _names(names: Sequence[str], count: int) -> Sequence[str]:
 def _index(tracer: Tracer, name: str, extent: Index) -> ex.Var:
     var = ex.variable(name, type_of(extent))
     if isinstance(extent, int) and extent > 1:
-        tracer.analyzer.update(var, sym.ConstIntBound(0, extent - 1))
+        tracer.facts.count(var, extent)
     return var
 
 
@@ -74,7 +73,7 @@ def counted(name: str, extent: Index, **fields: Any) -> Iterator[Value]:
     """A loop from 0 to `extent`, with these fields of `ir.For`."""
     tracer = on_device("a loop")
     if isinstance(extent, Value) and extent.type[0] == "u":
-        extent = convert(extent, "int32" if extent.type == "uint32" else "int64")
+        extent = saturated(extent, extent.type[1:])
     count, var = expression(extent), _index(tracer, name, extent)
     frame = tracer.open("loop")
     yield Value(var, frame)
@@ -106,22 +105,12 @@ def _ranged(start: Any, stop: Any, step: Any, **fields: Any) -> DeviceLoop:
     @contextmanager
     def trace(names: Sequence[str]) -> Iterator[Value]:
         (name,) = _names(names, 1)
-        bounds = [_signed(bound) for bound in (first, last, stride)]
-        distance = simplified(bounds[1] - bounds[0])
-        if isinstance(stride, int):
-            extent = ceildiv(distance if stride > 0 else -distance, abs(stride))
-        else:
-            extent = -(-distance // bounds[2])
+        extent, index_at = trips_of(first, last, stride)
         plain = isinstance(first, int) and isinstance(stride, int) and (first, stride) == (0, 1)
         with counted(name if plain else f"{name}_trip", extent, **fields) as trip:
-            yield named(name, bounds[0] + trip * bounds[2])
+            yield named(name, index_at(trip))
 
     return DeviceLoop(trace, (first, last, stride))
-
-
-def _signed(bound: Index) -> Index:
-    """A loop whose stop is below its start makes no trips, so their distance needs a sign."""
-    return convert(bound, "int64") if isinstance(bound, Value) and bound.type[0] == "u" else bound
 
 
 def serial(
@@ -245,7 +234,7 @@ def parallel(
         for dim, (name, extent) in enumerate(zip(names, extents, strict=True)):
             base: Index = 0
             if isinstance(extent, Value):
-                size = int(tracer.analyzer.const_int_bound(extent.use()).max_value)
+                size = tracer.facts.bounds(extent.use())[1]
                 if size > _LARGEST_MASKED_EXTENT:
                     inner = prod(e if isinstance(e, int) else 1 << 30 for e in extents[dim + 1 :])
                     size = ceildiv(prod(current_kernel("T.Parallel").threads), max(inner, 1))
@@ -256,9 +245,9 @@ def parallel(
             bases.append(base)
         offsets = stack.enter_context(_fixed_parallel(names, sizes or [1], layout))
         indices = [base + offset for base, offset in zip(bases, offsets, strict=True)]
-        for index, extent in zip(indices, extents, strict=True):
-            if isinstance(extent, Value):
-                stack.enter_context(guarded((index < extent).use()))
+        for base, offset, extent in zip(bases, offsets, extents, strict=True):
+            if isinstance(extent, Value):  # In the last pass, the index itself may overflow.
+                stack.enter_context(guarded((offset < extent - base).use()))
         yield indices
 
 

@@ -227,9 +227,7 @@ def tvm_thread_allreduce(
         same = [
             dim
             for dim in range(3)
-            if tracer.analyzer.can_prove_equal(
-                expression(index), expression(get_thread_binding(2 - dim))
-            )
+            if tracer.facts.proves(expression(index == get_thread_binding(2 - dim)))
         ]
         dims += same or refuse(f"{index} is not a thread index", "Pass a T.get_thread_binding.")
     partial = allocate(shape, result.dtype, "local.fragment", "partial")

@@ -58,7 +58,12 @@ def ceildiv(lhs: Any, rhs: Any) -> Any:
     a, b = integer(lhs, "the dividend of T.ceildiv"), integer(rhs, "the divisor of T.ceildiv")
     if isinstance(b, int) and b == 0:
         refuse(f"{a} is divided by zero")
-    return -(-a // b) if isinstance(a, int) and isinstance(b, int) else (a + (b - 1)) // b
+    if isinstance(a, int) and isinstance(b, int):
+        return -(-a // b)
+    if (dtype := common_type(a, b)).startswith("uint"):  # The sum below would wrap.
+        return a // b + convert(a % b != 0, dtype)
+    a, b = convert(a, dtype), convert(b, dtype)
+    return derived(ex.ceildiv(a.use(), b.use()), a, b, b)
 
 
 def align_up(value: Any, multiple: Any) -> Any:

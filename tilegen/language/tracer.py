@@ -11,11 +11,10 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, Literal, NoReturn
 
-from tvm import sym
-
 from tilegen.errors import CompileError, Span
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, Var
+from tilegen.ir.facts import Facts
 from tilegen.ir.limits import check_trace
 from tilegen.layout import Layout
 
@@ -124,7 +123,7 @@ class Tracer:
         self.pending: list[ir.Stmt] = []
         self.sources: list[str] = []
         #: Knows the integer `Let`s and the ranges of loops.
-        self.analyzer = sym.Analyzer()
+        self.facts = Facts()
         #: The names that the running statement assigns to.
         self.targets: tuple[str, ...] = ()
         #: The arguments of an eager function; see `tilegen.language.eager`.

@@ -269,7 +269,7 @@ def simplified(value: Value | int) -> Value | int:
     """An integer as a Python int, if it can be proved constant."""
     tracer = ACTIVE.get()
     if isinstance(value, Value) and tracer:
-        known = constant(tracer.analyzer.simplify(value.use()))
+        known = tracer.facts.value(value.use())
         return value if known is None else known
     return value
 
@@ -292,8 +292,8 @@ def named(name: str, value: Value) -> Value:
     if not (tracer and tracer.frames) or isinstance(expr, tirx.IntImm | tirx.FloatImm | tirx.Var):
         return Value(expr, value.frame)
     var = ex.variable(name, value.type)
-    if value.type in ("int32", "int64") and value.made is None:
-        tracer.analyzer.bind(var, expr)
+    if value.made is None:
+        tracer.facts.define(var, expr)
     tracer.emit(ir.Let(var, expr, span=here()))
     return Value(var, tracer.frames[-1])
 

@@ -14,7 +14,17 @@ from math import log2, prod, sqrt
 from tvm import tirx
 
 from tilegen.ir.evaluate import evaluate
-from tilegen.ir.expr import Expr, Var, cast, conjunction, const, constant, dtype_of, variable
+from tilegen.ir.expr import (
+    Expr,
+    Var,
+    cast,
+    ceildiv,
+    conjunction,
+    const,
+    constant,
+    dtype_of,
+    variable,
+)
 from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Stmt, While
 from tilegen.ir.walk import free_variables, walk
 from tilegen.passes.clusters import (
@@ -32,6 +42,8 @@ from tilegen.passes.unit import SLOW, Unit
 #: What the tiles that are in flight together should fit into: most of an H100's or B200's L2.
 _CACHE_BYTES = 32 << 20
 _WIDEST_PANEL = 256
+#: Tiles are numbered in 32 bits, with room for a cluster's odd block out.
+_MOST_TILES = 2**30
 #: Stands in for sizes that are not known, where only a guess is needed.
 _TYPICAL_SIZE = 8192
 
@@ -54,6 +66,8 @@ def plan_grid(unit: Unit, body: Block) -> tuple[GridPlan, Block]:
     kernel, options, rank = unit.kernel, unit.options, variable("rank")
     size, direction = kernel.panel or (0, "row")
     plan = GridPlan(kernel.cluster, rank, panel=size, along=int(direction != "row"))
+    if prod(max(unit.facts.bounds(extent)[0], 1) for extent in kernel.grid) > _MOST_TILES:
+        return GridPlan(kernel.cluster, rank), body
     if any(map(_may_read_the_launch, walk(body))):
         options = replace(options, panel=0)
     loads = loads_in_loops(body)
@@ -133,7 +147,9 @@ def _lengths(body: Block, index: Var, extent: int) -> list[int]:
 def _in_panels(number: Expr, along: Expr, across: Expr, size: int) -> tuple[Expr, Expr, Expr]:
     """The panel, and the places along and across, of a tile. The last panel may be narrower."""
     size = min(size, constant(across) or size, _WIDEST_PANEL)
-    panel, within = number // (along * size), number % (along * size)
+    # No panel is wider than the grid, so that its area fits 32 bits if the grid's does.
+    area = along * (size if constant(across) else tirx.Max(tirx.Min(across, const(size)), const(1)))
+    panel, within = number // area, number % area
     even = (constant(across) or 1) % size == 0
     width = size if even else tirx.Min(across - panel * size, const(size))
     return panel, within // width, panel * size + within % width
@@ -167,9 +183,7 @@ def walk_grid(unit: Unit, body: Block, plan: GridPlan) -> Block:
     if not (plan.persistent or plan.panel or plan.cluster != kernel.cluster):
         return body
     sizes = [cast(extent, "int32") for extent in kernel.grid]
-    extents = [
-        tirx.max((size + n - 1) // n, 0) for size, n in zip(sizes, plan.cluster, strict=True)
-    ]
+    extents = [tirx.max(ceildiv(size, n), 0) for size, n in zip(sizes, plan.cluster, strict=True)]
     tiles, blocks = prod(extents), prod(plan.cluster)
     launched, number = variable("block"), variable("tile")
     facts.count(number, 2**31 - 1)
@@ -189,7 +203,7 @@ def walk_grid(unit: Unit, body: Block, plan: GridPlan) -> Block:
             return (Let(number, worker, span=span), *names, *block)
         trip = variable("wave")
         head = Let(number, worker + trip * unit.workers, span=span), *names
-        waves = (tiles - worker + unit.workers - 1) // unit.workers
+        waves = ceildiv(tiles - worker, unit.workers)
         return (TileLoop(trip, waves, (*head, *block), span=span),)
 
     def guarded(block: Block) -> Iterator[Stmt]:

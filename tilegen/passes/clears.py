@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tvm import tirx
+import tvm_ffi
+from tvm import ir, tirx
 
 from tilegen.emitters.vector import is_zero
 from tilegen.ir.effects import replaces, touched
-from tilegen.ir.expr import TRUE, Expr, const, constant, dtype_of, loads_in, variables_in
+from tilegen.ir.expr import (
+    SIGNED,
+    TRUE,
+    Expr,
+    const,
+    constant,
+    divisors_in,
+    dtype_of,
+    loads_in,
+    variables_in,
+)
 from tilegen.ir.nodes import Block, Buffer, For, If, Parallel, Stmt, Store
 from tilegen.ir.walk import contains, map_blocks
 from tilegen.passes.nodes import Mma, Transfer, jumps_out
@@ -89,7 +100,24 @@ def _runs(unit: Unit, trips: Expr) -> bool:
     """Whether there is at least one trip. A variant that is chosen at launch may assume so."""
     if unit.facts.bounds(trips)[0] > 0:
         return True
-    if unit.speculative and unit.has_other_variant and variables_in(trips) <= set(unit.symbols):
+    if unit.speculative and unit.has_other_variant and _host_knows(unit, trips):
         unit.conditions.append(trips > 0)
         return True
     return False
+
+
+def _host_knows(unit: Unit, expr: Expr) -> bool:
+    """Whether the host, whose integers never wrap, finds the value that the device does."""
+    nodes: list[Expr] = []
+    tvm_ffi.structural_walk(expr, (ir.Expr, nodes.append))
+    return (
+        variables_in(expr) <= set(unit.symbols)
+        and not any(isinstance(n, ir.Call | tirx.Div | tirx.Mod | tirx.BitwiseNot) for n in nodes)
+        and all(dtype_of(node) in (*SIGNED, "bool") for node in nodes)
+        and all(unit.facts.fits(n.value, dtype_of(n)) for n in nodes if _narrows(n))
+        and not divisors_in(expr)
+    )
+
+
+def _narrows(node: Expr) -> bool:
+    return isinstance(node, tirx.Cast) and dtype_of(node) != "int64"

@@ -14,7 +14,20 @@ from itertools import combinations
 from tvm import tirx
 
 from tilegen.ir.effects import Access, own_accesses
-from tilegen.ir.expr import Expr, Var, const, dtype_of, loads_in, same, variable, variables_in
+from tilegen.ir.expr import (
+    TRUE,
+    Expr,
+    Var,
+    conjunction,
+    conjuncts,
+    const,
+    constant,
+    dtype_of,
+    loads_in,
+    same,
+    variable,
+    variables_in,
+)
 from tilegen.ir.nodes import Block, Buffer, For, If, Intrinsic, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import bound_by, map_blocks, walk
 from tilegen.passes.nodes import Barrier, Team, jumps_out, signals
@@ -96,25 +109,44 @@ class _Separator:
     def _can_flatten(self, stmt: Stmt) -> bool:
         return not jumps_out((stmt,)) and not any(map(signals, walk([stmt]))) and _exchanges(stmt)
 
-    def _predicated(self, block: Block, active: Expr, inner: set[Var]) -> Iterator[Stmt]:
-        """The `inner` variables mean nothing in threads that are not active."""
+    def _predicated(
+        self, block: Block, active: Expr, inner: set[Var], reached: Expr = TRUE
+    ) -> Iterator[Stmt]:
+        """The `inner` variables mean nothing in threads that are not active.
+
+        No thread is active unless `reached` holds, which is the same in all. It keeps a loop from
+        running idle for a number of trips that the author's condition was there to rule out.
+        """
         for stmt in block:
             if isinstance(stmt, If):
-                taken = variable("taken", "bool")
+                taken, parts = variable("taken", "bool"), conjuncts(stmt.condition)
                 yield Let(taken, tirx.And(active, stmt.condition), span=stmt.span)
-                yield from self._predicated(stmt.then, taken, inner)
+                common = [part for part in parts if self._is_uniform(part, inner)]
                 yield from self._predicated(
-                    stmt.otherwise, tirx.And(active, tirx.Not(taken)), inner
+                    stmt.then, taken, inner, conjunction([reached, *common])
                 )
-            elif isinstance(stmt, For) and self._is_uniform(stmt, inner):
-                body = self._predicated(stmt.body, active, inner - {stmt.var})
-                yield replace(stmt, body=tuple(body))
+                others = [tirx.Not(stmt.condition)] if len(common) == len(parts) else []
+                yield from self._predicated(
+                    stmt.otherwise,
+                    tirx.And(active, tirx.Not(taken)),
+                    inner,
+                    conjunction([reached, *others]),
+                )
+            elif (
+                isinstance(stmt, For)
+                and self._is_uniform(stmt.extent, inner)
+                and not jumps_out(stmt.body)
+            ):
+                body = tuple(self._predicated(stmt.body, active, inner - {stmt.var}))
+                trips = stmt.extent
+                if reached is not TRUE and constant(trips) is None:
+                    trips = tirx.Select(reached, trips, const(0, dtype_of(trips)))
+                yield replace(stmt, extent=trips, body=body)
             else:
                 yield from self._only_if(stmt, active)
 
-    def _is_uniform(self, loop: For, inner: set[Var]) -> bool:
-        known = not (loads_in(loop.extent) or variables_in(loop.extent) & inner)
-        return known and not self._taint.of(loop.extent) and not jumps_out(loop.body)
+    def _is_uniform(self, expr: Expr, inner: set[Var]) -> bool:
+        return not (loads_in(expr) or variables_in(expr) & inner or self._taint.of(expr))
 
     def _only_if(self, stmt: Stmt, active: Expr) -> Iterator[Stmt]:
         """Whatever the statement binds stays in scope, as 0 where it did not run."""

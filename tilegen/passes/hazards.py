@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tilegen.emitters.builder import Threads
 from tilegen.ir.effects import Access, accesses, operands, own_accesses, touched, write
-from tilegen.ir.evaluate import evaluate
+from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import loads_in, separate, variables_in
 from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Region, Stmt
 from tilegen.ir.printer import show
@@ -128,9 +129,10 @@ class Hazards:
             ):
                 continue
             parts = separate(index, [kernel.thread])
-            values = evaluate(parts[0], {kernel.thread: threads}, 0) if parts else 0
-            if len(np.unique(values)) == len(threads):
-                return f"{dim} {show(index)}"
+            with suppress(NotStaticError):
+                values = evaluate(parts[0], {kernel.thread: threads}) if parts else 0
+                if len(np.unique(values)) == len(threads):
+                    return f"{dim} {show(index)}"
         return ""
 
     def conflict(self, old: Touch, new: Touch) -> bool:

@@ -6,7 +6,7 @@ loop, and that chooses between a value and a constant which hides it, or guards 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import tvm_ffi
@@ -14,28 +14,34 @@ from tvm import tirx
 
 from tilegen.ir.expr import (
     FALSE,
+    SIGNED,
     TRUE,
     Expr,
     Var,
     cast,
+    conjunction,
     const,
     constant,
+    divisors_in,
     dtype_of,
     loads_in,
     same,
-    separate,
+    size_of,
     substitute,
     terms,
     variables_in,
 )
+from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import blocks, bound_by, map_operands, rewrite, walk
 from tilegen.passes.nodes import AsyncLoop
 
 #: A constant this large hides a score as well as infinity does.
 _HUGE = 1e4
-#: Spelling out more names than this could make an exponentially long condition.
-_MOST_NAMES = 12
+#: Spelling out larger names could make an exponentially long condition.
+_MOST_NODES = 128
+#: No term of a comparison may exceed this, so that 64 bits hold the sum of them all.
+_LARGEST_TERM = 2**54
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,9 @@ class Unmasked:
     stops: list[Expr]
 
 
-def unmasked(loop: For) -> Unmasked:
-    finder = _Finder(loop)
+def unmasked(loop: For, facts: Facts, diverges: Callable[[Expr], bool]) -> Unmasked:
+    """`diverges` says whether a value may differ between threads, which a loop's trips must not."""
+    finder = _Finder(loop, facts, diverges)
 
     def change(stmt: Stmt) -> list[Stmt]:
         # In a load that runs ahead, the counter stands for a later trip.
@@ -78,22 +85,35 @@ def _stored_constant(block: Block) -> Expr | None:
     return store.value if isinstance(store, Store) and _literal(store.value) is not None else None
 
 
+def _meanings(loop: For) -> dict[Var, Expr]:
+    """What the loop's names for arithmetic stand for. A load that runs ahead rebinds a counter."""
+    values: dict[Var, Expr | None] = {loop.var: None}
+    for stmt in walk(loop.body):
+        for var in bound_by(stmt):
+            value = stmt.value if isinstance(stmt, Let) and not loads_in(stmt.value) else None
+            values[var] = value if same(values.get(var, value), value) else None
+    meanings: dict[Var, Expr] = {}
+    for var, value in values.items():
+        if value is not None and size_of(spelled := substitute(value, meanings)) <= _MOST_NODES:
+            meanings[var] = spelled
+    return meanings
+
+
+def _terms(expr: Expr, sign: int) -> Iterator[tuple[int, Expr]]:
+    for factor, term in terms(expr):
+        if isinstance(term, tirx.Cast) and (dtype_of(term.value), dtype_of(term)) == SIGNED:
+            yield from _terms(term.value, sign * factor)
+        else:
+            yield sign * factor, term
+
+
 class _Finder:
-    def __init__(self, loop: For) -> None:
-        self._counter = loop.var
-        self._changing = {var for stmt in walk(loop.body) for var in bound_by(stmt)}
+    def __init__(self, loop: For, facts: Facts, diverges: Callable[[Expr], bool]) -> None:
+        self._counter, self._facts, self._diverges = loop.var, facts, diverges
+        self._changing = {loop.var, *(var for stmt in walk(loop.body) for var in bound_by(stmt))}
+        self._meanings = _meanings(loop)
         self.starts: list[Expr] = []
         self.stops: list[Expr] = []
-        #: What the loop's names for arithmetic stand for.
-        self._meanings: dict[Var, Expr] = {}
-        for stmt in walk(loop.body):
-            if (
-                isinstance(stmt, Let)
-                and not stmt.var.same_as(loop.var)
-                and not loads_in(stmt.value)
-                and len(self._meanings) < _MOST_NAMES
-            ):
-                self._meanings[stmt.var] = substitute(stmt.value, self._meanings)
 
     def parallel(self, loop: Parallel) -> Stmt:
         def select(node: Expr) -> Expr:
@@ -138,41 +158,62 @@ class _Finder:
             )
         if not isinstance(condition, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
             return condition
-        if dtype_of(condition.a) not in ("int32", "int64") or loads_in(condition):
+        if dtype_of(condition.a) not in SIGNED or loads_in(condition):
             return condition
-        # The condition has the wanted value when `slack` is not negative.
-        slack = condition.a - condition.b
-        slack = -slack if isinstance(condition, tirx.LT | tirx.LE) else slack
-        slack = slack - 1 if isinstance(condition, tirx.LT | tirx.GT) else slack
-        if self._bound(slack if wanted else -slack - 1, loop):
-            return TRUE if wanted else FALSE
-        return condition
+        # The condition has the wanted value when the slack is not negative.
+        sign = 1 if isinstance(condition, tirx.GT | tirx.GE) == wanted else -1
+        strict = isinstance(condition, tirx.LT | tirx.GT) == wanted
+        slack = [*_terms(condition.a, sign), *_terms(condition.b, -sign), (-strict, const(1))]
+        return (TRUE if wanted else FALSE) if self._bound(slack, loop) else condition
 
-    def _bound(self, slack: Expr, loop: Parallel) -> bool:
-        parts = separate(slack, [self._counter, *loop.vars])
-        if parts is None or variables_in(parts[1]) & self._changing:
-            return False
-        factors = dict.fromkeys([self._counter, *loop.vars], 0)
-        for factor, term in terms(parts[0]):
-            term = term.value if isinstance(term, tirx.Cast) else term
-            if term not in factors and constant(term) != 0:
+    def _bound(self, slack: list[tuple[int, Expr]], loop: Parallel) -> bool:
+        """Record the trips in which a sum of terms is not negative in any iteration of `loop`."""
+        extents = dict(zip(loop.vars, loop.extents, strict=True))
+        factors, fixed, least = dict.fromkeys([self._counter, *extents], 0), [], 0
+        for factor, term in slack:
+            if (known := constant(term)) is not None:
+                least += factor * known
+            elif term in factors:
+                factors[term] += factor
+            elif variables_in(term) & self._changing or self._diverges(term):
                 return False
-            factors[term] = factors.get(term, 0) + factor
-        reach = zip(loop.vars, loop.extents, strict=True)
-        least = parts[1] + sum(min(factors[var], 0) * (extent - 1) for var, extent in reach)
-        step, dtype = factors[self._counter], dtype_of(self._counter)
+            elif factor:
+                fixed.append((factor, term))
+        least += sum(min(factors[var], 0) * (extent - 1) for var, extent in extents.items())
+        step = factors[self._counter]
+        if not step or max(abs(n) for n in (least, step, *(f for f, _ in fixed))) > _LARGEST_TERM:
+            return False
         if step < 0:
-            self.stops.append(_narrowed(least // -step + 1, dtype))
-        elif step > 0:
-            self.starts.append(_narrowed((step - 1 - least) // step, dtype))
-        return step != 0
+            self.stops.append(self._trip(fixed, least - step, -step, never=0))
+        else:
+            negated = [(-factor, term) for factor, term in fixed]
+            last = 2 ** (int(dtype_of(self._counter)[3:]) - 1) - 1
+            self.starts.append(self._trip(negated, step - 1 - least, step, never=last))
+        return True
 
+    def _trip(self, fixed: list[tuple[int, Expr]], offset: int, step: int, never: int) -> Expr:
+        """`(sum of terms + offset) // step`, or `never` where it is not safe to work that out.
 
-def _narrowed(trip: Expr, dtype: str) -> Expr:
-    """A trip's number in the counter's type. One out of its range is out of the loop's, too."""
-    if dtype_of(trip) == "int64" and dtype == "int32":
-        trip = tirx.Max(tirx.Min(trip, const(2**31 - 1, "int64")), const(0, "int64"))
-    return cast(trip, dtype)
+        The author only compares these terms, perhaps behind guards, so any may be INT_MAX.
+        """
+        safe = [divisor > 0 for _, term in fixed for divisor in divisors_in(term)]
+        reach = abs(offset) + step
+        for factor, term in fixed:
+            low, high = self._facts.bounds(term)
+            largest = min(max(-low, high, 1), 2 ** (int(dtype_of(term)[3:]) - 1))
+            if largest > (limit := _LARGEST_TERM // abs(factor)):
+                safe += [term <= limit, term >= -limit]
+            reach += largest * abs(factor)
+        dtype = dtype_of(self._counter)
+        wide = "int32" if reach < 2**31 else "int64"
+        total = const(0, wide)
+        for factor, term in fixed:
+            total += cast(term, wide) * const(factor, wide)
+        trip = (total + const(offset, wide)) // const(step, wide)
+        if (wide, dtype) == ("int64", "int32"):  # A trip out of this range is out of the loop's.
+            trip = tirx.max(tirx.min(trip, const(2**31 - 1, wide)), const(0, wide))
+        trip = cast(trip, dtype)
+        return tirx.Select(conjunction(safe), trip, const(never, dtype)) if safe else trip
 
 
 def _copies_itself(stmt: Stmt) -> bool:

@@ -147,8 +147,8 @@ class _Loop:
 
     def _table(self, expr: Expr) -> Table | None:
         """The value in each iteration, if the loop's variables decide it."""
-        loop, count = self._loop, prod(self._loop.extents)
-        if count > _MOST_ITERATIONS:
+        loop = self._loop
+        if prod(loop.extents) > _MOST_ITERATIONS:
             return None
         values = dict(zip(loop.vars, np.indices(loop.extents, sparse=True), strict=True))
         try:
@@ -158,6 +158,8 @@ class _Loop:
 
     def _running(self, step: _Step) -> Table | None:
         """The iterations that run a statement if any does."""
+        if prod(self._loop.extents) > _MOST_ITERATIONS:
+            return None
         tables = [self._table(test) for test in step.conditions if self._depends(test)]
         known = [table for table in tables if table is not None]
         if len(known) < len(tables) or self._depends(*step.others):
@@ -172,7 +174,7 @@ class _Loop:
             if not own or not other or self._depends(own[1]):
                 return None
             gap = self._facts.value(cast(own[1], "int64") - cast(other[1], "int64"))
-            if gap is None or (row := self._table(own[0])) is None:
+            if gap is None or abs(gap) >= 2**62 or (row := self._table(own[0])) is None:
                 return None
             rows.append(row + gap)
         return np.array(rows)

@@ -11,25 +11,29 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-import tvm_ffi
-from tvm import ir, tirx
+from tvm import tirx
 
 from tilegen.ir.effects import accesses, own_accesses
 from tilegen.ir.expr import (
+    SIGNED,
     TRUE,
     Expr,
     Var,
+    cast,
+    const,
     constant,
     dtype_of,
     is_lazy,
     loads_in,
     map_loads,
+    same,
+    size_of,
     substitute,
     terms,
     variable,
     variables_in,
 )
-from tilegen.ir.nodes import Block, Break, For, If, Let, Parallel, Stmt, While, buffer_of
+from tilegen.ir.nodes import Block, Break, Copy, For, If, Let, Parallel, Stmt, While, buffer_of
 from tilegen.ir.walk import expressions, map_blocks, map_operands
 from tilegen.passes.unit import Unit
 
@@ -61,6 +65,8 @@ class _Simplifier:
         if isinstance(stmt, Let) and _is_index_arithmetic(stmt.value):
             self._inlined[stmt.var] = stmt.value
             return
+        if isinstance(stmt, Copy):
+            stmt = _with_signed_corners(stmt)
         if isinstance(stmt, While) and loads_in(stmt.condition):
             leave = If(tirx.Not(stmt.condition), (Break(span=stmt.span),), span=stmt.span)
             stmt = replace(stmt, condition=TRUE, body=(leave, *stmt.body))
@@ -82,10 +88,20 @@ class _Simplifier:
 
 
 def _is_index_arithmetic(value: Expr) -> bool:
-    nodes: list[Expr] = []
-    tvm_ffi.structural_walk(value, (ir.Expr, nodes.append))
-    plain = dtype_of(value) in ("int32", "int64", "bool") and not loads_in(value)
-    return plain and len(nodes) <= _MOST_INLINED_NODES
+    plain = dtype_of(value) in (*SIGNED, "bool") and not loads_in(value)
+    return plain and size_of(value) <= _MOST_INLINED_NODES
+
+
+def _with_signed_corners(copy: Copy) -> Copy:
+    """The elements of a region follow its corner, even where the corner's type would wrap."""
+
+    def signed(start: Expr) -> Expr:
+        if dtype_of(start) == "uint64":
+            start = tirx.Min(start, const(2**62, "uint64"))
+        return start if dtype_of(start) in SIGNED else cast(start, "int64")
+
+    src, dst = (replace(r, starts=tuple(map(signed, r.starts))) for r in (copy.src, copy.dst))
+    return replace(copy, src=src, dst=dst)
 
 
 def _name_loads(stmt: Stmt, parts: list[Expr]) -> tuple[list[Let], Stmt]:
@@ -93,13 +109,15 @@ def _name_loads(stmt: Stmt, parts: list[Expr]) -> tuple[list[Let], Stmt]:
     inner = {load.__chandle__() for part in parts for load in loads_in(part)}
     if not inner:
         return [], stmt
-    wholes, names = list(expressions(stmt)), []
+    wholes = list(expressions(stmt))
+    names: list[Let] = []
 
     def name(load: Expr) -> Expr:
         if load.__chandle__() not in inner or any(is_lazy(whole, load) for whole in wholes):
             return load
-        names.append(Let(variable(buffer_of(load).name, dtype_of(load)), load, span=stmt.span))
-        return names[-1].var
+        if not (earlier := [let for let in names if same(let.value, load)]):
+            names.append(Let(variable(buffer_of(load).name, dtype_of(load)), load, span=stmt.span))
+        return (earlier or names)[-1].var
 
     return names, map_operands(stmt, lambda expr: map_loads(expr, name))
 

@@ -35,12 +35,13 @@ from tilegen.ir.nodes import (
     Store,
     buffer_of,
 )
-from tilegen.ir.walk import blocks, contains, map_blocks, map_operands, rewrite, walk
+from tilegen.ir.walk import blocks, contains, expressions, map_blocks, map_operands, rewrite, walk
 from tilegen.layout.core import LANE, Digit
 from tilegen.passes.nodes import Fold, Team, jumps_out
 from tilegen.passes.unit import Unit
 
 _FLOAT, _LARGE = "float32", 1e4
+_FLOAT_MAX = (2 - 2**-23) * 2**127
 
 
 def _products(body: Block) -> set[Buffer]:
@@ -66,13 +67,20 @@ def _products(body: Block) -> set[Buffer]:
     return found
 
 
+def _largest_literal(body: Block) -> float:
+    literals: list[Expr] = []
+    every = [expr for stmt in walk(body) for expr in expressions(stmt)]
+    tvm_ffi.structural_walk(every, (tirx.FloatImm, literals.append))
+    return max((abs(n.value) for n in literals if math.isfinite(n.value)), default=0.0)
+
+
 def fuse_exponents(body: Block) -> Block:
     """`exp((x - m) * c)` becomes `exp2(x * c' - m * c')`: one FFMA, if many x share an m.
 
     Where x equals a huge m, the FFMA leaves the rounding error of `m * c'`, which is huge too. So x
     must be a product of an MMA, masked with nothing but infinities.
     """
-    moderate = _products(body)
+    moderate, largest = _products(body), _largest_literal(body)
 
     def scaled(expr: Expr, factor: float) -> Expr:
         if isinstance(expr, tirx.Mul):
@@ -80,6 +88,8 @@ def fuse_exponents(body: Block) -> Block:
                 if isinstance(b, tirx.FloatImm):
                     return scaled(a, factor * b.value)
         shifted = isinstance(expr, tirx.Sub) and variables_in(expr.b) < variables_in(expr.a)
+        # An m that starts as the least float32 must not become infinite.
+        shifted = shifted and largest * abs(factor) <= _FLOAT_MAX
         if shifted and isinstance(expr.a, Load) and buffer_of(expr.a) in moderate:
             return tirx.Sub(scaled(expr.a, factor), scaled(expr.b, factor))
         return expr if factor == 1 else tirx.Mul(expr, const(factor, _FLOAT))
@@ -181,7 +191,7 @@ def _over(unit: Unit, buffer: Buffer) -> tuple[Parallel, Expr]:
 def _in_first_lane(unit: Unit, buffer: Buffer, lanes: list[Digit], fold: Fold) -> Stmt:
     loop, value = _over(unit, buffer)
     first = conjunction(tirx.EQ(unit.kernel.thread // d.stride % d.extent, const(0)) for d in lanes)
-    store = Store(buffer, loop.vars, tirx.Select(first, value, const(0, _FLOAT)))
+    store = Store(buffer, loop.vars, tirx.Select(first, value, const(-0.0, _FLOAT)))
     return replace(loop, body=(store,), span=fold.span)
 
 

@@ -10,9 +10,9 @@ Neither changes any arithmetic. Rings keep their own places, so producers need n
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
 
 from tvm import tirx
 
@@ -25,6 +25,7 @@ from tilegen.layout.core import REG
 from tilegen.passes.masks import unmasked
 from tilegen.passes.nodes import Barrier, Mma, Producer, RingStep, Team, jumps_out, signals
 from tilegen.passes.roles import consumer_registers
+from tilegen.passes.taint import divergence
 from tilegen.passes.unit import Unit
 
 #: A shorter loop has no steady trips to speak of, and is left alone unless the author asks.
@@ -42,14 +43,19 @@ def fragment_registers(unit: Unit, *stmts: Stmt) -> int:
     return sum(-(-unit.layouts[f].extent(REG) * packed_bits(f.dtype) // 32) for f in fragments)
 
 
-def reshape_loops(unit: Unit, block: Block) -> Iterator[Stmt]:
-    for stmt in block:
-        if isinstance(stmt, Producer | Parallel) or not contains([stmt], Mma):
-            yield stmt
-        elif isinstance(stmt, For) and any(isinstance(inner, Mma) for inner in stmt.body):
-            yield from _reshape(unit, stmt)
-        else:
-            yield map_blocks(stmt, lambda inner: reshape_loops(unit, inner))
+def reshape_loops(unit: Unit, body: Block) -> Block:
+    taint = cache(lambda: divergence(unit, body))
+
+    def visit(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            if isinstance(stmt, Producer | Parallel) or not contains([stmt], Mma):
+                yield stmt
+            elif isinstance(stmt, For) and any(isinstance(inner, Mma) for inner in stmt.body):
+                yield from _reshape(unit, stmt, lambda expr: taint().of(expr))
+            else:
+                yield map_blocks(stmt, visit)
+
+    return tuple(visit(body))
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,7 @@ def _rotation(loop: For) -> _Rotation | None:
     return _Rotation(first, last) if legal and first < last else None
 
 
-def _reshape(unit: Unit, loop: For) -> Iterator[Stmt]:
+def _reshape(unit: Unit, loop: For, diverges: Callable[[Expr], bool]) -> Iterator[Stmt]:
     options, facts, span = unit.options, unit.facts, loop.span
     long = facts.bounds(loop.extent)[1] >= FEWEST_TRIPS
     if jumps_out(loop.body) or loop.kind != "serial":
@@ -113,7 +119,7 @@ def _reshape(unit: Unit, loop: For) -> Iterator[Stmt]:
         first = next(stmt for stmt in loop.body if isinstance(stmt, Mma))
         body = (replace(first, in_place=True) if stmt is first else stmt for stmt in loop.body)
         loop = replace(loop, body=tuple(body))
-    steady = unmasked(loop) if wanted(options.split_masks, long) else None
+    steady = unmasked(loop, facts, diverges) if wanted(options.split_masks, long) else None
     if not rotation and not (steady and steady.starts + steady.stops):
         yield loop
         return

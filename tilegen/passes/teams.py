@@ -13,7 +13,7 @@ from tvm import tirx
 from tilegen.emitters.builder import Threads
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.evaluate import NotStaticError, evaluate
-from tilegen.ir.expr import Expr, conjunction, const, dtype_of, variables_in
+from tilegen.ir.expr import Expr, conjunction, conjuncts, const, dtype_of, variables_in
 from tilegen.ir.nodes import Block, If, Parallel, Stmt
 from tilegen.ir.walk import free_variables, map_blocks, map_operands
 from tilegen.passes.nodes import Team, jumps_out
@@ -33,12 +33,6 @@ def _as_threads(mask: Mask) -> Threads | None:
     threads = Threads(int(members[0]), len(members))
     whole = threads.start % WARP_THREADS == threads.count % WARP_THREADS == 0
     return threads if members[-1] == threads.stop - 1 and (whole or threads.count == 1) else None
-
-
-def _conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(condition, tirx.And):
-        return [*_conjuncts(condition.a), *_conjuncts(condition.b)]
-    return [condition]
 
 
 class _Teams:
@@ -81,7 +75,7 @@ class _Teams:
 
     def _roles(self, stmt: If, mask: Mask, outer: Mask) -> list[Stmt] | None:
         """The branch as the threads of `mask` see it, if each side is some teams."""
-        tests = [(part, self._values(part)) for part in _conjuncts(stmt.condition)]
+        tests = [(part, self._values(part)) for part in conjuncts(stmt.condition)]
         selections = [values for _, values in tests if values is not None]
         if not selections or jumps_out((stmt,)):
             return None
