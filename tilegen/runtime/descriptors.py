@@ -61,6 +61,13 @@ def _check_map(parameter: TensorParameter, value: TensorMap, swizzle: int, form:
                 f"its {name} is {given}, but the kernel takes {wanted}\n"
                 "Make the map and its T.TensorMap agree. A map lists the innermost size first."
             )
+    row_bytes = value.global_dim[0] * value.data_type.bits // 8
+    if parameter.written and row_bytes % 16:
+        raise ArgumentError(
+            f"its rows have {row_bytes} bytes, and the kernel stores through it\n"
+            "A TMA store is clipped in units of 16 bytes, and would write past each row's end.\n"
+            "Make global_dim[0] a multiple of 16 bytes, or pass a tensor and use T.copy."
+        )
     steps = zip(value.global_dim, (value.data_type.bits // 8, *value.global_strides), strict=True)
     reach = value.data_type.bits // 8 + sum((size - 1) * stride for size, stride in steps)
     if reach > form.span_bytes or min(form.strides, default=0) < 0:
