@@ -11,7 +11,7 @@ OFFLINE := $(if $(wildcard .venv),,$(wildcard packed/tvm.tar.xz))
 
 export OPENBLAS_NUM_THREADS ?= 1
 
-.PHONY: demo llama test test-torch lint gpu-check gpu-pack bench
+.PHONY: demo llama test test-torch lint gpu-check gpu-rehearse gpu-pack bench
 
 demo: $(INSTALLED)
 	$(BIN)/tilegen demo
@@ -32,11 +32,16 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-gpu-check: $(if $(OFFLINE),,$(INSTALLED))
-	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check
+ON_GPU_HOST := $(if $(OFFLINE),$(PYTHON),PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python)
+
+gpu-check: $(if $(OFFLINE),,$(INSTALLED) $(TORCH)/installed)
+	$(ON_GPU_HOST) -m benchmarks.gpu_check $(ARGS)
+
+gpu-rehearse: $(INSTALLED) $(TORCH)/installed
+	$(ON_GPU_HOST) -m benchmarks.gpu_check --rehearse $(ARGS)
 
 bench: $(if $(OFFLINE),,$(INSTALLED) $(TORCH)/installed)
-	$(if $(OFFLINE),$(PYTHON),PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python) -m benchmarks.bench $(ARGS)
+	$(ON_GPU_HOST) -m benchmarks.bench $(ARGS)
 
 gpu-pack:
 	$(PYTHON) -m benchmarks.gpu_pack

@@ -1,4 +1,6 @@
-"""A pytest plug-in that keeps one bad kernel from costing the rest of a GPU run.
+"""A pytest plug-in that makes the most of a short time on one GPU.
+
+The most valuable tests go first, and one that runs a kernel of another generation is skipped.
 
 A fault leaves the process's CUDA context unusable, and a hang never returns. Either ends the
 worker here, and pytest-xdist starts another for the remaining tests.
@@ -11,11 +13,33 @@ import sys
 import pytest
 
 from tilegen import KernelError
-from tilegen.runtime import driver
+from tilegen.runtime import backend, driver
 
-HANG_SECONDS = 60
+HANG_SECONDS = 1800 if "STANDIN_GPUS" in os.environ else 120
+#: The driver's calls, on which all else rests; then what users run; then the rest, as it comes.
+FIRST = ("runtime/", "speed/test_waves", "ops/", "torch/", "llama/", "kernels/test_examples")
+FIRST += ("speed/", "primitives/")
 
 _stderr = os.dup(2)
+
+
+def pytest_collection_modifyitems(items):
+    own = backend.default_target().name
+
+    def rank(item):
+        places = (n for n, part in enumerate(FIRST) if item.nodeid.startswith(f"tests/{part}"))
+        target = item.callspec.params.get("target", own) if hasattr(item, "callspec") else own
+        return next(places, len(FIRST)), target != own
+
+    items.sort(key=rank)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except backend.NoGpuFits as error:
+        pytest.skip(error.message.partition("\n")[0])
 
 
 @pytest.hookimpl(wrapper=True)

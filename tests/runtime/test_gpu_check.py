@@ -1,5 +1,7 @@
 """The harness behind `make gpu-check`, with no GPU."""
 
+import os
+import re
 import subprocess
 import textwrap
 
@@ -20,8 +22,9 @@ def test_it_says_when_there_is_no_gpu(standin_environment):
         assert "needs a GPU, but cuInit failed with CUDA_ERROR_NO_DEVICE" in done.stdout
 
 
-def test_the_numeric_tests_pass_through_the_driver(standin_environment):
-    done = python(standin_environment, *CHECK, "-n", "0", "tests/runtime/test_calls.py")
+@pytest.mark.usefixtures("standin_environment")
+def test_the_numeric_tests_pass_through_the_driver():
+    done = python(os.environ, *CHECK, "--rehearse", "-n", "0", "tests/runtime/test_calls.py")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("gpu-check: tests passed\n")
     assert "skipped" not in done.stdout
@@ -46,6 +49,28 @@ def test_a_faulting_kernel_fails_the_check_but_not_the_next_test(standin_environ
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in done.stdout
     assert "1 passed" in done.stdout
     assert "gpu-check: tests FAILED" in done.stdout
+
+
+def test_one_h100_runs_older_kernels_binds_any_and_skips_the_rest(standin_environment, tmp_path):
+    (file := tmp_path / "test_targets.py").write_text(
+        textwrap.dedent("""
+            import numpy, pytest
+            from tests.runtime import programs, standin
+
+            @pytest.mark.numeric
+            @pytest.mark.parametrize("target", ["sm_100a", "sm_80", "sm_90a"])
+            def test_on(target):
+                kernel, x = programs.sixfold(target), numpy.ones(4, "f4")
+                assert kernel.bind(x)
+                print("bound", target)
+                assert (kernel(x) == 6).all() and standin.driver.launches
+                print("ran", target)
+        """)
+    )
+    done = python(standin_environment, *CHECK, "-n", "0", "-s", str(file))
+    steps = re.findall(r"(?:bound|ran) sm_\w+", done.stdout)
+    assert steps == ["bound sm_90a", "ran sm_90a", "bound sm_100a", "bound sm_80", "ran sm_80"]
+    assert "2 passed, 1 skipped" in done.stdout
 
 
 def test_a_part_that_hangs_is_stopped(standin_environment):

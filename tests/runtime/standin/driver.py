@@ -7,6 +7,7 @@ STANDIN_GPUS lists the compute capabilities, and STANDIN_VERSION is the driver's
 """
 
 import collections
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -53,6 +54,7 @@ _handles = itertools.count(0x1000, 0x10)
 _addresses = itertools.count(0x100 << 32, 1 << 32)
 _contexts = {}
 _initialised = False
+_simulate = None
 _message = ctypes.create_string_buffer(b"refused by the stand-in")
 
 
@@ -150,7 +152,11 @@ def memory(address, size=0):
 
 
 def cuInit(flags):
-    global _initialised
+    global _initialised, _simulate
+    from tilegen import sim
+
+    # Taken now, so that a test that patches the simulator sees no more of a launch than on a card.
+    _simulate = sim.run
     need(flags == 0, INVALID_VALUE, "flags must be 0")
     need(CAPABILITIES, NO_DEVICE, "there is no device")
     _initialised = True
@@ -430,7 +436,7 @@ def cuLaunchKernelEx(address, handle, parameters, extra):
     function = _get(handle, "function")
     if not kernels.run:
         return
-    from tilegen import KernelError, Launch, sim
+    from tilegen import KernelError, Launch
 
     config = _read_config(address)
     grid, block, cluster, context = config.grid, config.block, config.cluster, function.context
@@ -459,7 +465,9 @@ def cuLaunchKernelEx(address, handle, parameters, extra):
     def run():
         context.clock += LAUNCH_MS
         try:
-            sim.run(launch, check=False)
+            # A kernel prints to the process's descriptor, and not through Python's stream.
+            with open(1, "w", closefd=False) as out, contextlib.redirect_stdout(out):
+                _simulate(launch, check=False)
         except KernelError as error:
             context.fault = str(error)
 
