@@ -164,6 +164,25 @@ def test_automatic_stores_leave_the_padding_alone(columns, store):
     assert_equal(whole, np.tile(np.arange(72) < 61, (64, 1)))
 
 
+@on("sm_90a")
+def test_an_authors_map_needs_whole_rows_to_be_stored_through():
+    @T.prim_func
+    def main(target: T.TensorMap((8, 32), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8, 32), "float32")
+            T.fill(tile, 1)
+            if T.get_thread_binding() == 0:
+                T.tensor_store(target, (0, 0), tile)
+                T.bulk_commit()
+                T.tma_store_wait(0)
+
+    kernel, whole = tilegen.compile(main), np.zeros((8, 32), np.float32)
+    execute(kernel, tilegen.TensorMap(whole[:, :28], box_dim=(32, 8)))
+    assert_equal(whole, np.tile(np.arange(32) < 28, (8, 1)))
+    with pytest.raises(tilegen.ArgumentError, match="120 bytes"):
+        kernel(tilegen.TensorMap(whole[:, :30], box_dim=(32, 8)))
+
+
 # setmaxnreg
 
 

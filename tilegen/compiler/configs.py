@@ -29,10 +29,14 @@ class PassConfigKey(StrEnum):
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
-
-    # These steer parts of TileLang that tilegen does not have. They are accepted, and do nothing.
-    CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
+    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+    TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
+    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    #: Refused, since passes over TileLang's IR cannot run here.
     TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
+
+    # These steer parts of TileLang that tilegen does not have. None changes a valid result.
+    CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TIR_DISABLE_CSE = "tirx.disable_cse_tir"
     TIR_DISABLE_STORAGE_REWRITE = "tirx.disable_storage_rewrite"
     TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
@@ -45,16 +49,14 @@ class PassConfigKey(StrEnum):
     TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
     TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
     TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
-    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
-    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
     TL_DISABLE_LOOP_UNSWITCHING = "tl.disable_loop_unswitching"
     TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
     TL_DISABLE_PRELOWER_SEMANTIC_CHECK = "tl.disable_prelower_semantic_check"
     TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
-    TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
     TL_DISABLE_SHUFFLE_ELECT = "tl.disable_shuffle_elect"
+    TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
     TL_DUMP_IR_DIR = "tl.dump_ir_path"
     TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
@@ -94,6 +96,7 @@ _SWITCHES = {
     PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: ("warp_roles", False),
     PassConfigKey.TL_DISABLE_TMA_LOWER: ("tma", False),
     PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: ("barriers", False),
+    PassConfigKey.TL_DISABLE_SHARED_MEMORY_REUSE: ("shared_reuse", False),
 }
 _ON_OR_OFF = (range(2), "True or False")
 #: The keys that set the option of their own name, with the values that each takes.
@@ -147,6 +150,11 @@ def options_from(pass_configs: Mapping[Any, Any] | None, compile_flags: object =
     if pass_configs is not None and not isinstance(pass_configs, Mapping):
         raise CompileError(f"pass_configs is {pass_configs!r}\nPass a dict of keys and values.")
     configs = {_key(key): value for key, value in (pass_configs or {}).items()}
+    if configs.get(PassConfigKey.TIR_ADD_LOWER_PASS):
+        raise CompileError(
+            f"pass_configs[{str(PassConfigKey.TIR_ADD_LOWER_PASS)!r}] adds passes over TileLang's "
+            "IR, which tilegen cannot run\nWrite what they do in the kernel, and leave the key out."
+        )
     fields: dict[str, Any] = {
         key.name.lower(): _schedule_choice(key, configs.get(key)) for key in _SCHEDULE
     }
@@ -161,6 +169,8 @@ def options_from(pass_configs: Mapping[Any, Any] | None, compile_flags: object =
     disabled += ["wgmma"] if configs.get(PassConfigKey.TL_DISABLE_WGMMA) else []
     flags = _words(compile_flags, "compile_flags")
     flags += _words(configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS), "the list of device flags")
+    if configs.get(PassConfigKey.TL_DISABLE_FAST_MATH):
+        fields["fast_math"] = False
     if any(flag in _FAST_MATH_FLAGS for flag in flags):
         fields["fast_math"] = True
     kept = [flag for flag in flags if not flag.startswith(_FAST_MATH_FLAGS + _NEEDLESS_FLAGS)]

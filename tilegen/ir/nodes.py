@@ -185,6 +185,8 @@ class Parallel(Stmt):
     body: Block
     #: Which thread runs which iteration; inferred if None.
     layout: Layout | None = None
+    #: The author gave a layout that is not made of digits, so it is inferred all the same.
+    unfitted: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,6 +204,8 @@ class Copy(Stmt):
     barrier: Region | None = None
     #: The cluster ranks that a load is multicast to, as a bit mask.
     multicast: Expr | None = None
+    #: If not 0, the first of every so many threads issues a copy, with corners of its own.
+    leaders: int = 0
 
 
 @dataclass(frozen=True, eq=False)

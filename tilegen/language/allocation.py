@@ -162,6 +162,12 @@ def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = N
     values = [value for value in (*args, init) if not (value is None or isinstance(value, str))]
     if len(values) > 1:
         refuse("T.alloc_var is given more than one initial value")
+    for given in (scope, *(value for value in args if isinstance(value, str))):
+        if _SCOPES.get(given) != "local":
+            refuse(
+                f"T.alloc_var makes a scalar for each thread, and cannot be in {given!r}",
+                "Use T.alloc_shared((1,), dtype) for one that the block shares.",
+            )
     buffer = allocate(1, dtype, "local")
     buffer.store([0], values[0] if values else 0)
     return Variable(buffer, made_for=tracing("T.alloc_var").targets)
@@ -190,6 +196,8 @@ def alloc_cluster_barrier(arrive_count: Any) -> Buffer:
 
 def alloc_global(shape: Any, dtype: object, scope: str = "global") -> Buffer:
     """An uninitialised workspace that the function's launches share."""
+    if scope != "global":
+        return allocate(shape, dtype, scope)
     tracer = tracing("T.alloc_global")
     buffer: Buffer = Tensor(shape, dtype).buffer(tracer.target_name("workspace"))
     tracer.workspaces.append(buffer.node)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
+from tilegen.language.annotations import annotated
 from tilegen.language.buffers import Box, Buffer, Element, Index, as_box
 from tilegen.language.copies import each_element, each_pair, is_plain, paired
 from tilegen.language.dtypes import is_float
@@ -16,6 +17,8 @@ from tilegen.language.tracer import cooperative, guarded, on_device, refuse
 from tilegen.language.values import Value, expression, named
 
 _ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
+#: An annotation gives C++'s `std::memory_order`.
+_NUMBERED_ORDERS = dict(enumerate((_ORDERS[0], "consume", *_ORDERS[1:])))
 _ARITHMETIC_TYPES = (
     "int32",
     "uint32",
@@ -107,7 +110,9 @@ def _atomic(operation: str) -> Callable[..., Any]:
         annotations: Any = None,
     ) -> Any:
         """Update an element atomically, or each element of a tile if either side is one."""
-        return update(operation, dst, value, _order(memory_order), return_prev)
+        (number,) = annotated(annotations, f"T.atomic_{operation}", memory_order=None)
+        order = memory_order or _NUMBERED_ORDERS.get(number, number)
+        return update(operation, dst, value, _order(order), return_prev)
 
     function.__name__ = function.__qualname__ = f"atomic_{operation}"
     return function

@@ -7,11 +7,13 @@ from contextlib import ExitStack, contextmanager
 from math import prod
 from typing import Any
 
+from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir import nodes as ir
 from tilegen.language.allocation import allocate
+from tilegen.language.annotations import annotated
 from tilegen.language.buffers import Box, Element, Index, as_box, one_barrier
-from tilegen.language.loops import counted, parallel
-from tilegen.language.tracer import cooperative, guarded, on_device, refuse
+from tilegen.language.loops import counted, laid_out
+from tilegen.language.tracer import cooperative, current_kernel, guarded, on_device, refuse
 from tilegen.language.values import Value, all_of, expression, integer, scalar, select, static
 
 
@@ -51,9 +53,13 @@ def paired(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
 
 
 @contextmanager
-def each_element(what: str, extents: Sequence[Index], *boxes: Box) -> Iterator[list[Value]]:
+def each_element(
+    what: str, extents: Sequence[Index], *boxes: Box, loop_layout: Any = None
+) -> Iterator[list[Value]]:
     """A loop over `extents`: each thread's own if a private array takes part, else shared out."""
     if any(box.buffer.node.scope == "local" for box in boxes):
+        if loop_layout is not None:
+            refuse(f"{what} of a private array is not shared out", "Leave `loop_layout` out.")
         with ExitStack() as stack:
             yield [
                 stack.enter_context(counted(f"i{dim}", extent, kind="unroll"))
@@ -61,7 +67,7 @@ def each_element(what: str, extents: Sequence[Index], *boxes: Box) -> Iterator[l
             ]
     elif extents:
         cooperative(what)
-        with parallel(extents) as offsets:
+        with laid_out(extents, (), loop_layout) as offsets:
             yield offsets
     else:
         yield []
@@ -69,7 +75,7 @@ def each_element(what: str, extents: Sequence[Index], *boxes: Box) -> Iterator[l
 
 @contextmanager
 def each_pair(
-    what: str, source: Box, target: Box, pad: bool = True
+    what: str, source: Box, target: Box, pad: bool = True, loop_layout: Any = None
 ) -> Iterator[tuple[Value, list[Index]]]:
     """Yields each source element and the indices that it goes to.
 
@@ -81,7 +87,8 @@ def each_pair(
         for a, b in zip(source.dims, target.dims, strict=True)
     ]
     extents = [a if isinstance(a, int) else b for a, b in sizes]
-    with each_element(what, extents, source, target) as offsets, ExitStack() as stack:
+    loop = each_element(what, extents, source, target, loop_layout=loop_layout)
+    with loop as offsets, ExitStack() as stack:
         readable, writable = [], []
         for offset, extent, (a, b) in zip(offsets, extents, sizes, strict=True):
             readable += [offset < a] if isinstance(a, Value) and a is not extent else []
@@ -118,16 +125,31 @@ def copy(
 ) -> None:
     """Copy a tile, converting its type. An element stands for the corner of a box."""
     on_device("T.copy")
+    disable_tma, prefer_instruction, loop_layout = annotated(
+        annotations,
+        "T.copy",
+        disable_tma=disable_tma,
+        prefer_instruction=prefer_instruction,
+        parallel_loop_layout=loop_layout,
+    )
     source, target = paired(src, dst, "T.copy")
     if "barrier" in (source.buffer.scope(), target.buffer.scope()):
         refuse("barriers cannot be copied")
-    if is_plain(source, target):
+    if is_plain(source, target) and loop_layout is None:
         allow_tma = not disable_tma and prefer_instruction in (None, "tma")
         regions = source.region("T.copy"), target.region("T.copy")
         cooperative("T.copy").emit(ir.Copy(*regions, allow_tma=allow_tma))
         return
     source.buffer.check_addressable()
-    with each_pair("T.copy", source, target) as (value, indices):
+    storage = {box.buffer.node.base or box.buffer.node for box in (source, target)}
+    if is_plain(source, target) and len(storage) == 1:
+        # All the source is read before any of the target is written.
+        shape = [source.extents[dim] for dim in source.dims]
+        between = allocate(shape, source.dtype, "local.fragment", source.buffer.name)
+        copy(source, between, loop_layout=loop_layout)
+        copy(between, target, loop_layout=loop_layout)
+        return
+    with each_pair("T.copy", source, target, loop_layout=loop_layout) as (value, indices):
         target.buffer.store(indices, value)
 
 
@@ -143,6 +165,14 @@ def tma_copy(
 ) -> None:
     """Start a bulk copy. A load adds its bytes to `barrier`; a store commits a bulk group."""
     tracer = cooperative("T.tma_copy")
+    barrier, cluster_mask, leader_scope_threads, paired_up = annotated(
+        annotations,
+        "T.tma_copy",
+        barrier=barrier,
+        cluster_mask=cluster_mask,
+        leader_scope_threads=leader_scope_threads,
+        use_2cta=False,
+    )
     source, target = paired(src, dst, "T.tma_copy")
     scopes = source.buffer.scope(), target.buffer.scope()
     if scopes not in (("global", "shared"), ("shared", "global")) or source.dtype != target.dtype:
@@ -161,8 +191,18 @@ def tma_copy(
         asynchronous=True,
         barrier=one_barrier(barrier, "T.tma_copy") if is_load else None,
         multicast=None if cluster_mask is None else expression(integer(cluster_mask, "the mask")),
+        leaders=_leaders(leader_scope_threads),
     )
+    if paired_up and statement.barrier and not statement.barrier.buffer.cluster:
+        refuse("a load for a pair counts on a barrier of both", "Use T.alloc_cluster_barrier.")
     tracer.emit(statement)
+
+
+def _leaders(scope_threads: Any) -> int:
+    count = 0 if scope_threads is None else static(scope_threads, "leader_scope_threads", 1)
+    if count % WARP_THREADS:
+        refuse(f"leader_scope_threads is {count}", f"Use a multiple of {WARP_THREADS}.")
+    return count if count < prod(current_kernel("T.tma_copy").threads) else 0
 
 
 def fill(buffer: Any, value: Any, *, annotations: Any = None) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
+from tilegen.language.annotations import annotated
 from tilegen.language.layouts import thread_layout
 from tilegen.language.ranges import saturated, trips_of
 from tilegen.language.scalars import ceildiv, index_to_coordinates, maximum, minimum
@@ -251,6 +252,21 @@ def parallel(
         yield indices
 
 
+@contextmanager
+def laid_out(extents: Sequence[Index], names: Sequence[str], given: Any) -> Iterator[list[Value]]:
+    """A parallel loop with the author's layout, which may have more dimensions of extent 1."""
+    sizes = getattr(given, "shape", ())
+    kept = [dim for dim, size in enumerate(sizes) if not isinstance(size, int) or size != 1]
+    padded = len(kept) == len(extents) < len(sizes)
+    shape = [extents[kept.index(d)] if d in kept else 1 for d in range(len(sizes))] * padded
+    layout = None if given is None else thread_layout(given, shape or extents, "the loop")
+    with parallel(extents, names, layout.select(kept) if layout and padded else layout) as indices:
+        yield indices
+    body = on_device("a loop").frames[-1].body
+    if given is not None and layout is None and isinstance(body[-1], ir.Parallel):
+        body[-1] = replace(body[-1], unfitted=True)
+
+
 def Parallel(
     *extents: Any,
     coalesced_width: int | None = None,
@@ -262,11 +278,11 @@ def Parallel(
     sizes = [integer(extent, "an extent of T.Parallel") for extent in extents]
     if not sizes:
         refuse("T.Parallel needs at least one extent")
-    layout = None if loop_layout is None else thread_layout(loop_layout, sizes, "the loop")
+    (loop_layout,) = annotated(annotations, "T.Parallel", parallel_loop_layout=loop_layout)
 
     @contextmanager
     def trace(names: Sequence[str]) -> Iterator[Any]:
-        with parallel(sizes, names, layout) as indices:
+        with laid_out(sizes, names, loop_layout) as indices:
             yield indices[0] if len(indices) == 1 else tuple(indices)
 
     return DeviceLoop(trace, can_break=False)

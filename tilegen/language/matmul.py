@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import nodes as ir
 from tilegen.language.allocation import allocate
+from tilegen.language.annotations import annotated
 from tilegen.language.buffers import Box, Buffer, as_box, one_barrier, region_in
 from tilegen.language.dtypes import is_float
 from tilegen.language.loops import parallel
@@ -127,6 +128,7 @@ def gemm(
     """`C += A @ B`, complete on return. `emitter` forces an instruction family by name."""
     if emitter is not None and not isinstance(emitter, str):
         refuse(f"`emitter` is an emitter's name, not {emitter!r}")
+    annotated(annotations, "T.gemm")
     statement, _ = _product(A, B, C, transpose_A, transpose_B, clear_accum)
     _emit(
         statement, policy, mbar, emitter=emitter, negate_a=bool(negate_A), negate_b=bool(negate_B)
@@ -145,6 +147,7 @@ def wgmma_gemm(
     annotations: Any = None,
 ) -> None:
     """Issue `C += A @ B` on wgmma and return; wait with `T.wait_wgmma`."""
+    annotated(annotations, "T.wgmma_gemm")
     statement, _ = _product(A, B, C, transpose_A, transpose_B, clear_accum)
     _emit(statement, policy, emitter="wgmma", asynchronous=True)
 
@@ -163,6 +166,7 @@ def tcgen05_gemm(
     annotations: Any = None,
 ) -> None:
     """Issue `C += A @ B` on tcgen05 and return; `mbar` gets one arrival when it is complete."""
+    (use_2cta,) = annotated(annotations, "T.tcgen05_gemm", use_2cta=use_2cta)
     statement, _ = _product(A, B, C, transpose_A, transpose_B, clear_accum, use_2cta)
     _emit(statement, policy, mbar, emitter="tcgen05", asynchronous=True)
 
@@ -255,7 +259,8 @@ def _unpacked_scales(words: Any, rows: int, k: int, first_word: Any, interleaved
     with parallel(scales.shape) as (row, block):
         place = [row, first_word + block // 4]
         if interleaved:
-            flat = block // 4 * rows + row % 32 * (rows // 32) + row // 32
+            word = (first_word + block // 4) % box.shape[1]
+            flat = word * rows + row % 32 * (rows // 32) + row // 32
             place = index_to_coordinates(flat, box.shape)
         word = box.buffer.load(box.indices(place, box.sliced))
         scales[row, block] = reinterpret(convert(word >> block % 4 * 8, "uint8"), scales.dtype)

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from tilegen.ir import nodes as ir
 from tilegen.language.allocation import allocate
+from tilegen.language.annotations import annotated
 from tilegen.language.buffers import Box, as_box, region_in
 from tilegen.language.copies import copy
 from tilegen.language.dtypes import is_float
@@ -57,6 +58,7 @@ def reduce(
 ) -> None:
     """Reduce one dimension into `out`, whose old value takes part unless `clear`."""
     tracer = cooperative("a reduction")
+    (nan_propagate,) = annotated(annotations, "a reduction", nan_propagate=nan_propagate)
     source, target = as_box(buffer, "a reduction's source"), as_box(out, "a reduction's result")
     src = region_in(source, "a reduction's source", "fragment", "shared")
     dst = region_in(target, "a reduction's result", "fragment", "shared")
@@ -82,7 +84,7 @@ def _reduction(kind: str) -> Callable[..., None]:
         nan_propagate: bool = False,
         annotations: Any = None,
     ) -> None:
-        reduce(buffer, out, kind, dim, clear, batch, nan_propagate)
+        reduce(buffer, out, kind, dim, clear, batch, nan_propagate, annotations)
 
     function.__name__ = function.__qualname__ = f"reduce_{kind}"
     function.__doc__ = reduce.__doc__

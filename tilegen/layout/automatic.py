@@ -1,6 +1,13 @@
-"""TileLang's ready-made shared layouts, all of which leave the choice to the compiler."""
+"""TileLang's ready-made shared layouts. Those that name no swizzle leave it to the compiler."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilegen.hardware.descriptors import SwizzleMode
+from tilegen.layout.core import Layout
+from tilegen.layout.shared import swizzled_tile
 
 
 class Automatic:
@@ -10,3 +17,15 @@ class Automatic:
 def make_swizzled_layout(buffer: object, *options: object, **keywords: object) -> Automatic:
     """A layout free of bank conflicts, which is what a shared tile gets anyway."""
     return Automatic()
+
+
+def with_swizzle(mode: SwizzleMode) -> Callable[..., Layout | Automatic]:
+    def make(buffer: Any, *options: object, **keywords: object) -> Layout | Automatic:
+        """That very swizzle, on which code that is given the tile's address may rely."""
+        if not hasattr(buffer, "scope") or buffer.scope() != "shared" or len(buffer.shape) < 2:
+            return Automatic()
+        shape, bits = tuple(map(int, buffer.shape)), buffer.dtype.bits
+        whole_rows = bits >= 8 and shape[-1] * bits % (8 * mode.width_bytes) == 0
+        return swizzled_tile(shape, bits, mode) if whole_rows else Automatic()
+
+    return make

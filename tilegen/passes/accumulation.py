@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tilegen.hardware.atoms import F32
 from tilegen.ir.effects import accesses, element, reads, replaces, touched, writes
-from tilegen.ir.expr import Expr, cast, const, constant, dtype_of, variable
+from tilegen.ir.expr import Expr, cast, ceildiv, const, constant, dtype_of, variable
 from tilegen.ir.nodes import (
     Block,
     Buffer,
@@ -101,7 +101,7 @@ def split_sum(unit: Unit, body: Block) -> Block:
     tile = (cast(depth, "int32") * y + cast(kernel.blocks[1], "int32")) * x + cast(
         kernel.blocks[0], "int32"
     )
-    share = (loop.extent + parts - 1) // parts
+    share = ceildiv(loop.extent, parts)
     first, trip = share * cast(part, dtype_of(share)), variable(loop.var.name, dtype_of(loop.var))
     mine = replace(
         loop,

@@ -96,6 +96,9 @@ class _Packer:
     def __init__(self, unit: Unit, body: Block) -> None:
         self.arena, self.lives = Arena(), lifetimes(body)
         self._depths = {t: r.depth for r in rings_in(body) for t in r.tiles if r.depth > 1}
+        self._origin = unit.origin
+        authors = () if unit.options.shared_reuse else touched(*unit.kernel.body)
+        self._unshared = {tile for tile in authors if tile.scope == "shared"}
         self._alignments: dict[Buffer, int] = {}
         copied = {
             *self._depths,
@@ -118,6 +121,10 @@ class _Packer:
             self.arena.strides[tile] = round_up(size, alignment)
             self.arena.sizes[tile] = self.arena.strides[tile] * self._depths.get(tile, 1)
 
+    def _kept_apart(self, a: Buffer, b: Buffer) -> bool:
+        origins = {self._origin(a), self._origin(b)}
+        return len(origins) == 2 and origins <= self._unshared
+
     def tiles(self, scope: str) -> list[Buffer]:
         return [tile for tile in self.lives if tile.scope == scope]
 
@@ -131,6 +138,7 @@ class _Packer:
                 clash = (
                     self.lives[tile].meets(self.lives[other])
                     or min(sizes[tile], sizes[other]) < small
+                    or self._kept_apart(tile, other)
                 )
                 if clash and start + sizes[tile] > starts[other]:
                     start = max(

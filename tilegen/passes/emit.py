@@ -119,7 +119,7 @@ class _KernelCode(ThreadCode):
         )
         self._maps = dict.fromkeys(s.plan.recipe for s in every if isinstance(s, BulkCopy))
         self._free_numbers = _free_barrier_numbers(unit, every)
-        self._numbers = {unit.block: 0}
+        self._numbers = {unit.block: self._free_numbers.pop(0) if self._free_numbers else 0}
         self.grid_counter: Buffer | None = None
 
     def _house(self, buffer: Buffer) -> None:
@@ -276,6 +276,9 @@ class _KernelCode(ThreadCode):
                 self._barrier(stmt)
             case RingStep():
                 getattr(self._rings[stmt.ring], stmt.step)()
+            case BulkCopy() if stmt.leaders and stmt.leaders < out.team.count:
+                with out.when(tirx.EQ((out.thread - out.team.start) % stmt.leaders, const(0))):
+                    self._bulk_copy(stmt)
             case BulkCopy():
                 with out.elected():
                     self._bulk_copy(stmt)
@@ -366,7 +369,7 @@ class _KernelCode(ThreadCode):
 
 
 def _free_barrier_numbers(unit: Unit, every: list[Stmt]) -> list[int]:
-    taken = {0}
+    taken: set[int] = set()
     for stmt in every:
         if (
             isinstance(stmt, Intrinsic)

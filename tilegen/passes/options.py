@@ -16,6 +16,8 @@ class Options:
     tma: bool = True
     #: Insert block barriers where one statement needs another's shared or global accesses.
     barriers: bool = True
+    #: Let the author's shared tiles share memory where their lifetimes do not meet.
+    shared_reuse: bool = True
     #: Names of emitters that are never chosen unless the author forces them.
     disabled_emitters: tuple[str, ...] = ()
     nvrtc_flags: tuple[str, ...] = ()

@@ -15,7 +15,7 @@ from tilegen.hardware.atoms import K_BITS
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM
 from tilegen.ir.effects import accesses
-from tilegen.ir.expr import const, constant, variable
+from tilegen.ir.expr import const, constant, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, For, If, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import contains, map_blocks
 from tilegen.passes.nodes import (
@@ -83,7 +83,14 @@ def _rotated(unit: Unit, loop: For) -> Block:
     met = max((n for n, stmt in enumerate(before, 1) if isinstance(stmt, Barrier)), default=0)
     issues = met and all(_issues_loads(stmt, loop) for stmt in before[met:])
     head = (*before[:met], *opening, *before[met:]) if issues else (*before, *opening)
-    return (*last.fill(zeros=True), replace(loop, body=(*head, *rest, *after)), last.multiply)
+    loop = replace(loop, body=(*head, *rest, *after))
+    if unit.facts.bounds(loop.extent)[0] > 0:
+        return (*last.fill(zeros=True), loop, last.multiply)
+    # With no trips, even a product of zeros would change a sum of -0.0.
+    trips = Let(variable("trips", dtype_of(loop.extent)), loop.extent, span=loop.span)
+    unit.facts.learn_from(trips)
+    ending = If(trips.var > 0, (last.multiply,), span=loop.span)
+    return (trips, *last.fill(zeros=True), replace(loop, extent=trips.var), ending)
 
 
 def _issues_loads(stmt: Stmt, loop: For) -> bool:

@@ -19,7 +19,7 @@ from tilegen.ir.expr import constant
 from tilegen.ir.nodes import Block, Buffer, Copy, For, Intrinsic, Parallel, Region, Stmt, While
 from tilegen.ir.walk import blocks, contains, walk
 from tilegen.layout.core import Layout
-from tilegen.passes.nodes import Team, jumps_out, signals
+from tilegen.passes.nodes import Team, is_opaque, jumps_out, orders_memory, signals
 from tilegen.passes.roles import may_add_role
 from tilegen.passes.taint import Taint, has_own_result
 from tilegen.passes.unit import SLOW, Unit
@@ -170,6 +170,9 @@ class _Scheduler:
             self._changing[loop] = Taint(loop.body, [], writes(loop), _is_consumers_own)
         if reads(stmt) & writes(loop) or any(map(self._changing[loop].reaches, walk([stmt]))):
             return "what it reads depends on what the loop computes"
+        waits = any(signals(s) or orders_memory(s) or is_opaque(s) for s in walk(loop.body))
+        if waits and reads(stmt) & self._unit.written:
+            return "the loop may wait for others to write what it reads"
         return ""
 
     def _tma(self, stmt: Stmt, reasons: list[str]) -> TmaPlan | None:

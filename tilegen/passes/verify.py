@@ -9,7 +9,7 @@ import numpy as np
 from tilegen.emitters.builder import Threads
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import TARGETS
-from tilegen.ir.effects import Access, own_accesses
+from tilegen.ir.effects import Access, own_accesses, reads, writes
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import Var, constant, is_lazy, loads_in, same, variables_in
 from tilegen.ir.intrinsics import INTRINSICS
@@ -23,8 +23,8 @@ from tilegen.ir.nodes import (
     Stmt,
 )
 from tilegen.ir.printer import show
-from tilegen.ir.walk import blocks, expressions
-from tilegen.passes.nodes import TILE_OPERATIONS, Team, jumps_out
+from tilegen.ir.walk import blocks, expressions, free_variables, walk
+from tilegen.passes.nodes import TILE_OPERATIONS, Team, jumps_out, signals
 from tilegen.passes.races import check_races
 from tilegen.passes.taint import Taint, divergence
 from tilegen.passes.unit import Unit, sites
@@ -46,6 +46,7 @@ def verify(unit: Unit, body: Block) -> None:
         if isinstance(stmt, Copy) and stmt.asynchronous:
             _require(unit, 90, "a TMA copy", stmt)
         _check_collective(stmt, team, taint)
+    _check_unfitted(unit, body)
     check_races(body, unit.facts)
     _check_ranges(unit, body, {unit.kernel.thread: range(unit.kernel.threads)})
 
@@ -74,13 +75,29 @@ def _check_collective(stmt: Stmt, team: Threads, taint: Taint) -> None:
             "Move it out of the branch or loop, or mask single elements inside T.Parallel.",
             stmt.span,
         )
-    if not name and any(map(taint.of, expressions(stmt))) and team.count > 1:
+    own_corners = isinstance(stmt, Copy) and stmt.leaders
+    if not name and not own_corners and any(map(taint.of, expressions(stmt))) and team.count > 1:
         raise CompileError(
             "the corner or a flag of a tile operation differs between threads\n"
             "The threads share one operation on one region. To let each move its own elements,\n"
             "write a loop over them.",
             stmt.span,
         )
+
+
+def _check_unfitted(unit: Unit, body: Block) -> None:
+    """A loop may be given another layout than the author's only if nothing could tell."""
+    loops = [stmt for stmt in walk(body) if isinstance(stmt, Parallel) and stmt.unfitted]
+    by_hand = loops and (not unit.options.barriers or any(map(signals, walk(body))))
+    for loop in loops:
+        private = any(buffer.scope == "local" for buffer in reads(loop) - writes(loop))
+        if by_hand or private or unit.kernel.thread in free_variables([loop]):
+            raise CompileError(
+                "this loop's layout is not made of digits, and it matters here which thread runs "
+                "which iteration\n"
+                "Use sums of multiples of `i // a % b`, or index with T.get_thread_binding().",
+                loop.span,
+            )
 
 
 def _check_ranges(unit: Unit, block: Block, certain: dict[Var, range]) -> None:
