@@ -73,9 +73,10 @@ def test_the_plain_gemm(tiles):
 
 @on_each
 def test_a_gemm_of_few_tiles_whose_sum_is_split():
-    a, b, expected = operands(*(72, 136, 1096) if REHEARSAL else (200, 1032, 16392))
-    for result in runs(ops.gemm, a, b, out_dtype="float32"):
-        assert_equal(result, expected)
+    sizes = (72, 136, 1096) if REHEARSAL else (200, 1032, 16392)
+    a, b, expected = operands(*sizes)
+    for result in runs(gemm.matmul(*sizes), a, b):
+        assert_equal(result, expected.astype(np.float16))
 
 
 def heads(count, tokens, dim):
