@@ -59,7 +59,7 @@ def cuda(source, *args, target="sm_90a", threads=32, blocks=1, cluster=1, **opti
     launch = Launch(
         ptx_of(source, target),
         "kernel",
-        (blocks, 1, 1),
+        (*np.ravel(blocks).tolist(), 1, 1)[:3],
         (threads, 1, 1),
         (cluster, 1, 1),
         args=args,

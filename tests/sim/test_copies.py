@@ -89,6 +89,17 @@ def test_swizzles(mode, width, atom):
     np.testing.assert_array_equal(out, a)
 
 
+@pytest.mark.parametrize("reduction", ["", "add"])
+def test_a_store_is_clipped_in_units_of_16_bytes(reduction):
+    a, whole = np.arange(1, 65, dtype="f2").reshape(2, 32), np.zeros((2, 32), "f2")
+    maps = [TensorMap(a, box_dim=(32, 2)), TensorMap(whole, None, (19, 2), (64,), (32, 2))]
+    through_shared(*maps, (0, 0), (0, 0), a.nbytes, reduction=reduction)
+    np.testing.assert_array_equal(whole, np.where(np.arange(32) < 24, a, 0))
+    maps[1] = TensorMap(whole[:, :19], box_dim=(32, 2))
+    with pytest.raises(KernelError, match="stray access to element 51"):
+        through_shared(*maps, (0, 0), (0, 0), a.nbytes, reduction=reduction)
+
+
 def test_element_strides_and_nan_fill():
     a = np.arange(9 * 8, dtype="f2").reshape(9, 8)
     source = TensorMap(a[:, :5], box_dim=(8, 11), element_strides=(1, 3), oob_fill=1)

@@ -122,8 +122,8 @@ def test_a_plug_in_adds_instructions():
 
 def test_a_long_run_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setattr(scheduler, "_QUIET_SECONDS", 0.0)
-    cuda("KERNEL() {}", blocks=200)
-    assert re.search(r"of 200 blocks .* s to go", capsys.readouterr().err)
+    cuda("KERNEL() {}", blocks=9000)
+    assert re.search(r"of 9000 blocks .* s to go", capsys.readouterr().err)
 
 
 def test_the_simulator_loads_no_compiler():

@@ -1,5 +1,9 @@
 """mma.sync, ldmatrix, stmatrix and wgmma in all their forms."""
 
+import math
+from fractions import Fraction
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -118,7 +122,7 @@ def test_matrix_loads_and_stores():
     np.testing.assert_array_equal(stored[16:], rows[:16])
 
 
-def run_wgmma(types, n, width, majors, edit=lambda source: source, **options):
+def run_wgmma(types, n, width, majors, edit=lambda source: source, expect=None, **options):
     """D = C - A B, or C + A B for integers. A major of None puts A in registers."""
     d_type, a_type, b_type = types.split(".")
     k = 32 // np.dtype(mx.TYPES[a_type]).itemsize
@@ -152,6 +156,7 @@ def run_wgmma(types, n, width, majors, edit=lambda source: source, **options):
     args = image, *descriptors, fragments, d
     report = cuda(edit(source), *args, threads=128, shared_bytes=mx.IMAGE_BYTES, **options)
     expected = c.astype("f8") + mx.product(a, b) * (1 if d_type == "s32" else -1)
+    expected = expect(a, b, c) if expect else expected
     np.testing.assert_array_equal(d, [mx.accumulator_fragment(x) for x in np.split(expected, 4)])
     return report
 
@@ -196,6 +201,96 @@ def test_wgmma_mistakes(old, new, message, completion):
             lambda s: s.replace(old, new),
             completion=completion,
         )
+
+
+@pytest.mark.parametrize("completion", ["late", "eager"])
+def test_a_registers_are_held_until_the_wait(completion):
+    def looping(waits):
+        def edit(source):
+            fence, commit = (
+                f'RUN("wgmma.{name}.sync.aligned;");' for name in ("fence", "commit_group")
+            )
+            start = '_Pragma("unroll 1") for (int n = 0; n < trips; ++n) {'
+            start = f'int trips; asm("mov.b32 %0, 2;" : "=r"(trips)); {start}'
+            reload = "a[0] = n ? 0 : fragments[T].x; for (int i = 1; i < 4; ++i) a[i] *= 1 - n;"
+            source = source.replace(fence, f"{start} {reload} {fence}")
+            return source.replace(commit, f"{commit} {WAIT * waits} }}")
+
+        return edit
+
+    run_wgmma("f32.f16.f16", 16, 32, (None, False), looping(True), completion=completion)
+    with pytest.raises(KernelError, match="overwritten while a wgmma is still reading it as A"):
+        run_wgmma("f32.f16.f16", 16, 32, (None, False), looping(False), completion=completion)
+
+
+def test_b_is_in_use_until_every_warp_has_waited():
+    def overwrite(barrier):
+        store = "if (T == 0) tile[32768 / 16].x = 1;"
+        return lambda source: source.replace(WAIT, f"{WAIT} {barrier} {store}")
+
+    for barrier, kinds in (("__syncthreads();", []), ("", ["wgmma wait"])):
+        report = run_wgmma("f32.f16.f16", 16, 32, (False, False), overwrite(barrier))
+        assert [warning.kind for warning in report.warnings] == kinds
+
+
+def stored_exponent(value, least):
+    return max(math.frexp(value)[1] - 1, least) if value else -999
+
+
+def short_dot(a, b, c, least, group):
+    """One element, in exact arithmetic, as Xie et al. (arXiv:2511.10909) describe the cards."""
+    total = Fraction(c)
+    for first in range(0, len(a), group):
+        pairs = list(zip(a[first : first + group], b[first : first + group], strict=True))
+        exponents = [stored_exponent(x, least[0]) + stored_exponent(y, least[1]) for x, y in pairs]
+        unit = Fraction(2) ** (max(*exponents, stored_exponent(total, -126), -200) - 13)
+        total = (
+            sum(int(term / unit) for term in (total, *(Fraction(x * y) for x, y in pairs))) * unit
+        )
+        unit = Fraction(2) ** (stored_exponent(total, -126) - 13)
+        total = int(total / unit) * unit
+    return float(total)
+
+
+def uneven(kind, *shape):
+    """Magnitudes from zero and subnormal up, so that every kind of term is cut."""
+    values = mx.RANDOM.standard_normal(shape) * 2.0 ** mx.RANDOM.integers(-11, 6, shape)
+    return values.astype(mx.TYPES[kind])
+
+
+def short_product(a, b, c, group):
+    least = [ml_dtypes.finfo(x.dtype).minexp for x in (a, b)]
+    rows, columns = a.astype("f8").tolist(), b.astype("f8").tolist()
+    sums = [
+        short_dot(rows[i], columns[j], float(c[i, j]), least, group) for i, j in np.ndindex(c.shape)
+    ]
+    return np.reshape(sums, c.shape)
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_120a"])
+def test_only_adas_fp8_mma_sync_keeps_a_short_sum(target):
+    a, b, c = uneven("e4m3", 16, 32), uneven("e5m2", 8, 32), uneven("f32", 16, 8) * 64
+    fragments = [mx.operand_fragment(x.view("u1")) for x in (a, b)]
+    opcode = "m16n8k32.row.col.f32.e4m3.e5m2.f32"
+    d, _ = run_mma(opcode, *fragments, mx.accumulator_fragment(c), target)
+    if target == "sm_89":
+        np.testing.assert_array_equal(d, mx.accumulator_fragment(short_product(a, b, c, 16)))
+    else:
+        np.testing.assert_allclose(d, mx.accumulator_fragment(mx.product(a, b) + c), 1e-6, 1e-4)
+
+
+def test_fp8_wgmma_keeps_a_short_sum(monkeypatch):
+    monkeypatch.setattr(mx, "matrix", uneven)
+    expect = lambda a, b, c: short_product(-a, b, c, 32)  # noqa: E731
+    run_wgmma("f32.e5m2.e4m3", 8, 64, (False, False), expect=expect)
+
+
+def test_fp8_wgmma_loses_small_products_beside_a_large_sum(monkeypatch):
+    def constant(kind, *shape):
+        return np.full(shape, 2**14 if kind == "f32" else 1, mx.TYPES[kind])
+
+    monkeypatch.setattr(mx, "matrix", constant)
+    run_wgmma("f32.e4m3.e4m3", 8, 64, (False, False), expect=lambda a, b, c: c)
 
 
 def test_fences_in_the_wrong_place_are_warnings():

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+import numpy as np
 import pytest
 
 from tests.sim.harness import COMPLETIONS, load_witness, witness_names
@@ -11,10 +12,21 @@ from tilegen import KernelError, sim
 KNOWN_LAPSES = {"proxy fence", "mbarrier fence", "tcgen05 fence", "tensor lanes"}
 
 
+def keep_fp8_sums_exact(witness):
+    """A witness's tolerance is for float32 sums, which Ada's and Hopper's FP8 MMAs do not take.
+
+    Sums of small whole numbers are the same in both.
+    """
+    for name, array in witness.tensors.items():
+        if witness.target in ("sm_89", "sm_90a") and array.dtype.name.startswith("float8"):
+            array[...] = witness.initial[name][...] = np.rint(array.astype("f4"))
+
+
 @pytest.mark.parametrize("name", witness_names())
 def test_other_compilers_kernels(name):
     for completion in COMPLETIONS:
         witness, launch = load_witness(name)
+        keep_fp8_sums_exact(witness)
         report = sim.run(launch, check=completion != "eager", completion=completion)
         witness.check()
         assert {warning.kind for warning in report.warnings} <= KNOWN_LAPSES

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from tilegen.errors import ArgumentError
+from tilegen.errors import ArgumentError, KernelError
 from tilegen.sim import isa  # noqa: F401  (registers the instructions)
 from tilegen.sim.check import uninitialised
 from tilegen.sim.check.record import Record
 from tilegen.sim.grid import Grid, Options
+from tilegen.sim.memory import undo
 from tilegen.sim.plugin import Warp, instruction
 from tilegen.sim.program import link
 from tilegen.sim.report import Counts, Finding, Report
@@ -49,10 +51,24 @@ def run(
         program = link(launch.ptx, launch.entry, tuple(launch.sources.items()))
         options = Options(completion, seed, step_limit, argument_names, shared_buffers or {})
         grid = Grid(launch, program, options)
-        grid.record = record = Record(grid) if check else None
-        report = Report(Scheduler(grid).run())
-        if record:
-            uninitialised.judge(record)
-            report.warnings, report.lines = list(record.warnings.values()), record.lines()
+        try:
+            report = _execute(grid, check)
+        except KernelError:
+            if not (grid.batched and grid.record and grid.record.doubtful):
+                raise
+            report = None
+        if report is None:  # Clusters that run one at a time have the last word.
+            undo(grid.journal)
+            report = _execute(Grid(launch, program, replace(options, lockstep=False)), check)
     report.seconds = time.perf_counter() - started
+    return report
+
+
+def _execute(grid: Grid, check: bool) -> Report:
+    grid.record = record = Record(grid) if check else None
+    grid.keep_journal(check)
+    report = Report(Scheduler(grid).run())
+    if record:
+        uninitialised.judge(record)
+        report.warnings, report.lines = list(record.warnings.values()), record.lines()
     return report

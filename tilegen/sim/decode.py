@@ -20,7 +20,9 @@ Run: TypeAlias = Callable[["Warp", Registers], Any]
 
 INTEGERS = frozenset(f"{kind}{bits}" for kind in "bus" for bits in (8, 16, 32, 64))
 _UNSIGNED = frozenset(["pred", *(kind for kind in INTEGERS if kind[0] != "s")])
-SCOPES = ("cta", "cluster", "gpu", "sys")
+BLOCK, CLUSTER, GRID = range(3)
+"""How far a scope reaches, and how far apart two threads are."""
+SCOPES = {"cta": BLOCK, "cluster": CLUSTER, "gpu": GRID, "sys": GRID, "gl": GRID}
 ORDERS = ("weak", "relaxed", "acquire", "release", "acq_rel", "volatile", "sc")
 _SPACES = {
     **{name: name for name in ("global", "local", "param", "shared")},
@@ -48,14 +50,33 @@ class UnsupportedError(Exception):
 class Wide(NamedTuple):
     """How any number of pure instructions with the same `key` run as one.
 
-    `function` takes one array for each operand: its registers end to end, instruction after
-    instruction. It gives the results in the same way. `note` runs for each instruction.
+    `function` takes one array for each of `operands`: that register of every instruction, end to
+    end. It gives a row of the same length for each result. `note` runs for each instruction.
     """
 
     key: Hashable
     function: Callable[..., Array]
-    operands: Sequence[Sequence[int]]
+    operands: Sequence[int]
     note: Callable[[Warp], None] | None = None
+
+
+class Semantics(NamedTuple):
+    """An operation's memory order and scope (PTX ISA 8.4 and 8.5)."""
+
+    order: str = "weak"
+    scope: int = GRID
+
+    @property
+    def strong(self) -> bool:
+        return self.order != "weak"
+
+    @property
+    def releases(self) -> bool:
+        return self.order in ("release", "acq_rel", "sc")
+
+    @property
+    def acquires(self) -> bool:
+        return self.order in ("acquire", "acq_rel", "sc")
 
 
 class Instruction:
@@ -63,7 +84,7 @@ class Instruction:
 
     __slots__ = (
         *("fixed", "flip", "guard", "index", "line", "members", "plain", "position", "pure"),
-        *("reads", "run", "straight", "target", "text", "wide", "writes"),
+        *("reads", "run", "semantics", "straight", "target", "text", "wide", "writes"),
     )
     run: Run
 
@@ -77,6 +98,7 @@ class Instruction:
         """Whether it does nothing but compute `writes` from `reads`."""
         self.fixed = False
         """Whether it may touch other registers than those."""
+        self.semantics = Semantics()
         self.wide: Wide | None = None
         self.target: int | None = None
         """Where a branch goes."""
@@ -134,9 +156,15 @@ class Decoder:
         """One of global, local, param, shared (the block's own), cluster and generic."""
         return _SPACES.get(self.choose(_SPACES, ""), "generic")
 
-    def order(self, default: str) -> str:
-        self.choose(SCOPES, "")
-        return self.choose(ORDERS, default)
+    def semantics(self, order: str, scope: int = GRID) -> Semantics:
+        """Takes the memory order and the scope, which default to these."""
+        reach = SCOPES.get(self.choose(SCOPES, ""), scope)
+        self.site.semantics = Semantics(self.choose(ORDERS, order), reach)
+        return self.site.semantics
+
+    def alone(self) -> None:
+        """Declares that the instruction cannot run for a batch of clusters, or be undone."""
+        self.names.program.lockstep = False
 
     def _operand(self, operand: int | Operand) -> Operand:
         if not isinstance(operand, int):
@@ -209,7 +237,7 @@ class Decoder:
     def widen(self, function: Callable[..., Array], slots: Sequence[int]) -> None:
         """Declares a pure instruction whose function takes registers of any length."""
         key = self.opcode, *map(self.bits, (*slots, *self.site.writes))
-        self.site.pure, self.site.wide = True, Wide(key, function, [[slot] for slot in slots])
+        self.site.pure, self.site.wide = True, Wide(key, function, slots)
 
     def aligned(self) -> None:
         """Takes `.sync.aligned`: all of the warp's lanes run the instruction together."""
@@ -220,7 +248,7 @@ class Decoder:
     def lanewise(self, function: Callable[..., Any], result: str, *kinds: str) -> Run:
         """The instruction `d = function(a, b, ...)`, with operands viewed as their types.
 
-        Unless all the types are unsigned, `function` must take any number of lanes.
+        `function` must take any number of whole warps.
         """
         if len(self.operands) != 1 + len(kinds):
             raise ValueError(f"it takes {1 + len(kinds)} operands")

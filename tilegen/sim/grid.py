@@ -14,9 +14,9 @@ from tilegen.errors import ArgumentError, KernelError, Span
 from tilegen.sim import memory
 from tilegen.sim.check.checker import Checker
 from tilegen.sim.decode import Instruction
-from tilegen.sim.lanes import first_lane
+from tilegen.sim.lanes import Array, Registers, first_lane
 from tilegen.sim.machine import Block, Cluster, Stateful, Warp
-from tilegen.sim.memory import FaultError, Place, Region, SharedRegion
+from tilegen.sim.memory import FaultError, Journal, Place, Region, SharedRegion
 from tilegen.sim.program import Program, initial_bytes
 from tilegen.sim.syntax import Variable
 from tilegen.sim.tensor_map import TiledTensor
@@ -43,6 +43,8 @@ class Options:
     poison: int = 0xFF
     """Each byte of fresh shared and tensor memory: NaN in every type that has one."""
     prints: bool = True
+    lockstep: bool = True
+    """Whether clusters may run in batches."""
 
 
 class Grid(Stateful):
@@ -65,10 +67,10 @@ class Grid(Stateful):
         )
         self.shared_bytes = self.shared_end - memory.SHARED_START
         self._check_shape()
-        self.unstarted = iter(range(self.cluster_count))
+        self.unstarted: Iterator[int] = iter(range(self.cluster_count))
         self.finished = 0
         """Clusters that have run or been cancelled."""
-        self.registers = program.initial_registers()
+        self._registers: dict[int, Registers] = {}
         self.places: dict[object, Place] = {}
         self.regions: dict[int, Region] = {}
         self.tensors: dict[bytes, TiledTensor] = {}
@@ -80,6 +82,12 @@ class Grid(Stateful):
         if launch.cooperative:
             self.workspace = self._map(Region.blank("global", "the grid's barrier", 64))
         self._bind_variables()
+        self.journal: Journal = []
+        self.undoable = False
+        """Whether the journal is kept for the whole launch."""
+        self.batched = False
+        """Whether any clusters have run together."""
+        self.steps = 0
 
     def _cluster_shape(self) -> tuple[int, ...]:
         given = tuple(self.launch.cluster)
@@ -176,7 +184,19 @@ class Grid(Stateful):
                 self.regions[address >> memory.WINDOW_BITS] = region
             bound |= unbound
 
-    def block_position(self, cluster: int, rank: int) -> tuple[int, ...]:
+    def keep_journal(self, keep: bool) -> None:
+        """Starts or stops noting what each write to global memory replaces."""
+        self.undoable = keep
+        for region in self.regions.values():
+            region.journal = self.journal if keep else None
+
+    def fresh_registers(self, batch: int) -> Registers:
+        if batch not in self._registers:
+            self._registers = {batch: self.program.initial_registers(32 * batch)}
+        return self._registers[batch]
+
+    def block_position(self, cluster: Any, rank: int) -> tuple[Any, ...]:
+        """For a cluster's number, or for an array of them."""
         position = []
         for blocks, size in zip(self.launch.grid, self.cluster_shape, strict=True):
             cluster, outer = divmod(cluster, blocks // size)
@@ -188,18 +208,18 @@ class Grid(Stateful):
     def cluster_count(self) -> int:
         return math.prod(self.launch.grid) // self.cluster_size
 
-    def clusters(self) -> Iterator[Cluster]:
+    def start(self, members: Array) -> Cluster:
+        """The clusters with these numbers, as one batch."""
         start, buffers = self.program.dynamic_start, self.options.shared_buffers
         names = {name: range(start + at.start, start + at.stop) for name, at in buffers.items()}
         names |= self.program.shared
-        for index in self.unstarted:
-            shared = SharedRegion(self.cluster_size, self.shared_end, names, self.poison)
-            cluster = Cluster(self, index, shared)
-            cluster.check = Checker(self.record, cluster) if self.record else None
-            for rank in range(self.cluster_size):
-                cluster.blocks.append(Block(cluster, rank, self.block_position(index, rank)))
-                cluster.warps += cluster.blocks[-1].warps
-            yield cluster
+        shared = SharedRegion(len(members), self.cluster_size, self.shared_end, names, self.poison)
+        cluster = Cluster(self, members, shared)
+        cluster.check = Checker(self.record, cluster) if self.record else None
+        for rank in range(self.cluster_size):
+            cluster.blocks.append(Block(cluster, rank))
+            cluster.warps += cluster.blocks[-1].warps
+        return cluster
 
     def span(self, site: Instruction) -> Span | None:
         return self.program.span(site.position, self.launch.sources)

@@ -67,6 +67,9 @@ class InFlight(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.value(), name)
 
+    def __len__(self) -> int:
+        return len(self.value())
+
     def __getitem__(self, index: Any) -> Any:
         return self.value()[index]
 

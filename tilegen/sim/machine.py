@@ -9,8 +9,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
-from tilegen.sim.lanes import FULL, Array, Registers, flags_of, split, storage
+from tilegen.sim.lanes import (
+    FULL,
+    Array,
+    Registers,
+    common,
+    flags_of,
+    mask_of,
+    split,
+    storage,
+)
 from tilegen.sim.memory import RANK_SHIFT, FaultError, Region, SharedRegion
 from tilegen.sim.special import special_value
 
@@ -157,6 +167,12 @@ class Stateful:
 
 
 class Warp(Stateful):
+    """The same warp of every cluster in a batch.
+
+    Whatever steers execution is read through `control`, `value`, `groups` or `uniform`, which end
+    the batch where its clusters disagree.
+    """
+
     def __init__(self, block: Block, index: int, threads: int) -> None:
         self.block: Block = block
         self.index: int = index
@@ -164,37 +180,68 @@ class Warp(Stateful):
         self.grid: Grid = block.cluster.grid
         self.number = block.rank * self.grid.warps_per_block + index
         """Its index in the cluster."""
+        self.batch = self.cluster.batch
         self.check: Checker | None = self.cluster.check
         self.live = self.mask = FULL >> 32 - threads
         self.paths = [Path(0, self.live)]
         self.steps = 0
         self.unsynchronised = False
-        """Whether the checker knows of anything that only some of the lanes have seen."""
+        """Whether some lanes have done or seen anything since the warp last converged."""
         program = self.grid.program
-        self.registers: Registers = self.grid.registers.copy()
+        self.registers: Registers = self.grid.fresh_registers(self.batch).copy()
         for (name, bits), slot in program.specials.items():
-            value = np.asarray(special_value(name, self)).astype(storage(bits))
-            self.registers[slot] = np.full(32, value)
+            values = np.empty((self.batch, 32), storage(bits))
+            values[...] = np.asarray(special_value(name, self))
+            self.registers[slot] = values.ravel()
         for (address, bits), slot in program.shared_slots.items():
-            self.registers[slot] = np.full(32, block.rank << RANK_SHIFT | address, storage(bits))
+            self.registers[slot] = self.filled(block.rank << RANK_SHIFT | address, storage(bits))
 
     @cached_property
     def local(self) -> Region:
         size = self.grid.program.local_bytes
-        region = Region.blank("local", "local memory", 32 * (size + -size % 32), 0xFF)
+        region = Region.blank("local", "local memory", 32 * self.batch * (size + -size % 32), 0xFF)
         region.end = size
         return region
+
+    def filled(self, value: Any, dtype: npt.DTypeLike) -> Array:
+        """A register with one value in every lane."""
+        return np.full(32 * self.batch, value, dtype)
 
     def write(self, slot: int, values: Array) -> None:
         """Sets a register in the active lanes only, as an instruction must after waiting."""
         if self.mask != self.live:
-            values = np.where(flags_of(self.mask), values, self.registers[slot])
+            values = np.where(flags_of(self.mask, self.batch), values, self.registers[slot])
         self.registers[slot] = values
 
-    def converge(self) -> None:
-        """Notes that the active lanes run an instruction together, which orders their accesses."""
-        if self.unsynchronised and self.check:
-            self.check.converge(self)
+    def control(self, values: Array, mask: int | None = None) -> Array:
+        """A register's 32 lanes, once the batch agrees on the active ones, or those of `mask`."""
+        if self.batch == 1:
+            return values
+        mask = mask or self.mask
+        if mask != FULL:
+            values = values * flags_of(mask, self.batch)
+        return common(values, self.batch)
+
+    def true_lanes(self, flags: Array, mask: int | None = None) -> int:
+        return mask_of(self.control(flags, mask)) & (mask or self.mask)
+
+    def value(self, slot: int, lane: int) -> int:
+        values = self.registers[slot]
+        if self.batch == 1:
+            return int(values.item(lane))
+        return int(common(values[lane::32], self.batch)[0])
+
+    def groups(self, slot: int, mask: int | None = None) -> list[tuple[int, int]]:
+        """Each distinct value of a register among the lanes, with the lanes that hold it."""
+        return split(self.control(self.registers[slot], mask), mask or self.mask)
+
+    def converge(self, orders_memory: bool = False) -> None:
+        """Notes that the active lanes run an instruction together.
+
+        That orders their execution. Only a barrier also lets each see what the others stored.
+        """
+        if self.check and (self.unsynchronised or orders_memory):
+            self.check.converge(self, orders_memory)
 
     def require_all_lanes(self, orders: bool = True) -> None:
         if self.mask != FULL:
@@ -207,7 +254,7 @@ class Warp(Stateful):
 
     def uniform(self, slot: int, what: str) -> int:
         """The value of a register that must be the same in every active lane."""
-        values = split(self.registers[slot], self.mask)
+        values = self.groups(slot)
         if len(values) > 1:
             raise FaultError(
                 f"{what} differs between the lanes of a warp: {values[0][0]:#x}, {values[1][0]:#x}"
@@ -215,7 +262,7 @@ class Warp(Stateful):
         return values[0][0]
 
     def address(self, pointer: Pointer, lane: int) -> int:
-        return int(self.registers[pointer.slot].item(lane) + pointer.offset) % (1 << 64)
+        return (self.value(pointer.slot, lane) + pointer.offset) % (1 << 64)
 
     def each_lane(self) -> Iterable[int]:
         mask = self.mask
@@ -225,8 +272,11 @@ class Warp(Stateful):
 
 
 class Block(Stateful):
-    def __init__(self, cluster: Cluster, rank: int, position: tuple[int, ...]) -> None:
-        self.cluster, self.rank, self.position = cluster, rank, position
+    def __init__(self, cluster: Cluster, rank: int) -> None:
+        self.cluster, self.rank = cluster, rank
+        self.position = cluster.grid.block_position(cluster.index, rank)
+        """In the batch's first cluster, which is the one that messages name."""
+        self.positions = cluster.grid.block_position(cluster.members[:, None], rank)
         threads = cluster.grid.threads_per_block
         self.warps = [Warp(self, n, min(32, threads - 32 * n)) for n in range(-(-threads // 32))]
         self.running = len(self.warps)
@@ -236,8 +286,11 @@ class Block(Stateful):
 
 @dataclass(eq=False)
 class Cluster(Stateful):
+    """A batch of clusters that run in lockstep, often of one. They differ only in their data."""
+
     grid: Grid
-    index: int
+    members: Array
+    """The clusters' numbers in the grid."""
     shared: SharedRegion
     check: Checker | None = None
     blocks: list[Block] = field(default_factory=list)
@@ -246,12 +299,15 @@ class Cluster(Stateful):
     pending: dict[Operation, None] = field(default_factory=dict)
     """Unfinished operations, oldest first."""
 
+    def __post_init__(self) -> None:
+        self.index, self.batch = int(self.members[0]), len(self.members)
+
     def dissolve(self) -> None:
         """Breaks the reference cycles, so that megabytes do not wait for the garbage collector."""
         for block in self.blocks:
             for part in (*block.warps, block):
                 vars(part).clear()
         if self.check:
-            vars(self.check).clear()
+            self.check.dissolve()
         self.states.clear()
         self.blocks.clear()

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import cycle
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from tilegen.sim.lanes import FULL, UNIT, Array, first_lane, lanes_of, split
+from tilegen.sim.lanes import FULL, UNIT, Array, common, first_lane, lanes_of, select, split
 
 if TYPE_CHECKING:
     from tilegen.sim.decode import Instruction, Pointer
@@ -27,6 +28,16 @@ SHARED_START = 1024  # CUDA reserves a block's first KiB.
 _MIDDLE = 1 << WINDOW_BITS - 1
 _SPACE_NAMES = {1: "cluster", 2: "local", 3: "param"}
 _CACHED_PLACES = 50_000
+_POISON = {size: np.full(size, 0xFF, np.uint8).view(UNIT[size]) for size in UNIT}
+Journal: TypeAlias = list[tuple[Array, Array, Array]]
+"""For each write: a view, an index into it, and the values that were there."""
+
+
+def undo(journal: Journal, since: int = 0) -> None:
+    """Takes back the writes after the first `since`."""
+    while len(journal) > since:
+        view, index, old = journal.pop()
+        view[index] = old
 
 
 def origin(window: int) -> int:
@@ -52,9 +63,13 @@ class FaultError(Exception):
 
 
 class Place:
-    """Aligned runs of `width` bytes in a region; `lanes` owns each, unless a copy engine does."""
+    """Aligned runs of `width` bytes in a region; `lanes` owns each, unless a copy engine does.
 
-    __slots__ = ("conflicts", "index", "lanes", "offsets", "ranks", "width")
+    In shared and tensor memory, the clusters of a batch use the same offsets. Elsewhere `offsets`
+    has those of each cluster in turn. Values always come cluster after cluster.
+    """
+
+    __slots__ = ("conflicts", "index", "lanes", "offsets", "ranks", "repeats", "width")
 
     def __init__(self, offsets: Array, width: int, lanes: Array | None = None) -> None:
         self.offsets, self.width, self.lanes = offsets, width, lanes
@@ -62,6 +77,16 @@ class Place:
         self.ranks: Sequence[int] = ()
         """The other blocks whose shared memory it lies in."""
         self.conflicts: int | None = None
+        self.repeats: tuple[Array, Array] | None = None
+
+    def repeated(self) -> tuple[Array, Array]:
+        """Pairs of positions in `offsets`, an earlier and the next later, that name one run."""
+        if self.repeats is None:
+            ordered = np.sort(self.index)
+            same = (ordered[1:] == ordered[:-1]).nonzero()[0]
+            order = self.index.argsort(kind="stable") if len(same) else same
+            self.repeats = order[same], order[same + 1]
+        return self.repeats
 
 
 class Region:
@@ -72,8 +97,7 @@ class Region:
         self.writable = space != "param"
         self.array: Array | None = None
         self.first_element = start
-        self.journal: list[tuple[Array, Any, Array]] | None = None
-        """If a list, each write adds a view, an index and the values that were there."""
+        self.journal: Journal | None = None
         self._units: dict[int, Array] = {}
 
     @classmethod
@@ -103,18 +127,22 @@ class Region:
             self._units[width] = self.data.view(UNIT[width])
         return self._units[width]
 
+    def flat(self, place: Place) -> Array:
+        """Where each value of `place` is in `units`."""
+        return place.index
+
     def read(self, place: Place) -> Array:
         return self.units(place.width).take(place.index)
 
     def write(self, place: Place, values: Array) -> None:
         self.assign(self.units(place.width), place.index, values)
 
-    def assign(self, view: Array, index: Any, values: Array) -> None:
+    def assign(self, view: Array, index: Array, values: Array) -> None:
         """`view[index] = values`, for a view of this region."""
         if not self.writable:
             raise FaultError(f"write to {self.name}, which is read-only\nPass a writable array.")
         if self.journal is not None:
-            self.journal.append((view, index, view[index].copy()))
+            self.journal.append((view, index, view.take(index)))
         view[index] = values
 
     def require(self, low: int, high: int, lane: int | None = None) -> None:
@@ -173,16 +201,36 @@ class _Bytes:
 
 
 class SharedRegion(Region):
-    """The shared memory of a whole cluster: rank r's address a is at `r * pitch + a`."""
+    """The shared memory of each cluster of a batch: rank r's address a is at `r * pitch + a`."""
 
-    def __init__(self, ranks: int, end: int, names: Mapping[str, range], fill: int) -> None:
+    def __init__(
+        self, batch: int, ranks: int, end: int, names: Mapping[str, range], fill: int
+    ) -> None:
         self.pitch, self.names = end + -end % 1024, names
         """`names` has the addresses of each variable or buffer; buffers may overlap."""
-        data = np.full(ranks * self.pitch, fill, np.uint8)
+        self.batch, self.size = batch, ranks * self.pitch
+        data = np.full(batch * self.size, fill, np.uint8)
         super().__init__("shared", "shared memory", data, SHARED_START, end)
+        self._rows = {width: self.units(width).reshape(batch, -1) for width in UNIT}
+
+    def flat(self, place: Place) -> Array:
+        starts = np.arange(self.batch) * (self.size // place.width)
+        return np.ravel(starts[:, None] + place.index)
+
+    def read(self, place: Place) -> Array:
+        return self._rows[place.width].take(place.index, 1).ravel()
+
+    def write(self, place: Place, values: Array) -> None:
+        if self.batch == 1:
+            self.units(place.width)[place.index] = values
+        else:
+            self.units(place.width).put(self.flat(place), values)
+
+    def poison(self, place: Place) -> None:
+        self.write(place, _POISON[place.width])
 
     def describe(self, offset: int) -> str:
-        several = len(self.data) > self.pitch and 0 <= offset < len(self.data)
+        several = self.size > self.pitch and 0 <= offset < self.size
         rank, address = divmod(offset, self.pitch) if several else (0, offset)
         places = [
             f"byte {address - at.start} of {n}" for n, at in self.names.items() if address in at
@@ -233,6 +281,14 @@ def global_offset(warp: Warp, address: int, lane: int | None = None) -> tuple[Re
     return region, address - origin(window)
 
 
+def global_offsets(warp: Warp, pointer: Pointer, lane: int) -> tuple[Region, Array]:
+    """The region that one lane points into, and its offset there in each cluster."""
+    addresses = warp.registers[pointer.slot][lane::32] + np.uint64(pointer.offset % (1 << 64))
+    common(addresses >> WINDOW_BITS, warp.batch)
+    region, first = global_offset(warp, int(addresses[0]), lane)
+    return region, (addresses - addresses[0]).view(np.int64) + first
+
+
 def _misaligned(region: Region, offset: int, align: int, lane: int | None) -> FaultError:
     return FaultError(
         f"misaligned access to {region.describe(offset)}\nThe address must be a multiple of "
@@ -253,23 +309,31 @@ def locate(
         return [_private_place(warp, addresses, offset, space, width, mask)]
     if offset:
         addresses = addresses + np.uint64(offset % (1 << 64))
-    active = (addresses if mask == FULL else addresses[lanes_of(mask)]).tolist()
-    low, high = min(active), max(active)
+    lanes = lanes_of(mask)
+    active = select(addresses, lanes)
+    low, high = _extremes(active)
     if low >> WINDOW_BITS != high >> WINDOW_BITS:
-        parts = split(addresses >> np.uint64(WINDOW_BITS), mask)
+        parts = split(warp.control(addresses >> np.uint64(WINDOW_BITS), mask), mask)
         return [found for _, part in parts for found in locate(warp, pointer, width, part, size)]
     inner = _SPACE_NAMES.get(low >> WINDOW_BITS) if space == "generic" else None
     if inner == "cluster":
         return [(warp.cluster.shared, _shared_place(warp, addresses, 0, inner, width, mask))]
     if inner:
         return [_private_place(warp, addresses, 0, inner, width, mask)]
-    lanes = lanes_of(mask)
     region, first = global_offset(warp, low, first_lane(mask))
-    offsets = (addresses if mask == FULL else addresses[lanes]).astype(np.int64) + (first - low)
+    offsets = active.astype(np.int64, copy=False) + (first - low)
     size = size or width
     if first < region.start or first + high - low + size > region.end or _ragged(offsets, width):
         _verify(region, offsets, lanes, width, size)
     return [(region, Place(offsets, width, lanes))]
+
+
+def _extremes(values: Array) -> tuple[int, int]:
+    """For one warp, Python finds them faster than NumPy does."""
+    if len(values) > 32:
+        return int(values.min()), int(values.max())
+    few = values.tolist()
+    return min(few), max(few)
 
 
 def _ragged(offsets: Array, width: int) -> bool:
@@ -277,7 +341,7 @@ def _ragged(offsets: Array, width: int) -> bool:
 
 
 def _verify(region: Region, offsets: Array, lanes: Array, width: int, size: int) -> None:
-    for lane, offset in zip(lanes.tolist(), offsets.tolist(), strict=True):
+    for lane, offset in zip(cycle(lanes.tolist()), offsets.tolist()):
         region.require(offset, offset + size, lane)
         if offset % width:
             raise _misaligned(region, offset, width, lane)
@@ -287,11 +351,12 @@ def _private_place(
     warp: Warp, addresses: Array, offset: int, space: str, width: int, mask: int
 ) -> tuple[Region, Place]:
     region, lanes = warp.local if space == "local" else warp.grid.parameters, lanes_of(mask)
-    offsets = (addresses[lanes].astype(np.int64) + (offset & FULL)) & FULL
-    if max(offsets.tolist()) + width > region.end or _ragged(offsets, width):
+    offsets = (select(addresses, lanes).astype(np.int64) + (offset & FULL)) & FULL
+    if _extremes(offsets)[1] + width > region.end or _ragged(offsets, width):
         _verify(region, offsets, lanes, width, width)
     if space == "local":
-        offsets += lanes * (len(region.data) // 32)
+        threads = 32 * warp.batch
+        offsets += select(np.arange(threads), lanes) * (len(region.data) // threads)
     return region, Place(offsets, width, lanes)
 
 
@@ -299,7 +364,7 @@ def _shared_place(
     warp: Warp, addresses: Array, offset: int, space: str, width: int, mask: int
 ) -> Place:
     """Cached, since loops and blocks repeat the same few patterns."""
-    rank, cache = warp.block.rank, warp.grid.places
+    rank, cache, addresses = warp.block.rank, warp.grid.places, warp.control(addresses, mask)
     key = addresses.tobytes(), offset, space, width, mask, rank
     place = cache.get(key)
     if place is not None:
@@ -325,31 +390,28 @@ def _shared_place(
     return place
 
 
-def load(
-    warp: Warp, site: Instruction, pointer: Pointer, width: int, mask: int, order: str = "weak"
-) -> Array:
+def load(warp: Warp, site: Instruction, pointer: Pointer, width: int, mask: int) -> Array:
     """`width` bytes for each lane; lanes outside `mask` get zeros."""
     result = None
     for region, place in locate(warp, pointer, width, mask):
         if warp.check:
-            warp.check.load(warp, site, region, place, order)
+            warp.check.load(warp, site, region, place)
         values = region.read(place)
-        if len(values) == 32:
+        if len(values) == 32 * warp.batch:
             return values
         if result is None:
-            result = np.zeros(32, UNIT[width])
-        result[place.lanes] = values
+            result = np.zeros((warp.batch, 32), UNIT[width])
+        result[:, place.lanes] = values.reshape(warp.batch, -1)
     assert result is not None
-    return result
+    return result.ravel()
 
 
-def store(
-    warp: Warp, site: Instruction, pointer: Pointer, values: Array, mask: int, order: str = "weak"
-) -> None:
+def store(warp: Warp, site: Instruction, pointer: Pointer, values: Array, mask: int) -> None:
     """Writes one element of `values` for each lane of `mask`."""
     warp.grid.progress += 1
     for region, place in locate(warp, pointer, values.itemsize, mask):
-        part = values if len(place.index) == 32 else values[place.lanes]
+        assert place.lanes is not None
+        part = select(values, place.lanes)
         if warp.check:
-            warp.check.store(warp, site, region, place, order, part)
+            warp.check.store(warp, site, region, place, part)
         region.write(place, part)

@@ -149,7 +149,7 @@ def fma32(a: Array, b: Array, c: Array) -> Array:
     product = a.astype(np.float64) * b
     total = product + c
     # Rounding twice can go wrong only from a value halfway between two float32 numbers.
-    if 1 << 63 in (total.view(np.uint64) << 35).tolist():
+    if np.count_nonzero(total.view(np.uint64) << 35 == 1 << 63):
         total = sum_to_odd(product, c.astype(np.float64))
     return np.asarray(total, np.float32)
 

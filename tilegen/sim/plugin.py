@@ -107,6 +107,7 @@ def _decode(d: Decoder, function: Callable[[Warp], None]) -> Run:
     if aligned := "aligned" in modifiers:
         d.aligned()
     d.ignore("")
+    d.alone()
     site.fixed = True
 
     def slot(name: str) -> int:

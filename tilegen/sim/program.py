@@ -91,7 +91,10 @@ class Program:
         self.globals: dict[str, tuple[int, Variable]] = {}
         self.local_bytes = 0
         self.register_requests: list[int] = []
-        """The operands of every setmaxnreg."""
+        """The operands of every setmaxnreg.inc."""
+        self.lockstep = True
+        """False if an instruction needs each cluster to run by itself, and only once."""
+        self.tensor_memory = False
         self.carry = self.new_slot(1)
 
     def new_slot(self, bits: int) -> int:
@@ -108,10 +111,10 @@ class Program:
         window = memory.FIRST_VARIABLE + len(self.globals)
         return self.globals.setdefault(variable.name, (memory.origin(window), variable))[0]
 
-    def initial_registers(self) -> list[Array]:
+    def initial_registers(self, lanes: int) -> list[Array]:
         """Poison in every register, and the literals in their slots."""
         poison = {
-            bits: np.full(32 * max(bits // 8, 1), 1 if bits == 1 else 0xFF, np.uint8).view(
+            bits: np.full(lanes * max(bits // 8, 1), 1 if bits == 1 else 0xFF, np.uint8).view(
                 storage(bits)
             )
             for bits in set(self.bits)
@@ -119,7 +122,7 @@ class Program:
         registers: list[Array] = [poison[bits] for bits in self.bits]
         for (value, bits), slot in self.constants.items():
             data = value.to_bytes(max(bits // 8, 1), "little")
-            registers[slot] = np.frombuffer(data * 32, storage(bits))
+            registers[slot] = np.frombuffer(data * lanes, storage(bits))
         return registers
 
     def span(self, position: Position | None, sources: Mapping[str, str]) -> Span | None:

@@ -11,13 +11,15 @@ import random
 import sys
 import time
 from collections.abc import Callable
+from itertools import islice
 
 import numpy as np
 
 from tilegen.errors import KernelError
 from tilegen.sim.decode import Instruction, Run
 from tilegen.sim.grid import Grid
-from tilegen.sim.lanes import flags_of, mask_of
+from tilegen.sim.lanes import DivergenceError, flags_of
+from tilegen.sim.lockstep import Lockstep
 from tilegen.sim.machine import Cluster, Path, Wait, Warp
 from tilegen.sim.memory import FaultError
 from tilegen.sim.straight import straighten
@@ -41,17 +43,17 @@ class Scheduler:
     def __init__(self, grid: Grid) -> None:
         self.grid, self.code = grid, grid.program.code
         self.random = random.Random(grid.options.seed) if grid.completion == "shuffled" else None
-        self.steps = self.fruitless = 0
+        self.fruitless = 0
         self.started = time.monotonic()
         self.next_notice = self.started + _QUIET_SECONDS
 
     def run(self) -> int:
         """Runs the whole grid, and gives the number of instructions."""
-        grid, waiting = self.grid, self.grid.clusters()
+        grid = self.grid
+        waiting = (grid.start(np.array([n])) for n in Lockstep(grid, self._advance).leftovers())
         resident = list(waiting) if grid.launch.cooperative else []
         progress = polls = 0
-        while grid.finished < grid.cluster_count:
-            resident = resident or [next(waiting)]
+        while resident := resident or list(islice(waiting, 1)):
             before = grid.progress
             resident = [cluster for cluster in resident if not self._advance(cluster)]
             if not resident or (grid.progress != before and len(resident) > 1):
@@ -76,7 +78,7 @@ class Scheduler:
             for warp, path in polling:
                 self._wake(warp, path)
                 self._take_turn(warp, False)
-        return self.steps
+        return grid.steps
 
     def _advance(self, cluster: Cluster) -> bool:
         """Runs a cluster as far as it goes by itself; tells whether it has finished."""
@@ -93,8 +95,10 @@ class Scheduler:
                 return False
         while self._finish_something(cluster):
             pass
+        for warp, site, judge in cluster.check.settle() if cluster.check else ():
+            self._guarded(warp, site, judge)
         cluster.dissolve()
-        self.grid.finished += 1
+        self.grid.finished += cluster.batch
         return True
 
     def _disturb(self, cluster: Cluster, chance: random.Random) -> None:
@@ -144,7 +148,7 @@ class Scheduler:
                     break
                 path, stop = ready[0], ready[1].pc if len(ready) > 1 else _NO_PC
             self._run_path(warp, path, stop, end)
-        self.steps += warp.steps - start
+        self.grid.steps += (warp.steps - start) * warp.batch
         if paths and warp.steps // _TURN > start // _TURN:
             self._watch_loop(warp)
         return warp.steps > start
@@ -166,7 +170,9 @@ class Scheduler:
                     pc += straight.length
                     steps += straight.length
                     site = code[pc]
-                active = mask if site.guard is None else mask & (mask_of(r[site.guard]) ^ site.flip)
+                active = mask
+                if site.guard is not None:
+                    active &= warp.true_lanes(r[site.guard], mask) ^ site.flip
                 warp.mask = active
                 if active and not whole and site.members and site.members(warp) & warp.live & ~mask:
                     path.parked = True
@@ -190,6 +196,9 @@ class Scheduler:
             if run is not None:
                 site = straight.sites[straight.steps.index(run)]
             raise self.grid.error(fault, warp, site) from None
+        except DivergenceError as divergence:
+            divergence.pc, warp.steps = pc, steps
+            raise
         path.pc, warp.steps = pc, steps
 
     def _obey(
@@ -279,7 +288,7 @@ class Scheduler:
         left = elapsed * (total - self.grid.finished) / max(self.grid.finished, 1)
         print(
             f"tilegen.sim: {self.grid.launch.entry}: {self.grid.finished * size} of {total * size} "
-            f"blocks and {self.steps:,} instructions in {elapsed:.0f} s"
+            f"blocks and {self.grid.steps:,} instructions in {elapsed:.0f} s"
             + (f"; about {left:.0f} s to go" if self.grid.finished else ""),
             file=sys.stderr,
         )
@@ -291,7 +300,7 @@ def _execute(warp: Warp, site: Instruction, active: int) -> Wait | list[tuple[in
     before = [] if active == warp.live else [(slot, r[slot]) for slot in site.writes]
     signal: Wait | list[tuple[int, int]] | None = site.run(warp, r)
     for slot, old in before:
-        r[slot] = np.where(flags_of(active), r[slot], old)
+        r[slot] = np.where(flags_of(active, warp.batch), r[slot], old)
     return signal
 
 

@@ -46,12 +46,12 @@ SPECIAL_NAMES = frozenset(
 
 
 def special_value(name: str, warp: Warp) -> Any:
-    """An integer, or one for each lane."""
+    """An integer, a row with one for each lane, or a column with one for each cluster."""
     (stem, _, axis), grid, rank = name[1:].partition("."), warp.grid, warp.block.rank
     if axis:
         n = "xyz".index(axis)
         threads, blocks, cluster = grid.launch.block, grid.launch.grid[n], grid.cluster_shape[n]
-        position = warp.block.position[n]
+        position = warp.block.positions[n]
         return {
             "tid": (32 * warp.index + LANE) // math.prod(threads[:n]) % threads[n],
             "ntid": threads[n],
@@ -65,7 +65,7 @@ def special_value(name: str, warp: Warp) -> Any:
     return {
         **_CONSTANTS,
         "warpid": warp.index,
-        "smid": (warp.cluster.index * grid.cluster_size + rank) % _MULTIPROCESSORS,
+        "smid": (warp.cluster.members[:, None] * grid.cluster_size + rank) % _MULTIPROCESSORS,
         "cluster_ctarank": rank,
         "cluster_nctarank": grid.cluster_size,
         "is_explicit_cluster": grid.cluster_size > 1,

@@ -109,10 +109,9 @@ def _together(group: Sequence[Instruction]) -> Run:
     wides = [site.wide for site in group if site.wide]
     function, notes = wides[0].function, [wide.note for wide in wides if wide.note]
     operands = [
-        itemgetter(*(slot for slots in column for slot in slots))
-        for column in zip(*(wide.operands for wide in wides), strict=True)
+        itemgetter(*column) for column in zip(*(wide.operands for wide in wides), strict=True)
     ]
-    results = [slot for site in group for slot in site.writes]
+    results = [slot for row in zip(*(site.writes for site in group), strict=True) for slot in row]
 
     def run(warp: Warp, r: Registers) -> None:
         try:
@@ -122,7 +121,7 @@ def _together(group: Sequence[Instruction]) -> Run:
             return
         for note in notes:
             note(warp)
-        for slot, row in zip(results, values.reshape(-1, 32), strict=True):
+        for slot, row in zip(results, values.reshape(len(results), -1), strict=True):
             r[slot] = row
 
     return run

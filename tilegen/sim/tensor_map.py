@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from tilegen.sim.lanes import UNIT, Array
+from tilegen.sim.lanes import UNIT, Array, common
 from tilegen.sim.memory import FaultError, Place, Region
 
 if TYPE_CHECKING:
@@ -36,23 +34,15 @@ def swizzle(addresses: Array, mode: int) -> Any:
 class Window(NamedTuple):
     """The part of a box that lies inside the tensor."""
 
-    view: Array
-    """Its bytes in global memory, outermost dimension first, the last axis being one element."""
+    starts: Array
+    """The offset of its first byte in global memory, for each cluster of a batch."""
+    runs: Place
+    """Its bytes from there on, in the box's order."""
     part: tuple[slice, ...]
-    """Where they belong in the box."""
-    offset: int
+    """Where they belong in the box, outermost dimension first."""
 
     def place(self) -> Place:
-        view = self.view
-        if view.strides[-2] == view.shape[-1]:
-            shape, strides = (*view.shape[:-2], view.shape[-2] * view.shape[-1]), view.strides[:-2]
-        else:
-            shape, strides = view.shape, view.strides[:-1]
-        width = math.gcd(16, shape[-1], self.offset, *strides)
-        offsets = np.arange(self.offset, self.offset + shape[-1], width)
-        for extent, stride in zip(shape[-2::-1], strides[::-1], strict=True):
-            offsets = np.add.outer(np.arange(extent) * stride, offsets)
-        return Place(offsets.ravel(), width)
+        return Place(np.add.outer(self.starts, self.runs.offsets).ravel(), self.runs.width)
 
 
 class TiledTensor:
@@ -80,7 +70,7 @@ class TiledTensor:
             self.fill[:] = [*[0xFF] * (self.element_bytes - 1), 0x7F]
         self._lay_out_box()
 
-    def _units(self, values: int) -> int:
+    def _units(self, values: Any) -> Any:
         return values * self.bits // 8 if self.bits < 8 else values
 
     def _lay_out_box(self) -> None:
@@ -93,6 +83,7 @@ class TiledTensor:
         chunks = np.add.outer(np.arange(rows) * pitch, np.arange(0, row_bytes, self.width))
         self._chunks, self.shared_bytes = chunks.ravel(), rows * pitch
         self._places: dict[int, Place] = {}
+        self._runs: dict[tuple[int, ...], Place] = {}
 
     def shared_place(self, offset: int) -> Place:
         """Where the box lies when it starts at `offset` of the cluster's shared memory."""
@@ -100,51 +91,75 @@ class TiledTensor:
             self._places[offset] = Place(swizzle(self._chunks + offset, self.swizzle), self.width)
         return self._places[offset]
 
-    def window(self, coordinates: Sequence[int], storing: bool) -> Window | None:
-        """None if the whole box is out of bounds."""
-        multiple = 128 if self.padded else 128 // self.bits
-        if coordinates[0] % multiple and not self.interleaved:
-            raise FaultError(
-                f"the box starts at element {coordinates[0]} of its innermost dimension\n"
-                f"It must start at a multiple of {'128 values' if self.padded else '16 bytes'}."
-            )
-        if storing and min(coordinates) < 0:
-            raise FaultError(f"a tensor store may not start below zero, as at {list(coordinates)}")
-        starts = [self._units(coordinates[0]), *coordinates[1:]]
-        offset = last = self.region.first_element
-        part, strides = [], []
-        for start, extent, count, step, stride in zip(
-            starts, self.extents, self.counts, self.steps, self.strides, strict=True
-        ):
-            low, high = max(-(start // step), 0), min(-((start - extent) // step), count)
-            if low >= high:
-                return None
-            offset += (start + low * step) * stride
-            last += (start + (high - 1) * step) * stride
-            part.append(slice(low, high))
-            strides.append(step * stride)
-        self.region.require(offset, last + self.element_bytes)
-        shape = (*(s.stop - s.start for s in part[::-1]), self.element_bytes)
-        view = as_strided(self.region.data[offset:], shape, (*strides[::-1], 1))
-        return Window(view, tuple(part[::-1]), offset)
+    def overruns(self) -> bool:
+        """Whether rows end inside one of the 16-byte units in which a store is clipped."""
+        return not self.interleaved and self.extents[0] * self.element_bytes % 16 != 0
 
-    def gather(self, window: Window | None) -> Array:
+    def window(self, coordinates: Array, storing: bool) -> Window | None:
+        """`coordinates` has a row for each cluster. None if the whole box is out of bounds."""
+        self._check_start(coordinates, storing)
+        starts, extents, steps = coordinates.copy(), np.array(self.extents), np.array(self.steps)
+        starts[:, 0] = self._units(starts[:, 0])
+        if storing and self.overruns():
+            extents[0] += -extents[0] % (16 // self.element_bytes)
+        low = np.maximum(-(starts // steps), 0)
+        high = np.minimum(-((starts - extents) // steps), self.counts)
+        inside = (low < high).all(1, keepdims=True)
+        bounds = common((np.hstack([low, high]) * inside).ravel(), len(starts)).tolist()
+        if not inside[0]:
+            return None
+        offsets = (starts + low * steps) @ self.strides + self.region.first_element
+        part = [slice(a, b) for a, b in zip(bounds, bounds[self.rank :], strict=False)]
+        alignment = math.gcd(16, *offsets.tolist())
+        runs = self._runs_of(alignment, *(s.stop - s.start for s in part))
+        end = int(offsets.max()) + runs.offsets.item(-1) + runs.width
+        self.region.require(int(offsets.min()), end)
+        return Window(offsets, runs, tuple(part[::-1]))
+
+    def _check_start(self, coordinates: Array, storing: bool) -> None:
+        multiple = 128 if self.padded else 128 // self.bits
+        for start in coordinates.tolist():
+            if start[0] % multiple and not self.interleaved:
+                raise FaultError(
+                    f"the box starts at element {start[0]} of its innermost dimension\nIt must "
+                    f"start at a multiple of {'128 values' if self.padded else '16 bytes'}."
+                )
+            if storing and min(start) < 0:
+                raise FaultError(f"a tensor store may not start below zero, as at {start}")
+
+    def _runs_of(self, alignment: int, *counts: int) -> Place:
+        """The widest runs that make up so many elements along each dimension."""
+        if (alignment, *counts) not in self._runs:
+            strides = [step * stride for step, stride in zip(self.steps, self.strides, strict=True)]
+            outer, row_bytes = list(zip(counts, strides, strict=True)), self.element_bytes
+            if strides[0] == row_bytes:
+                row_bytes *= outer.pop(0)[0]
+            width = math.gcd(alignment, row_bytes, *(stride for _, stride in outer))
+            offsets = np.arange(0, row_bytes, width)
+            for count, stride in outer:
+                offsets = np.add.outer(np.arange(count) * stride, offsets)
+            self._runs[alignment, *counts] = Place(offsets.ravel(), width)
+        return self._runs[alignment, *counts]
+
+    def gather(self, window: Window | None, batch: int) -> Array:
         """The box's chunks, in the order of `shared_place`."""
-        if window and window.view.shape == self.shape:
-            box = window.view.copy()
-        else:
-            box = np.tile(self.fill, self.box_bytes // self.element_bytes).reshape(self.shape)
+        box: Array = self.region.read(window.place()).view(np.uint8) if window else np.empty(0)
+        if box.size < batch * self.box_bytes:
+            inside, box = box, np.empty((batch, *self.shape), np.uint8)
+            box.view(UNIT[self.element_bytes]).fill(self.fill.view(UNIT[self.element_bytes])[0])
             if window:
-                box[window.part] = window.view
+                part = box[:, *window.part]
+                part[...] = inside.reshape(part.shape)
         if self.padded:
             runs = box.reshape(-1, 2 * self.bits)
             box = np.pad(runs, ((0, 0), (0, 16 - 2 * self.bits)), constant_values=0xFF)
         return box.reshape(-1).view(UNIT[self.width])
 
     def inside(self, chunks: Array, window: Window) -> Array:
-        """The bytes of a box read from shared memory that belong in `window`."""
+        """The runs of a box read from shared memory that belong in `window`."""
         data = chunks.view(np.uint8)
         if self.padded:  # A store takes each value from a byte of its own (PTX ISA 5.5.1.1).
             bits = np.unpackbits(data[:, None], -1, bitorder="little")[:, : self.bits]
             data = np.packbits(bits.ravel(), bitorder="little")
-        return data.reshape(self.shape)[window.part]
+        part: Array = data.reshape(-1, *self.shape)[:, *window.part]
+        return part.ravel().view(UNIT[window.runs.width])

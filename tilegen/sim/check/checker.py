@@ -1,154 +1,96 @@
-"""Judges each access to shared and global memory against those before it.
-
-Two accesses race when one writes and neither happens before the other, whatever order they ran in.
-Excused are two strong accesses, a thread's store of the value that is already there, and a read
-beside a compare-and-swap.
-"""
+"""What instructions tell the checker: each access, fence, barrier and exit."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilegen.sim.check import clocks
+from tilegen.sim.check import flags
 from tilegen.sim.check.clocks import COLUMN_MASK, HAPPENED, STRONG, TIME_SHIFT, Clock, Ticket, join
 from tilegen.sim.check.order import Order
+from tilegen.sim.check.races import Access, Races
 from tilegen.sim.check.record import Record
-from tilegen.sim.check.shadow import REPEATS, WRITES, GlobalShadow, Shadow
 from tilegen.sim.check.tensor import TensorChecker
 from tilegen.sim.decode import Instruction
-from tilegen.sim.lanes import UNIT, Array, first_lane
-from tilegen.sim.memory import FaultError, Place, Region
+from tilegen.sim.lanes import Array, DivergenceError, first_lane
+from tilegen.sim.memory import FaultError, Place, Region, SharedRegion
 from tilegen.sim.tensor_map import Window
 
 if TYPE_CHECKING:
     from tilegen.sim.isa.mbarrier import Mbarrier
     from tilegen.sim.machine import Block, Cluster, Warp
 
-_CLUSTER = clocks.CLUSTER_MASK << clocks.CLUSTER_SHIFT
-_RELEASING = ("release", "acq_rel", "sc")
-_REMEDIES = {
-    "cp.async.bulk": "Wait for that copy first, on its mbarrier or its bulk group",
-    "cp.reduce": "Wait for that copy first, on its mbarrier or its bulk group",
-    "cp.async": "Wait for that copy's group first",
-    "wgmma": "Wait for that MMA's group first",
-    "tcgen05.ld": "Finish that load with tcgen05.wait::ld first",
-    "tcgen05.st": "Finish that store with tcgen05.wait::st first",
-    "tcgen05": "Commit that operation to an mbarrier, and wait on it first",
-}
+_BACKLOG_RUNS = 4_000_000
+Judgement = Callable[[], None]
 
 
-def _swaps(site: Instruction) -> bool:
-    """A compare-and-swap loop starts from a plain read, as CUDA's own headers do."""
-    return ".cas." in site.text
+class BacklogError(Exception):
+    """A batch has more accesses waiting to be judged than memory should hold."""
+
+
+def _differ(a: Array, b: Array) -> Array:
+    """For each element, whether its bytes differ."""
+    word = f"u{min(a.itemsize, 8)}"
+    unequal: Array = np.ascontiguousarray(a).view(word) != b.view(word)
+    return unequal if a.itemsize <= 8 else np.asarray(unequal.reshape(len(a), -1).any(1))
 
 
 class Checker(Order):
-    """One cluster's. Instructions call it before they touch memory."""
+    """One batch's. Instructions call it before they touch memory.
+
+    A batch may yet be undone, so its accesses to global memory are judged once it has finished.
+    """
 
     def __init__(self, record: Record, cluster: Cluster) -> None:
         super().__init__(record, cluster)
-        self.shared = Shadow(len(cluster.shared.data), record.cell_bytes)
-        self.tensor = TensorChecker(self)
-        self.merged: set[int] = set()
-        """Times at which several lanes stored one value to one place."""
+        self.races, self.tensor, self.batch = Races(self), TensorChecker(self), cluster.batch
+        self.backlog: list[tuple[Warp, Instruction, Judgement]] = []
+        self.backlog_runs = 0
         self.visits: list[dict[int, int]] = [{} for _ in range(cluster.grid.cluster_size)]
         """By rank and column: the last access that a block must know of before it exits."""
         self.departed: dict[int, Clock] = {}
         self.warn, self.dependent = record.warn, cluster.grid.launch.programmatic
 
     @cached_property
-    def copied(self) -> Array:
+    def copied(self) -> SharedRegion:
         """What cp.async has been asked to put in each byte of shared memory."""
-        return np.zeros_like(self.cluster.shared.data)
-
-    def _shadow(self, region: Region, place: Place) -> tuple[Shadow | None, Place]:
-        if region.space == "shared":
-            return self.shared, place
-        shadow, shift = self.record.shadows.get(region, (None, 0))
-        return shadow, Place(place.offsets + shift, place.width, place.lanes) if shift else place
-
-    def _unordered(self, region: Region, found: Array, known: Array, clock: Clock) -> Array:
-        """Which of the stamps `found` are not known to have happened."""
-        late: Array = found > known.take(found & COLUMN_MASK)
-        if region.space == "global":
-            foreign = (found & _CLUSTER != self.identity) & (found != 0)
-            late |= foreign
-            for identity in np.unique(found[foreign] & _CLUSTER).tolist() if clock.foreign else ():
-                if identity in clock.foreign:
-                    theirs = found & _CLUSTER == identity
-                    late[theirs] = (
-                        found[theirs] > clock.foreign[identity][found[theirs] & COLUMN_MASK]
-                    )
-        return late
-
-    def _conflicts(
-        self, warp: Warp, region: Region, place: Place, found: Array, strong: int
-    ) -> Any:
-        """Which earlier accesses race with a thread's; None if plainly none does."""
-        if not np.count_nonzero(found):
-            return None
-        clock = self.view(warp)
-        late = self._unordered(region, found, clock.rows[HAPPENED], clock)
-        if not np.count_nonzero(late):
-            return None
-        assert place.lanes is not None
-        first = self.identity + 32 * warp.number
-        late &= found & (_CLUSTER | COLUMN_MASK) != (first + place.lanes)[:, None]
-        if strong:
-            late &= found & STRONG == 0
-        if not np.count_nonzero(late):
-            return None
-        for mask, clock in self.knowledge[warp.number].private.items():
-            outside = (mask >> place.lanes & 1 == 0)[:, None]
-            late &= outside | self._unordered(region, found, clock.rows[HAPPENED], clock)
-        for stamp in np.unique(found[late]).tolist() if self.merged else ():
-            if (
-                stamp >> TIME_SHIFT in self.merged
-                and stamp & (_CLUSTER | COLUMN_MASK & ~31) == first
-            ):
-                late &= found != stamp
-        return late if np.count_nonzero(late) else None
-
-    def require_order(self, region: Region, place: Place, found: Array, late: Array | None) -> None:
-        if late is None or not np.count_nonzero(late):
-            return
-        at = tuple(np.argwhere(late)[0])
-        stamp, wrote = int(found[at]), found.ndim == 2 or at[0] <= REPEATS
-        other = self.record.sites[stamp >> TIME_SHIFT]
-        offset = int(place.offsets[at[-2]] + at[-1] * place.width // found.shape[-1])
-        remedy = next((text for name, text in _REMEDIES.items() if name in other.text), None)
-        raise FaultError(
-            f"race on {region.describe(offset)}\nNothing orders this access after a "
-            f"{'write' if wrote else 'read'} by {self._author(stamp)}. "
-            + (f"{remedy}, then synchronise with the thread that waited." if remedy else "")
-            + ("" if remedy else "Put a barrier between them, or use atomics."),
-            None if place.lanes is None else int(place.lanes[at[-2]]),
-            other=other,
+        return SharedRegion(
+            self.batch, self.cluster.grid.cluster_size, self.cluster.shared.end, {}, 0
         )
 
-    def _author(self, stamp: int) -> str:
-        grid, column = self.cluster.grid, stamp & COLUMN_MASK
-        cluster = (stamp & _CLUSTER) >> clocks.CLUSTER_SHIFT
-        if column >= self.threads:
-            elsewhere = f" of block {grid.block_position(cluster, 0)}"
-            return "an asynchronous operation" + elsewhere * (stamp & _CLUSTER != self.identity)
-        rank, thread = divmod(column, 32 * grid.warps_per_block)
-        return f"thread {thread} of block {grid.block_position(cluster, rank)}"
+    def dissolve(self) -> None:
+        """Lets go of all but what the deferred reads need."""
+        del self.races.order, self.races.shared
+        vars(self).clear()
 
-    def note_uninitialised(
-        self, site: Instruction, region: Region, place: Place, last: Array
+    def _watched(self, region: Region) -> bool:
+        return region.space == "shared" or region in self.record.shadows
+
+    def _judge(
+        self, warp: Warp, site: Instruction, region: Region, runs: int, judgement: Judgement
     ) -> None:
-        if region.space != "global" and np.count_nonzero(last) < last.size:
-            run, cell = np.argwhere(last == 0)[0]
-            offset = int(place.offsets[run] + cell * place.width // last.shape[1])
-            self.record.uninitialised.setdefault(site, region.describe(offset))
+        if self.batch == 1 or region.space != "global":
+            judgement()
+            return
+        self.backlog.append((warp, site, judgement))
+        self.backlog_runs += runs
+        if self.backlog_runs > _BACKLOG_RUNS:
+            raise BacklogError
+
+    def settle(self) -> Iterator[tuple[Warp, Instruction, Judgement]]:
+        """The judgements that were put off. A fault among them cannot be undone by itself."""
+        if self.backlog:
+            self.record.doubtful = True
+            self.backlog.reverse()
+            while self.backlog:
+                yield self.backlog.pop()
+            self.record.doubtful = False
 
     def _count(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
-        self.record.count(site, region, place)
+        self.record.count(site, region, place, self.batch)
         if self.dependent and region.array is not None:
             self._check_dependence(site, self.view(warp))
 
@@ -157,239 +99,163 @@ class Checker(Order):
             message = "global memory is used before griddepcontrol.wait in a programmatic launch"
             self.warn("dependent launch", site, message)
 
-    def _thread_stamps(self, warp: Warp, site: Instruction, place: Place, strong: int) -> Array:
+    def _access(
+        self, warp: Warp, site: Instruction, region: Region, place: Place, stamp: int = 0
+    ) -> Access:
+        """Each lane gets a stamp of its own, unless there is one for all."""
+        stamps: Array | int = stamp
+        if not stamp:
+            assert place.lanes is not None
+            own = place.lanes + (self.stamp(warp, site, 0) + STRONG * site.semantics.strong)
+            for rank in place.ranks:
+                for visit in own[place.offsets // self.cluster.shared.pitch == rank].tolist():
+                    self._visit(rank, visit)
+            stamps = own[:, None]
+        private = self.knowledge[warp.number].private.copy()
+        return Access(site, region, place, 32 * warp.number, stamps, self.view(warp), private)
+
+    def _locations(self, region: Region, place: Place) -> dict[tuple[Hashable, ...], int]:
+        """The lanes that name each location, which may be another in each cluster."""
         assert place.lanes is not None
-        stamps: Array = place.lanes + (self.stamp(warp, site, 0) + strong)
-        for rank in place.ranks:
-            there = place.offsets // self.cluster.shared.pitch == rank
-            for stamp in stamps[there].tolist():
-                self._visit(rank, stamp)
-        return stamps[:, None]
-
-    def load(self, warp: Warp, site: Instruction, region: Region, place: Place, order: str) -> None:
-        self._count(warp, site, region, place)
-        shadow, cells = self._shadow(region, place)
-        if shadow is None:
-            return
-        strong = STRONG * (order != "weak")
-        stamps = self._thread_stamps(warp, site, place, strong)
-        if isinstance(shadow, GlobalShadow) and not shadow.written:
-            shadow.defer_read(lambda: cells, stamps)
-            return
-        table, index = shadow.runs(cells)
-        last = table[WRITES].take(index, 0)
-        self.note_uninitialised(site, region, place, last)
-        if (late := self._conflicts(warp, region, place, last, strong)) is not None:
-            repeats = table[REPEATS].take(index, 0)
-            unseen = self._conflicts(warp, region, place, repeats, strong)
-            late &= (repeats < last) | (False if unseen is None else unseen)
-            for stamp in np.unique(last[late]).tolist():
-                if _swaps(self.record.sites[stamp >> TIME_SHIFT]):
-                    late &= last != stamp
-            self.require_order(region, place, last, late)
-        shadow.note_read(cells, warp.number, stamps)
-        if strong:
-            for location, lanes in self._locations(shadow, cells).items():
-                self.observe(warp, location, lanes)
-
-    def _locations(self, shadow: Shadow, cells: Place) -> dict[Hashable, int]:
-        assert cells.lanes is not None
-        locations: dict[Hashable, int] = {}
-        for lane, offset in zip(cells.lanes.tolist(), cells.offsets.tolist(), strict=True):
-            locations[shadow, offset] = locations.get((shadow, offset), 0) | 1 << lane
+        if region.space == "shared":
+            rows = [[(self.races.shared, offset)] * self.batch for offset in place.offsets.tolist()]
+        else:
+            shadow, shift = self.record.shadows[region]
+            offsets = (place.offsets + shift).reshape(self.batch, -1).T.tolist()
+            rows = [[(shadow, offset) for offset in row] for row in offsets]
+        locations: dict[tuple[Hashable, ...], int] = {}
+        for lane, key in zip(place.lanes.tolist(), map(tuple, rows), strict=True):
+            locations[key] = locations.get(key, 0) | 1 << lane
         return locations
 
-    def _before_write(self, shadow: Shadow, cells: Place) -> tuple[Array, Array, Array]:
-        if isinstance(shadow, GlobalShadow):
-            shadow.catch_up()
-            shadow.written = True
-        table, index = shadow.runs(cells)
-        return table, index, table[: shadow.used].take(index, 1)
+    def _observe(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
+        if site.semantics.strong and self.record.flags:
+            for locations, lanes in self._locations(region, place).items():
+                flags.observe(self, warp, site.semantics, locations, lanes)
 
-    def _write(
-        self,
-        warp: Warp,
-        region: Region,
-        place: Place,
-        stamps: Any,
-        values: tuple[Array, Array] | None,
-        strong: int,
-    ) -> None:
-        """A write by threads; `values` are the new ones and a view that holds the old."""
-        shadow, cells = self._shadow(region, place)
-        assert shadow is not None
-        table, index, found = self._before_write(shadow, cells)
-        late = self._conflicts(warp, region, place, found, strong)
-        if late is not None and _swaps(self.record.sites[-1]):
-            late[REPEATS + 1 :] = False
-        if late is not None and values:
-            new, old = values[0], values[1].take(place.index)
-            changed = np.ascontiguousarray(new).view(np.uint8) != old.view(np.uint8)
-            self.require_order(
-                region, place, found, late & changed.reshape(len(new), -1).any(1)[:, None]
-            )
-            table[REPEATS][index] = np.where(late[WRITES], stamps, found[REPEATS])
-            stamps = np.where(late[WRITES], found[WRITES], stamps)
-        else:
-            self.require_order(region, place, found, late)
-        table[WRITES][index] = stamps
+    def _publish(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
+        semantics = site.semantics
+        if semantics.releases or (semantics.strong and self.knowledge[warp.number].fenced[0]):
+            for locations in self._locations(region, place):
+                flags.publish(self, warp, semantics, locations)
+
+    def load(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
+        self._count(warp, site, region, place)
+        if self._watched(region):
+            read = partial(self.races.read, self._access(warp, site, region, place))
+            self._judge(warp, site, region, len(place.index), read)
+            self._observe(warp, site, region, place)
 
     def _check_lanes_agree(self, region: Region, place: Place, values: Array) -> None:
-        index = place.index.tolist()
-        if len(set(index)) == len(index):
+        earlier, later = place.repeated()
+        if not len(earlier):
             return
         assert place.lanes is not None
-        self.merged.add(len(self.record.sites) - 1)
-        first: dict[int, int] = {}
-        for n, at in enumerate(index):
-            if values[first.setdefault(at, n)] != values[n]:
-                raise FaultError(
-                    f"race on {region.describe(at * place.width)}\nLanes {place.lanes[first[at]]} "
-                    f"and {place.lanes[n]} store different values there at once. Give each thread "
-                    "its own element, or use an atomic or a reduction.",
-                    int(place.lanes[n]),
-                )
+        if np.count_nonzero(earlier // len(place.lanes) != later // len(place.lanes)):
+            raise DivergenceError  # Clusters that store to one place are judged in turn.
+        self.races.merged.add(len(self.record.sites) - 1)
+        rows = values.reshape(-1, len(place.index))
+        clashes = _differ(rows.take(earlier, 1).ravel(), rows.take(later, 1).ravel()).nonzero()[0]
+        if len(clashes):
+            n = clashes[0] % len(earlier)
+            first, second = (int(place.lanes[at[n] % len(place.lanes)]) for at in (earlier, later))
+            raise FaultError(
+                f"race on {region.describe(int(place.offsets[later[n]]))}\nLanes {first} "
+                f"and {second} store different values there at once. Give each thread "
+                "its own element, or use an atomic or a reduction.",
+                second,
+            )
+
+    def _write(self, warp: Warp, access: Access, values: Array, before: Region) -> None:
+        """A write of `values` over those that `before` has."""
+        site, region, place = access[:3]
+        if not site.semantics.strong:
+            self._check_lanes_agree(region, place, values)
+        # By the time that a batch's write is judged, the old values are gone.
+        old = before.read(place) if self.batch > 1 and region.space == "global" else None
+
+        def changes() -> Array:
+            differ = _differ(values, before.read(place) if old is None else old)
+            return np.asarray(differ.reshape(-1, len(place.index)).any(0))
+
+        self._judge(
+            warp, site, region, len(place.index), partial(self.races.write, access, changes)
+        )
 
     def store(
-        self, warp: Warp, site: Instruction, region: Region, place: Place, order: str, values: Array
+        self, warp: Warp, site: Instruction, region: Region, place: Place, values: Array
     ) -> None:
         self._count(warp, site, region, place)
-        if region.space == "shared" or region in self.record.shadows:
-            strong = STRONG * (order != "weak")
-            stamps = self._thread_stamps(warp, site, place, strong)
+        if self._watched(region):
+            access = self._access(warp, site, region, place)
             self.knowledge[warp.number].last_store = self.now()
-            if not strong:
-                self._check_lanes_agree(region, place, values)
-            self._write(warp, region, place, stamps, (values, region.units(place.width)), strong)
-            if strong:
-                self._release_through(warp, region, place, order)
+            self._write(warp, access, values, region)
+            self._publish(warp, site, region, place)
 
-    def _release_through(self, warp: Warp, region: Region, place: Place, order: str) -> None:
-        clock = self.release(warp) if order in _RELEASING else self.knowledge[warp.number].fenced
-        shadow, cells = self._shadow(region, place)
-        if clock and shadow:
-            for location in self._locations(shadow, cells):
-                self.publish(location, clock)
-
-    def atomic(
-        self, warp: Warp, site: Instruction, region: Region, place: Place, order: str
-    ) -> None:
+    def atomic(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
         self._count(warp, site, region, place)
-        shadow, cells = self._shadow(region, place)
-        if shadow is None:
-            return
-        if shadow is self.shared:
-            table, index = shadow.runs(cells)
-            self.note_uninitialised(site, region, place, table[WRITES].take(index, 0))
-        if self.record.flags and site.writes:
-            for location, lanes in self._locations(shadow, cells).items():
-                self.observe(warp, location, lanes)
-        stamps = self._thread_stamps(warp, site, place, STRONG)
-        self._write(warp, region, place, stamps, None, STRONG)
-        self._release_through(warp, region, place, order)
+        if self._watched(region):
+            if site.writes:
+                self._observe(warp, site, region, place)
+            write = partial(self.races.write, self._access(warp, site, region, place))
+            self._judge(warp, site, region, len(place.index), write)
+            self._publish(warp, site, region, place)
 
     def copy_to_shared(self, warp: Warp, site: Instruction, place: Place, values: Array) -> int:
         """A cp.async; gives its stamp."""
         region, stamp = self.cluster.shared, self.tick(site) + self.threads + warp.number
         self._count(warp, site, region, place)
-        self._check_lanes_agree(region, place, values)
-        copied = self.copied.view(UNIT[place.width])
-        self._write(warp, region, place, stamp, (values, copied), 0)
-        copied[place.index] = values
+        self._write(warp, self._access(warp, site, region, place, stamp), values, self.copied)
+        self.copied.write(place, values)
         return stamp
 
-    def _engine_access(self, ticket: Ticket, region: Region, place: Place | Window) -> None:
-        counts = self.record.counts[ticket.site]
-        size = place.view.size if isinstance(place, Window) else len(place.index) * place.width
+    def _engine_access(
+        self, ticket: Ticket, region: Region, where: Place | Window
+    ) -> Callable[[], Place]:
+        """Counts the traffic, and gives the place on demand."""
+        counts, runs = (
+            self.record.counts[ticket.site],
+            where.runs if isinstance(where, Window) else where,
+        )
+        size = len(runs.index) * runs.width
         if region.space == "global":
-            counts.global_bytes += size
-            counts.global_sectors += -(-size // 32)
+            size //= 1 if isinstance(where, Window) else self.batch
+            counts.global_bytes += size * self.batch
+            counts.global_sectors += -(-size // 32) * self.batch
             if self.dependent:
                 self._check_dependence(ticket.site, ticket.clock)
-        elif isinstance(place, Place):
-            counts.shared_bytes += size
-            self._visit(place.offsets.item(0) // self.cluster.shared.pitch, ticket.stamp)
+        else:
+            counts.shared_bytes += size * self.batch
+            self._visit(runs.offsets.item(0) // self.cluster.shared.pitch, ticket.stamp)
+        return where.place if isinstance(where, Window) else lambda: runs
 
     def engine_read(self, ticket: Ticket, region: Region, where: Place | Window) -> None:
         """A read in the async proxy, which lasts until the ticket's stamp is known."""
-        self._engine_access(ticket, region, where)
-        shadow = (
-            self.shared if region.space == "shared" else self.record.shadows.get(region, [None])[0]
-        )
-        if shadow is None:
-            return
-
-        def place() -> Place:
-            return where.place() if isinstance(where, Window) else where
-
-        if isinstance(shadow, GlobalShadow) and not shadow.written:
-            shadow.defer_read(lambda: self._shadow(region, place())[1], ticket.stamp)
-            return
-        own = place()
-        cells = self._shadow(region, own)[1]
-        table, index = shadow.runs(cells)
-        last = table[WRITES].take(index, 0)
-        self.note_uninitialised(ticket.site, region, own, last)
-        self._check_proxy(ticket, region, own, last)
-        shadow.note_read(cells, ("engine", ticket.stamp & COLUMN_MASK), ticket.stamp)
-
-    def _check_proxy(self, ticket: Ticket, region: Region, place: Place, last: Array) -> None:
-        clock = ticket.clock
-
-        def unfenced(row: int) -> Array:
-            known = np.minimum(clock.rows[row], clock.rows[HAPPENED])
-            known[self.generic :] = clock.rows[HAPPENED, self.generic :]
-            return self._unordered(region, last, known, clock)
-
-        shared = region.space == "shared"
-        if not np.count_nonzero(
-            unfenced(clocks.FENCED_BY_WRITER if shared else clocks.GLOBAL_FENCED)
-        ):
-            return
-        self.require_order(region, place, last, unfenced(HAPPENED))
-        late = unfenced(clocks.FENCED if shared else clocks.GLOBAL_FENCED)
-        if np.count_nonzero(late):
-            run, cell = np.argwhere(late)[0]
-            stamp = int(last[run, cell])
-            raise FaultError(
-                f"missing proxy fence before reading {region.describe(int(place.offsets[run]))}\n"
-                f"It was written by {self._author(stamp)}; TMA and the tensor cores may not see "
-                "that. Run fence.proxy.async in the writers, before the barrier.",
-                other=self.record.sites[stamp >> TIME_SHIFT],
-            )
-        message = "fence.proxy.async comes after the barrier, not in the writers before it"
-        self.warn("proxy fence", ticket.site, message)
+        place = self._engine_access(ticket, region, where)
+        if self._watched(region):
+            read = partial(self.races.engine_read, ticket, region, place)
+            self._judge(ticket.warp, ticket.site, region, self.batch, read)
 
     def engine_write(
         self, ticket: Ticket, region: Region, where: Place | Window, atomic: bool = False
     ) -> None:
-        self._engine_access(ticket, region, where)
-        place = where.place() if isinstance(where, Window) else where
-        shadow, cells = self._shadow(region, place)
-        if shadow is None:
-            return
-        table, index, found = self._before_write(shadow, cells)
-        late = self._unordered(region, found, ticket.clock.rows[HAPPENED], ticket.clock)
-        self.require_order(region, place, found, late & (found & STRONG == 0) if atomic else late)
-        fenced = ticket.clock.rows[clocks.FENCED]
-        columns = found[WRITES] & COLUMN_MASK
-        if (
-            shadow is self.shared
-            and ((columns < self.generic) & (found[WRITES] > fenced[columns])).any()
-        ):
-            message = "a copy overwrites what threads stored, with no fence.proxy.async between"
-            self.warn("proxy fence", ticket.site, message)
-        table[WRITES][index] = ticket.stamp | STRONG * atomic
+        place = self._engine_access(ticket, region, where)
+
+        def write() -> None:
+            self.races.engine_write(ticket, region, place(), atomic)
+
+        if self._watched(region):
+            self._judge(ticket.warp, ticket.site, region, self.batch, write)
 
     def count_flops(self, site: Instruction, flops: int) -> None:
-        self.record.counts[site].tensor_flops += flops
+        self.record.counts[site].tensor_flops += flops * self.batch
 
-    def fence(self, warp: Warp, kind: str) -> None:
+    def fence(self, warp: Warp, site: Instruction, kind: str) -> None:
         mine = self.knowledge[warp.number]
         if kind.startswith("tcgen05"):
             self.tensor.fence(warp, kind.endswith("before"))
         elif kind == "memory":
-            mine.fenced = join(mine.fenced, self.release(warp))
+            self.fence_memory(warp, site.semantics)
         elif kind.endswith("proxy"):
             self.fence_proxy(warp, kind != "global proxy", kind != "shared proxy")
         if kind in ("mbarrier_init", "proxy", "shared proxy"):
@@ -401,7 +267,8 @@ class Checker(Order):
         if column // 32 != warp.number and self.view(warp).rows.item(HAPPENED, column) < stamp:
             raise FaultError(
                 f"race on {barrier}\nNothing orders this use after its initialisation by "
-                f"{self._author(stamp)}. Put a block or cluster barrier after mbarrier.init.",
+                f"{self.races.author(barrier.region, stamp)}. Put a block or cluster barrier after "
+                "mbarrier.init.",
                 other=self.record.sites[stamp >> TIME_SHIFT],
             )
         if barrier.rank != warp.block.rank:
@@ -445,7 +312,7 @@ class Checker(Order):
             self.departed[rank] = join(self.departed.get(rank), clock)
 
     def exit_block(self, block: Block) -> None:
-        self.record.cell_bytes = self.shared.cell_bytes
+        self.record.cell_bytes = self.races.shared.cell_bytes
         known = self.departed[block.rank].rows[HAPPENED]
         for column, stamp in self.visits[block.rank].items():
             if known[column] < stamp:

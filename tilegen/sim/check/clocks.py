@@ -3,11 +3,14 @@
 A stamp packs a time, a cluster, a flag and a column. A column is a thread, or a stream of
 asynchronous operations that complete together or in order. A clock holds, for each column, the
 latest stamp that is known to have happened before.
+
+One clock serves every cluster of a batch, so only the stamps in global memory name their cluster.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,44 +23,79 @@ if TYPE_CHECKING:
 COLUMN_MASK = (1 << 15) - 1
 STRONG = 1 << 15
 """Marks an atomic, volatile, relaxed, acquire or release access."""
-CLUSTER_SHIFT, CLUSTER_MASK = 16, (1 << 18) - 1
-TIME_SHIFT = 34
+CLUSTER_SHIFT, CLUSTER_BITS = 16, 18
+CLUSTER_FIELD = (1 << CLUSTER_BITS) - 1 << CLUSTER_SHIFT
+TIME_SHIFT = CLUSTER_SHIFT + CLUSTER_BITS
 
-# A clock's rows. Beyond HAPPENED, each knows only of what has also passed a kind of fence.
-HAPPENED = 0
-FENCED_BY_WRITER = 1  # fence.proxy.async in the thread that wrote
-FENCED = 2  # fence.proxy.async anywhere on the way
-TCGEN05_FENCED = 3  # tcgen05.fence::before_thread_sync, or a commit
-GLOBAL_FENCED = 4  # fence.proxy.async for global memory, anywhere on the way
-ROWS = 5
+# A clock's rows. Each of the first three knows at most what the one before it knows.
+HAPPENED = 0  # It has run, so what it read may be overwritten.
+RELEASED = 1  # What it wrote is one acquiring fence away.
+VISIBLE = 2  # What it wrote may be read.
+ORDERED = slice(HAPPENED, VISIBLE + 1)
+# The others know only of what has also passed a kind of fence.
+FENCED_BY_WRITER = 3  # fence.proxy.async in the thread that wrote
+FENCED = 4  # fence.proxy.async anywhere on the way
+TCGEN05_FENCED = 5  # tcgen05.fence::before_thread_sync, or a commit
+GLOBAL_FENCED = 6  # fence.proxy.async for global memory, anywhere on the way
+ROWS = 7
+
+
+def pair(observer: Any, author: Any) -> Any:
+    """One key for two clusters' fields, or for arrays of them."""
+    return observer << CLUSTER_BITS | author
+
+
+class Foreign(dict[int, Array]):
+    """What is known of other clusters: one row of their clocks, by `pair`. Never changed."""
+
+    @cached_property
+    def _table(self) -> tuple[Array, Array]:
+        keys = sorted(self)
+        return np.array(keys), np.array([self[key] for key in keys])
+
+    def latest(self, pairs: Array, columns: Array) -> Array:
+        keys, rows = self._table
+        at = np.minimum(keys.searchsorted(pairs), len(keys) - 1)
+        return np.where(keys[at] == pairs, rows[at, columns], 0)
+
+    def join(self, other: Foreign) -> Foreign:
+        if not self or not other or self is other:
+            return self or other
+        both = Foreign(self | other)
+        for key in self.keys() & other.keys():
+            if self[key] is not other[key]:
+                both[key] = np.maximum(self[key], other[key])
+        return both
+
+
+NOBODY = Foreign()
 
 
 class Clock(NamedTuple):
-    """Never changed once made. `foreign` has the HAPPENED rows of other clusters."""
+    """Never changed once made. `foreign` has the `ORDERED` rows of other clusters."""
 
     rows: Array
-    foreign: dict[int, Array]
+    foreign: tuple[Foreign, ...] = (NOBODY,) * 3
 
-    def including(self, stamp: int, row: int = HAPPENED) -> Clock:
+    def including(self, stamp: int) -> Clock:
         rows, column = self.rows.copy(), stamp & COLUMN_MASK
-        rows[row, column] = max(rows.item(row, column), stamp | STRONG)
+        rows[ORDERED, column] = max(rows.item(HAPPENED, column), stamp | STRONG)
         return Clock(rows, self.foreign)
+
+    def without(self, row: int, threads: int) -> Clock:
+        """With nothing from `row` to VISIBLE of the first `threads` columns, or of clusters."""
+        rows = self.rows.copy()
+        rows[row : VISIBLE + 1, :threads] = 0
+        return Clock(rows, self.foreign[:row] + (NOBODY,) * (3 - row))
 
 
 def join(a: Clock | None, b: Clock) -> Clock:
     if a is None or a is b:
         return b
-    return Clock(np.maximum(a.rows, b.rows), join_foreign(a.foreign, b.foreign))
-
-
-def join_foreign(a: dict[int, Array], b: dict[int, Array]) -> dict[int, Array]:
-    if not a or not b or a is b:
-        return a or b
-    both = a | b
-    for cluster in a.keys() & b.keys():
-        if a[cluster] is not b[cluster]:
-            both[cluster] = np.maximum(a[cluster], b[cluster])
-    return both
+    foreign = (
+        a.foreign if a.foreign is b.foreign else tuple(map(Foreign.join, a.foreign, b.foreign))
+    )
+    return Clock(np.maximum(a.rows, b.rows), foreign)
 
 
 class Ticket(NamedTuple):

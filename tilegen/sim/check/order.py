@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tilegen.sim.check import clocks
-from tilegen.sim.check.clocks import HAPPENED, Clock, Ticket, join, join_foreign
-from tilegen.sim.check.record import Flag, Record
-from tilegen.sim.decode import Instruction
+from tilegen.sim.check.clocks import HAPPENED, ORDERED, RELEASED, VISIBLE, Clock, Ticket, join
+from tilegen.sim.check.record import Record
+from tilegen.sim.decode import BLOCK, GRID, Instruction, Semantics
 from tilegen.sim.lanes import FULL, lanes_of
 
 if TYPE_CHECKING:
@@ -28,8 +28,10 @@ class Knowledge:
         """What every lane knows."""
         self.private: dict[int, Clock] = {}
         """What some lanes know, by mask; each includes `clock`."""
-        self.fenced: Clock | None = None
-        """At the last memory fence: what a relaxed write releases."""
+        self.apart = False
+        """Whether some lanes have done or seen what a barrier has yet to show the others."""
+        self.fenced: list[Clock | None] = [None] * 3
+        """At the last memory fence that reached each distance: what a relaxed write releases."""
         self.barriers_fenced = 0
         self.last_store = self.last_release = 0
 
@@ -41,24 +43,26 @@ class Order:
         self.record, self.cluster, grid = record, cluster, cluster.grid
         warps = grid.warps_per_block * grid.cluster_size
         self.threads, self.generic = 32 * warps, 33 * warps
-        self.width = self.generic + 6 * warps + _SPARE_COLUMNS * grid.cluster_size
-        self.identity = (cluster.index & clocks.CLUSTER_MASK) << clocks.CLUSTER_SHIFT
-        start = Clock(np.zeros((clocks.ROWS, self.width), np.int64), {})
+        self.width = self.generic + 8 * warps + _SPARE_COLUMNS * grid.cluster_size
+        self.identities = cluster.members << clocks.CLUSTER_SHIFT & clocks.CLUSTER_FIELD
+        start = Clock(np.zeros((clocks.ROWS, self.width), np.int64))
         self.knowledge = [Knowledge(start) for _ in range(warps)]
         self.columns: dict[Hashable, int] = {}
+        self.warpgroups: dict[int, list[int]] = {}
+        """From the column of a warpgroup's reads of B to those of its four warps' waits."""
         self._common: tuple[Sequence[Clock], Clock] = ([], start)
 
     def tick(self, site: Instruction) -> int:
         """A new stamp, in column 0."""
         self.record.sites.append(site)
-        return len(self.record.sites) - 1 << clocks.TIME_SHIFT | self.identity
+        return len(self.record.sites) - 1 << clocks.TIME_SHIFT
 
     def now(self) -> int:
         """At least every stamp so far, and below every later one."""
         return (len(self.record.sites) << clocks.TIME_SHIFT) - 1
 
     def stamp(self, warp: Warp, site: Instruction, lane: int) -> int:
-        warp.unsynchronised = True
+        warp.unsynchronised = self.knowledge[warp.number].apart = True
         return self.tick(site) + 32 * warp.number + lane
 
     def column(self, key: Hashable) -> int:
@@ -74,14 +78,14 @@ class Order:
     def release(self, warp: Warp, mask: int | None = None) -> Clock:
         """What any lane of `mask` knows or has done."""
         mine, mask = self.knowledge[warp.number], mask or warp.mask
-        if not warp.unsynchronised:
+        if not mine.apart:
             return mine.clock
         known = [clock for lanes, clock in mine.private.items() if mask & lanes]
         clock = reduce(join, known) if known else mine.clock
         rows, first = clock.rows.copy(), 32 * warp.number
         mine.last_release = self.now()
         own = slice(first, first + 32) if mask == FULL else first + lanes_of(mask)
-        rows[HAPPENED, own] = mine.last_release
+        rows[ORDERED, own] = mine.last_release
         return Clock(rows, clock.foreign)
 
     def acquire(self, warp: Warp, clock: Clock | None, mask: int | None = None) -> None:
@@ -90,21 +94,73 @@ class Order:
             return
         if warp.live & ~mask:
             mine.private[mask] = join(mine.private.get(mask, mine.clock), clock)
-            warp.unsynchronised = True
+            warp.unsynchronised = mine.apart = True
         else:
             mine.clock = join(mine.clock, clock)
             mine.private = {lanes: join(known, clock) for lanes, known in mine.private.items()}
 
-    def converge(self, warp: Warp) -> None:
-        mine, clock = self.knowledge[warp.number], self.release(warp)
-        if warp.mask == warp.live:
-            mine.clock, mine.private, warp.unsynchronised = clock, {}, False
+    def converge(self, warp: Warp, orders_memory: bool) -> None:
+        mine, clock, whole = self.knowledge[warp.number], self.release(warp), warp.mask == warp.live
+        if not orders_memory:
+            self.acquire(warp, clock.without(RELEASED, self.generic))
+        elif whole:
+            mine.clock, mine.private, mine.apart = clock, {}, False
         else:
             mine.private[warp.mask] = clock
+        warp.unsynchronised &= not whole
 
-    def learn(self, warp: Warp, stamp: int, row: int = HAPPENED) -> None:
-        """The active lanes have seen an operation complete, and those before it in its column."""
-        self.acquire(warp, self.view(warp).including(stamp, row))
+    def released(self, warp: Warp, semantics: Semantics, distance: int) -> Clock | None:
+        """What a strong write passes to a thread so far away."""
+        if semantics.scope < distance:
+            return None
+        return (
+            self.release(warp)
+            if semantics.releases
+            else self.knowledge[warp.number].fenced[distance]
+        )
+
+    def arrival(
+        self, warp: Warp, semantics: Semantics, distance: int, mask: int | None = None
+    ) -> Clock:
+        """What an arrival brings to a barrier. Whatever its scope, it tells what has happened."""
+        clock = self.release(warp, mask)
+        if semantics.releases and semantics.scope >= distance:
+            return clock
+        return join(
+            self.knowledge[warp.number].fenced[distance], clock.without(RELEASED, self.generic)
+        )
+
+    def receive(
+        self, warp: Warp, semantics: Semantics, distance: int, clock: Clock, mask: int
+    ) -> None:
+        """A strong read, or a wait, has met what was released from so far away."""
+        acquires = semantics.acquires and semantics.scope >= distance
+        self.acquire(warp, clock if acquires else clock.without(VISIBLE, self.generic), mask)
+
+    def fence_memory(self, warp: Warp, semantics: Semantics) -> None:
+        mine, threads = self.knowledge[warp.number], 32 * self.cluster.grid.warps_per_block
+        if semantics.acquires:
+            first = threads * warp.block.rank
+            near = slice(first, first + threads) if semantics.scope == BLOCK else slice(None)
+
+            def acquired(clock: Clock) -> Clock:
+                rows, (happened, released, visible) = clock.rows.copy(), clock.foreign
+                rows[VISIBLE, near] = rows[RELEASED, near]
+                return Clock(
+                    rows, (happened, released, released if semantics.scope == GRID else visible)
+                )
+
+            for mask, clock in [(warp.live, mine.clock), *mine.private.items()]:
+                if mask & warp.mask:
+                    self.acquire(warp, acquired(clock), mask & warp.mask)
+        if semantics.releases:
+            clock = self.release(warp)
+            for distance in range(semantics.scope + 1):
+                mine.fenced[distance] = join(mine.fenced[distance], clock)
+
+    def learn(self, warp: Warp, *stamps: int) -> None:
+        """The active lanes have seen some operations complete, with all before in each column."""
+        self.acquire(warp, reduce(Clock.including, stamps, self.view(warp)))
 
     def issue(self, warp: Warp, site: Instruction, stream: Hashable) -> Ticket:
         return Ticket(warp, site, self.tick(site) + self.column(stream), self.release(warp))
@@ -128,18 +184,5 @@ class Order:
         if in_global:
             rows[clocks.GLOBAL_FENCED] = rows[HAPPENED]
         # The fence passes on nothing that one lane knows to another.
-        rows[HAPPENED] = self.view(warp).rows[HAPPENED]
+        rows[ORDERED] = self.view(warp).rows[ORDERED]
         self.acquire(warp, Clock(rows, self.view(warp).foreign))
-
-    def publish(self, location: Hashable, clock: Clock) -> None:
-        """A release through memory."""
-        flag, index = self.record.flags.setdefault(location, Flag()), self.cluster.index
-        flag.local[index] = clock = join(flag.local.get(index), clock)
-        mine = clock.foreign | {self.identity: clock.rows[HAPPENED].copy()}
-        flag.foreign = join_foreign(flag.foreign, mine)
-
-    def observe(self, warp: Warp, location: Hashable, lanes: int) -> None:
-        """An acquire through memory."""
-        if flag := self.record.flags.get(location):
-            local = flag.local.get(self.cluster.index) or self.knowledge[warp.number].clock
-            self.acquire(warp, Clock(local.rows, flag.foreign), lanes)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from copy import copy
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tilegen.errors import Span
-from tilegen.sim.check.clocks import Clock
+from tilegen.sim.check.flags import Flag
 from tilegen.sim.check.shadow import GlobalShadow
-from tilegen.sim.decode import Instruction
-from tilegen.sim.lanes import Array
+from tilegen.sim.decode import GRID, Instruction
 from tilegen.sim.memory import Place, Region
 from tilegen.sim.report import Counts, Finding
 
@@ -21,14 +21,7 @@ if TYPE_CHECKING:
     from tilegen.sim.grid import Grid
 
 _BANKS = 32
-
-
-@dataclass
-class Flag:
-    """What has been released through one location: by cluster, and as other clusters see it."""
-
-    local: dict[int, Clock] = field(default_factory=dict)
-    foreign: dict[int, Array] = field(default_factory=dict)
+_ACCESS = re.compile(r"\b(ld|st|atom|red)\.")
 
 
 class Record:
@@ -42,7 +35,13 @@ class Record:
         self.flags: dict[Hashable, Flag] = {}
         self.cell_bytes = 16
         """The last cluster's cell size in shared memory, which the next will need too."""
-        self.journal: list[tuple[Array, Any, Array]] = []
+        self.narrow_scopes = any(
+            site.semantics.strong and site.semantics.scope < GRID and _ACCESS.search(site.text)
+            for site in grid.program.code
+        )
+        """Whether any two strong accesses could fail to be atomic to each other."""
+        self.doubtful = False
+        """Whether a fault has been found that clusters run one at a time might not have."""
         self.shadows: dict[Region, tuple[GlobalShadow, int]] = {}
         """For each region that can change: its shadow, and where its byte 0 is in it."""
         for group in _overlapping(list(grid.regions.values())):
@@ -50,7 +49,16 @@ class Record:
             if any(region.writable for region in group):
                 shadow = GlobalShadow(max(r.data.ctypes.data + len(r.data) for r in group) - base)
                 self.shadows.update((r, (shadow, r.data.ctypes.data - base)) for r in group)
-        keep_journal(grid, self.journal)
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Gives a function that forgets all that follows. A batch leaves the shadows for last."""
+        counts = defaultdict(Counts, {site: copy(n) for site, n in self.counts.items()})
+        saved = counts, self.warnings.copy(), self.uninitialised.copy(), self.flags.copy()
+
+        def restore() -> None:
+            self.counts, self.warnings, self.uninitialised, self.flags = saved
+
+        return restore
 
     def warn(self, kind: str, site: Instruction, message: str) -> None:
         span = self.grid.span(site)
@@ -58,16 +66,16 @@ class Record:
             text = f"{message} (PTX line {site.line}: {site})"
             self.warnings[kind, span or site.line] = Finding(kind, text, span)
 
-    def count(self, site: Instruction, region: Region, place: Place) -> None:
+    def count(self, site: Instruction, region: Region, place: Place, batch: int) -> None:
         counts, size = self.counts[site], len(place.index) * place.width
         if region.space == "global":
             counts.global_bytes += size
-            counts.global_sectors += len(set((place.offsets >> 5).tolist()))
+            counts.global_sectors += _sectors(place, batch)
         elif region.space == "shared":
             if place.conflicts is None:
                 place.conflicts = _bank_conflicts(place)
-            counts.shared_bytes += size
-            counts.bank_conflicts += place.conflicts
+            counts.shared_bytes += size * batch
+            counts.bank_conflicts += place.conflicts * batch
 
     def lines(self) -> dict[Span | None, Counts]:
         totals: dict[Span | None, Counts] = defaultdict(Counts)
@@ -76,10 +84,13 @@ class Record:
         return dict(totals)
 
 
-def keep_journal(grid: Grid, journal: list[tuple[Array, Any, Array]]) -> None:
-    for region in grid.regions.values():
-        if region.array is not None:
-            region.journal = journal
+def _sectors(place: Place, batch: int) -> int:
+    if batch == 1:
+        return len(set((place.offsets >> 5).tolist()))
+    sectors = (place.offsets >> 5).reshape(batch, -1)
+    if np.count_nonzero(sectors[:, 1:] < sectors[:, :-1]):
+        sectors.sort()
+    return batch + int(np.count_nonzero(sectors[:, 1:] != sectors[:, :-1]))
 
 
 def _overlapping(regions: list[Region]) -> list[list[Region]]:

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tilegen.sim.check.clocks import CLUSTER_MASK, CLUSTER_SHIFT, COLUMN_MASK
+from tilegen.sim.check.clocks import CLUSTER_FIELD, COLUMN_MASK
 from tilegen.sim.lanes import Array
 from tilegen.sim.memory import Place
 
 WRITES, REPEATS = 0, 1
-"""Rows: the last write, and the last unordered write of the value that was already there."""
+"""Rows: the last write; and an unordered write of the same value, or a rival of the last atomic."""
+_LATEST, _OTHER_WARP, _OTHER_CLUSTER = 2, 3, 4
 _PAGE_BITS = 12
-_DEFERRED_READS, _BATCH_RUNS = 20_000, 50_000
-_READER = CLUSTER_MASK << CLUSTER_SHIFT | COLUMN_MASK & ~31
+_DEFERRED_RUNS, _RUNS_AT_ONCE = 4_000_000, 50_000
+_RUNS_A_READ = 100  # What the rest of a deferred read weighs.
+_WARP = CLUSTER_FIELD | COLUMN_MASK & ~31
 
 
 class Shadow:
@@ -25,6 +27,8 @@ class Shadow:
         self.cell_bytes, self.used = cell_bytes, 2
         self.stamps = np.zeros((rows, size // cell_bytes), np.int64)
         self.readers: dict[Hashable, int] = {}
+        self.contended = False
+        """Whether any atomic has a rival."""
 
     def runs(self, place: Place) -> tuple[Array, Array]:
         """The stamps as [row, run of `place.width` bytes, cell], and the runs of `place`."""
@@ -50,22 +54,23 @@ class Shadow:
 
 
 class GlobalShadow(Shadow):
-    """For arrays of any size: pages appear as they are touched, and two readers are kept.
+    """For arrays of any size: pages appear as they are touched, and three readers are kept.
 
     Reads of an array that nothing has written cannot race yet, so they wait in a list.
     """
 
     def __init__(self, size: int) -> None:
-        super().__init__(1 << _PAGE_BITS, 16, 4)
-        self.used, self.pages, self.written = 4, 1, False
+        super().__init__(1 << _PAGE_BITS, 16, _OTHER_CLUSTER + 1)
+        self.pages, self.written, self.backlog = 1, False, 0
         self.table = np.zeros((size >> _PAGE_BITS) + 1, np.int64)
-        self.deferred: list[tuple[Callable[[], Place], Any]] = []
+        self.deferred: list[Callable[[], tuple[Place, Any]]] = []
 
     def runs(self, place: Place) -> tuple[Array, Array]:
         numbers = place.offsets >> _PAGE_BITS
         starts = self.table.take(numbers)
         if np.count_nonzero(starts) < len(starts):
-            self._add_pages(np.unique(numbers[starts == 0]))
+            new = numbers[starts == 0]
+            self._add_pages(np.unique(new[np.diff(new, prepend=-1) != 0]))
             starts = self.table.take(numbers)
         offsets = starts | place.offsets & (1 << _PAGE_BITS) - 1
         return self._by_width(place.width), offsets >> place.width.bit_length() - 1
@@ -76,47 +81,50 @@ class GlobalShadow(Shadow):
         old, cells = self.stamps, (self.pages << _PAGE_BITS) // self.cell_bytes
         if cells > old.shape[1]:
             self.stamps = np.zeros((len(old), 2 * cells), np.int64)
-            for row, before in zip(self.stamps, old, strict=True):
-                if before.any():  # An unused row then takes no memory.
-                    row[: len(before)] = before
+            self.stamps[: self.used, : old.shape[1]] = old[: self.used]
 
     def note_read(self, place: Place, reader: Hashable, stamps: Any) -> None:
-        """Keeps the latest read, and the latest by another warp."""
-        table, index = self.runs(place)
-        latest = table[2].take(index, 0)
-        if np.count_nonzero(latest):
-            other = (latest ^ stamps) & _READER != 0
-            table[3][index] = np.where(other, latest, table[3].take(index, 0))
-        table[2][index] = stamps
+        """Keeps the latest read, and the latest by another warp and by another cluster.
 
-    def defer_read(self, place: Callable[[], Place], stamps: Any) -> None:
-        self.deferred.append((place, stamps))
-        if len(self.deferred) > _DEFERRED_READS:
+        Where a run repeats, NumPy keeps the last stamp, and the others count as earlier.
+        """
+        table, index = self.runs(place)
+        before = table[_LATEST].take(index, 0) if self.used > _LATEST else None
+        table[_LATEST][index], self.used = stamps, max(self.used, _LATEST + 1)
+        several = not isinstance(stamps, int) and (stamps.item(0) ^ stamps.item(-1)) & _WARP
+        earlier = [before] if before is not None and np.count_nonzero(before) else []
+        if not (earlier or several or reader is None):
+            return
+        latest = table[_LATEST].take(index, 0)
+        for other in (*earlier, np.broadcast_to(stamps, latest.shape)):
+            apart = np.where(other, (other ^ latest) & _WARP, 0)
+            if np.count_nonzero(apart):
+                runs, cells = apart.nonzero()
+                rows = _OTHER_WARP + (apart[runs, cells] > COLUMN_MASK)
+                table[rows, index[runs], cells], self.used = other[runs, cells], len(table)
+
+    def defer_read(self, read: Callable[[], tuple[Place, Any]], runs: int) -> None:
+        """`read` gives the place and the stamps, and holds on to so many runs."""
+        self.deferred.append(read)
+        self.backlog += runs + _RUNS_A_READ
+        if self.backlog > _DEFERRED_RUNS:
             self.catch_up()
 
     def catch_up(self) -> None:
         """Notes the deferred reads, many at a time."""
-        batch: list[tuple[Place, Any]] = []
+        reads: list[tuple[Place, Any]] = []
         size = 0
-        for find, stamps in self.deferred:
-            place = find()
-            if batch and (place.width != batch[0][0].width or size > _BATCH_RUNS):
-                self._note_reads(batch)
-                batch, size = [], 0
-            batch.append((place, stamps))
+        for place, stamps in (read() for read in self.deferred):
+            if reads and (place.width != reads[0][0].width or size > _RUNS_AT_ONCE):
+                self._note_reads(reads)
+                reads, size = [], 0
+            reads.append((place, stamps))
             size += len(place.index)
-        if batch:
-            self._note_reads(batch)
-        self.deferred.clear()
+        if reads:
+            self._note_reads(reads)
+        self.deferred, self.backlog = [], 0
 
     def _note_reads(self, reads: list[tuple[Place, Any]]) -> None:
-        """As `note_read` on each in turn: where an index repeats, NumPy keeps the last value."""
         offsets = np.concatenate([place.offsets for place, _ in reads])
-        stamps = np.concatenate(
-            [np.full((len(p.index), 1), s) if isinstance(s, int) else s for p, s in reads]
-        )
-        place = Place(offsets, reads[0][0].width)
-        self.note_read(place, None, stamps)
-        table, index = self.runs(place)
-        other = (table[2].take(index, 0)[:, 0] ^ stamps[:, 0]) & _READER != 0
-        table[3][index[other]] = stamps[other]
+        stamps = np.concatenate([np.broadcast_to(s, (len(p.index), 1)) for p, s in reads])
+        self.note_read(Place(offsets, reads[0][0].width), None, stamps)

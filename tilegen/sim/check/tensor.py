@@ -88,7 +88,7 @@ class TensorChecker:
     ) -> None:
         shadow, found = self._earlier(region, place, writes)
         if reads:
-            self.check.note_uninitialised(ticket.site, region, place, found[WRITES])
+            self.check.races.note_uninitialised(ticket.site, region, place, found[WRITES])
         known, column = ticket.clock.rows[HAPPENED], ticket.stamp & COLUMN_MASK
         load, store, _ = self._own(ticket.warp)
         safe = np.minimum(known, self.received.get(ticket.warp.number, 0))
@@ -107,7 +107,8 @@ class TensorChecker:
         known = ticket.clock.rows[HAPPENED].copy()
         if np.count_nonzero(found > known.take(found & COLUMN_MASK)):
             known[excused] = _ALWAYS
-            self.check.require_order(region, place, found, found > known.take(found & COLUMN_MASK))
+            late = found > known.take(found & COLUMN_MASK)
+            self.check.races.require_order(region, place, found, late)
             message = "tcgen05.st overwrites what this warp loaded or stored, with no tcgen05.wait"
             self.check.warn("tcgen05 wait", ticket.site, message)
         else:
@@ -121,5 +122,6 @@ class TensorChecker:
     def free(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
         shadow, found = self._earlier(region, place, True)
         known = self.check.view(warp).rows[HAPPENED]
-        self.check.require_order(region, place, found, found > known.take(found & COLUMN_MASK))
+        late = found > known.take(found & COLUMN_MASK)
+        self.check.races.require_order(region, place, found, late)
         shadow.stamps[:, place.index] = 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegen.sim import memory
 from tilegen.sim.decode import VIEWS, Decoder, Instruction, Pointer, Run, decodes
-from tilegen.sim.lanes import FULL, UNIT, Array, Registers, storage
+from tilegen.sim.lanes import FULL, UNIT, Array, Registers, interleave, storage
 from tilegen.sim.machine import Wait, Warp
 from tilegen.sim.memory import RANK_SHIFT, WINDOW_BITS, WINDOWS
 from tilegen.sim.syntax import TYPE_BITS
@@ -57,7 +57,7 @@ def packer(d: Decoder, operand: int, kind: str, count: int) -> Callable[[Registe
     unit = UNIT[count * dtype.itemsize]
     if count == 1:
         return lambda r: np.asarray(r[first]).astype(dtype, copy=False)
-    return lambda r: np.array([r[s] for s in slots]).astype(dtype, copy=False).T.ravel().view(unit)
+    return lambda r: interleave([r[s] for s in slots]).astype(dtype, copy=False).view(unit)
 
 
 def unpacker(d: Decoder, kind: str, count: int) -> Callable[[Registers, Array], None]:
@@ -71,12 +71,12 @@ def unpacker(d: Decoder, kind: str, count: int) -> Callable[[Registers, Array], 
         if count == 1:
             r[slots[0]] = data
             return
-        columns = data.view(dtype).reshape(32, count).T.copy()
+        columns = data.view(dtype).reshape(-1, count).T.copy()
         for n, slot in enumerate(slots):
             r[slot] = columns[n]
 
     def extending(r: Registers, data: Array) -> None:
-        columns = data.view(signed).reshape(32, count).T
+        columns = data.view(signed).reshape(-1, count).T
         for slot, column, width in zip(slots, columns, widths, strict=True):
             r[slot] = column.astype(width)
 
@@ -87,13 +87,13 @@ def unpacker(d: Decoder, kind: str, count: int) -> Callable[[Registers, Array], 
 def _load(d: Decoder) -> Run:
     d.take("nc")
     d.take("mmio")
-    order, pointer, site = d.order("weak"), d.pointer(1, d.space()), d.site
+    site, pointer = d.site, d.pointer(1, d.space())
+    site.plain = not d.semantics("weak").strong
     kind, count = vector_shape(d)
     unpack, width = unpacker(d, kind, count), count * TYPE_BITS[kind] // 8
-    site.plain = order == "weak"
 
     def run(warp: Warp, r: Registers) -> Wait | None:
-        data = memory.load(warp, site, pointer, width, warp.mask, order)
+        data = memory.load(warp, site, pointer, width, warp.mask)
         wait = None if site.plain else poll(warp, site, pointer, data)
         unpack(r, data)
         return wait
@@ -104,9 +104,10 @@ def _load(d: Decoder) -> Run:
 @decodes("st")
 def _store(d: Decoder) -> Run:
     d.take("mmio")
-    order, pointer, site = d.order("weak"), d.pointer(0, d.space()), d.site
+    d.semantics("weak")
+    pointer, site = d.pointer(0, d.space()), d.site
     pack = packer(d, 1, *vector_shape(d))
-    return lambda warp, r: memory.store(warp, site, pointer, pack(r), warp.mask, order)
+    return lambda warp, r: memory.store(warp, site, pointer, pack(r), warp.mask)
 
 
 @decodes("cvta")
@@ -147,12 +148,12 @@ def _rank_of(d: Decoder) -> Run:
     return d.lanewise(lambda a: a.astype(np.uint32) >> RANK_SHIFT, "u32", d.type())
 
 
-def fence(kind: str) -> Run:
+def fence(site: Instruction, kind: str) -> Run:
     """Memory is always coherent here, so only the checker needs to hear of a fence."""
 
     def run(warp: Warp, r: Registers) -> None:
         if warp.check:
-            warp.check.fence(warp, kind)
+            warp.check.fence(warp, site, kind)
 
     return run
 
@@ -168,7 +169,6 @@ def _fence(d: Decoder) -> Run:
             kind = {"generic": "proxy", "global": "global proxy"}.get(space, "shared proxy")
     elif d.take("mbarrier_init"):
         kind = "mbarrier_init"
-    d.take("gl")
     d.ignore("sync_restrict::")
-    d.order("")
-    return fence(kind)
+    d.semantics("acq_rel")
+    return fence(d.site, kind)

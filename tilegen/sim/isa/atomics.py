@@ -11,7 +11,7 @@ from tilegen.sim import memory, numbers
 from tilegen.sim.decode import VIEWS, Decoder, Run, decodes
 from tilegen.sim.isa.access import packer, poll, unpacker, vector_shape
 from tilegen.sim.isa.floating import FLOATS, extremum
-from tilegen.sim.lanes import Array, Registers, storage
+from tilegen.sim.lanes import Array, Registers, select, storage
 from tilegen.sim.machine import Wait, Warp
 from tilegen.sim.memory import Place, Region
 from tilegen.sim.syntax import TYPE_BITS
@@ -56,23 +56,25 @@ def update(
     region: Region, place: Place, combine: Callable[..., Array], operands: list[Array]
 ) -> Array:
     """Applies each lane's operands in turn, and gives what each lane found."""
-    index = place.index.tolist()
-    if len(set(index)) == len(index):
-        old = region.read(place)
-        region.write(place, combine(old, *operands))
-        return old
-    found, units = np.empty_like(operands[0]), region.units(place.width)
-    turns = np.array([index[:n].count(at) for n, at in enumerate(index)])
-    for turn in range(turns.max() + 1):
-        now = np.flatnonzero(turns == turn)
-        found[now] = old = units[place.index[now]]
-        region.assign(units, place.index[now], combine(old, *(x[now] for x in operands)))
+    units, index = region.units(place.width), region.flat(place)
+    found = np.empty_like(operands[0])
+    for now in _turns(index) if len(place.repeated()[0]) else [slice(None)]:
+        found[now] = old = units.take(index[now])
+        region.assign(units, index[now], combine(old, *(x[now] for x in operands)))
     return found
+
+
+def _turns(index: Array) -> list[Array]:
+    """The positions of each value's first occurrence, then of each one's second, and so on."""
+    order = index.argsort(kind="stable")
+    turns = np.arange(len(index)) - index[order].searchsorted(index[order])
+    return np.split(order[turns.argsort(kind="stable")], np.bincount(turns).cumsum()[:-1])
 
 
 @decodes("atom", "red")
 def _atomic(d: Decoder) -> Run:
-    order, name, returns = d.order("relaxed"), d.choose([*REDUCTIONS, "cas"]), d.name == "atom"
+    d.semantics("relaxed")
+    name, returns = d.choose([*REDUCTIONS, "cas"]), d.name == "atom"
     keeps_subnormals, pointer, site = d.take("noftz"), d.pointer(int(returns), d.space()), d.site
     kind, count = vector_shape(d)
     packs = [packer(d, n + returns, kind, count) for n in range(1, 2 + (name == "cas"))]
@@ -91,11 +93,11 @@ def _atomic(d: Decoder) -> Run:
         found = np.zeros_like(operands[0])
         for region, place in memory.locate(warp, pointer, found.itemsize, warp.mask):
             if warp.check:
-                warp.check.atomic(warp, site, region, place, order)
-            mine = [x[place.lanes] for x in operands]
-            found[place.lanes] = old = update(
-                region, place, combine[region.space == "global"], mine
-            )
+                warp.check.atomic(warp, site, region, place)
+            assert place.lanes is not None
+            mine = [select(x, place.lanes) for x in operands]
+            old = update(region, place, combine[region.space == "global"], mine)
+            found.reshape(-1, 32)[:, place.lanes] = old.reshape(warp.batch, -1)
             warp.grid.progress += old.tobytes() != region.read(place).tobytes()
         if unpack is None:
             return None

@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilegen.sim.check.clocks import Clock, join
-from tilegen.sim.decode import Decoder, Instruction, Run, decodes
-from tilegen.sim.lanes import Registers, mask_of, split
+from tilegen.sim.decode import BLOCK, CLUSTER, Decoder, Instruction, Run, Semantics, decodes
+from tilegen.sim.lanes import Array, Registers, lanes_of, select
 from tilegen.sim.machine import Block, Wait, Warp
 from tilegen.sim.memory import FaultError
 
 _REGISTER_FILE = 65536
+_RELEASE = Semantics("release")
 
 
 @dataclass
@@ -29,14 +30,15 @@ class _Round:
     threads: int | None = None
     lanes: dict[Warp, int] = field(default_factory=dict)
     done: bool = False
-    votes: int = 0
+    votes: Array | int = 0
+    """For each cluster of the batch."""
     clock: Clock | None = None
 
-    def arrive(self, warp: Warp) -> None:
+    def arrive(self, warp: Warp, semantics: Semantics, distance: int) -> None:
         self.lanes[warp] = self.lanes.get(warp, 0) | warp.mask
         warp.grid.progress += 1
         if warp.check:
-            self.clock = join(self.clock, warp.check.release(warp))
+            self.clock = join(self.clock, warp.check.arrival(warp, semantics, distance))
         self.settle()
 
     def arrived(self) -> int:
@@ -118,7 +120,7 @@ def _join_block_barrier(warp: Warp, site: Instruction, number: int, threads: int
             f"a thread arrives twice at barrier {number} before it has completed\n"
             "Wait for the other side before arriving again."
         )
-    this.arrive(warp)
+    this.arrive(warp, _RELEASE, BLOCK)
     return this
 
 
@@ -138,15 +140,18 @@ def _block_barrier(d: Decoder) -> Run:
     def run(warp: Warp, r: Registers) -> Wait | None:
         name = warp.uniform(number, "the barrier's number")
         threads = None if count is None else warp.uniform(count, "the barrier's thread count")
+        if action != "arrive" and warp.mask == warp.live:
+            warp.converge(orders_memory=True)
         this = _join_block_barrier(warp, site, name, threads)
         if read:
-            this.votes += (warp.mask & (mask_of(read(r)) ^ -(how == "and"))).bit_count()
+            ayes = select(read(r) ^ (how == "and"), lanes_of(warp.mask))
+            this.votes += ayes.reshape(warp.batch, -1).sum(1, np.uint32)
 
         def finish() -> None:
             if warp.check and aligned and threads is None:
                 warp.check.passed_block_barrier(warp, site, this.lanes)
             if votes:
-                total = np.full(32, this.votes, np.uint32)
+                total = np.repeat(this.votes, 32)
                 warp.write(result, {"popc": total, "or": total > 0, "and": total == 0}[how])
 
         return None if action == "arrive" else this.wait(warp, f"barrier {name}", finish)
@@ -170,9 +175,9 @@ def _warp_barrier(d: Decoder) -> Run:
     d.site.plain = False
 
     def run(warp: Warp, r: Registers) -> Wait | None:
-        groups, meetings = split(r[slot], warp.mask), warp.state(_Meetings)
+        groups, meetings = warp.groups(slot), warp.state(_Meetings)
         if warp.mask == warp.live:
-            warp.converge()
+            warp.converge(orders_memory=True)
             return None
         joined = []
         for members, lanes in groups:
@@ -206,7 +211,7 @@ class _ClusterArrival:
 @decodes("barrier.cluster")
 def _cluster_barrier(d: Decoder) -> Run:
     arrives, site = d.choose(("arrive", "wait")) == "arrive", d.site
-    d.order("")
+    semantics = d.semantics("release", CLUSTER)
     d.take("aligned")
     site.plain = arrives
 
@@ -216,7 +221,7 @@ def _cluster_barrier(d: Decoder) -> Run:
             mine.round = cluster.state(_Rounds).current(
                 0, cluster.blocks, lambda: _Round(site, lambda: len(cluster.warps))
             )
-            mine.round.arrive(warp)
+            mine.round.arrive(warp, semantics, CLUSTER)
             return None
         if mine.round is None:
             raise FaultError("a thread waits at the cluster barrier without having arrived")
@@ -244,7 +249,7 @@ def _registers_at_entry(warp: Warp) -> int | None:
     if not bound or not directives.get("minnctapersm"):
         return None
     threads = -(-math.prod(bound) // 128) * 128 * max(directives["minnctapersm"][0], 1)
-    return min(_REGISTER_FILE // threads // 8 * 8, max(program.register_requests))
+    return min(_REGISTER_FILE // threads // 8 * 8, max(program.register_requests, default=256))
 
 
 @decodes("setmaxnreg")
@@ -254,7 +259,8 @@ def _set_registers(d: Decoder) -> Run:
     d.type()
     if count % 8 or not 24 <= count <= 256:
         raise ValueError("the count must be a multiple of 8 from 24 to 256")
-    d.names.program.register_requests.append(count)
+    if grows:
+        d.names.program.register_requests.append(count)
     site.plain = False
 
     def run(warp: Warp, r: Registers) -> Wait | None:
@@ -264,6 +270,11 @@ def _set_registers(d: Decoder) -> Run:
             if warp.check:
                 warp.check.warn("setmaxnreg", site, "ptxas ignores setmaxnreg: no launch bounds")
             return None
+        if (needed := 32 * warp.grid.warps_per_block * entry) > _REGISTER_FILE:
+            raise FaultError(
+                f"the block starts with {entry} registers in each thread, {needed:,} in all\n"
+                f"A multiprocessor has {_REGISTER_FILE:,}. Lower .maxnreg, or use fewer threads."
+            )
         now = pool.counts.get(warp.index, entry)
         if count < now if grows else count > now:
             raise FaultError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, decodes
-from tilegen.sim.lanes import LANE, Array, Registers, storage
+from tilegen.sim.lanes import Array, Registers, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.syntax import TYPE_BITS
 
@@ -47,7 +47,7 @@ def _lop3(d: Decoder) -> Run:
 
     def run(warp: Warp, r: Registers) -> None:
         a, b, c = ((~r[slot], r[slot]) for slot in inputs)
-        total = np.zeros(32, np.uint32)
+        total = warp.filled(0, np.uint32)
         for i, j, k in terms:
             total |= a[i] & b[j] & c[k]
         if combine and other:
@@ -184,7 +184,7 @@ def _permute(d: Decoder) -> Run:
         if key not in known:
             known.clear()
             nibbles = (np.take(mode, selector & 3) if mode else selector)[:, None] >> _NIBBLES
-            index = 4 * LANE[:, None] + (nibbles & 3) + 32 * (nibbles & 4)
+            index = 4 * np.arange(len(a))[:, None] + (nibbles & 3) + len(a) * (nibbles & 4)
             signs = (nibbles & 8 > 0).ravel()
             known[key] = index.ravel(), signs if signs.any() else None
         index, signs = known[key]

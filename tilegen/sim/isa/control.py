@@ -13,7 +13,7 @@ import numpy as np
 from tilegen.sim import memory
 from tilegen.sim.decode import Decoder, Run, UnsupportedError, decodes, nothing
 from tilegen.sim.in_flight import InFlight
-from tilegen.sim.lanes import Array, Registers, first_lane, split, storage
+from tilegen.sim.lanes import Array, Registers, first_lane, interleave, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.memory import FaultError
 from tilegen.sim.special import CLOCKS
@@ -44,7 +44,7 @@ def _clock(result: int, dtype: np.dtype[Any]) -> Run:
 
     def run(warp: Warp, r: Registers) -> None:
         warp.steps += 1
-        r[result] = np.full(32, warp.steps).astype(dtype)
+        r[result] = warp.filled(warp.steps, int).astype(dtype)
 
     return run
 
@@ -57,8 +57,8 @@ def _regroup(d: Decoder, kind: str, inputs: int, outputs: int) -> Run:
     dtype = storage(bits // outputs)
 
     def regroup(*values: Array) -> Array:
-        joined = values[0] if inputs == 1 else np.array(values).T.ravel()
-        return joined.view(dtype).reshape(-1, 32, outputs).swapaxes(1, 2).reshape(-1, 32).copy()
+        joined = values[0] if inputs == 1 else interleave(values)
+        return np.ascontiguousarray(joined.view(dtype).reshape(-1, outputs).T)
 
     d.widen(regroup, sources)
 
@@ -90,7 +90,7 @@ def _indexed_branch(d: Decoder) -> Run:
     labels = [d.names.label(name) for name in d.names.branch_targets[d.scalar(1)]]
 
     def run(warp: Warp, r: Registers) -> list[tuple[int, int]]:
-        choices = split(r[index], warp.mask)
+        choices = warp.groups(index)
         if choices[-1][0] >= len(labels):
             raise FaultError(f"the branch index is {choices[-1][0]}, of {len(labels)} targets")
         return [(labels[choice].index, mask) for choice, mask in choices]
@@ -126,13 +126,13 @@ def _hint(d: Decoder) -> Run:
 def _policy(d: Decoder) -> Run:
     d.ignore("")
     result = d.result(0, "b64")
-    return lambda warp, r: warp.write(result, np.zeros(32, np.uint64))
+    return lambda warp, r: warp.write(result, warp.filled(0, np.uint64))
 
 
 def _bytes_at(warp: Warp, lane: int, address: int) -> memoryview:
     """Memory from a generic address to the end of its variable."""
     if address >> memory.WINDOW_BITS == memory.WINDOWS["local"]:
-        return warp.local.data.reshape(32, -1)[lane, address & 0xFFFFFFFF :].data
+        return warp.local.data.reshape(32 * warp.batch, -1)[lane, address & 0xFFFFFFFF :].data
     region, offset = memory.global_offset(warp, address, lane)
     region.require(offset, offset + 1, lane)
     return region.data[offset : region.end].data
@@ -173,6 +173,8 @@ def _external_call(d: Decoder) -> Run:
     name = next((operand for operand in d.operands if isinstance(operand, str)), "")
     if name not in ("vprintf", "__assertfail"):
         raise UnsupportedError(f"it does not have the function {name}, nor indirect calls")
+    if name == "vprintf":
+        d.alone()
     names = d.vector(d.operands[-1], 2 if name == "vprintf" else 5)
     pointers = [d.names.pointer(Address(name, 0, ()), "param") for name in names]
 

@@ -10,7 +10,7 @@ import numpy as np
 from tilegen.sim import numbers
 from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, decodes
 from tilegen.sim.isa.floating import clamp_unit
-from tilegen.sim.lanes import Array, Registers, storage
+from tilegen.sim.lanes import Array, Registers, interleave, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.syntax import TYPE_BITS
 
@@ -41,7 +41,7 @@ def _convert(d: Decoder) -> Run:
     narrow, wide = storage(_BITS[of]), storage(d.bits(result))
 
     def convert(*inputs: Array) -> Array:
-        raw = inputs[0] if count == 1 else np.array(inputs).T.ravel()
+        raw = inputs[0] if count == 1 else interleave(inputs)
         return function(raw.astype(narrow, copy=False)).astype(wide, copy=False)
 
     def run(warp: Warp, r: Registers) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -16,13 +17,12 @@ from tilegen.sim.check.clocks import Ticket
 from tilegen.sim.decode import Decoder, Instruction, Pointer, Run, UnsupportedError, decodes
 from tilegen.sim.isa import mbarrier
 from tilegen.sim.isa.access import packer, vector_shape
-from tilegen.sim.isa.atomics import REDUCTIONS, reduction
-from tilegen.sim.lanes import UNIT, Array, Registers, mask_of, split
+from tilegen.sim.isa.atomics import REDUCTIONS, reduction, update
+from tilegen.sim.lanes import UNIT, Array, Registers, select, split
 from tilegen.sim.machine import Groups, Operation, Wait, Warp, wait_for
 from tilegen.sim.memory import FaultError, Place, Region
 from tilegen.sim.tensor_map import SWIZZLE_BYTES, TiledTensor, Window
 
-_POISON = {size: np.full(size, 0xFF, np.uint8).view(UNIT[size]) for size in UNIT}
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
 Combine = Callable[[Array, Array], Array]
 
@@ -41,19 +41,20 @@ class _BulkWrites(Groups):
 
 def _read_partly(warp: Warp, site: Instruction, source: Pointer, width: int, sizes: Array) -> Array:
     """The first `sizes` bytes that each lane points at, and zeros after them."""
-    data = np.zeros((32, width), np.uint8)
-    for size, lanes in split(sizes, warp.mask):
+    data = np.zeros((warp.batch, 32, width), np.uint8)
+    for size, lanes in split(warp.control(sizes), warp.mask):
         if size > width:
             raise FaultError(f"cp.async reads {size} bytes into {width}")
         if size == width:
-            data |= memory.load(warp, site, source, width, lanes).view(np.uint8).reshape(32, width)
+            data |= memory.load(warp, site, source, width, lanes).view(np.uint8).reshape(data.shape)
         elif size:
             for region, place in memory.locate(warp, source, width, lanes, size):
-                offsets = np.add.outer(place.offsets, np.arange(size))
-                data[place.lanes, :size] = region.data[offsets]
-                if warp.check and place.lanes is not None:
-                    part = Place(offsets.ravel(), 1, place.lanes.repeat(size))
-                    warp.check.load(warp, site, region, part, "weak")
+                assert place.lanes is not None
+                offsets = np.add.outer(place.offsets, np.arange(size)).ravel()
+                part = Place(offsets, 1, place.lanes.repeat(size))
+                data[:, place.lanes, :size] = region.read(part).reshape(warp.batch, -1, size)
+                if warp.check:
+                    warp.check.load(warp, site, region, part)
     return data.ravel().view(UNIT[width])
 
 
@@ -74,15 +75,15 @@ def _copy(d: Decoder) -> Run:
         sizes = None if limit is None else r[limit]
         if sizes is not None and sizes.dtype == bool:
             sizes = ~sizes * np.uint32(width)
-        if sizes is None or not warp.mask & mask_of(sizes != width):
+        if sizes is None or not warp.true_lanes(sizes != width):
             data = memory.load(warp, site, source, width, warp.mask)
         else:
             data = _read_partly(warp, site, source, width, sizes)
         ((region, place),) = memory.locate(warp, target, width, warp.mask)
-        if len(place.index) < 32:
-            data = data[place.lanes]
+        assert place.lanes is not None
+        data = select(data, place.lanes)
         stamp = warp.check.copy_to_shared(warp, site, place, data) if warp.check else 0
-        region.write(place, _POISON[width])
+        warp.cluster.shared.poison(place)
         operation = Operation(warp, site, lambda: region.write(place, data)).start()
         warp.state(_Copies).entries.append((warp.mask, operation, stamp))
 
@@ -175,7 +176,7 @@ class Delivery:
         """Starts the copy to `offset` in each target block."""
         pitch, ticket = warp.cluster.shared.pitch, None
         signal = mbarrier.offset_of(warp, self.barrier, lane)
-        ranks = None if self.ranks is None else int(warp.registers[self.ranks][lane])
+        ranks = None if self.ranks is None else warp.value(self.ranks, lane)
         if self.everyone:
             ranks = (1 << warp.grid.cluster_size) - 1
         for target in mbarrier.multicast(warp, offset, ranks):
@@ -200,7 +201,7 @@ class Delivery:
         if warp.check and ticket:
             warp.check.engine_write(ticket, region, place, atomic=combine is not None)
         if not combine:
-            region.write(place, _POISON[place.width])
+            region.poison(place)
 
         def finish() -> None:
             region.write(place, combine(region.read(place), data()) if combine else data())
@@ -235,23 +236,32 @@ def _send_out(
     warp.state(_BulkWrites).entries.append((1 << lane, writing, stamps[1]))
 
 
-def _run_of(offset: int, size: int) -> Place:
-    return Place(np.arange(offset, offset + size, 16), 16)
+def _write_out(region: Region, place: Place, combine: Combine | None, data: Array) -> None:
+    if combine:
+        update(region, place, combine, [data])
+    else:
+        region.write(place, data)
 
 
-def _locate_run(warp: Warp, pointer: Pointer, lane: int, size: int) -> tuple[Region, int]:
-    address = warp.address(pointer, lane)
-    if size % 16 or address % 16:
+def _run_of(start: Array | int, size: int) -> Place:
+    return Place(np.add.outer(start, np.arange(0, size, 16)).ravel(), 16)
+
+
+def _locate_run(warp: Warp, pointer: Pointer, lane: int, size: int) -> tuple[Region, Array]:
+    """The region, and the start there: one in shared memory, else one for each cluster."""
+    beyond = max((warp.registers[pointer.slot][lane::32] + pointer.offset % 16) % 16)
+    if size % 16 or beyond:
         raise FaultError(
-            f"misaligned bulk copy of {size} bytes, at {address % 16} beyond a multiple of 16\n"
+            f"misaligned bulk copy of {size} bytes, at {beyond} beyond a multiple of 16\n"
             "Its size and both addresses must be multiples of 16 bytes.",
             lane,
         )
     if pointer.space != "global":
-        return warp.cluster.shared, memory.shared_offset(warp, address, pointer.space, size, 16)[1]
-    region, offset = memory.global_offset(warp, address, lane)
-    region.require(offset, offset + size, lane)
-    return region, offset
+        _, offset = memory.shared_offset(warp, warp.address(pointer, lane), pointer.space, size, 16)
+        return warp.cluster.shared, np.array([offset])
+    region, offsets = memory.global_offsets(warp, pointer, lane)
+    region.require(int(offsets.min()), int(offsets.max()) + size, lane)
+    return region, offsets
 
 
 def _delivery(d: Decoder, operand: int, combine: Combine | None = None) -> Delivery:
@@ -274,20 +284,23 @@ def _bulk(d: Decoder) -> Run:
         read, written = _run_of(at, size), _run_of(start, size)
         if delivery:
             ticket = delivery.send(
-                warp, lane, start, lambda to: _run_of(to, size), lambda: origin.read(read), size
+                warp,
+                lane,
+                start.item(),
+                partial(_run_of, size=size),
+                lambda: origin.read(read),
+                size,
             )
             if warp.check and ticket:
                 warp.check.engine_read(ticket, origin, read)
             return
 
-        def write(data: Array) -> None:
-            into.write(written, combine(into.read(written), data) if combine else data)
-
+        write = partial(_write_out, into, written, combine)
         _send_out(warp, site, lane, read, write, lambda: (into, written), bool(combine))
 
     def run(warp: Warp, r: Registers) -> None:
         for lane in warp.each_lane():
-            if size := int(r[length][lane]):
+            if size := warp.value(length, lane):
                 copy(warp, lane, size)
 
     return run
@@ -307,7 +320,7 @@ class _TensorOperands:
         names = d.vector(d.address(1 - self.storing).coordinates, self.rank)
         self.coordinates = [d.source(name) for name in names]
 
-    def evaluate(self, warp: Warp, lane: int) -> tuple[TiledTensor, list[int], int]:
+    def evaluate(self, warp: Warp, lane: int) -> tuple[TiledTensor, Array, int]:
         address = warp.address(self.map, lane)
         if self.map.space == "param":
             address += memory.WINDOWS["param"] << memory.WINDOW_BITS
@@ -320,8 +333,8 @@ class _TensorOperands:
         width = SWIZZLE_BYTES[tensor.swizzle]
         if width and (offset + tensor.shared_bytes) % width:
             raise FaultError(f"a swizzled box must end on a multiple of {width} bytes", lane)
-        values = [warp.registers[slot].item(lane) for slot in self.coordinates]
-        return tensor, [value - (value >> 31 << 32) for value in values], offset
+        values = np.array([warp.registers[slot][lane::32] for slot in self.coordinates])
+        return tensor, values.view(np.int32).T.astype(np.int64), offset
 
 
 @decodes("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
@@ -335,9 +348,8 @@ def _tensor(d: Decoder) -> Run:
     def load(warp: Warp, lane: int, delivery: Delivery) -> None:
         tensor, coordinates, offset = operands.evaluate(warp, lane)
         window = tensor.window(coordinates, False)
-        ticket = delivery.send(
-            warp, lane, offset, tensor.shared_place, lambda: tensor.gather(window), tensor.box_bytes
-        )
+        data = partial(tensor.gather, window, warp.batch)
+        ticket = delivery.send(warp, lane, offset, tensor.shared_place, data, tensor.box_bytes)
         if warp.check and ticket and window:
             warp.check.engine_read(ticket, tensor.region, window)
 
@@ -350,13 +362,20 @@ def _tensor(d: Decoder) -> Run:
             and (name or (tensor.padded and tensor.bits < 6))
         ):
             raise FaultError("this packed data type cannot be stored or reduced in this way", lane)
+        reach = int(coordinates[:, 0].max()) * tensor.bits // 8 // tensor.element_bytes
+        if (
+            window
+            and warp.check
+            and tensor.overruns()
+            and reach + tensor.counts[0] > tensor.extents[0]
+        ):
+            message = "a tensor store is clipped in units of 16 bytes, so it writes past its rows"
+            warp.check.warn("tensor store", site, message)
+        combine = reduction(name, tensor.type) if name else None
 
         def write(chunks: Array) -> None:
             if window:
-                data = tensor.inside(chunks, window)
-                if name:
-                    data = reduction(name, tensor.type)(window.view.copy(), data.copy())
-                tensor.region.assign(window.view, ..., data)
+                _write_out(tensor.region, window.place(), combine, tensor.inside(chunks, window))
 
         def target() -> tuple[Region, Place | Window] | None:
             return (tensor.region, window) if window else None
@@ -372,7 +391,7 @@ def _tensor(d: Decoder) -> Run:
 
 @decodes(f"st.async.{_COMPLETE_TX}", f"red.async.{_COMPLETE_TX}")
 def _remote_store(d: Decoder) -> Run:
-    d.order("")
+    d.semantics("weak")
     pointer, name = d.pointer(0, d.space()), d.choose(REDUCTIONS, "")
     kind, count = vector_shape(d)
     pack = packer(d, 1, kind, count)
@@ -386,6 +405,6 @@ def _remote_store(d: Decoder) -> Run:
     def run(warp: Warp, r: Registers) -> None:
         values = pack(r)
         for lane in warp.each_lane():
-            send(warp, lane, values[lane : lane + 1])
+            send(warp, lane, values[lane::32])
 
     return run

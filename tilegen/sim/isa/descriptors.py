@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
+from tilegen.sim import numbers
 from tilegen.sim.lanes import Array
 from tilegen.sim.memory import FaultError, Place, SharedRegion
 from tilegen.sim.tensor_map import SWIZZLE_BYTES, swizzle
@@ -24,13 +26,19 @@ class SharedMatrix(NamedTuple):
     element_bytes: int
     mn_major: bool
 
+    def _rows(self, region: SharedRegion, convert: Callable[[Array], Array]) -> Array:
+        data = convert(region.read(self.place).view(f"u{self.element_bytes}"))
+        if not self.mn_major:
+            return data.reshape(region.batch, self.rows, -1)
+        return data.reshape(region.batch, 32 // self.element_bytes, -1)[..., : self.rows].mT
+
     def read(self, region: SharedRegion) -> Array:
-        """Its bytes, one row for each index of M or N."""
-        data = region.read(self.place)
-        if self.mn_major:
-            elements = data.view(f"u{self.element_bytes}").reshape(32 // self.element_bytes, -1)
-            data = elements[:, : self.rows].T.copy()
-        return data.view(np.uint8).reshape(self.rows, -1)
+        """Its bytes in each cluster, with a row for each index of M or N."""
+        return self._rows(region, np.asarray).copy().view(np.uint8)
+
+    def values(self, region: SharedRegion, kind: str) -> Array:
+        """The same as numbers, for elements of whole bytes."""
+        return self._rows(region, partial(numbers.decode, kind))
 
 
 def check_version(descriptor: int) -> None:

@@ -21,6 +21,7 @@ _WEIGHT_STEPS = 256
 
 
 def _operands(d: Decoder, position: int, rank: int, kind: str) -> tuple[int, list[int]]:
+    d.alone()
     address = d.address(position)
     if len(address.coordinates) != (4 if rank == 3 else rank):
         raise ValueError("it takes 1, 2 or, for three dimensions, 4 coordinates")
@@ -64,7 +65,7 @@ def _taps(image: Any, x: Array, size: int) -> list[tuple[Array, Any]]:
 
 def _read(warp: Warp, site: Instruction, region: Region, place: Place) -> Array:
     if warp.check:
-        warp.check.load(warp, site, region, place, "weak")
+        warp.check.load(warp, site, region, place)
     return region.read(place)
 
 
@@ -143,7 +144,7 @@ def _surface(d: Decoder) -> Run:
             values = move(r)[place.lanes]
             warp.grid.progress += 1
             if warp.check:
-                warp.check.store(warp, site, region, place, "weak", values)
+                warp.check.store(warp, site, region, place, values)
             region.write(place, values)
 
     return run

@@ -121,8 +121,8 @@ def _dot(d: Decoder) -> Run:
     chosen = {"": slice(4), "lo": slice(2), "hi": slice(2, 4)}[half]
 
     def function(a: Array, b: Array, c: Array) -> Any:
-        left = a.view(f"{a_kind}{2 if half else 1}").reshape(32, -1).astype(np.int64)
-        right = b.view(f"{b_kind}1").reshape(32, 4)[:, chosen]
+        left = a.view(f"{a_kind}{2 if half else 1}").reshape(len(c), -1).astype(np.int64)
+        right = b.view(f"{b_kind}1").reshape(-1, 4)[:, chosen]
         return (left * right).sum(1).astype(np.uint32) + c
 
     return d.lanewise(function, *["u32"] * 4)
@@ -194,7 +194,7 @@ def _set(
     true, result = storage(bits).type(one or (1 << bits) - 1), d.result(0, kind)
 
     def run(warp: Warp, r: Registers) -> None:
-        truths = [outcome(r, part) for part in test(r).reshape(32, -1).T]
+        truths = [outcome(r, part) for part in test(r).reshape(-1, 1 + packed).T]
         r[result] = (np.stack(truths, 1).ravel() * true).view(storage(TYPE_BITS[kind]))
 
     return run

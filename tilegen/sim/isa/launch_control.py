@@ -45,6 +45,7 @@ def _cancel(warp: Warp) -> Array:
 
 @decodes("clusterlaunchcontrol.try_cancel.async.mbarrier::complete_tx::bytes.b128")
 def _try_cancel(d: Decoder) -> Run:
+    d.alone()
     space, everyone = d.space(), d.take("multicast::cluster::all")
     pointer, delivery = d.pointer(0, space), Delivery(d.site, d.pointer(1, space), None)
     delivery.everyone = everyone
@@ -63,6 +64,7 @@ def _try_cancel(d: Decoder) -> Run:
 
 @decodes("clusterlaunchcontrol.query_cancel")
 def _query(d: Decoder) -> Run:
+    d.alone()
     parts = {"is_canceled": [3], "get_first_ctaid": [0, 1, 2, 3]}
     parts |= {f"get_first_ctaid::{axis}": [n] for n, axis in enumerate("xyz")}
     columns = parts[d.choose(parts)]

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from tilegen.sim import memory, numbers
 from tilegen.sim.decode import Decoder, Pointer, Run, decodes
-from tilegen.sim.lanes import UNIT, Array, Registers
+from tilegen.sim.lanes import UNIT, Array, Registers, by_register, by_warp
 from tilegen.sim.machine import Warp
 from tilegen.sim.memory import FaultError, Place, Region
 
 PADDED_BITS = {"b6x16_p32": 6, "b4x16_p64": 4}
 
 
+class _Permutation(NamedTuple):
+    unit: int
+    """The bytes that move together. Whole words never move."""
+    sources: Array
+
+
+def _permute(data: Array, order: _Permutation) -> Array:
+    """Reorders each warp's share of `data`, and gives 32-bit words."""
+    rows = data.view(UNIT[order.unit]).reshape(-1, len(order.sources))
+    return (rows if order.unit == 4 else rows.take(order.sources, 1)).ravel().view(np.uint32)
+
+
 @cache
-def _byte_order(shape: str, transposed: bool, registers: int) -> Array:
+def _byte_order(shape: str, transposed: bool, registers: int) -> _Permutation:
     """For each byte of each lane of each register, its place among the 16-byte rows."""
     register, group, quad, byte = np.indices((registers, 8, 4, 4))
     if shape == "m16n16":
@@ -27,10 +40,11 @@ def _byte_order(shape: str, transposed: bool, registers: int) -> Array:
         row, column = 8 * register + 2 * quad + byte // 2, 2 * group + byte % 2
     else:
         row, column = 8 * register + group, 4 * quad + byte
-    return np.ravel(16 * row + column)
+    unit = 1 if shape in ("m16n16", "m16n8") else 2 if transposed else 4
+    return _Permutation(unit, np.ravel(16 * row + column)[::unit] // unit)
 
 
-def _form(d: Decoder, shapes: tuple[str, ...]) -> tuple[int, Array]:
+def _form(d: Decoder, shapes: tuple[str, ...]) -> tuple[int, _Permutation]:
     d.aligned()
     shape, count = d.choose(shapes), int(d.choose(("x1", "x2", "x4"))[1])
     transposed, registers = d.take("trans"), count * (2 if shape == "m16n16" else 1)
@@ -57,12 +71,14 @@ def _load_matrix(d: Decoder) -> Run:
     def run(warp: Warp, r: Registers) -> None:
         region, place = _rows(warp, pointer, count)
         if warp.check:
-            warp.check.load(warp, site, region, place, "weak")
+            warp.check.load(warp, site, region, place)
             warp.converge()
-        data = region.read(place).view(np.uint8)
-        values = (numbers.unpad(data, bits) if bits else data).take(order).view(np.uint32)
+        data = region.read(place)
+        if bits:
+            data = numbers.unpad(data.view(np.uint8), bits)
+        values = by_register(_permute(data, order).reshape(warp.batch, -1))
         for n, slot in enumerate(results):
-            r[slot] = values[32 * n : 32 * n + 32]
+            r[slot] = values[n]
 
     return run
 
@@ -71,14 +87,13 @@ def _load_matrix(d: Decoder) -> Run:
 def _store_matrix(d: Decoder) -> Run:
     count, order = _form(d, ("m8n8", "m16n8"))
     pointer, sources, site = d.pointer(0, d.space()), d.sources(1, count), d.site
-    inverse = np.argsort(order)
+    inverse = _Permutation(order.unit, np.argsort(order.sources))
 
     def run(warp: Warp, r: Registers) -> None:
         region, place = _rows(warp, pointer, count)
-        data = np.concatenate([r[slot] for slot in sources]).view(np.uint8)
-        rows = data.take(inverse).view(UNIT[16])
+        rows = _permute(by_warp([r[slot] for slot in sources]), inverse).view(UNIT[16])
         if warp.check:
-            warp.check.store(warp, site, region, place, "weak", rows)
+            warp.check.store(warp, site, region, place, rows)
             warp.converge()
         region.write(place, rows)
 
@@ -89,4 +104,4 @@ def _store_matrix(d: Decoder) -> Run:
 def _move_matrix(d: Decoder) -> Run:
     d.aligned()
     order = _byte_order("m8n8", True, 1)
-    return d.lanewise(lambda a: a.view(np.uint8).take(order).view(np.uint32), "b32", "b32")
+    return d.lanewise(lambda a: _permute(a, order), "b32", "b32")

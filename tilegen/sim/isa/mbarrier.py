@@ -8,8 +8,8 @@ import numpy as np
 
 from tilegen.sim import memory
 from tilegen.sim.check.clocks import Clock, Ticket, join
-from tilegen.sim.decode import Decoder, Instruction, Pointer, Run, decodes
-from tilegen.sim.lanes import Registers, first_lane, flags_of, lanes_of, split
+from tilegen.sim.decode import BLOCK, CLUSTER, Decoder, Instruction, Pointer, Run, decodes
+from tilegen.sim.lanes import Registers, first_lane, flags_of
 from tilegen.sim.machine import Operation, Wait, Warp
 from tilegen.sim.memory import FaultError, SharedRegion
 
@@ -28,8 +28,9 @@ class Mbarrier:
         self.copies: list[Operation] = []
         self.initialised = 0
         """The checker's stamp for mbarrier.init."""
-        self.gathering: Clock | None = None
-        self.released: Clock | None = None
+        self.gathering: list[Clock | None] = [None, None]
+        """What the arrivals bring: from this block, and from the rest of its cluster."""
+        self.released = self.gathering.copy()
 
     def __str__(self) -> str:
         return f"the mbarrier at {self.region.describe(self.offset)}"
@@ -40,7 +41,9 @@ class Mbarrier:
             f"{self.pending_bytes} bytes pending)"
         )
 
-    def update(self, arrivals: int, expected_bytes: int, clock: Clock | None = None) -> None:
+    def update(
+        self, arrivals: int, expected_bytes: int, clock: Clock | None = None, distance: int = BLOCK
+    ) -> None:
         if arrivals > self.pending:
             raise FaultError(
                 f"{arrivals} more arrive at {self.status()}\n"
@@ -51,7 +54,7 @@ class Mbarrier:
         if abs(self.pending_bytes) > _LIMIT:
             raise FaultError(f"too many bytes are expected by {self.status()}")
         if clock:
-            self.gathering = join(self.gathering, clock)
+            self.gathering[distance] = join(self.gathering[distance], clock)
         if not self.pending and not self.pending_bytes:
             self.copies = [copy for copy in self.copies if not copy.done]
             if self.copies and clock:
@@ -62,7 +65,7 @@ class Mbarrier:
                     warp=self.copies[0].warp,
                 )
             self.phase += 1
-            self.pending, self.released = self.expected, self.gathering
+            self.pending, self.released = self.expected, self.gathering.copy()
 
     def unfinished(self) -> list[Operation]:
         self.signals = [operation for operation in self.signals if not operation.done]
@@ -100,7 +103,7 @@ def offset_of(warp: Warp, pointer: Pointer, lane: int) -> int:
 
 def barriers_of(warp: Warp, site: Instruction, pointer: Pointer) -> Iterator[tuple[Mbarrier, int]]:
     """Each barrier that the active lanes name, with those lanes."""
-    for _, lanes in split(warp.registers[pointer.slot], warp.mask):
+    for _, lanes in warp.groups(pointer.slot):
         yield barrier_at(warp, site, offset_of(warp, pointer, first_lane(lanes))), lanes
 
 
@@ -114,8 +117,8 @@ def multicast(warp: Warp, offset: int, ranks: int | None) -> list[int]:
     return [rank * pitch + offset % pitch for rank in range(size) if ranks >> rank & 1]
 
 
-def _total(r: Registers, slot: int, lanes: int) -> int:
-    return sum(r[slot][lanes_of(lanes)].tolist())
+def _total(warp: Warp, slot: int, lanes: int) -> int:
+    return sum(value * part.bit_count() for value, part in warp.groups(slot, lanes))
 
 
 @decodes("mbarrier.init")
@@ -124,15 +127,14 @@ def _initialise(d: Decoder) -> Run:
     pointer, count, site = d.pointer(0, d.space()), d.source(1), d.site
 
     def run(warp: Warp, r: Registers) -> None:
-        for lane in warp.each_lane():
-            if not 1 <= r[count][lane] <= _LIMIT:
-                raise FaultError(
-                    f"an mbarrier's count is 1 to {_LIMIT}, not {r[count][lane]}", lane
-                )
-        memory.store(warp, site, pointer, np.full(32, _MARK, np.uint64), warp.mask)
+        for value, lanes in warp.groups(count):
+            if not 1 <= value <= _LIMIT:
+                message = f"an mbarrier's count is 1 to {_LIMIT}, not {value}"
+                raise FaultError(message, first_lane(lanes))
+        memory.store(warp, site, pointer, warp.filled(_MARK, np.uint64), warp.mask)
         for lane in warp.each_lane():
             offset = offset_of(warp, pointer, lane)
-            barrier = Mbarrier(warp.cluster.shared, offset, int(r[count][lane]))
+            barrier = Mbarrier(warp.cluster.shared, offset, warp.value(count, lane))
             barrier.initialised = warp.check.stamp(warp, site, lane) if warp.check else 0
             warp.cluster.state(_Barriers)[offset] = barrier
 
@@ -157,7 +159,7 @@ def _invalidate(d: Decoder) -> Run:
 def _arrive(d: Decoder) -> Run:
     drops, expects = "arrive_drop" in d.opcode, "expect_tx" in d.opcode
     d.take("noComplete")
-    d.order("")
+    semantics = d.semantics("release", BLOCK)
     pointer, state, site = d.pointer(1, d.space()), d.result(0, d.type()), d.site
     amount = d.source(2) if len(d.operands) > 2 else None
     if d.scalar(0) == "_":
@@ -166,14 +168,15 @@ def _arrive(d: Decoder) -> Run:
     def run(warp: Warp, r: Registers) -> None:
         warp.grid.progress += 1
         for barrier, lanes in barriers_of(warp, site, pointer):
-            clock = warp.check.release(warp, lanes) if warp.check else None
-            total = lanes.bit_count() if amount is None else _total(r, amount, lanes)
+            distance = BLOCK if barrier.rank == warp.block.rank else CLUSTER
+            clock = warp.check.arrival(warp, semantics, distance, lanes) if warp.check else None
+            total = lanes.bit_count() if amount is None else _total(warp, amount, lanes)
             arrivals = lanes.bit_count() if expects else total
             if site.writes:
                 token = np.uint64(barrier.phase << _PHASE_SHIFT | barrier.pending)
-                r[state] = np.where(flags_of(lanes), token, r[state])
+                r[state] = np.where(flags_of(lanes, warp.batch), token, r[state])
             barrier.expected -= arrivals * drops
-            barrier.update(arrivals, total * expects, clock)
+            barrier.update(arrivals, total * expects, clock, distance)
 
     return run
 
@@ -181,14 +184,14 @@ def _arrive(d: Decoder) -> Run:
 @decodes("mbarrier.expect_tx", "mbarrier.complete_tx")
 def _count_bytes(d: Decoder) -> Run:
     sign = 1 if "expect_tx" in d.opcode else -1
-    d.order("")
+    d.semantics("relaxed", BLOCK)
     d.type()
     pointer, amount, site = d.pointer(0, d.space()), d.source(1), d.site
 
     def run(warp: Warp, r: Registers) -> None:
         warp.grid.progress += 1
         for barrier, lanes in barriers_of(warp, site, pointer):
-            barrier.update(0, sign * _total(r, amount, lanes))
+            barrier.update(0, sign * _total(warp, amount, lanes))
 
     return run
 
@@ -202,7 +205,7 @@ def _pending_count(d: Decoder) -> Run:
 def _wait(d: Decoder) -> Run:
     """Blocks, and answers false only when nothing else can move."""
     by_parity = d.take("parity")
-    d.order("")
+    semantics = d.semantics("acquire", BLOCK)
     d.type()
     pointer, result, site = d.pointer(1, d.space()), d.result(0, "pred"), d.site
     operand, shift = d.source(2, "b32" if by_parity else "b64"), 0 if by_parity else _PHASE_SHIFT
@@ -212,7 +215,7 @@ def _wait(d: Decoder) -> Run:
         tests = [
             (barrier, value >> shift & 1, part)
             for barrier, lanes in barriers_of(warp, site, pointer)
-            for value, part in split(r[operand], lanes)
+            for value, part in warp.groups(operand, lanes)
         ]
         if any(barrier.rank != warp.block.rank for barrier, _, _ in tests):
             raise FaultError(
@@ -227,9 +230,10 @@ def _wait(d: Decoder) -> Run:
             for barrier, parity, lanes in tests:
                 if barrier.phase & 1 != parity:
                     passed |= lanes
-                    if warp.check:
-                        warp.check.acquire(warp, barrier.released, lanes)
-            warp.write(result, flags_of(passed))
+                    for distance, clock in enumerate(barrier.released):
+                        if warp.check and clock:
+                            warp.check.receive(warp, semantics, distance, clock, lanes)
+            warp.write(result, flags_of(passed, warp.batch))
 
         def describe() -> str:
             barrier, parity, _ = (open_tests() or tests)[0]

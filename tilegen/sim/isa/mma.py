@@ -11,7 +11,8 @@ import numpy as np
 
 from tilegen.sim import numbers
 from tilegen.sim.decode import Decoder, Run, UnsupportedError, Wide, decodes
-from tilegen.sim.lanes import Array, Registers, storage
+from tilegen.sim.isa.short_sums import FP8, short_sum
+from tilegen.sim.lanes import Array, Registers, by_register, by_warp, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.memory import FaultError
 
@@ -77,24 +78,30 @@ def element_values(kind: str, data: Array, packed: bool = False) -> Array:
 
 def accumulator_values(kind: str, data: Array) -> Array:
     if kind == "s32":
-        return data.view(np.int32).astype(np.int64)
+        return data.view(np.int32)
     return numbers.decode(kind, data.view(storage(ACCUMULATOR_BITS[kind])))
 
 
-def accumulate(kind: str, product: Array, old: Array | None, saturates: bool) -> Any:
-    """The codes of `product + old`. Sums of 8-bit products are exact in float32 up to K = 256."""
-    if kind != "s32":
-        total = product if old is None else product + old
-        return numbers.encode(kind, total) if kind == "f16" else total.view(f"u{total.itemsize}")
-    total = product.astype(np.int64) + (0 if old is None else old)
-    return (np.clip(total, -(2**31), 2**31 - 1) if saturates else total).astype(np.uint32)
+def accumulator_codes(kind: str, values: Array) -> Array:
+    if kind == "s32":
+        return values.astype(np.uint32)
+    return numbers.encode(kind, values) if kind == "f16" else values.view(f"u{values.itemsize}")
 
 
-def _gather(r: Registers, slots: Sequence[int]) -> Array:
-    return np.concatenate([r[slot] for slot in slots])
+def accumulate(kind: str, product: Array, old: Array | None, saturates: bool) -> Array:
+    """`product + old` as an accumulator holds it; `product` is used up.
+
+    Sums of 8-bit integer products are exact in float32 up to K = 256.
+    """
+    total = product.astype(np.int64) if kind == "s32" else product
+    if old is not None:
+        total += old
+    if kind == "s32":
+        return np.clip(total, -(2**31), 2**31 - 1) if saturates else total.astype(np.int32)
+    return total.astype(np.float16).astype(np.float32) if kind == "f16" else total
 
 
-def _scales(d: Decoder, kind: str, k: int) -> Callable[[Registers], list[Array]]:
+def _scales(d: Decoder, kind: str, k: int) -> Callable[[Warp], list[Array]]:
     """Reads the scale of each element of A and of B (PTX ISA 9.7.14.3)."""
     default = {"kind::mxf8f6f4": "scale_vec::1X", "kind::mxf4": "scale_vec::2X"}.get(kind)
     count = int(d.choose([f"scale_vec::{n}X" for n in (1, 2, 4)], default)[-2])
@@ -107,14 +114,15 @@ def _scales(d: Decoder, kind: str, k: int) -> Callable[[Registers], list[Array]]
     rows = np.arange(16)
     lanes = 4 * (rows % 8) + rows // 8, 4 * rows[:8]
 
-    def read(r: Registers) -> list[Array]:
+    def read(warp: Warp) -> list[Array]:
         scales = []
         for (data, byte_id, thread_id), first, step in zip(operands, lanes, (2, 1), strict=True):
-            byte, thread = int(r[byte_id][0]), int(r[thread_id][0])
+            byte, thread = warp.value(byte_id, 0), warp.value(thread_id, 0)
             if byte % count or byte > 3 or step * thread > 3:
                 raise FaultError(f"{{{byte}, {thread}}} selects no scales when a row has {count}")
-            codes = r[data].view(np.uint8).reshape(32, 4)[first + step * thread, byte:][:, :count]
-            scales.append(numbers.decode(name, codes).astype(np.float64).repeat(k // count, 1))
+            codes = warp.registers[data].view(np.uint8).reshape(-1, 32, 4)
+            codes = codes[:, first + step * thread, byte : byte + count]
+            scales.append(numbers.decode(name, codes).astype(np.float64).repeat(k // count, 2))
         return scales
 
     return read
@@ -143,16 +151,26 @@ def _mma(d: Decoder) -> Run:
     c_order, d_order = accumulator_order(m, n, c_packing)[0], accumulator_order(m, n, d_packing)[1]
     scales = _scales(d, kind, k) if d.take("block_scale") else None
 
-    def multiply(a: Array, b: Array, c: Array, factors: Sequence[Array] = ()) -> Any:
-        left = element_values(a_type, a, packed).reshape(-1, m * k).take(a_order, 1)
-        right = element_values(b_type, b, packed).reshape(-1, n * k).take(b_order, 1)
-        if factors:
-            product = ((left * factors[0]) @ (right * factors[1].T)).astype(np.float32)
+    # Ada's FP8 tensor cores take half of K at a time. Later ones run this form at full precision.
+    short = a_type in FP8 and "sm_89" in d.names.program.module.target
+    operands = [*a, *b, *c]
+
+    def multiply(*registers: Array, factors: Sequence[Array] = ()) -> Any:
+        parts = registers[: len(a)], registers[len(a) : -len(c)], registers[-len(c) :]
+        left = element_values(a_type, by_warp(parts[0]), packed).take(a_order, 1)
+        right = element_values(b_type, by_warp(parts[1]), packed).take(b_order, 1)
+        old = accumulator_values(c_type, by_warp(parts[2])).take(c_order, 1)
+        if short:
+            for half in (slice(first, first + 16) for first in range(0, k, 16)):
+                old = short_sum(left[..., half], right[:, half], old, a_type, b_type, d_type)
+            total = old
+        elif factors:
+            product = (left * factors[0]) @ (right * factors[1].mT)
+            total = accumulate(d_type, product.astype(np.float32), old, saturates)
         else:
-            product = left @ right
-        old = accumulator_values(c_type, c).reshape(-1, m * n).take(c_order, 1)
-        codes = accumulate(d_type, product, old, saturates).reshape(-1, m * n)
-        return codes.take(d_order, 1).view(storage(word))
+            total = accumulate(d_type, left @ right, old, saturates)
+        codes = accumulator_codes(d_type, total).reshape(-1, m * n)
+        return by_register(codes.take(d_order, 1).view(storage(word)))
 
     def note(warp: Warp) -> None:
         warp.require_all_lanes(orders=False)
@@ -161,10 +179,10 @@ def _mma(d: Decoder) -> Run:
 
     def run(warp: Warp, r: Registers) -> None:
         note(warp)
-        values = multiply(_gather(r, a), _gather(r, b), _gather(r, c), scales(r) if scales else ())
-        for slot, row in zip(results, values.reshape(-1, 32), strict=True):
+        values = multiply(*[r[slot] for slot in operands], factors=scales(warp) if scales else ())
+        for slot, row in zip(results, values, strict=True):
             r[slot] = row
 
     if not scales:
-        site.pure, site.wide = True, Wide(d.opcode, multiply, (a, b, c), note)
+        site.pure, site.wide = True, Wide(d.opcode, multiply, operands, note)
     return run

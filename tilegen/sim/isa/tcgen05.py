@@ -142,7 +142,7 @@ class _Multiplication:
 
     def __init__(self, form: _Form, warp: Warp, lane: int) -> None:
         def value(slot: int) -> int:
-            return int(warp.registers[slot].item(lane))
+            return warp.value(slot, lane)
 
         self.form, self.warp, self.blocks = form, warp, blocks_of(warp, form.group)
         self.shape = shape = _decode_shape(
@@ -196,38 +196,44 @@ class _Multiplication:
             check.count_flops(ticket.site, 2 * shape.rows * len(self.blocks) * shape.n * shape.k)
 
     def _shared_values(self, matrix: SharedMatrix, kind: str) -> Array:
-        data = matrix.read(self.warp.cluster.shared)
-        if self.shape.k == 32 and kind in _PADDED:
+        region = self.warp.cluster.shared
+        if kind not in _PADDED:
+            return matrix.values(region, kind)
+        data = matrix.read(region)
+        if self.shape.k == 32:
             return numbers.decode(kind, numbers.unpad(data, _PADDED[kind]))
         return mma.element_values(kind, data, self.shape.k == 64)
 
     def _scales(self, quarters: Array, operand: int, index: Array) -> Array:
         """The scale of each element, for the rows of A or B that each quarter has at `index`."""
         count, first = self.form.scales, self.shape.scale_ids[operand]
-        words = quarters[_QUARTER, index % 32, self.scale_columns[operand] + index // 32]
+        words = quarters[:, _QUARTER, index % 32, self.scale_columns[operand] + index // 32]
         codes = np.ascontiguousarray(words)[..., None].view(np.uint8)[..., first : first + count]
         values = numbers.decode(self.shape.scale_type, codes).astype(np.float64)
         return values.repeat(self.shape.k // count, -1)
 
     def compute(self) -> None:
         shape, lanes = self.shape, slice(self.lane, self.lane + self.shape.lanes)
-        b = np.concatenate([self._shared_values(matrix, shape.types[1]) for matrix in self.b])
-        if shape.pieces > 1:
-            b = b.reshape(shape.pieces, self.width, shape.k).repeat(4 // shape.pieces, 0)
+        parts = [self._shared_values(matrix, shape.types[1]).mT for matrix in self.b]
+        b = np.concatenate(parts, 2) if len(parts) > 1 else parts[0]
+        # By cluster, quarter, K and column.
+        b = b.reshape(-1, shape.k, shape.pieces, self.width).swapaxes(1, 2)
+        if shape.pieces == 2:
+            b = b.repeat(2, 1)
         rows = (_QUARTER * shape.lanes + LANE[: shape.lanes]) % shape.rows
         for n, block in enumerate(self.blocks):
-            quarters = block.state(TensorMemory).words.reshape(4, 32, COLUMNS)
+            quarters = block.state(TensorMemory).words.reshape(-1, 4, 32, COLUMNS)
             if self.a:
-                left = self._shared_values(self.a[n], shape.types[0]).take(rows, 0)
+                left = self._shared_values(self.a[n], shape.types[0]).take(rows, 1)
             else:
-                data = quarters[:, lanes, self.a_column : self.a_column + 8].copy()
+                data = quarters[:, :, lanes, self.a_column : self.a_column + 8].copy()
                 left = mma.element_values(shape.types[0], data, shape.k == 64)
             right = b
             if self.form.scales:
                 left = left * self._scales(quarters, 0, rows)
-                right = b * self._scales(quarters, 1, np.arange(self.width))
-            product = np.matmul(-left if shape.negates else left, right.swapaxes(-1, -2))
-            target = quarters[:, lanes, self.column : self.column + self.width]
+                right = b * self._scales(quarters, 1, np.arange(self.width)).mT
+            product = np.matmul(-left if shape.negates else left, right)
+            target = quarters[:, :, lanes, self.column : self.column + self.width]
             codes = self._accumulate(product.astype(np.float32, copy=False), target)
             if any(self.disabled):
                 off = np.array(self.disabled[4 * n : 4 * n + 4])[:, None] >> LANE[lanes] & 1
@@ -241,7 +247,7 @@ class _Multiplication:
                 kind, target.astype(np.uint16) if kind == "f16" else target
             )
             old = old * np.float32(2.0**-self.form.shift) if self.form.shift else old
-        return np.asarray(mma.accumulate(kind, product, old, self.shape.saturates))
+        return mma.accumulator_codes(kind, mma.accumulate(kind, product, old, self.shape.saturates))
 
 
 class _Form:
@@ -336,7 +342,8 @@ def _copy(d: Decoder) -> Run:
                 data = matrix.read(region)
                 if bits:  # A 4-bit value goes to bits 2 to 5 of its byte.
                     data = numbers.unpad(data, bits) << 6 - bits
-                tensor.words[lanes, column : column + width // 4] = data.view(np.uint32)[rows]
+                words = data.view(np.uint32).take(rows, 1)
+                tensor.words[:, lanes, column : column + width // 4] = words
 
         _enqueue(warp, site, blocks, work)
 
@@ -345,7 +352,7 @@ def _copy(d: Decoder) -> Run:
             first_lane, column = divmod(warp.address(target, lane), 1 << 16)
             if first_lane:
                 raise FaultError(f"tcgen05.cp must start at lane 0, not {first_lane}")
-            issue(warp, column, r[descriptor].item(lane))
+            issue(warp, column, warp.value(descriptor, lane))
 
     return run
 
@@ -364,7 +371,7 @@ def _commit(d: Decoder) -> Run:
 
     def run(warp: Warp, r: Registers) -> None:
         for lane in warp.each_lane():
-            mask = None if ranks is None else r[ranks].item(lane)
+            mask = None if ranks is None else warp.value(ranks, lane)
             for offset in mbarrier.multicast(warp, mbarrier.offset_of(warp, pointer, lane), mask):
                 signal(warp, mbarrier.barrier_at(warp, site, offset))
 

@@ -30,7 +30,8 @@ class TensorMemory(Region):
     def __init__(self) -> None:
         cells = LANES // _BAND * COLUMNS
         super().__init__("tensor", "tensor memory", np.empty(cells, np.uint8), 0, cells)
-        self.words = np.empty((LANES, COLUMNS), np.uint32)
+        self.words = np.empty((0, LANES, COLUMNS), np.uint32)
+        """For each cluster of the batch, from the first allocation on."""
         self.allocations: dict[int, tuple[int, Instruction, Warp]] = {}
         """By first column: the width and who asked."""
         self.allocated = 0
@@ -102,7 +103,7 @@ def _width(warp: Warp, slot: int) -> int:
 def _allocate(d: Decoder) -> Run:
     d.aligned()
     group, pointer, columns = d.choose(CTA_GROUPS), d.pointer(0, d.space()), d.source(1, d.type())
-    site, d.site.plain = d.site, False
+    site, d.site.plain, d.names.program.tensor_memory = d.site, False, True
 
     def run(warp: Warp, r: Registers) -> Wait:
         warp.require_all_lanes()
@@ -121,10 +122,12 @@ def _allocate(d: Decoder) -> Run:
             assert start is not None
             tensor.widest, tensor.allocations[start] = width, (width, site, warp)
             tensor.allocated |= ((1 << width) - 1) << start
-            tensor.words[:, start : start + width] = warp.grid.poison * 0x01010101
+            if not len(tensor.words):
+                tensor.words = np.empty((warp.batch, LANES, COLUMNS), np.uint32)
+            tensor.words[..., start : start + width] = warp.grid.poison * 0x01010101
             warp.block.on_exit.append(tensor.require_freed)
-            memory.store(warp, site, pointer, np.full(32, start, np.uint32), 1)
-            warp.converge()
+            memory.store(warp, site, pointer, warp.filled(start, np.uint32), 1)
+            warp.converge(orders_memory=True)
 
         return Wait(
             lambda: tensor.free_start(width) is not None,
@@ -218,7 +221,8 @@ class _Transfer:
         if warp.check:
             place = Place(self.cells + (lane // _BAND * COLUMNS + column), 1)
             warp.check.tensor.transfer(warp, self.site, tensor, place, self.stores)
-        return tensor.words.reshape(-1), self.index + (lane * COLUMNS + column)
+        starts = np.arange(warp.batch)[:, None] * (LANES * COLUMNS) + (lane * COLUMNS + column)
+        return tensor.words.reshape(-1), (self.index[:, None] + starts).reshape(self.count, -1)
 
 
 @decodes("tcgen05.ld")
@@ -268,4 +272,4 @@ def _wait(d: Decoder) -> Run:
 
 @decodes("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
 def _fence(d: Decoder) -> Run:
-    return fence("tcgen05 before" if "before" in d.opcode else "tcgen05 after")
+    return fence(d.site, "tcgen05 before" if "before" in d.opcode else "tcgen05 after")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from tilegen.sim.decode import VIEWS, Decoder, Run, decodes
 from tilegen.sim.isa.atomics import REDUCTIONS
 from tilegen.sim.isa.floating import extremum
-from tilegen.sim.lanes import FULL, LANE, Array, Registers, flags_of, lanes_of, mask_of, split
+from tilegen.sim.lanes import FULL, LANE, Array, Registers, flags_of, lanes_of
 from tilegen.sim.machine import Warp
 
 _POISON = np.uint32(FULL)
@@ -20,19 +21,26 @@ def _members(d: Decoder) -> int:
     """Takes `.sync` and the member mask, which is the last operand."""
     d.take("sync")
     slot = d.source(len(d.operands) - 1)
-    d.site.members = lambda w: int(np.bitwise_or.reduce(w.registers[slot][lanes_of(w.mask)]))
+    d.site.members = lambda w: reduce(or_, (members for members, _ in w.groups(slot)))
     return slot
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=64)
 def _shuffle_lanes(mode: str, operand: bytes, control: bytes) -> tuple[Array, Array]:
-    b, c = (np.frombuffer(data, np.uint32).astype(np.int64) for data in (operand, control))
+    b, c = (
+        np.frombuffer(x, np.uint32).astype(np.int64).reshape(-1, 32) for x in (operand, control)
+    )
     segment = c >> 8 & 31
     first = LANE & segment
     bound, b = first | c & 31 & ~segment, b & 31
     source = {"up": LANE - b, "down": LANE + b, "bfly": LANE ^ b, "idx": first | b & ~segment}[mode]
     valid = source >= bound if mode == "up" else source <= bound
-    return np.where(valid, source, LANE), valid
+    return (np.where(valid, source, LANE) + 32 * np.arange(len(b))[:, None]).ravel(), valid.ravel()
+
+
+def _ballot(flags: Array) -> Array:
+    """The mask that each row of 32 flags makes."""
+    return np.packbits(flags.ravel(), bitorder="little").view(np.uint32)
 
 
 @decodes("shfl.sync")
@@ -45,7 +53,8 @@ def _shuffle(d: Decoder) -> Run:
     def run(warp: Warp, r: Registers) -> None:
         warp.converge()
         source, r[flag] = _shuffle_lanes(mode, r[b].tobytes(), r[c].tobytes())
-        values = r[a] if warp.mask == FULL else np.where(flags_of(warp.mask), r[a], _POISON)
+        active = flags_of(warp.mask, warp.batch)
+        values = r[a] if warp.mask == FULL else np.where(active, r[a], _POISON)
         r[result] = values.take(source)
 
     return run
@@ -59,7 +68,7 @@ def _vote(d: Decoder) -> Run:
     def run(warp: Warp, r: Registers) -> None:
         warp.converge()
         voters = r[members] & warp.mask
-        ayes = voters & mask_of(read(r))
+        ayes = voters & _ballot(read(r)).repeat(32)
         every, some = ayes == voters, ayes != 0
         r[result] = {"all": every, "any": some, "uni": every | ~some, "ballot": ayes}[mode]
 
@@ -73,8 +82,8 @@ def _match(d: Decoder) -> Run:
 
     def run(warp: Warp, r: Registers) -> None:
         warp.converge()
-        voters, values = r[members] & warp.mask, np.asarray(r[value])
-        equal = np.packbits(values[:, None] == values, 1, "little").view(np.uint32)[:, 0] & voters
+        voters, values = r[members] & warp.mask, r[value].reshape(-1, 32)
+        equal = _ballot(values[:, :, None] == values[:, None]) & voters
         r[flag] = equal == voters
         r[result] = equal * r[flag] if every else equal
 
@@ -92,11 +101,13 @@ def _reduce(d: Decoder) -> Run:
 
     def run(warp: Warp, r: Registers) -> None:
         warp.converge()
-        values, totals = r[value].view(dtype), np.zeros(32, dtype)
-        for _, mask in split(r[members], warp.mask):
-            group = values[lanes_of(mask), None]
-            totals[lanes_of(mask)] = reduce(combine, np.abs(group) if magnitudes else group)
-        r[result] = totals.view(np.uint32)
+        values = r[value].view(dtype).reshape(-1, 32).T
+        totals = np.zeros((warp.batch, 32), dtype)
+        for _, mask in warp.groups(members):
+            group = values.take(lanes_of(mask), 0)
+            total = reduce(combine, np.abs(group) if magnitudes else group)
+            totals[:, lanes_of(mask)] = total[:, None]
+        r[result] = totals.ravel().view(np.uint32)
 
     return run
 
@@ -110,7 +121,7 @@ def _elect(d: Decoder) -> Run:
         warp.converge()
         voters = r[members] & warp.mask
         r[result] = leader = np.bitwise_count((voters & -voters) - 1).astype(np.uint32)
-        r[flag] = leader == LANE
+        r[flag] = (leader.reshape(-1, 32) == LANE).ravel()
 
     return run
 
@@ -118,4 +129,4 @@ def _elect(d: Decoder) -> Run:
 @decodes("activemask")
 def _active_mask(d: Decoder) -> Run:
     result = d.result(0, d.type())
-    return lambda warp, r: warp.write(result, np.full(32, warp.mask, np.uint32))
+    return lambda warp, r: warp.write(result, warp.filled(warp.mask, np.uint32))

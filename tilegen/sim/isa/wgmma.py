@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from tilegen.sim.check.clocks import Clock
-from tilegen.sim.decode import Decoder, Instruction, Run, UnsupportedError, decodes
+from tilegen.sim.check.clocks import Clock, Ticket
+from tilegen.sim.decode import Decoder, Run, UnsupportedError, decodes
 from tilegen.sim.in_flight import InFlight, Source, computed
 from tilegen.sim.isa import mma
 from tilegen.sim.isa.descriptors import Matrices, SharedMatrix, shared_matrix
-from tilegen.sim.lanes import Array, Registers
+from tilegen.sim.isa.short_sums import FP8, short_sum
+from tilegen.sim.lanes import Array, Registers, by_register, by_warp
 from tilegen.sim.machine import Operation, Wait, Warp
 from tilegen.sim.memory import FaultError
 
@@ -29,24 +30,37 @@ _UNUSED_BITS = 1 << 61  # Of a descriptor: the swizzle field is one bit narrower
 class _Accumulator(Source):
     """One warp's accumulator through a chain of MMAs, from the first issue to the last wait."""
 
-    def __init__(self, site: Instruction, inputs: list[Any]) -> None:
-        super().__init__(site)
-        self.inputs, self.slots = inputs, [0]
+    def __init__(self, form: _Form, inputs: list[Any]) -> None:
+        super().__init__(form.site)
+        self.form, self.inputs, self.slots = form, inputs, [0]
         self.cells = [InFlight(self, row) for row in range(len(inputs))]
+        self.sums: Array | None = None
+        """By cluster, row and column, once an MMA of the chain has run."""
         self.rows: Array | None = None
         self.values = self._rows
 
     def _rows(self) -> Array:
-        if self.rows is None:
-            self.rows, self.inputs = np.array([computed(value) for value in self.inputs]), []
+        if self.rows is None and self.sums is not None:
+            codes = mma.accumulator_codes(self.form.d_type, self.sums).reshape(len(self.sums), -1)
+            self.rows = by_register(codes.take(self.form.to_registers, 1).view(np.uint32))
+        elif self.rows is None:
+            self.rows = np.array([computed(value) for value in self.inputs])
         return self.rows
+
+    def matrix(self, form: _Form) -> Array:
+        if self.sums is not None and form.d_type == self.form.d_type:
+            return self.sums
+        return mma.accumulator_values(form.d_type, by_warp(self._rows())).take(form.to_matrix, 1)
+
+    def replace(self, form: _Form, sums: Array) -> None:
+        self.form, self.sums, self.rows, self.inputs = form, sums, None, []
 
 
 @dataclass
 class _Mma:
     """One instruction, as the warps of a warpgroup issue it."""
 
-    site: Instruction
+    form: _Form
     operands: tuple[int, ...]
     accumulators: dict[int, _Accumulator] = field(default_factory=dict)
     fragments: dict[int, list[Any]] = field(default_factory=dict)
@@ -73,6 +87,8 @@ class _Queue:
         self.issued = 0
         self.open: list[tuple[_Mma, _Accumulator]] = []
         self.groups: deque[list[tuple[_Mma, _Accumulator]]] = deque()
+        self.held: deque[tuple[_Mma, list[Array]]] = deque()
+        """The unwaited MMAs that take A from registers, with what those held at the issue."""
         self.fenced: Registers | None = None
         """When checking, the registers as they were at the last wgmma.fence."""
         self.delivered: set[int] = set()
@@ -92,7 +108,7 @@ class _Form:
         if m != 64 or self.k * self.bits != 256 or self.n % step or not 0 < self.n <= 256:
             raise ValueError(f"{self.a_type} has no shape m{m}n{self.n}k{self.k}")
         packing = 1 + (self.d_type == "f16")
-        self.order = mma.accumulator_order(16, self.n, packing)[1]
+        self.to_matrix, self.to_registers = mma.accumulator_order(16, self.n, packing)
         self.results = d.results(0, self.n // 2 // packing)
         self.fragment = d.sources(1, 4) if isinstance(d.operands[1], tuple) else None
         self.descriptors = [d.source(n, "b64") for n in ((2,) if self.fragment else (1, 2))]
@@ -115,21 +131,25 @@ class _Form:
 
     def compute(self, warp: Warp, this: _Mma, matrices: list[SharedMatrix]) -> None:
         region = warp.cluster.shared
-        right = mma.element_values(self.b_type, matrices[-1].read(region))
+        right = matrices[-1].values(region, self.b_type).mT
         if self.fragment:
-            data = np.array([[computed(x) for x in this.fragments[w]] for w in range(4)])
-            values = mma.element_values(self.a_type, data.reshape(4, -1))
-            left = values.take(mma.operand_order(16, self.k, self.bits), 1).reshape(64, self.k)
+            data = np.stack([by_warp(this.fragments[w]) for w in range(4)], 1)
+            order = mma.operand_order(16, self.k, self.bits)
+            left = mma.element_values(self.a_type, data).take(order, 2).reshape(-1, 64, self.k)
         else:
-            left = mma.element_values(self.a_type, matrices[0].read(region))
-        product = np.dot(-left if self.negates else left, right.T).reshape(4, -1)
-        for w, part in enumerate(product.take(self.order, 1)):
-            target = this.accumulators[w]
-            old = None
-            if this.operands[-1]:
-                old = mma.accumulator_values(self.d_type, target.values().ravel())
-            codes = mma.accumulate(self.d_type, part, old, self.saturates)
-            target.rows, target.inputs = codes.view(np.uint32).reshape(-1, 32), []
+            left = matrices[0].values(region, self.a_type)
+        left, targets = -left if self.negates else left, [this.accumulators[w] for w in range(4)]
+        old = [target.matrix(self) for target in targets] if this.operands[-1] else []
+        if self.a_type in FP8:
+            before = np.concatenate(old, 1) if old else None
+            total = short_sum(left, right, before, self.a_type, self.b_type, self.d_type)
+        else:
+            total = left @ right
+        for w, target in enumerate(targets):
+            part = total[:, 16 * w : 16 * w + 16]
+            if self.a_type not in FP8:
+                part = mma.accumulate(self.d_type, part, old[w] if old else None, self.saturates)
+            target.replace(self, part)
 
 
 def _check_fence(warp: Warp, form: _Form, slots: list[int]) -> None:
@@ -160,7 +180,7 @@ def _accumulator(warp: Warp, form: _Form, keeps: bool) -> _Accumulator:
             if not keeps and not warp.state(_Queue).delivered.isdisjoint(slots):
                 message = "a wgmma overwrites earlier results, with no wgmma.fence after their use"
                 warp.check.warn("wgmma fence", form.site, message)
-        chain = _Accumulator(form.site, inputs)
+        chain = _Accumulator(form, inputs)
         for slot, cell in zip(slots, chain.cells, strict=True):
             r[slot] = cell
     chain.unwaited += 1
@@ -168,15 +188,24 @@ def _accumulator(warp: Warp, form: _Form, keeps: bool) -> _Accumulator:
     return chain
 
 
+def _columns(warp: Warp) -> tuple[int, int, int]:
+    """The checker's, for the warpgroup's reads of B and of A, and for this warp's waits."""
+    assert warp.check
+    check, first = warp.check, warp.number - warp.index % 4
+    b, a = (check.column((operand, first)) for operand in "BA")
+    if b not in check.warpgroups:
+        check.warpgroups[b] = [check.column(("wgmma", first + n)) for n in range(4)]
+    return b, a, check.warpgroups[b][warp.index % 4]
+
+
 def _start(warp: Warp, form: _Form, this: _Mma, group: _Warpgroup) -> None:
     matrices = form.matrices(warp, this.operands[:-1])
     if check := warp.check:
-        ticket = check.issue(warp, form.site, ("wgmma", warp.block.rank, warp.index // 4))
-        ticket = ticket._replace(clock=check.common(this.clocks))
-        for matrix in matrices:
+        this.stamp, clock = check.tick(form.site), check.common(this.clocks)
+        for matrix, column in zip(matrices[::-1], _columns(warp), strict=False):
+            ticket = Ticket(warp, form.site, this.stamp + column, clock)
             check.engine_read(ticket, warp.cluster.shared, matrix.place)
         check.count_flops(form.site, 2 * 64 * form.n * form.k)
-        this.stamp = ticket.stamp
     after = [group.last] if group.last else []
     operation = Operation(warp, form.site, lambda: form.compute(warp, this, matrices), after)
     this.operation = group.last = operation.start()
@@ -197,16 +226,16 @@ def _multiply(d: Decoder) -> Run:
         operands = tuple(warp.uniform(s, "an operand") for s in (*form.descriptors, form.keeps))
         this = group.gathering.get(queue.issued)
         if this is None:
-            this = group.gathering[queue.issued] = _Mma(form.site, operands)
-        elif this.site is not form.site or this.operands != operands:
+            this = group.gathering[queue.issued] = _Mma(form, operands)
+        elif this.form is not form or this.operands != operands:
             raise FaultError(
                 "the warps of a warpgroup issue different wgmma instructions or descriptors\n"
                 "All four must run the same one.",
-                other=this.site,
+                other=this.form.site,
             )
         if form.fragment:
-            values = [r[slot] for slot in form.fragment]
-            this.fragments[warp.index % 4] = [np.asarray(value) for value in values]
+            this.fragments[warp.index % 4] = [np.asarray(r[slot]) for slot in form.fragment]
+            queue.held.append((this, [r[slot] for slot in form.fragment]))
             if warp.check:
                 _check_fence(warp, form, form.fragment)
         this.accumulators[warp.index % 4] = chain = _accumulator(warp, form, bool(operands[-1]))
@@ -260,6 +289,23 @@ def _deliver(warp: Warp, chain: _Accumulator) -> None:
     warp.state(_Queue).delivered.update(chain.slots)
 
 
+def _release_fragments(warp: Warp, due: list[_Mma]) -> None:
+    """An MMA reads its A registers at any time up to its wait (PTX ISA 9.7.15.7.1)."""
+    held = warp.state(_Queue).held
+    for this in due:
+        if held and held[0][0] is this:
+            for slot, value in zip(this.form.fragment or (), held.popleft()[1], strict=True):
+                if warp.registers[slot] is not value:
+                    writers = [site for site in warp.grid.program.code if slot in site.writes]
+                    later = [site for site in writers if site.index > this.form.site.index]
+                    raise FaultError(
+                        "a register is overwritten while a wgmma is still reading it as A\n"
+                        "Commit that wgmma and wait for its group first.",
+                        site=next(iter(later or writers), None),
+                        other=this.form.site,
+                    )
+
+
 @decodes("wgmma.wait_group")
 def _wait(d: Decoder) -> Run:
     d.aligned()
@@ -273,6 +319,7 @@ def _wait(d: Decoder) -> Run:
         if not due:
             return None
         last = due[-1][0]
+        _release_fragments(warp, [this for this, _ in due])
 
         def then() -> None:
             for _, chain in due:
@@ -280,7 +327,7 @@ def _wait(d: Decoder) -> Run:
                 if not chain.unwaited:
                     _deliver(warp, chain)
             if warp.check:
-                warp.check.learn(warp, last.stamp)
+                warp.check.learn(warp, *(last.stamp + column for column in _columns(warp)))
 
         return Wait(
             lambda: bool(last.operation and last.operation.done),
