@@ -280,7 +280,7 @@ def test_a_loop_that_its_condition_rules_out_does_not_run_idle():
     assert_equal(a[::2], np.roll(np.arange(0, 128, 2), -3))
 
 
-@on("sm_90a", "sm_100a")
+@on("sm_80", "sm_90a", "sm_100a")
 def test_a_product_of_no_trips_leaves_its_sum_as_it_was():
     K = T.dynamic("K")
 

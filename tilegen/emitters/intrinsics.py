@@ -146,13 +146,23 @@ def _shuffle(
 
 @_handles
 def _sync_threads(
-    out: Builder, stmt: Intrinsic, number: Expr | None = None, count: Expr | None = None
+    out: Builder,
+    stmt: Intrinsic,
+    number: Expr,
+    count: Expr | None = None,
+    finished: Expr | None = None,
 ) -> None:
+    """A role that has `finished` goes on arriving until all the others have too."""
     operands = (
-        const(0) if number is None else number,
-        const(out.team.count) if count is None else count,
+        cast(number, "int32"),
+        const(out.team.count) if count is None else cast(count, "int32"),
     )
-    out.ptx("bar.sync", *(cast(operand, "int32") for operand in operands))
+    if finished is None:
+        out.ptx("bar.sync", *operands)
+        return
+    vote = "bar.red.and.pred all, {0}, {1}, {2};"
+    code = f"again: {vote} @!all bra again;" if constant(finished) else vote
+    out.ptx(f"{{{{ .reg .pred all; {code} }}}}", *operands, finished)
 
 
 @_handles

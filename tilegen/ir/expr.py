@@ -12,6 +12,7 @@ with the node constructors and never simplified.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from typing import Any, TypeAlias
 
 import tvm_ffi
@@ -26,6 +27,7 @@ Load = ir.TensorLoad
 SIGNED = ("int32", "int64")
 DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 _WIDENED = (*DIVISIONS, tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tirx.LShift, tirx.RShift)
+_LONGEST_CHAIN = 16
 
 
 def dtype_of(expr: Expr) -> str:
@@ -116,13 +118,13 @@ def called(expr: Expr) -> tuple[str, list[Expr]]:
 
 
 def conjunction(conditions: Iterable[Expr]) -> Expr:
-    result = TRUE
-    for condition in conditions:
-        if constant(condition) == 0:
-            return FALSE
-        if constant(condition) is None:
-            result = condition if result is TRUE else tirx.And(result, condition)
-    return result
+    parts = [condition for condition in conditions if constant(condition) in (None, 0)]
+    if any(constant(part) == 0 for part in parts):
+        return FALSE
+    while len(parts) > _LONGEST_CHAIN:  # Whatever walks an expression recurses into it.
+        starts = range(0, len(parts), _LONGEST_CHAIN)
+        parts = [reduce(tirx.And, parts[n : n + _LONGEST_CHAIN]) for n in starts]
+    return reduce(tirx.And, parts) if parts else TRUE
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

@@ -41,6 +41,7 @@ INTRINSICS = {
     # mode (idx, bfly, up, down), value, lane or distance, width -> the other lane's value
     "shuffle": Signature("teee"),
     # No arguments for the enclosing threads; else a barrier number, and perhaps a thread count.
+    # Roles that meet a different number of times add whether they have finished.
     "sync_threads": Signature("e*"),
     "named_arrive": Signature("ee", signals=True),
     "sync_warp": Signature(),

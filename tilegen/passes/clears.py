@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tilegen.emitters.vector import is_zero
-from tilegen.ir.effects import replaces, touched
+from tilegen.ir.effects import replaces, touched, writes
 from tilegen.ir.expr import (
     SIGNED,
     TRUE,
@@ -27,14 +27,36 @@ from tilegen.passes.unit import Unit
 
 
 def fold_clears(unit: Unit, block: Block) -> Block:
-    result = [
-        map_blocks(stmt, lambda inner: fold_clears(unit, inner)) if contains([stmt], Mma) else stmt
-        for stmt in block
-    ]
-    for position in reversed(range(len(result))):
-        if accumulator := zeroed_by(result[position]):
-            result[position:] = _fold(unit, result[position:], accumulator)
-    return tuple(result)
+    return _folded(unit, block) if contains(block, Mma) else block
+
+
+def _folded(unit: Unit, block: Block) -> Block:
+    result: list[Stmt] = []
+    dropped: set[Stmt] = set()
+    #: For each form of an accumulator that nothing has used since its fill, the statements of that.
+    fills: dict[Buffer, Block] = {}
+    for stmt in block:
+        stmt = map_blocks(stmt, lambda inner: _folded(unit, inner))
+        if fills and jumps_out((stmt,)):
+            fills.clear()
+        used = dict.fromkeys(fills[buffer] for buffer in touched(stmt) if buffer in fills)
+        for form in touched(*(each for clearing in used for each in clearing)):
+            del fills[form]
+        for clearing in used:
+            forms = list(touched(*clearing))
+            stored = isinstance(stmt, Transfer) and not stmt.load and stmt.tile.is_whole
+            if stored and len(clearing) == 1 and writes(stmt).isdisjoint(forms):
+                fills |= dict.fromkeys(touched(stmt), (*clearing, stmt))
+            elif new := _discarding(unit, stmt, forms[-1], set(forms), clearing):
+                text = f"the first MMA replaces the clear of {forms[-1].name}"
+                unit.note("schedule", text, stmt.span)
+                dropped.update(clearing)
+                *before, stmt = new
+                result += before
+        result.append(stmt)
+        if accumulator := zeroed_by(stmt):
+            fills[accumulator] = (stmt,)
+    return tuple(stmt for stmt in result if stmt not in dropped)
 
 
 def zeroed_by(stmt: Stmt) -> Buffer | None:
@@ -54,28 +76,6 @@ def _accumulates(stmt: Stmt, accumulator: Buffer) -> bool:
         and stmt.c.is_whole
         and constant(stmt.clear) == 0
     )
-
-
-def _fold(unit: Unit, run: list[Stmt], accumulator: Buffer) -> list[Stmt]:
-    """`run` begins with the fill, which may go on to tensor memory."""
-    clearing, forms = [run[0]], {accumulator}
-    for position, stmt in enumerate(run[1:], 1):
-        if jumps_out((stmt,)):
-            break
-        if forms.isdisjoint(touched(stmt)):
-            continue
-        if isinstance(stmt, Transfer) and not stmt.load and stmt.tile.is_whole and len(forms) == 1:
-            accumulator = stmt.tile.buffer
-            clearing.append(stmt)
-            forms.add(accumulator)
-            continue
-        if new := _discarding(unit, stmt, accumulator, forms, tuple(clearing)):
-            unit.note(
-                "schedule", f"the first MMA replaces the clear of {accumulator.name}", stmt.span
-            )
-            return [*(s for s in run[:position] if s not in clearing), *new, *run[position + 1 :]]
-        break
-    return run
 
 
 def _discarding(

@@ -99,6 +99,11 @@ def spread(shape: tuple[int, ...], warps: int, inner: int, width: int, bits: int
     order = [inner, *(dim for dim in reversed(range(len(shape))) if dim != inner)]
     sizes = [shape[dim] // (width if dim == inner else 1) for dim in order]
 
+    # Of very many dimensions, the inner ones already have work for every thread.
+    enough = (n for n in range(4, len(sizes)) if prod(sizes[:n]) >= 4 * WARP_THREADS * warps)
+    count = next(enough, len(sizes))
+    dealt = [size if place < count else 1 for place, size in enumerate(sizes)]
+
     def cost(choice: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[object, ...]:
         lanes, across = choice
         threads = [a * b for a, b in zip(lanes, across, strict=True)]
@@ -109,8 +114,8 @@ def spread(shape: tuple[int, ...], warps: int, inner: int, width: int, bits: int
 
     choices = [
         (lanes, across)
-        for lanes in _factorings(WARP_THREADS, sizes)
-        for across in _factorings(warps, [-(-s // n) for s, n in zip(sizes, lanes, strict=False)])
+        for lanes in _factorings(WARP_THREADS, dealt)
+        for across in _factorings(warps, [-(-s // n) for s, n in zip(dealt, lanes, strict=False)])
     ]
     lanes, across = min(choices, key=cost)
     dims: list[list[tuple[int, int, str]]] = [[] for _ in shape]

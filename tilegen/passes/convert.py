@@ -8,18 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from tilegen.emitters.builder import Threads
 from tilegen.emitters.exchange import shuffle_sources
 from tilegen.emitters.tmem import register_layout
 from tilegen.errors import CompileError, Span
 from tilegen.hardware.targets import WARPGROUP_THREADS
-from tilegen.ir.effects import Access, accesses, own_accesses, replaces
+from tilegen.ir.effects import Access, accesses, own_accesses, replaces, touched
 from tilegen.ir.expr import variable
 from tilegen.ir.nodes import Block, Break, Buffer, Continue, For, If, Parallel, Stmt, Store, While
 from tilegen.ir.walk import blocks
 from tilegen.passes.fitting import is_local
 from tilegen.passes.forms import Forms
+from tilegen.passes.meetings import Concurrent
 from tilegen.passes.nodes import Fold, Rearrange, Team, Transfer, is_thread_level, jumps_out
 from tilegen.passes.unit import SLOW, Unit
 
@@ -37,6 +39,7 @@ class _Converter:
         self._loop_heads: list[dict[Buffer, Buffer]] = []
         #: Warps' partial results, whose trip through shared memory is no surprise.
         self._partial: set[Buffer] = set()
+        self._exposed = cache(self._find_exposed)
 
     def _in_forms(self, used: list[Access]) -> list[Access]:
         return [access for access in used if access.buffer in self._origin]
@@ -64,12 +67,15 @@ class _Converter:
             yield stmt
         elif isinstance(stmt, If):
             yield self._branches(stmt, team, valid)
+        elif isinstance(stmt, Concurrent):
+            yield from self._concurrent(stmt, team, valid)
         elif isinstance(stmt, Team):
-            yield from self._team(stmt, team, valid)
+            yield from self._hand_over(stmt, team, valid)
+            yield replace(stmt, body=self.block(stmt.body, stmt.threads, valid))
         elif isinstance(stmt, For | While):
             yield from self._loop(stmt, team, valid)
 
-    def _exposed(self, block: Block) -> dict[Buffer, Buffer]:
+    def _find_exposed(self, block: Block) -> dict[Buffer, Buffer]:
         """The fragments whose earlier value the block may need, each with its first form there."""
         needed: dict[Buffer, Buffer] = {}
         replaced: set[Buffer] = set()
@@ -86,8 +92,14 @@ class _Converter:
             replaced.update(self._origin[form] for form in fresh if form in self._origin)
         return needed
 
+    def _about(self, stmt: Stmt, valid: Valid) -> Valid:
+        """A copy of the entries that a statement can need, or a jump out of it."""
+        used = [self._origin[form] for form in touched(stmt) if form in self._origin]
+        used += self._loop_heads[-1] if self._loop_heads and jumps_out((stmt,)) else ()
+        return {buffer: valid[buffer] for buffer in used if buffer in valid}
+
     def _branches(self, stmt: If, team: Threads, valid: Valid) -> Stmt:
-        other = dict(valid)
+        other = self._about(stmt, valid)
         then = self.block(stmt.then, team, valid)
         otherwise = self.block(stmt.otherwise, team, other)
         for buffer, forms in other.items():
@@ -101,28 +113,36 @@ class _Converter:
             return team.count >= WARPGROUP_THREADS
         return team.covers(self._forms.team.get(form, team))
 
-    def _team(self, stmt: Team, team: Threads, valid: Valid) -> Iterator[Stmt]:
+    def _hand_over(self, stmt: Team, team: Threads, valid: Valid) -> Iterator[Stmt]:
         """The team cannot reach the registers of other threads, so they hand values over first."""
         for buffer, form in self._exposed(stmt.body).items():
             if buffer in valid and not any(self._reaches(stmt.threads, f) for f in valid[buffer]):
                 handed = form if form.scope == "tmem" else self._forms.get(buffer, "shared")
                 yield from self._ensure(handed, team, valid, stmt.span)
-        yield replace(stmt, body=self.block(stmt.body, stmt.threads, valid))
+
+    def _concurrent(self, stmt: Concurrent, team: Threads, valid: Valid) -> Iterator[Stmt]:
+        """Nothing can be handed over between these roles, so it all is before they start."""
+        roles = [role for role in stmt.body if isinstance(role, Team)]
+        for role in roles:
+            yield from self._hand_over(role, team, valid)
+        body = (replace(role, body=self.block(role.body, role.threads, valid)) for role in roles)
+        yield replace(stmt, body=tuple(body))
 
     def _loop(self, loop: For | While, team: Threads, valid: Valid) -> Iterator[Stmt]:
         """A fragment that the loop changes goes round it in the form that was written last."""
         used, exposed = self._in_forms(accesses(*loop.body)), self._exposed(loop.body)
         written = {self._origin[access.buffer]: access.buffer for access in used if access.writes}
+        jumps = bool(written) and jumps_out(loop.body)
         head = {
             buffer: form
             for buffer, form in written.items()
-            if buffer in valid or buffer in exposed or jumps_out(loop.body)
+            if buffer in valid or buffer in exposed or jumps
         }
         only_read = (a.buffer for a in used if self._origin[a.buffer] not in written)
         for form in [*head.values(), *dict.fromkeys(only_read)]:
             yield from self._ensure(form, team, valid, loop.span)
         valid.update((buffer, (form,)) for buffer, form in head.items())
-        inside = dict(valid)
+        inside = self._about(loop, valid)
         self._loop_heads.append(head)
         body = self.block(loop.body, team, inside)
         for form in self._loop_heads.pop().values():

@@ -7,9 +7,9 @@ trips differ between threads stays as it is, so its threads cannot exchange data
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations
 
 from tvm import tirx
 
@@ -30,13 +30,24 @@ from tilegen.ir.expr import (
 )
 from tilegen.ir.nodes import Block, Buffer, For, If, Intrinsic, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import bound_by, map_blocks, walk
+from tilegen.passes.meetings import join_roles
 from tilegen.passes.nodes import Barrier, Team, jumps_out, signals
 from tilegen.passes.taint import divergence, diverges
 from tilegen.passes.unit import Unit
 
+#: The threads that fill up the last warp take part in these.
+_BY_WHOLE_WARPS = (
+    "shuffle",
+    "sync_warp",
+    "sync_threads",
+    "named_arrive",
+    "sync_grid",
+    "sync_cluster",
+)
+
 
 def separate_threads(unit: Unit, body: Block) -> Block:
-    body = _read_first(body)
+    body = _read_first(join_roles(unit, body))
     return _Separator(unit, body).block(body)
 
 
@@ -62,20 +73,24 @@ def _read_first(block: Block) -> Block:
 
 def _exchanges(stmt: Stmt) -> bool:
     """Whether one statement inside writes what another may touch in a different thread."""
-    inside = [
-        (inner, access)
-        for inner in walk([stmt])
-        for access in own_accesses(inner)
-        if access.buffer.scope in ("shared", "fragment", "global")
-    ]
-    return any(
-        s is not t
-        and a.buffer is b.buffer
-        and (a.writes or b.writes)
-        and not (a.atomic and b.atomic)
-        and (a.buffer.scope != "global" or (a.writes != b.writes and _elsewhere(a, b)))
-        for (s, a), (t, b) in combinations(inside, 2)
-    )
+    samples: dict[Buffer, list[tuple[Stmt, Access]]] = defaultdict(list)
+    for s, a in ((inner, access) for inner in walk([stmt]) for access in own_accesses(inner)):
+        if a.buffer.scope not in ("shared", "fragment", "global"):
+            continue
+        if any(s is not t and _conflict(a, b) for t, b in samples[a.buffer]):
+            return True
+        # A few of each kind stand for all: two for any one statement, and two for any one place.
+        alike = [(t is s, not _elsewhere(a, b)) for t, b in samples[a.buffer] if a[1:] == b[1:]]
+        shared = max(sum(column) for column in zip((0, 0), *alike, strict=True))
+        if len(alike) < 5 and shared < 2 and (True, True) not in alike:
+            samples[a.buffer].append((s, a))
+    return False
+
+
+def _conflict(a: Access, b: Access) -> bool:
+    if not (a.writes or b.writes) or (a.atomic and b.atomic):
+        return False
+    return a.buffer.scope != "global" or (a.writes != b.writes and _elsewhere(a, b))
 
 
 class _Separator:
@@ -152,7 +167,7 @@ class _Separator:
         """Whatever the statement binds stays in scope, as 0 where it did not run."""
         if isinstance(stmt, Let):
             yield replace(stmt, value=tirx.Select(active, stmt.value, const(0, dtype_of(stmt.var))))
-        elif isinstance(stmt, Intrinsic) and stmt.name in ("shuffle", "sync_warp"):
+        elif isinstance(stmt, Intrinsic) and stmt.name in _BY_WHOLE_WARPS:
             yield stmt
         elif isinstance(stmt, Intrinsic) and stmt.result is not None:
             dtype, first = dtype_of(stmt.result), (const(0),)

@@ -31,6 +31,8 @@ from tilegen.passes.nodes import (
 from tilegen.passes.unit import Unit
 
 State = frozenset[Any]
+#: Each event is compared with every other, so a kernel with more has fences round them all.
+_MOST_EVENTS = 128
 
 
 def transfer_owner(unit: Unit, transfer: Transfer, team: Threads) -> str:
@@ -51,19 +53,27 @@ def _is_step(stmt: Stmt, step: str) -> bool:
     return isinstance(stmt, RingStep) and stmt.step == step and _is_event(stmt)
 
 
-def _flow(block: Block, state: State, step: Callable[[Stmt, State], State]) -> State:
+def _flow(block: Block, step: Callable[[Stmt, State], State]) -> None:
     """Follows every path, with `step` for each statement. A team's body holds no event."""
-    for stmt in block:
-        if isinstance(stmt, For | While):
-            while state != (state := state | _flow(stmt.body, state, step)):
-                pass
-        elif isinstance(stmt, If):
-            state = _flow(stmt.then, state, step) | _flow(stmt.otherwise, state, step)
-        elif isinstance(stmt, Producer):
-            _flow(stmt.body, frozenset(), step)
-        else:
-            state = step(stmt, state)
-    return state
+    heads: dict[Stmt, State] = {}
+
+    def follow(block: Block, state: State) -> State:
+        for stmt in block:
+            if isinstance(stmt, For | While):
+                # An inner loop is gone through again only if something new reaches it.
+                state |= heads.get(stmt, state)
+                while state != heads.get(stmt):
+                    heads[stmt] = state
+                    state |= follow(stmt.body, state)
+            elif isinstance(stmt, If):
+                state = follow(stmt.then, state) | follow(stmt.otherwise, state)
+            elif isinstance(stmt, Producer):
+                follow(stmt.body, frozenset())
+            else:
+                state = step(stmt, state)
+        return state
+
+    follow(block, frozenset())
 
 
 class _Takers:
@@ -76,7 +86,7 @@ class _Takers:
         self._unit, self._arena = unit, arena
         self.every: set[Stmt] = set()
         self.from_transfers: set[Stmt] = set()
-        _flow(body, frozenset(), self._step)
+        _flow(body, self._step)
 
     def _needs(self, stmt: Stmt, event: Stmt) -> bool:
         """MMAs run in order, and so do one thread's transfers."""
@@ -112,7 +122,7 @@ def _last_before(body: Block, kind: type[Stmt], goals: set[Stmt]) -> set[Stmt]:
         found.update(state if stmt in goals else ())
         return frozenset([stmt]) if isinstance(stmt, kind) else state
 
-    _flow(body, frozenset(), step)
+    _flow(body, step)
     return found
 
 
@@ -126,7 +136,7 @@ def _is_irregular(stmt: Stmt) -> bool:
 def place_tensor_fences(unit: Unit, body: Block, arena: Arena) -> Block:
     if not arena.tmem_columns:
         return body
-    if not any(map(_is_irregular, walk(body))):
+    if sum(map(_is_event, walk(body))) <= _MOST_EVENTS and not any(map(_is_irregular, walk(body))):
         takers = _Takers(unit, body, arena)
         takes, handovers = takers.every, _last_before(body, Barrier, takers.from_transfers)
         handovers |= {stmt for stmt in walk(body) if _is_step(stmt, "release")}

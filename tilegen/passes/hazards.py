@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from functools import reduce
+from itertools import chain
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +20,7 @@ from tilegen.ir.printer import show
 from tilegen.ir.walk import blocks, walk
 from tilegen.passes.allocate import Arena
 from tilegen.passes.fences import transfer_owner
+from tilegen.passes.meetings import Meet
 from tilegen.passes.nodes import (
     AsyncLoop,
     BulkCopy,
@@ -49,6 +53,43 @@ class Touch(NamedTuple):
     seen_by: Threads | None = None
 
 
+#: By buffer. Only a few of each sort are told apart, so that long programs cost no more for each.
+Touches: TypeAlias = dict[Buffer, tuple[Touch, ...]]
+_MOST_ALIKE = 8
+#: Tiles are looked up by the lines of memory, of this many bytes or columns, that they lie in.
+_LINE = 1024
+
+
+def merged(touches: Touches, more: Iterable[Touch]) -> Touches:
+    """`touches` itself, if it already says all that `more` does."""
+    result = touches
+    for new in more:
+        known = result.get(new.buffer, ())
+        alike = [old for old in known if _sort(old) == _sort(new)]
+        if any(_hull(old, new) == old for old in alike):
+            continue
+        if len(alike) >= _MOST_ALIKE:
+            known, new = tuple(old for old in known if old not in alike), reduce(_hull, alike, new)
+        result = dict(result) if result is touches else result
+        result[new.buffer] = (*known, new)
+    return result
+
+
+def flattened(touches: Touches) -> Iterator[Touch]:
+    return chain.from_iterable(touches.values())
+
+
+def _sort(touch: Touch) -> tuple[object, ...]:
+    return touch.writes, touch.kind, touch.team, touch.seen_by
+
+
+def _hull(a: Touch, b: Touch) -> Touch:
+    """A touch that conflicts with whatever either does."""
+    sides = zip(a.box, b.box, strict=True) if a.box and b.box else ()
+    box = tuple((min(x[0], y[0]), max(x[1], y[1])) for x, y in sides)
+    return a._replace(box=box or None, owner=a.owner if a.owner == b.owner else "")
+
+
 def is_asynchronous(stmt: Stmt) -> bool:
     """Whether the statement's operands are accessed through the asynchronous proxy."""
     if isinstance(stmt, Intrinsic):
@@ -73,13 +114,19 @@ def _accesses(stmt: Stmt) -> list[Access]:
 class Hazards:
     def __init__(self, unit: Unit, body: Block, arena: Arena) -> None:
         self._unit, self._arena = unit, arena
-        self._by_hand = {s.team for s in sites(body, unit.block) if signals(s.stmt)} - {unit.block}
+        by_hand = (s for s in sites(body, unit.block) if signals(s.stmt))
+        self._by_hand = {s.team for s in by_hand if not isinstance(s.stmt, Meet)} - {unit.block}
         proxied = (a.buffer for stmt in walk(body) if is_asynchronous(stmt) for a in operands(stmt))
         self._proxied = {buffer for buffer in proxied if buffer.scope == "shared"}
         named = (b for b in touched(*unit.kernel.body) if b.scope != "fragment")
         #: Buffers whose accesses the author has undertaken to order; not the compiler's own tiles.
         self._authors = set() if unit.options.barriers else {(b.name, b.span) for b in named}
-        self._cache: dict[tuple[Stmt, Threads], frozenset[Touch]] = {}
+        #: The tiles in each line of memory, by its scope and number.
+        self._lines: dict[tuple[str, int], set[Buffer]] = defaultdict(set)
+        for tile in arena.sizes:
+            for line in self._lines_of(tile):
+                self._lines[line].add(tile)
+        self._cache: dict[tuple[Stmt, Threads], Touches] = {}
 
     def own(self, stmt: Stmt, team: Threads) -> Iterator[Touch]:
         """Of the statement itself, a parallel loop counting as one statement."""
@@ -95,24 +142,38 @@ class Hazards:
             shared = access.buffer.scope in ("shared", "tmem") or access.buffer in written
             # A tensor that TMA adds to has no other kind of access.
             if shared and not (kind == "bulk" and access.atomic):
-                owner = "" if is_loop else self._owner(access.region)
+                # Code that we do not see may walk on from the address that it is given.
+                exact = not (isinstance(stmt, Intrinsic) and stmt.name == "extern")
+                box = self._box(access.region) if exact else None
+                owner = self._owner(access.region) if exact and not is_loop else ""
                 if isinstance(stmt, Transfer):
                     owner = transfer_owner(self._unit, stmt, team)
-                yield Touch(
-                    access.buffer, self._box(access.region), access.writes, kind, team, owner
-                )
+                yield Touch(access.buffer, box, access.writes, kind, team, owner)
 
-    def within(self, stmt: Stmt, team: Threads) -> frozenset[Touch]:
+    def within(self, stmt: Stmt, team: Threads) -> Touches:
         """Of the statement and all that it holds."""
         if (stmt, team) not in self._cache:
             inner = stmt.threads if isinstance(stmt, Team) else team
             bodies = [] if isinstance(stmt, Parallel | Producer) else blocks(stmt)
-            nested = (self.within(child, inner) for body in bodies for child in body)
-            self._cache[stmt, team] = frozenset(self.own(stmt, team)).union(*nested)
+            nested = [flattened(self.within(child, inner)) for body in bodies for child in body]
+            self._cache[stmt, team] = merged({}, chain(self.own(stmt, team), *nested))
         return self._cache[stmt, team]
 
+    def _lines_of(self, tile: Buffer) -> Iterator[tuple[str, int]]:
+        start, size = self._arena.starts[tile], self._arena.sizes[tile]
+        return ((tile.scope, n) for n in range(start // _LINE, (start + size - 1) // _LINE + 1))
+
+    def near(self, buffer: Buffer, others: Collection[Buffer]) -> list[Buffer]:
+        """Those of `others` that share memory with the buffer."""
+        if buffer not in self._arena.sizes:
+            return [buffer] if buffer in others else []
+        lines = [self._lines[line] for line in self._lines_of(buffer)]
+        if sum(map(len, lines)) < len(others):
+            others = [tile for tile in set().union(*lines) if tile in others]
+        return [other for other in others if self._arena.overlap(buffer, other)]
+
     def _box(self, region: Region) -> Box | None:
-        if region.buffer.base:
+        if region.buffer.base or not region.starts:
             return None
         pairs = zip(map(self._unit.facts.bounds, region.starts), region.extents, strict=True)
         return tuple((low, high + extent - 1) for (low, high), extent in pairs)
@@ -157,7 +218,7 @@ class Hazards:
     def needs_fence(self, touch: Touch) -> bool:
         """Whether it is an ordinary write, not yet fenced, to memory that the other proxy uses."""
         plain = touch.writes and touch.kind in ("plain", "atomic") and not touch.seen_by
-        return plain and any(self._arena.overlap(touch.buffer, other) for other in self._proxied)
+        return plain and bool(self.near(touch.buffer, self._proxied))
 
 
 def _commute(old: Touch, new: Touch) -> bool:

@@ -40,6 +40,8 @@ from tilegen.passes.nodes import AsyncLoop
 _HUGE = 1e4
 #: Spelling out larger names could make an exponentially long condition.
 _MOST_NODES = 128
+#: Any further masks are tested on every trip.
+_MOST_MASKS = 32
 #: No term of a comparison may exceed this, so that 64 bits hold the sum of them all.
 _LARGEST_TERM = 2**54
 
@@ -181,6 +183,8 @@ class _Finder:
                 fixed.append((factor, term))
         least += sum(min(factors[var], 0) * (extent - 1) for var, extent in extents.items())
         step = factors[self._counter]
+        if len(self.starts) + len(self.stops) == _MOST_MASKS:
+            return False
         if not step or max(abs(n) for n in (least, step, *(f for f, _ in fixed))) > _LARGEST_TERM:
             return False
         if step < 0:

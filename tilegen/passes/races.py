@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from math import prod
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import tirx
 
 from tilegen.errors import CompileError
-from tilegen.ir.effects import own_accesses
+from tilegen.ir.effects import own_accesses, touched
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
     Expr,
@@ -29,6 +32,8 @@ from tilegen.passes.nodes import jumps_out
 
 #: Longer loops are not enumerated.
 _MOST_ITERATIONS = 1 << 18
+#: In a long body, a store is traced through this many names, and compared with this many loads.
+_MOST_NAMES, _MOST_LOADS = 32, 16
 Table = np.ndarray[Any, Any]
 
 
@@ -41,34 +46,40 @@ def check_races(body: Block, facts: Facts) -> None:
 
 class _Step(NamedTuple):
     stmt: Stmt
-    #: What decides whether it runs: conditions that all hold, and values that play some other part.
+    #: What decides whether it runs: conditions that all hold, and loop variables that play some
+    #: other part.
     conditions: tuple[Expr, ...]
-    others: tuple[Expr, ...]
-
-
-def _steps(block: Block, conditions: tuple[Expr, ...], others: tuple[Expr, ...]) -> Iterator[_Step]:
-    for stmt in block:
-        yield _Step(stmt, conditions, others)
-        if isinstance(stmt, If):
-            yield from _steps(stmt.then, (*conditions, stmt.condition), others)
-            yield from _steps(stmt.otherwise, (*conditions, tirx.Not(stmt.condition)), others)
-        else:
-            for body in blocks(stmt):
-                yield from _steps(body, conditions, (*others, *expressions(stmt)))
-        if jumps_out((stmt,)):
-            others += tuple(expr for inner in walk([stmt]) for expr in expressions(inner))
+    others: set[Var]
 
 
 class _Loop:
     def __init__(self, loop: Parallel, facts: Facts) -> None:
         self._loop, self._facts = loop, facts
-        self._steps = list(_steps(loop.body, (), ()))
         #: For each variable of the loop or its body, the loop variables that it depends on.
         self._sources = {var: {var} for var in loop.vars}
-        for stmt, _, _ in self._steps:
+        self._steps: list[_Step] = []
+        self._visit(loop.body, (), set())
+        self._names = {s.var: s.value for s, _, _ in self._steps if isinstance(s, Let)}
+        #: The loads of each buffer that surely run with their step, and that step's position.
+        self._loads: dict[Buffer, list[tuple[int, Expr]]] = defaultdict(list)
+        for position, step in enumerate(self._steps):
+            for load in _certain_loads(expressions(step.stmt)):
+                self._loads[buffer_of(load)].append((position, load))
+
+    def _visit(self, block: Block, conditions: tuple[Expr, ...], others: set[Var]) -> None:
+        for stmt in block:
+            self._steps.append(_Step(stmt, conditions, others))
             moving = self._depends(*expressions(stmt))
-            moving = set(loop.vars) if isinstance(stmt, Intrinsic) else moving
-            self._sources |= dict.fromkeys(bound_by(stmt), moving)
+            made = set(self._loop.vars) if isinstance(stmt, Intrinsic) else moving
+            self._sources |= dict.fromkeys(bound_by(stmt), made)
+            if isinstance(stmt, If):
+                self._visit(stmt.then, (*conditions, stmt.condition), others)
+                self._visit(stmt.otherwise, (*conditions, tirx.Not(stmt.condition)), others)
+            else:
+                for body in blocks(stmt):
+                    self._visit(body, conditions, others | moving)
+            if jumps_out((stmt,)):
+                others = others.union(*(self._depends(*expressions(s)) for s in walk([stmt])))
 
     def _depends(self, *exprs: Expr) -> set[Var]:
         if any(buffer_of(load).scope == "local" for expr in exprs for load in loads_in(expr)):
@@ -76,18 +87,24 @@ class _Loop:
         return {s for expr in exprs for v in variables_in(expr) for s in self._sources.get(v, ())}
 
     def check(self) -> None:
-        for step in self._steps:
+        for position, step in enumerate(self._steps):
             if isinstance(store := step.stmt, Store) and store.buffer.scope != "local":
                 self._check_writes(store, step)
-                self._check_reads(store, step)
+                loads = self._loads[store.buffer]
+                first = bisect_left(loads, position, key=itemgetter(0)) - _MOST_LOADS // 2
+                first = max(min(first, len(loads) - _MOST_LOADS), 0)
+                for reader, load in loads[first : first + _MOST_LOADS]:
+                    self._check_read(store, step, load, self._steps[reader])
 
     def _inputs(self, store: Store) -> list[Expr]:
         """The loads that the stored value is surely made of."""
-        values = [store.value]
-        for stmt, _, _ in reversed(self._steps):
-            if isinstance(stmt, Let) and any(stmt.var in variables_in(value) for value in values):
-                values.append(stmt.value)
-        return [load for value in values for load in loads_in(value) if not is_lazy(value, load)]
+        values, seen = [store.value], set[Var]()
+        for value in values:
+            names = {var for var in variables_in(value) - seen if var in self._names}
+            if len(seen) < _MOST_NAMES:
+                values += [self._names[var] for var in names]
+                seen |= names
+        return _certain_loads(values)
 
     def _check_writes(self, store: Store, step: _Step) -> None:
         loop, inputs, place = self._loop, self._inputs(store), store.buffer.load(store.indices)
@@ -95,7 +112,7 @@ class _Loop:
         if moving <= set(store.indices):
             return
         updates = any(same(load, place) for load in inputs)
-        unseen = moving - self._depends(*store.indices, *step.conditions, *step.others)
+        unseen = moving - self._depends(*store.indices, *step.conditions) - step.others
         clash = bool(unseen if updates else unseen & self._depends(store.value))
         runs, written = self._running(step), self._places(store.indices, store.indices)
         if runs is not None and written is not None and not clash:
@@ -115,35 +132,33 @@ class _Loop:
                 store.span,
             )
 
-    def _check_reads(self, store: Store, step: _Step) -> None:
-        for reader, load in self._loads_of(store.buffer):
-            if same(list(load.indices), list(store.indices)) or self._exclusive(step, reader):
-                continue
-            writes, reads = self._running(step), self._running(reader)
-            written = self._places(store.indices, store.indices)
-            read = self._places(load.indices, store.indices)
-            if writes is None or reads is None or written is None or read is None:
-                continue
-            foreign = read[:, reads & ~(writes & (read == written).all(axis=0))]
-            own = written[:, writes]
-            if _distinct(np.hstack([own, foreign])) < _distinct(own) + _distinct(foreign):
-                raise CompileError(
-                    f"an iteration of a T.Parallel loop reads an element of {store.buffer.name} "
-                    "that another writes\nThe iterations run at once, so it could find the old "
-                    "value or the new one.\nWrite to another tile, and copy that back afterwards.",
-                    reader.stmt.span,
-                )
+    def _check_read(self, store: Store, step: _Step, load: Expr, reader: _Step) -> None:
+        if same(list(load.indices), list(store.indices)) or self._are_apart(store, load):
+            return
+        writes, reads = self._running(step), self._running(reader)
+        written = self._places(store.indices, store.indices)
+        read = self._places(load.indices, store.indices)
+        if writes is None or reads is None or written is None or read is None:
+            return
+        foreign = read[:, reads & ~(writes & (read == written).all(axis=0))]
+        own = written[:, writes]
+        shared = _distinct(np.hstack([own, foreign])) < _distinct(own) + _distinct(foreign)
+        if shared and not self._exclusive(step, reader):
+            raise CompileError(
+                f"an iteration of a T.Parallel loop reads an element of {store.buffer.name} "
+                "that another writes\nThe iterations run at once, so it could find the old "
+                "value or the new one.\nWrite to another tile, and copy that back afterwards.",
+                reader.stmt.span,
+            )
+
+    def _are_apart(self, store: Store, load: Expr) -> bool:
+        sides = zip(*(map(self._facts.bounds, each.indices) for each in (store, load)), strict=True)
+        return any(a[1] < b[0] or b[1] < a[0] for a, b in sides)
 
     def _exclusive(self, first: _Step, second: _Step) -> bool:
         """Whether the two are on opposite sides of a branch that all iterations take alike."""
         pairs = zip(first.conditions, second.conditions, strict=False)
         return any(not same(a, b) and not self._depends(a, b) for a, b in pairs)
-
-    def _loads_of(self, buffer: Buffer) -> Iterator[tuple[_Step, Expr]]:
-        for step in self._steps:
-            for expr in expressions(step.stmt):
-                loads = (load for load in loads_in(expr) if buffer_of(load) is buffer)
-                yield from ((step, load) for load in loads if not is_lazy(expr, load))
 
     def _table(self, expr: Expr) -> Table | None:
         """The value in each iteration, if the loop's variables decide it."""
@@ -162,7 +177,7 @@ class _Loop:
             return None
         tables = [self._table(test) for test in step.conditions if self._depends(test)]
         known = [table for table in tables if table is not None]
-        if len(known) < len(tables) or self._depends(*step.others):
+        if len(known) < len(tables) or step.others:
             return None
         return np.asarray(np.all([np.ones(prod(self._loop.extents), bool), *known], axis=0))
 
@@ -178,6 +193,10 @@ class _Loop:
                 return None
             rows.append(row + gap)
         return np.array(rows)
+
+
+def _certain_loads(exprs: Iterable[Expr]) -> list[Expr]:
+    return [load for expr in exprs for load in loads_in(expr) if not is_lazy(expr, load)]
 
 
 def _distinct(columns: Table) -> int:
@@ -201,11 +220,12 @@ def _check_private(block: Block, stale: dict[Buffer, Stmt]) -> None:
             stale.pop(buffer, None)
         stores = _private_stores(stmt) if isinstance(stmt, Parallel) else {}
         stale.update(stores)
-        ways = [dict(stale) for _ in blocks(stmt)]
+        used = [b for b in touched(stmt) if b.scope == "local"] if blocks(stmt) else []
+        ways = [{b: stale[b] for b in used if b in stale} for _ in blocks(stmt)]
         for inner, way in zip(blocks(stmt), ways, strict=True):
             _check_private(inner, way)
         # Which of an array's elements a branch sets is not followed, so any store renews it.
-        for buffer in [b for b in stale if ways and not all(b in way for way in ways)]:
+        for buffer in [b for b in used if b in stale and not all(b in way for way in ways)]:
             if buffer.size > 1 or not any(buffer in way for way in ways):
                 del stale[buffer]
         stale.update(item for way in ways for item in way.items() if item[0].size == 1)

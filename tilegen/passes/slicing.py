@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 from tilegen.ir.effects import own_accesses
-from tilegen.ir.expr import variables_in
+from tilegen.ir.expr import Var, variables_in
 from tilegen.ir.nodes import (
     Block,
     Break,
@@ -27,41 +28,38 @@ def slice_for(block: Block, wanted: Mapping[Stmt, Block], *, private_arrays: boo
 
     With `private_arrays`, the slice also repeats the stores to those that it reads.
     """
+    around: dict[Stmt, list[Stmt]] = defaultdict(list)
+    #: What makes each variable and each private array, and what leaves each loop.
+    makers: dict[Var | Buffer | Stmt | None, list[Stmt]] = defaultdict(list)
+
+    def index(block: Block, parent: Stmt | None, loop: Stmt | None) -> None:
+        for stmt in block:
+            around[stmt] += [parent] if parent else []
+            if stmt in wanted or isinstance(stmt, Parallel):
+                continue
+            for var in bound_by(stmt) if isinstance(stmt, Let | Intrinsic) else ():
+                makers[var].append(stmt)
+            if isinstance(stmt, Store) and stmt.buffer.scope == "local" and private_arrays:
+                makers[stmt.buffer.base or stmt.buffer].append(stmt)
+            if isinstance(stmt, Break | Continue) and loop:
+                makers[loop].append(stmt)
+            for inner in blocks(stmt):
+                index(inner, stmt, stmt if isinstance(stmt, For | While) else loop)
+
+    index(block, None, None)
+    kept: set[Stmt] = set()
+    news = [stmt for stmt in wanted if stmt in around]
     variables = free_variables(stmt for new in wanted.values() for stmt in new)
-    arrays: set[Buffer] = set()
+    news += [stmt for var in variables for stmt in makers.pop(var, ())]
+    while news:
+        if (stmt := news.pop()) not in kept:
+            kept.add(stmt)
+            needs = [var for expr in expressions(stmt) for var in variables_in(expr)]
+            needs += [stmt, *(access.buffer for access in own_accesses(stmt))]
+            news += [*around[stmt], *(maker for need in needs for maker in makers.pop(need, ()))]
 
-    def use(stmt: Stmt) -> None:
-        variables.update(*map(variables_in, expressions(stmt)))
-        if private_arrays:
-            arrays.update(a.buffer for a in own_accesses(stmt) if a.buffer.scope == "local")
+    def cut(block: Block) -> Iterator[Stmt]:
+        for stmt in (stmt for stmt in block if stmt in kept):
+            yield from wanted[stmt] if stmt in wanted else [map_blocks(stmt, cut)]
 
-    def cut(block: Block, in_kept_loop: bool) -> Block:
-        kept: list[Stmt] = []
-        for stmt in reversed(block):
-            if stmt in wanted:
-                use(stmt)
-                kept += reversed(wanted[stmt])
-            elif new := needed(stmt, in_kept_loop):
-                use(new)
-                kept.append(new)
-        return tuple(reversed(kept))
-
-    def needed(stmt: Stmt, in_kept_loop: bool) -> Stmt | None:
-        if isinstance(stmt, Let | Intrinsic):
-            return stmt if variables.intersection(bound_by(stmt)) else None
-        if isinstance(stmt, Store):
-            return stmt if (stmt.buffer.base or stmt.buffer) in arrays else None
-        if isinstance(stmt, Break | Continue):
-            return stmt if in_kept_loop else None
-        if isinstance(stmt, Parallel) or not blocks(stmt):
-            return None
-        if isinstance(stmt, For | While):
-            in_kept_loop = bool(cut(stmt.body, False))
-        new = map_blocks(stmt, lambda inner: cut(inner, in_kept_loop))
-        return new if any(blocks(new)) else None
-
-    # A private array that is needed late may be written early, or on an earlier trip.
-    size = -1
-    while size != (size := len(variables) + len(arrays)):
-        result = cut(block, False)
-    return result
+    return tuple(cut(block))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from weakref import WeakKeyDictionary
 
 from tilegen.emitters.builder import Threads
 from tilegen.ir.effects import accesses, own_accesses
@@ -19,7 +21,7 @@ from tilegen.ir.nodes import (
     While,
     buffer_of,
 )
-from tilegen.ir.walk import blocks, bound_by, expressions
+from tilegen.ir.walk import blocks, bound_by, expressions, walk
 from tilegen.passes.nodes import Team
 from tilegen.passes.unit import Unit, sites
 
@@ -37,45 +39,65 @@ class Taint:
         buffers: Iterable[Buffer],
         is_source: Callable[[Stmt], bool],
     ) -> None:
-        self._variables, self._buffers = set(variables), set(buffers)
-        self._is_source = is_source
+        self._tainted: set[object] = set()
+        edges = _edges(block)
+        news: list[object] = [*variables, *buffers]
+        news += [("operands", stmt) for stmt in walk(block) if is_source(stmt)]
+        while news:
+            if (node := news.pop()) not in self._tainted:
+                self._tainted.add(node)
+                news += edges.get(node, ())
         #: Statements that run, or repeat, only as a tainted value decides.
-        self.controlled: set[Stmt] = set()
-        self._left_early: set[Stmt] = set()
-        size = -1
-        while size != (size := len(self._variables) + len(self._buffers) + len(self._left_early)):
-            self._spread(block, None, in_loop=False, anywhere=False)
+        self.controlled = {stmt for stmt in walk(block) if ("control", stmt) in self._tainted}
 
     def of(self, expr: Expr) -> bool:
-        return not self._variables.isdisjoint(variables_in(expr)) or any(
-            ((buffer := buffer_of(load)).base or buffer) in self._buffers for load in loads_in(expr)
-        )
+        return not self._tainted.isdisjoint(_inputs(expr))
 
     def reaches(self, stmt: Stmt) -> bool:
         """Whether the statement's own operands, or its being run at all, are tainted."""
-        return stmt in self.controlled or any(map(self.of, expressions(stmt)))
+        return stmt in self.controlled or not self._tainted.isdisjoint(_operands(stmt))
 
-    def _spread(self, block: Block, loop: Stmt | None, *, in_loop: bool, anywhere: bool) -> None:
-        """`anywhere`: the block is under a taint. `in_loop`: one that began within `loop`."""
-        for stmt in block:
-            own = self._is_source(stmt) or any(map(self.of, expressions(stmt)))
-            if anywhere:
-                self.controlled.add(stmt)
-            if own or stmt in self._left_early:
-                self._variables.update(bound_by(stmt))
-            if own or anywhere:
-                written = (access.buffer for access in own_accesses(stmt) if access.writes)
-                self._buffers.update(buffer for buffer in written if buffer.scope == "local")
-            if isinstance(stmt, Break | Continue) and in_loop and loop:
-                self._left_early.add(loop)
-            repeats = isinstance(stmt, For | While | Parallel)
-            for inner in blocks(stmt):
-                self._spread(
-                    inner,
-                    stmt if repeats else loop,
-                    in_loop=not repeats and (in_loop or own),
-                    anywhere=anywhere or own or stmt in self._left_early,
-                )
+
+def _inputs(expr: Expr) -> list[Var | Buffer]:
+    return [*variables_in(expr), *((b := buffer_of(load)).base or b for load in loads_in(expr))]
+
+
+_OPERANDS: WeakKeyDictionary[Stmt, list[Var | Buffer]] = WeakKeyDictionary()
+
+
+def _operands(stmt: Stmt) -> list[Var | Buffer]:
+    if stmt not in _OPERANDS:
+        _OPERANDS[stmt] = [each for expr in expressions(stmt) for each in _inputs(expr)]
+    return _OPERANDS[stmt]
+
+
+def _edges(block: Block) -> dict[object, list[object]]:
+    """Where a taint goes on to from each variable, buffer and aspect of a statement.
+
+    "operands": what it reads. "control": whether it runs. "trip": whether it runs in a given trip
+    of the innermost loop. "exit": of a loop, whether a `break` or a `continue` is taken.
+    """
+    edges: dict[object, list[object]] = defaultdict(list)
+    stack: list[tuple[Stmt, Stmt | None]] = [(stmt, None) for stmt in block]
+    while stack:
+        stmt, loop = stack.pop()
+        operands, control = ("operands", stmt), ("control", stmt)
+        for source in _operands(stmt):
+            edges[source].append(operands)
+        private = [a.buffer for a in own_accesses(stmt) if a.writes and a.buffer.scope == "local"]
+        inside = [inner for body in blocks(stmt) for inner in body]
+        controlled = [("control", inner) for inner in inside]
+        edges[operands] += [*bound_by(stmt), *private, *controlled]
+        edges[control] += [*private, *controlled]
+        if isinstance(stmt, For | While | Parallel):
+            edges["exit", (loop := stmt)] += [*bound_by(stmt), *controlled]
+        elif isinstance(stmt, Break | Continue):
+            edges["trip", stmt].append(("exit", loop))
+        elif inside:
+            for source in (operands, ("trip", stmt)):
+                edges[source] += [("trip", inner) for inner in inside]
+        stack += [(inner, loop) for inner in inside]
+    return edges
 
 
 def has_own_result(stmt: Stmt) -> bool:

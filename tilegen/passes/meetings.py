@@ -1,0 +1,267 @@
+"""Lets warp roles that each call `T.sync_threads()` meet there, as they would at `__syncthreads()`.
+
+A sync in one role covers that role, and roles otherwise behave as if they ran one after another.
+Where several sync and that order would not give each what the others wrote before their syncs,
+they share one barrier instead. As in CUDA, a role that has finished no longer holds the rest up.
+
+Needs teams. Afterwards roles that wait for each other, in this way or by signals of the author's,
+stand in a `Concurrent`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations, groupby
+
+from tilegen.emitters.builder import Threads
+from tilegen.errors import CompileError
+from tilegen.hardware.targets import WARP_THREADS
+from tilegen.ir.effects import independent
+from tilegen.ir.expr import as_expr, const, constant
+from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Parallel, Stmt, While
+from tilegen.ir.walk import blocks, contains, map_blocks, rewrite, walk
+from tilegen.passes.nodes import Team, jumps_out, signals
+from tilegen.passes.phases import Phases, exchange, may_deadlock
+from tilegen.passes.unit import Unit, sites
+
+_NAMED_BARRIERS = 16
+#: Barriers that reach beyond the block, and so mean nothing for a role alone.
+_WIDE = ("sync_cluster", "sync_grid")
+#: The pieces of a role are joined only up to this length.
+_MOST_STATEMENTS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Concurrent(Team):
+    """The enclosing threads' roles. No barrier of them all may stand between two of these."""
+
+
+@dataclass(frozen=True, eq=False)
+class Meet(Intrinsic):
+    """A `sync_threads` that several roles share."""
+
+
+def join_roles(unit: Unit, body: Block) -> Block:
+    return _Meetings(unit, body).block(body, unit.block) if contains(body, Team) else body
+
+
+def _is_named(stmt: Stmt, *names: str) -> bool:
+    return isinstance(stmt, Intrinsic) and stmt.name in names and not stmt.args
+
+
+def _is_sync(stmt: Stmt) -> bool:
+    return _is_named(stmt, "sync_threads", *_WIDE)
+
+
+def _syncs(stmt: Stmt) -> bool:
+    return any(map(_is_sync, walk([stmt])))
+
+
+def _signals(stmt: Stmt) -> bool:
+    return any(map(signals, walk([stmt])))
+
+
+def _as_role(stmt: Stmt) -> Team | None:
+    """A loop or a branch in which only one team does anything is that team's."""
+    if not isinstance(stmt, For | While | If):
+        return stmt if isinstance(stmt, Team) else None
+    inside = [inner for block in blocks(stmt) for inner in block if not isinstance(inner, Let)]
+    roles = {inner: _as_role(inner) for inner in inside if blocks(inner)}
+    ranges = {role and role.threads for role in roles.values()}
+    if len(roles) < len(inside) or len(ranges) != 1 or not (threads := ranges.pop()):
+        return None
+
+    def unwrapped(block: Block) -> Iterator[Stmt]:
+        for inner in block:
+            yield from role.body if (role := roles.get(inner)) else [inner]
+
+    return Team(threads, (map_blocks(stmt, unwrapped),), span=stmt.span)
+
+
+def _without_common_numbers(roles: list[Team]) -> list[Team]:
+    """`T.sync_threads(n)` with the same n in several roles is one barrier, like the plain one."""
+
+    def number(stmt: Stmt) -> int | None:
+        named = isinstance(stmt, Intrinsic) and stmt.name == "sync_threads" and len(stmt.args) == 1
+        return constant(stmt.args[0]) if isinstance(stmt, Intrinsic) and named else None
+
+    used = [set(map(number, walk([role]))) - {None} for role in roles]
+    common = set().union(*(a & b for a, b in combinations(filter(None, used), 2)))
+
+    def change(stmt: Stmt) -> list[Stmt]:
+        return [Intrinsic("sync_threads", span=stmt.span) if number(stmt) in common else stmt]
+
+    return [replace(role, body=rewrite(role.body, change)) for role in roles] if common else roles
+
+
+@dataclass
+class _Run:
+    """Neighbouring roles that share no thread, and the statements that can go ahead of them."""
+
+    ahead: list[Stmt]
+    roles: list[Team]
+    #: The position in the block after the last of them.
+    stop: int
+
+
+def _run_from(block: Block, start: int) -> _Run:
+    run, passed = _Run([], [], start + 1), []
+    for position in range(start, len(block)):
+        stmt = block[position]
+        if (role := _as_role(stmt)) is None:
+            acts = any(isinstance(s, Intrinsic | Team) or signals(s) for s in walk([stmt]))
+            if acts or jumps_out((stmt,)) or not run.roles:
+                break
+            if not all(independent(stmt, earlier) for earlier in run.roles):
+                break
+            passed.append(stmt)
+            continue
+        met = [n for n, earlier in enumerate(run.roles) if earlier.threads.meets(role.threads)]
+        if not met:
+            run.roles.append(role)
+        elif run.roles[met[0]].threads.covers(role.threads) and _is_open(run.roles):
+            old = run.roles[met[0]]
+            more = role.body if role.threads == old.threads else (role,)
+            run.roles[met[0]] = replace(old, body=(*old.body, *more))
+        else:
+            break
+        run.ahead, run.stop, passed = [*run.ahead, *passed], position + 1, []
+    return run
+
+
+def _is_open(roles: list[Team]) -> bool:
+    """Whether some sync so far may find its partner in a later piece of another role."""
+    if sum(len(role.body) for role in roles) > _MOST_STATEMENTS:
+        return False
+    counts = [count for role in roles if (count := Phases(role, _is_sync).total)[1]]
+    return len(counts) == 1 or len(set(counts)) > 1
+
+
+class _Meetings:
+    def __init__(self, unit: Unit, body: Block) -> None:
+        self._unit, self._signals = unit, sum(map(signals, walk(body)))
+        self._numbers: dict[frozenset[int], int] = {}
+        self._free = set(range(1, _NAMED_BARRIERS))
+        for stmt in walk(body):
+            if isinstance(stmt, Intrinsic) and stmt.name in ("sync_threads", "named_arrive"):
+                low, high = unit.facts.bounds(stmt.args[0]) if stmt.args else (0, 0)
+                self._free = {number for number in self._free if not low <= number <= high}
+
+    def block(self, block: Block, team: Threads) -> Block:
+        result: list[Stmt] = []
+        position, alone = 0, list[Team]()
+        while position < len(block):
+            run = _run_from(block, position)
+            common = _without_common_numbers(run.roles)
+            if self._must_meet(common):
+                result += [*run.ahead, self._meeting(common, team)]
+                alone = []
+            else:
+                kept = block[position : run.stop] if common is run.roles else (*run.ahead, *common)
+                result += _by_signals([self._inside(stmt, team) for stmt in kept], team)
+                self._check_apart(alone, common)
+                waits = not common and (_syncs(block[position]) or _signals(block[position]))
+                alone = [] if waits else [*alone, *filter(_syncs, common)][-8:]
+            position = run.stop
+        return tuple(result)
+
+    def _inside(self, stmt: Stmt, team: Threads) -> Stmt:
+        if isinstance(stmt, Parallel):
+            return stmt
+        inner = stmt.threads if isinstance(stmt, Team) else team
+        return map_blocks(stmt, lambda block: self.block(block, inner))
+
+    def _check_apart(self, earlier: list[Team], later: list[Team]) -> None:
+        """Without automatic barriers, nothing orders roles whose syncs could not be joined."""
+        for second in () if self._unit.options.barriers or self._signals else filter(_syncs, later):
+            for first in (role for role in earlier if not role.threads.meets(second.threads)):
+                if exchange(self._unit, Phases(first, _is_sync), Phases(second, _is_sync)):
+                    raise CompileError(
+                        f"this sync of {second.threads} cannot meet that of {first.threads}\n"
+                        "The two roles share data, and other statements stand between them.\n"
+                        "Make them branches of one `if`, or use T.sync_threads(number, threads).",
+                        next(filter(_is_sync, walk([second]))).span,
+                    )
+
+    def _must_meet(self, roles: list[Team]) -> bool:
+        syncing = [Phases(role, _is_sync) for role in roles if len(roles) > 1 and _syncs(role)]
+        if any(len(_calling(name, roles)) > 1 for name in _WIDE):
+            return True
+        if len(syncing) < 2 or any(_calling(name, roles) for name in _WIDE):
+            return False
+        # The compiler orders roles one after another, unless the author has taken that over.
+        ordered = self._unit.options.barriers and not all(_signals(p.role) for p in syncing)
+        if ordered and max(p.total[0] for p in syncing) > min(p.total[1] for p in syncing):
+            return False
+        pairs = combinations(syncing, 2)
+        if not any(exchange(self._unit, a, b, backward=ordered) for a, b in pairs):
+            return False
+        own = sum(map(signals, walk(p.role for p in syncing)))
+        if may_deadlock(syncing, others_signal=self._signals > own):
+            text = "each role syncs by itself, since one may wait for what another signals later"
+            self._unit.note("schedule", text, syncing[0].role.span)
+            return False
+        return True
+
+    def _meeting(self, roles: list[Team], team: Threads) -> Concurrent:
+        places = [site for site in sites(tuple(roles), team) if _is_sync(site.stmt)]
+        warps = frozenset(warp for site in places for warp in _warps(site.team))
+        if warps not in self._numbers:
+            if not self._free:
+                raise CompileError(
+                    "these roles have no named barrier left to meet at\n"
+                    "Use fewer numbers in T.sync_threads, and keep them constant.",
+                    places[0].stmt.span,
+                )
+            self._numbers[warps] = max(self._free)
+            self._free.remove(self._numbers[warps])
+        args = const(self._numbers[warps]), const(len(warps) * WARP_THREADS)
+        totals = {Phases(role, _is_sync).total for role in roles if _syncs(role)}
+        first_on_grid = _calling("sync_grid", roles)[:1]
+        in_step = len(totals) == 1 and len(set(*totals)) == 1 and not first_on_grid
+
+        def meet(stmt: Stmt, *, finished: bool = False) -> Meet:
+            vote = () if in_step else (as_expr(finished),)
+            return Meet("sync_threads", (*args, *vote), span=stmt.span)
+
+        def joined(role: Team) -> Team:
+            def change(stmt: Stmt) -> list[Stmt]:
+                if _is_named(stmt, "sync_grid"):  # One role counts the block in.
+                    return [meet(stmt), *[stmt] * (role in first_on_grid), meet(stmt)]
+                if _is_named(stmt, "sync_cluster"):
+                    return [stmt, meet(stmt)]
+                return [meet(stmt) if _is_sync(stmt) else stmt]
+
+            body = list(self.block(rewrite(role.body, change), role.threads))
+            for present, group in groupby(
+                () if in_step else _warps(role.threads), warps.__contains__
+            ):
+                members = list(group)
+                threads = Threads(members[0] * WARP_THREADS, len(members) * WARP_THREADS)
+                body += [Team(threads, (meet(role, finished=True),))] * present
+            return replace(role, body=tuple(body))
+
+        return Concurrent(team, tuple(map(joined, roles)), span=roles[0].span)
+
+
+def _calling(name: str, roles: list[Team]) -> list[Team]:
+    return [role for role in roles if any(_is_named(stmt, name) for stmt in walk([role]))]
+
+
+def _warps(threads: Threads) -> range:
+    return range(threads.start // WARP_THREADS, threads.stop // WARP_THREADS)
+
+
+def _by_signals(block: list[Stmt], team: Threads) -> list[Stmt]:
+    """Groups neighbouring roles that each signal or wait. The author orders those."""
+    runs: list[list[Stmt]] = []
+    taken: list[Threads] = []
+    for stmt in block:
+        threads = stmt.threads if type(stmt) is Team and _signals(stmt) else None
+        if not threads or not taken or any(map(threads.meets, taken)):
+            runs.append([])
+            taken = []
+        runs[-1].append(stmt)
+        taken += [threads] if threads else []
+    return [Concurrent(team, tuple(run), span=run[0].span) if run[1:] else run[0] for run in runs]
