@@ -127,6 +127,7 @@ class _Placement:
         self._enumerable = self.layout.extent(REG) <= _MOST_REGISTERS
         self._registers = np.arange(self.layout.extent(REG) if self._enumerable else 0)
         self._tables: dict[tuple[int, ...], tuple[Sequence[Expr], Table | None]] = {}
+        self._separated: dict[int, tuple[Expr, tuple[Expr, Expr] | None]] = {}
         self._inner = {var for stmt in walk(loop.body) for var in bound_by(stmt)}
         self.group_size = self._choose_group()
 
@@ -165,8 +166,12 @@ class _Placement:
 
     def _parts(self, indices: Sequence[Expr], side: int) -> list[Expr]:
         """Of each index, the part that moves with the loop (side 0), or the rest (side 1)."""
-        pairs = (separate(index, self._loop.vars) for index in indices)
-        return [pair[side] for pair in pairs if pair]
+        return [pair[side] for pair in map(self._separate, indices) if pair]
+
+    def _separate(self, index: Expr) -> tuple[Expr, Expr] | None:
+        if (address := index.__chandle__()) not in self._separated:
+            self._separated[address] = index, separate(index, self._loop.vars)
+        return self._separated[address][1]
 
     def _moving(self, indices: Sequence[Expr], **position: Any) -> list[Any]:
         values = dict(zip(self._loop.vars, self.layout.element(**position), strict=True))
@@ -188,7 +193,7 @@ class _Placement:
     def _enumerate(self, tile: SharedTile, indices: Sequence[Expr]) -> Table | None:
         facts, corners = self._out.facts, []
         for index, size in zip(indices, tile.buffer.shape, strict=True):
-            if not (parts := separate(index, self._loop.vars)):
+            if not (parts := self._separate(index)):
                 return None
             (low, high), step = facts.bounds(parts[1]), facts.divisor(parts[1]) or 1
             low = low if low == high else -(-max(low, -size) // step) * step
@@ -264,7 +269,7 @@ class _Placement:
         """One 64-bit address for the thread, and an immediate for each of its accesses."""
         out, strides = self._out, strides_of(tensor.buffer)
         plain = set(self._loop.vars)
-        parts = [separate(index, plain) for index in indices]
+        parts = [self._separate(index) for index in indices]
         linear = all(
             part and all(term in plain or constant(term) == 0 for _, term in terms(part[0]))
             for part in parts

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -133,16 +133,38 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return [condition]
 
 
+class _Contents(NamedTuple):
+    #: Keeps the address, by which this is found, from being used again.
+    expr: Expr
+    loads: list[Expr]
+    variables: frozenset[Var]
+
+
+_RECENT: dict[int, _Contents] = {}
+_MOST_RECENT = 1 << 15
+
+
+def _contents(expr: Expr) -> _Contents:
+    """Every pass asks for these, and a walk costs far more than a look-up."""
+    if (known := _RECENT.get(address := expr.__chandle__())) is None:
+        found: list[Expr] = [expr]
+        if type(expr) not in (tirx.IntImm, tirx.FloatImm, ir.Var):
+            tvm_ffi.structural_walk(found.pop(), ((Load, ir.Var), found.append))
+        variables = (n for n in found if type(n) is ir.Var and isinstance(n.ty, ir.PrimType))
+        known = _Contents(expr, [n for n in found if type(n) is Load], frozenset(variables))
+        if len(_RECENT) >= _MOST_RECENT:
+            _RECENT.clear()
+        _RECENT[address] = known
+    return known
+
+
 def loads_in(expr: Expr) -> list[Expr]:
-    found: list[Expr] = []
-    tvm_ffi.structural_walk(expr, (Load, found.append))
-    return found
+    """Innermost first."""
+    return list(_contents(expr).loads)
 
 
 def variables_in(expr: Expr) -> set[Var]:
-    found: list[Var] = []
-    tvm_ffi.structural_walk(expr, (ir.Var, found.append))
-    return {var for var in found if isinstance(var.ty, ir.PrimType)}
+    return set(_contents(expr).variables)
 
 
 def size_of(expr: Expr) -> int:
@@ -153,14 +175,14 @@ def size_of(expr: Expr) -> int:
 
 
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
-    if not values:
+    if not any(var in values for var in _contents(expr).variables):
         return expr
     return tvm_ffi.structural_map(expr, (ir.Var, lambda var: values.get(var, var)))
 
 
 def map_loads(expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
     """Replace each load, innermost first."""
-    return tvm_ffi.structural_map(expr, (Load, rewrite))
+    return tvm_ffi.structural_map(expr, (Load, rewrite)) if _contents(expr).loads else expr
 
 
 def same(a: Expr, b: Expr) -> bool:
