@@ -75,10 +75,15 @@ def _unrolled_size(block: Block, threads: int) -> int:
     return total
 
 
-def check_source(source: str, span: Span | None) -> None:
-    if len(source) > MOST_CUDA_BYTES:
+def check_cuda(size_bytes: int, span: Span | None) -> None:
+    if size_bytes > MOST_CUDA_BYTES:
         raise CompileError(
-            f"this function makes {len(source)} bytes of CUDA, and the limit is {MOST_CUDA_BYTES}\n"
+            f"this function makes about {size_bytes} bytes of CUDA, and the limit is "
+            f"{MOST_CUDA_BYTES}\n"
             "Use smaller tiles, unroll less, or split it into several functions.",
             span,
         )
+
+
+def check_source(source: str, span: Span | None) -> None:
+    check_cuda(len(source), span)
