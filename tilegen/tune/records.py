@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import re
+import shutil
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator
@@ -84,10 +85,13 @@ class Records:
     def export(self, path: str | os.PathLike[str]) -> int:
         """Write every measured record to one file, and return how many there are."""
         measured = [record for record in self if record.gpu != NO_GPU]
-        # Exporting over an earlier export keeps what only that one holds.
-        merged = _merged([*(read(path) if os.path.exists(path) else []), *measured])
+        # Two names of one file must share a lock.
+        file = Path(os.path.realpath(path))
         try:
-            _write(Path(path), merged)
+            with _lock(file.with_name(f".{file.name[:100]}.lock")):
+                # Exporting over an earlier export keeps what only that one holds.
+                merged = _merged([*(read(path) if file.exists() else []), *measured])
+                _write(file, merged)
         except OSError as error:
             raise ArgumentError(f"cannot write {path}: {error.strerror}") from error
         return len(merged)
@@ -138,7 +142,31 @@ class Records:
         self.directory.mkdir(parents=True, exist_ok=True)
         with open(self.directory / ".lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+            try:
+                yield
+            finally:
+                # A process forked meanwhile would hold it until it ends.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+@contextlib.contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    """A lock that leaves no file in the user's folder."""
+    while True:
+        with open(path, "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                is_current = os.path.samestat(os.fstat(lock.fileno()), path.stat())
+            except FileNotFoundError:
+                continue
+            # Otherwise the last holder removed this file, and others now wait for a new one.
+            if is_current:
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                    fcntl.flock(lock, fcntl.LOCK_UN)
+                return
 
 
 def _in_cache() -> Path | None:
@@ -165,9 +193,13 @@ def _mend(path: Path) -> list[Record]:
         return []
     records, fault = _parse(path.read_bytes())
     if fault:
-        kept = path.rename(path.with_name(f"{path.name}.kept-{uuid.uuid4().hex[:8]}"))
+        kept = path.with_name(f"{path.name}.kept-{uuid.uuid4().hex[:8]}")
+        # Readers take no lock, so the sound records must never be missing.
+        shutil.copyfile(path, kept)
         if records:
             _write(path, records)
+        else:
+            path.unlink()
         _warn(f"{path} {fault}. It is kept as {kept.name}; what it lacks will be tuned again.")
     return records
 
@@ -225,7 +257,7 @@ def _decode(entry: Any) -> Record:
 def _write(path: Path, records: list[Record]) -> None:
     entries = [{**entry, "checksum": digest(entry)} for entry in map(asdict, records)]
     document = {"format": FORMAT, "version": VERSION, "records": entries}
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}")
     try:
         with open(draft, "w", encoding="utf-8") as file:
             file.write(json.dumps(document, indent=1) + "\n")
