@@ -1,7 +1,7 @@
 import pytest
 
 from tilegen import CompileError, Error
-from tilegen.codegen import nvrtc
+from tilegen.codegen import library, nvrtc
 
 SPILLING = """
 extern "C" __global__ void plain(float* x) { x[0] = 1; }
@@ -55,3 +55,9 @@ def test_a_failure_gives_the_essentials(body, flags, message):
 def test_disassembling_something_else_fails_clearly():
     with pytest.raises(Error, match="cuobjdump failed"):
         nvrtc.disassemble(b"not a cubin")
+
+
+def test_an_nvrtc_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(library, "version_of", lambda _: (12, 6))
+    with pytest.raises(CompileError, match=r"(?s)12\.6, from .*libnvrtc.*pip install"):
+        library.load.__wrapped__()

@@ -23,9 +23,10 @@ def _version(package: str) -> str:
 
 
 def _nvrtc() -> str:
-    from tilegen.codegen import nvrtc
+    from tilegen.codegen import library
 
-    return "{}.{}".format(*nvrtc.version())
+    library.load()
+    return f"{library.release()} in {library.path()}"
 
 
 def _disassembler() -> str:

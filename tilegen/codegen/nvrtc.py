@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tilegen.codegen import library
+from tilegen.codegen.library import wheel_folders
 from tilegen.errors import CompileError, Error
 from tilegen.hardware.targets import find_target
 
@@ -41,8 +43,7 @@ class Assembly:
 
 def version() -> tuple[int, int]:
     """NVRTC's major and minor version."""
-    major, minor = _call("nvrtcVersion")
-    return int(major), int(minor)
+    return library.version_of(_nvrtc())
 
 
 def assemble(source: str, target: object, flags: Iterable[str] = ()) -> Assembly:
@@ -55,22 +56,35 @@ def assemble(source: str, target: object, flags: Iterable[str] = ()) -> Assembly
         "--ptxas-options=-v",
         # Beside a driver NVRTC would start it and use its cache, whose hits skip ptxas's report.
         "--no-cache",
-        *(f"-I{folder}" for folder in wheel_folders("include") + wheel_folders("include/cccl")),
+        *(f"-I{folder}" for folder in include_folders()),
         *flags,
     ]
-    (program,) = _call("nvrtcCreateProgram", source.encode(), SOURCE_NAME.encode(), 0, [], [])
+    encoded = [os.fsencode(option) for option in options]
+    if any(b"\0" in option for option in encoded):
+        raise CompileError(f"a flag for NVRTC has a NUL character: {list(flags)!r}")
+    program = ctypes.c_void_p()
+    text = _anchored(source).encode(), SOURCE_NAME.encode()
+    _call("nvrtcCreateProgram", ctypes.byref(program), *text, 0, None, None)
     try:
-        encoded = [os.fsencode(option) for option in options]
-        (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
+        array = (ctypes.c_char_p * len(encoded))(*encoded)
+        status = _nvrtc().nvrtcCompileProgram(program, len(encoded), array)
         log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise CompileError(f"NVRTC cannot compile this for {name}\n{_essentials(log, status)}")
         ptx = _read(program, "PTX").rstrip(b"\0").decode(errors="replace")
         cubin = _read(program, "CUBIN")
     finally:
-        _call("nvrtcDestroyProgram", program)
+        _call("nvrtcDestroyProgram", ctypes.byref(program))
     notes = tuple(line.strip() for line in log.splitlines() if re.search(r"\(C75\d\d\)", line))
     return Assembly(ptx, cubin, _usage(log), notes)
+
+
+def _anchored(source: str) -> str:
+    """NVRTC puts the working folder before a file's name, and writes it into the PTX unescaped."""
+    with contextlib.suppress(FileNotFoundError):
+        if not re.search(r'[^ -~]|["\\]', os.getcwd()):
+            return source
+    return re.sub(r'(?m)^(#line \d+ ")(?!/)', r"\1/", f'#line 1 "{SOURCE_NAME}"\n{source}')
 
 
 def disassemble(cubin: bytes) -> str:
@@ -94,45 +108,35 @@ def disassemble(cubin: bytes) -> str:
     return done.stdout
 
 
-def wheel_folders(name: str) -> list[Path]:
-    """The folders of that name, such as `include`, that NVIDIA's CUDA 13 wheels have installed."""
-    folders = (Path(entry, "nvidia", "cu13", name) for entry in sys.path if entry)
-    return [folder for folder in folders if folder.is_dir()]
+def include_folders() -> list[Path]:
+    return wheel_folders("include") + wheel_folders("include/cccl")
 
 
-@cache
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError, OSError) as error:
-        raise CompileError(
-            f"NVRTC cannot be loaded: {str(error).partition(os.linesep)[0]}\n"
-            "Run `pip install cuda-python nvidia-cuda-nvrtc`."
-        ) from error
-    return nvrtc
+def _nvrtc() -> ctypes.CDLL:
+    return library.load()
 
 
-def _call(name: str, *args: object) -> list[Any]:
-    status, *results = getattr(_nvrtc(), name)(*args)
-    if status:
-        raise CompileError(f"{name} failed with {status.name}")
-    return list(results)
+def _name(status: int) -> str:
+    return str(_nvrtc().nvrtcGetErrorString(status).decode())
 
 
-def _read(program: object, what: str) -> bytes:
-    (size,) = _call(f"nvrtcGet{what}Size", program)
-    # NVRTC writes into this object, so it must be a new one, never an interned one-byte string.
-    buffer = bytes(size + 2)
+def _call(name: str, *args: object) -> None:
+    if status := getattr(_nvrtc(), name)(*args):
+        raise CompileError(f"{name} failed with {_name(status)}")
+
+
+def _read(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value + 1)
     _call(f"nvrtcGet{what}", program, buffer)
-    return buffer[:size]
+    return buffer.raw[: size.value]
 
 
-def _essentials(log: str, status: Any) -> str:
+def _essentials(log: str, status: int) -> str:
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     errors = [line for line in lines if re.search(r"\b(error|fatal)\s*(#[\w-]+)?:", line)]
-    errors = list(dict.fromkeys(errors or lines or [status.name]))
+    errors = list(dict.fromkeys(errors or lines or [_name(status)]))
     hidden = len(errors) - _MOST_ERROR_LINES
     return "\n".join(errors[:_MOST_ERROR_LINES] + [f"... and {hidden} more"] * (hidden > 0))
 
