@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, constant
-from tilegen.language import dtypes
-from tilegen.language.tracer import current_kernel, guarded, on_device, refuse, tracing
+from tilegen.language import dtypes, host
+from tilegen.language.tracer import current_kernel, guarded, may_raise, on_device, refuse, tracing
 from tilegen.language.values import (
     Value,
     all_of,
@@ -18,6 +18,7 @@ from tilegen.language.values import (
     integer,
     is_scalar,
     select,
+    shortened,
     simplified,
 )
 
@@ -26,6 +27,13 @@ Index = Value | int
 
 def describe(dtype: str, shape: Sequence[object]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def _is_negative(index: Index) -> bool:
+    """Whether it provably is."""
+    if isinstance(index, Value):
+        return index.has_minus and tracing("an index").facts.bounds(index.use())[1] < 0
+    return index < 0
 
 
 class Buffer:
@@ -109,12 +117,9 @@ class Buffer:
             )
 
     def _from_end(self, index: Any, dim: int) -> Index:
-        result = integer(index, f"an index of {self.name}")
-        if isinstance(result, Value):
-            negative = tracing(self.name).facts.bounds(result.use())[1] < 0
-        else:
-            negative = result < 0
-        return integer(result + self.shape[dim], "an index") if negative else result
+        result = shortened(integer(index, f"an index of {self.name}"))
+        may_raise(IndexError)
+        return integer(result + self.shape[dim], "an index") if _is_negative(result) else result
 
     def _items(self, key: Any) -> list[Any]:
         items = list(key) if isinstance(key, tuple | list) else [key]
@@ -173,6 +178,11 @@ class Buffer:
     def __bool__(self) -> NoReturn:
         self.as_scalar()
 
+    def __eq__(self, other: object) -> bool:
+        return self.as_scalar() if is_scalar(other) else self is other
+
+    __hash__ = object.__hash__
+
     def as_scalar(self) -> NoReturn:
         _not_a_scalar(self)
 
@@ -187,12 +197,13 @@ class Element(Value):
     def __init__(self, buffer: Buffer, indices: Sequence[Index]) -> None:
         super().__init__(buffer.load(indices).expr, reads=True)
         self.buffer, self.indices = buffer, tuple(indices)
+        self.nodes += sum(index.nodes for index in indices if isinstance(index, Value))
 
     def use(self) -> Expr:
         self.buffer.check_addressable()
         return super().use()
 
-    def __repr__(self) -> str:
+    def spelling(self) -> str:
         return f"{self.buffer.name}[{', '.join(map(str, self.indices))}]"
 
 
@@ -225,7 +236,7 @@ class Variable(Element):
     def __iter__(self) -> Iterator[Any]:
         refuse(f"{self.buffer.name} is one number, and cannot be iterated over")
 
-    def __repr__(self) -> str:
+    def spelling(self) -> str:
         return self.buffer.name
 
 
@@ -276,18 +287,25 @@ class Box:
         items += [slice(None)] * (len(self.sliced) - len(items))
         result: list[Any] = list(self.starts)
         for dim, item in zip(self.sliced, items, strict=True):
-
-            def moved(index: Any, dim: int = dim) -> Any:
-                from_end = isinstance(index, int) and index < 0
-                return self.starts[dim] + index + (self.extents[dim] if from_end else 0)
-
+            start, extent = self.starts[dim], self.extents[dim]
             if isinstance(item, slice):
-                stop = self.extents[dim] if item.stop is None else item.stop
-                start = 0 if item.start is None else item.start
-                result[dim] = slice(moved(start), moved(stop), item.step)
+                first = 0 if item.start is None else self._offset(item.start, extent, True)
+                stop = extent if item.stop is None else self._offset(item.stop, extent, True)
+                result[dim] = slice(start + first, start + stop, item.step)
             else:
-                result[dim] = moved(item)
+                result[dim] = start + self._offset(item, extent, False)
         return tuple(result)
+
+    def _offset(self, index: Any, extent: Index, clamps: bool) -> Index:
+        """An index into the slice, or a bound of a slice of it, by Python's rules."""
+        offset = integer(index, f"an index of {self.buffer.name}")
+        offset = offset + extent if _is_negative(offset) else offset
+        if isinstance(offset, int) and isinstance(extent, int):
+            if clamps:
+                return min(max(offset, 0), extent)
+            if not 0 <= offset < extent:
+                refuse(f"the index {index} is outside {self}", "Index the buffer itself.")
+        return offset
 
     def check_bounds(self) -> None:
         buffer = self.buffer
@@ -318,7 +336,8 @@ class Box:
     def __repr__(self) -> str:
         return f"{self.buffer.name} ({describe(self.dtype, self.shape)})"
 
-    __iter__ = Buffer.__iter__
+    __iter__, __bool__ = Buffer.__iter__, Buffer.__bool__
+    __eq__, __hash__ = Buffer.__eq__, object.__hash__
 
     def as_scalar(self) -> NoReturn:
         _not_a_scalar(self)
@@ -374,4 +393,4 @@ def size_node(size: Index) -> ir.Size:
             "A tensor's shape depends only on constants, T.dynamic sizes and scalar parameters.",
         )
     known = constant(size.use())
-    return size.expr if known is None else known
+    return host.spelt_out(size.expr) if known is None else known

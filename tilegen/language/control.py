@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from types import GeneratorType
 from typing import Any, TypeGuard
 
 from tvm import tirx
@@ -12,7 +12,7 @@ from tvm import tirx
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.loops import DeviceLoop
-from tilegen.language.tracer import ACTIVE, Frame, Tracer, here, refuse
+from tilegen.language.tracer import ACTIVE, Frame, Tracer, forbid, here, refuse
 from tilegen.language.values import (
     Value,
     common_type,
@@ -92,6 +92,8 @@ class Loop:
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.iterable, DeviceLoop):
             items: Iterator[Any] = iter(self.iterable)
+            if self.tracer and isinstance(items, GeneratorType):
+                self.tracer.looped.add(items.gi_frame)
             return items
         if not self.frames:
             return self.iterable.unrolled()
@@ -109,8 +111,10 @@ class Loop:
                     "Put the rest of the body under `if`, or nest T.serial loops.",
                 )
             self.tracer.emit(ir.Break() if is_break else ir.Continue())
+            body = self.frames[self.depth - 1]
+            body.jump = body.jump[0] + 1, here()
         elif not unconditional:
-            refuse(
+            forbid(
                 "a loop that is unrolled while tracing is left under a run-time condition",
                 "Loop over range(...), or put the rest of the body under `else`.",
             )
@@ -118,7 +122,7 @@ class Loop:
 
     def otherwise(self) -> None:
         if self.is_runtime:
-            refuse("a run-time loop cannot have `else`", "Keep a flag in a T.alloc_var.")
+            forbid("a run-time loop cannot have `else`", "Keep a flag in a T.alloc_var.")
 
     def end(self) -> None:
         self.stack.close()
@@ -142,6 +146,8 @@ class WhileLoop(Loop):
                 yield None
                 return
             if self.tracer and frame:
+                # It was no run-time loop after all.
+                frame.on_close = None
                 for statement in self.tracer.close(frame):
                     self.tracer.emit(statement)
             if not condition:
@@ -210,8 +216,8 @@ def _operand(tracer: Tracer, side: Callable[[], Any]) -> tuple[Any, ir.Block]:
     if expr is None or not isinstance(value, Value) or value.frame is None:
         return value, block
     if block:
-        return Value(expr, tracer.frames[-1]), block
-    return Value(expr, value.frame, reads=value.made is not None), block
+        return value.standing_as(expr, tracer.frames[-1]), block
+    return value.standing_as(expr, value.frame, reads=value.made is not None), block
 
 
 def both(left: Any, right: Callable[[], Any]) -> Any:
@@ -239,39 +245,3 @@ def _logical(value: Value) -> Value:
 
 def negate(value: Any) -> Any:
     return ~convert(value, "bool") if is_runtime(value) else not value
-
-
-def _contains(item: Any, container: Any) -> Any:
-    if not isinstance(container, tuple | list | set | frozenset | range):
-        return item in container
-    if not is_runtime(item) and (
-        isinstance(container, range) or not any(map(is_runtime, container))
-    ):
-        return item in container
-    found: Any = False
-    for member in container:
-        found = either(found, lambda member=member: item == member)  # type: ignore[misc]
-    return found
-
-
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Eq": operator.eq,
-    "NotEq": operator.ne,
-    "Lt": operator.lt,
-    "LtE": operator.le,
-    "Gt": operator.gt,
-    "GtE": operator.ge,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
-    "In": _contains,
-    "NotIn": lambda item, container: negate(_contains(item, container)),
-}
-
-
-def compare(operators: tuple[str, ...], left: Any, *rest: Callable[[], Any]) -> Any:
-    """A chain of comparisons."""
-    right = rest[0]()
-    result = _COMPARISONS[operators[0]](left, right)
-    if len(rest) == 1:
-        return result
-    return both(result, lambda: compare(operators[1:], right, *rest[1:]))

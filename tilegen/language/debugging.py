@@ -11,8 +11,9 @@ from tilegen.language.buffers import Box, Buffer, as_box
 from tilegen.language.copies import each_element
 from tilegen.language.dtypes import is_float
 from tilegen.language.kernel import flat_thread, get_block_bindings
+from tilegen.language.strings import unquoted
 from tilegen.language.tracer import guarded, here, on_device, refuse, tracing
-from tilegen.language.values import expression, scalar, type_of
+from tilegen.language.values import Value, expression, scalar, type_of
 
 
 def _state(name: str, what: str, *arguments: Any) -> None:
@@ -24,11 +25,16 @@ def _state(name: str, what: str, *arguments: Any) -> None:
         tracer.pending.append(statement)
 
 
+def _visible(text: str) -> str:
+    """NUL would end a C string, and half of a surrogate pair has no UTF-8."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
 def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
     """Stop the kernel if `condition` is false."""
     test = expression(condition, "bool")
     if constant(test) != 1:
-        _state("assert", "T.device_assert", str(msg), test)
+        _state("assert", "T.device_assert", _visible(str(msg)), test)
 
 
 def assume(cond: Any = None) -> None:
@@ -49,13 +55,19 @@ def _printed(value: Any) -> tuple[str, Any]:
     return (wide[dtype], expression(value)) if dtype in wide else ("%d", expression(value, "int32"))
 
 
+def _message(msg: Any) -> list[Any]:
+    if isinstance(msg, Value):
+        return [msg, " "]
+    return unquoted(f"{msg} ") if msg else []
+
+
 def device_print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
     """Print a scalar from every thread that gets here, or each element of a tile once."""
     tracer = on_device("T.print")
     if isinstance(obj, str):
-        obj, msg = None, obj
+        obj, msg = (None, obj) if isinstance(msg, str) and not msg else (msg, obj)
     with ExitStack() as stack:
-        parts: list[Any] = [f"{msg} " if msg else "", "block ("]
+        parts: list[Any] = [*_message(msg), "block ("]
         x, y, z = get_block_bindings()
         parts += [x, ", ", y, ", ", z, ")"]
         box = as_box(obj, "T.print") if isinstance(obj, Buffer | Box) else None
@@ -70,9 +82,10 @@ def device_print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id
             listed = [part for index in indices for part in (", ", index)][1:]
             parts += [f": {box.buffer.name}[", *listed, "] = ", box.buffer.load(indices)]
         elif obj is not None:
-            parts += [": ", obj]
+            parts += [": ", *(unquoted(obj) if isinstance(obj, str) else [obj])]
         pieces = [
-            (p.replace("%", "%%"), None) if isinstance(p, str) else _printed(p) for p in parts
+            (_visible(p).replace("%", "%%"), None) if isinstance(p, str) else _printed(p)
+            for p in parts
         ]
         text = "".join(text for text, _ in pieces) + "\n"
         tracer.emit(ir.Intrinsic("print", (text, *(v for _, v in pieces if v is not None))))

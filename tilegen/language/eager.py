@@ -10,8 +10,11 @@ import ast
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, Literal, NoReturn
+
+import numpy as np
 
 from tilegen.errors import ArgumentError
 from tilegen.ir import expr as ex
@@ -19,7 +22,7 @@ from tilegen.language import dtypes, source
 from tilegen.language.allocation import Tensor, TensorType, split_names
 from tilegen.language.buffers import Buffer
 from tilegen.language.functions import PrimFunc, finish, parameter, traced
-from tilegen.language.rewrite import own_nodes
+from tilegen.language.syntax import own_nodes
 from tilegen.language.tracer import here, refuse, tracing
 from tilegen.language.values import Value, convert, scalar, static, type_of
 
@@ -33,6 +36,14 @@ def is_tensor(value: object) -> bool:
     return bool(getattr(value, "shape", None) is not None and hasattr(value, "dtype")) and (
         not hasattr(value, "item") or hasattr(value, "__dlpack__")
     )
+
+
+#: NumPy takes microseconds to spell a dtype.
+_numpy_name = lru_cache(maxsize=256)(str)
+
+
+def _spelling(dtype: object) -> str:
+    return _numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype)
 
 
 def strides_of(tensor: Any) -> tuple[int, ...]:
@@ -50,7 +61,7 @@ def strides_of(tensor: Any) -> tuple[int, ...]:
 def shape_of(tensor: Any) -> tuple[Any, ...]:
     """In elements, of which PyTorch counts a packed pair as one."""
     shape = tuple(tensor.shape)
-    return (*shape[:-1], shape[-1] * 2) if str(tensor.dtype).endswith("_x2") else shape
+    return (*shape[:-1], shape[-1] * 2) if _spelling(tensor.dtype).endswith("_x2") else shape
 
 
 def observe(observation: Observation, arguments: Mapping[str, Any]) -> Any:
@@ -59,9 +70,9 @@ def observe(observation: Observation, arguments: Mapping[str, Any]) -> Any:
     if kind == "value":
         return value
     if kind == "given" or not is_tensor(value):
-        return value is None, value is MISSING
+        return value is None, value is MISSING, is_tensor(value)
     if kind == "dtype":
-        return str(value.dtype)
+        return _spelling(value.dtype)
     sizes = strides_of(value) if kind == "stride" else shape_of(value)
     return sizes if kind == "shape" else sizes[dim] if dim < len(sizes) else None
 
@@ -112,6 +123,8 @@ class Call:
         self.symbols: dict[ex.Var, str] = {}
         self.declared: dict[str, Buffer | Value] = {}
         self.named: set[str] = set()
+        #: The names that were read while they were not declared, and so held the call's values.
+        self.used: set[str] = set()
 
     def observe(self, observation: Observation) -> Any:
         self.observations[observation] = None
@@ -205,7 +218,7 @@ class EagerFunction:
         #: The parameters that the body annotates, and whether it has a launch of its own.
         self.declared: set[str] = set()
         self.launches = False
-        node = source.definition(function.__code__)
+        node = source.definition(function)
         for child in own_nodes(node) if node else ():
             match child:
                 case ast.AnnAssign(ast.Name(name), value=None) if name in self.signature.parameters:
@@ -248,6 +261,6 @@ class EagerFunction:
             inputs = tuple(key for key in call.arguments if key in call.declared)
             function = finish(tracer, [call.declared[key] for key in inputs], result, span)
         for key, value in call.arguments.items():
-            varies = key in call.declared or is_tensor(value)
+            varies = is_tensor(value) or (key in call.declared and key not in call.used)
             call.observe((key, "given" if varies else "value", 0))
         return Trace(function, inputs, tuple(call.observations))

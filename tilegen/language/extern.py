@@ -13,7 +13,7 @@ from tilegen.language.buffers import Box, Buffer, Element, as_box
 from tilegen.language.dtypes import name_of
 from tilegen.language.scalars import index_to_coordinates
 from tilegen.language.tracer import Frame, on_device, refuse, tracing
-from tilegen.language.values import Value, apply, convert, expression, integer
+from tilegen.language.values import Value, apply, convert, expression, integer, static
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,9 @@ def access_ptr(
 ) -> Pointer:
     """The address of an element, or of the first one of a buffer or slice."""
     box = as_box(base, "the argument of T.access_ptr")
+    if ignored := min(static(ignore_last_ndim, "ignore_last_ndim"), len(box.starts)):
+        starts = (*box.starts[:-ignored], *(0,) * ignored)
+        box = Box(box.buffer, starts, (1,) * len(starts), ())
     offset = integer(offset, "`offset`")
     if isinstance(offset, Value) or offset:
         terms = zip(box.starts, box.buffer.strides, strict=True)

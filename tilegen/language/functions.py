@@ -7,7 +7,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +15,7 @@ from tilegen.errors import CompileError, Error, Span
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.printer import show
-from tilegen.language import source
+from tilegen.language import host, source
 from tilegen.language.allocation import Ref, TensorType
 from tilegen.language.buffers import Buffer, Element, Variable
 from tilegen.language.dtypes import name_of
@@ -46,7 +46,13 @@ def traced(name: str) -> Iterator[Tracer]:
     tracer = Tracer(name)
     token = ACTIVE.set(tracer)
     try:
-        yield tracer
+        try:
+            yield tracer
+        except Exception as error:
+            if tracer.forbidden in (None, error):
+                raise
+        if tracer.forbidden:
+            raise tracer.forbidden
     except Error:
         raise
     except (TypeError, AttributeError, NameError, IndexError, RecursionError) as error:
@@ -98,8 +104,11 @@ def finish(tracer: Tracer, inputs: Sequence[Buffer | Value], result: Any, span: 
                 span=used,
             )
     outputs = tuple(range(len(params), len(params) + len(returned)))
-    kernels, workspaces = tuple(tracer.kernels), tuple(tracer.workspaces)
-    buffers = tuple(tracer.buffers)
+    kernels = tuple(
+        replace(kernel, grid=tuple(host.spelt_out(size, kernel.span) for size in kernel.grid))
+        for kernel in tracer.kernels
+    )
+    workspaces, buffers = tuple(tracer.workspaces), tuple(tracer.buffers)
     return PrimFunc(tracer.name, (*params, *returned), kernels, workspaces, buffers, span, outputs)
 
 
@@ -151,10 +160,12 @@ def macro(func: Callable[..., Any] | None = None) -> Any:
         for name, value in function.__annotations__.items()
         if value is Ref or (isinstance(value, str) and value.rpartition(".")[2] == "Ref")
     ]
-    body = source.rewritten(function)
+    # Its text is read now, while its file still holds it.
+    source.rewritten(function)
 
     @functools.wraps(function)
     def inlined(*arguments: Any, **keywords: Any) -> Any:
+        body = source.rewritten(function)
         if not references:
             return body(*arguments, **keywords)
         bound = inspect.signature(function).bind(*arguments, **keywords)

@@ -8,19 +8,23 @@ each name was bound, and refuses exactly the reads that would differ from Python
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from tilegen.errors import Span
-from tilegen.language import control, dtypes, scalars
+from tilegen.language import control, dtypes, python, scalars
 from tilegen.language.buffers import Variable
 from tilegen.language.control import Branch, Loop, WhileLoop, is_runtime
 from tilegen.language.debugging import device_assert
+from tilegen.language.effects import GIVEN, Effects, is_inert
+from tilegen.language.exits import Exit, Managed
 from tilegen.language.loops import serial
-from tilegen.language.tracer import ACTIVE, Frame, here, refuse
+from tilegen.language.mentions import Path
+from tilegen.language.tracer import ACTIVE, Frame, forbid, here, may_raise
 from tilegen.language.values import Value, convert, is_scalar, named, number
 
 _CONTAINERS = (list, dict, set, np.ndarray)
@@ -51,12 +55,38 @@ def _same(a: Any, b: Any) -> bool:
         return a.type == b.type and number(a) is not None and repr(a) == repr(b)
     if isinstance(a, tuple | list) and type(a) is type(b):
         return len(a) == len(b) and all(map(_same, a, b))
-    return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
+    return a is b or (
+        isinstance(a, int | float | str) and type(a) is type(b) and repr(a) == repr(b)
+    )
 
 
 def _is_within(frame: Frame, outer: Frame | None) -> bool:
     """Whether `frame` is a run-time branch or loop that began after the open block `outer`."""
     return frame.kind != "kernel" and (outer is None or frame.depth > outer.depth)
+
+
+def _has_ended(binding: _Binding | None) -> TypeGuard[_Binding]:
+    return bool(binding and binding.frame and not binding.frame.is_open)
+
+
+def _condense(latest: _Binding | None) -> None:
+    """Of the bindings in ended blocks of one open block, keep two that differ, or else one.
+
+    That is all that a later read asks of them, and a name may be bound thousands of times.
+    """
+    if not _has_ended(latest) or latest.frame is None or latest.frame.is_other_side():
+        return
+    home = latest.frame.innermost_open()
+
+    def is_peer(other: _Binding | None) -> TypeGuard[_Binding]:
+        frame = other.frame if _has_ended(other) else None
+        return bool(frame and frame.innermost_open() is home and not frame.is_other_side())
+
+    while is_peer(latest.previous) and _same(latest.previous.value, latest.value):
+        latest.previous = latest.previous.previous
+    if is_peer(other := latest.previous):
+        while is_peer(other.previous):
+            other.previous = other.previous.previous
 
 
 class Names:
@@ -73,16 +103,52 @@ class Names:
             binding = binding.previous
         return binding
 
-    def read(self, name: str) -> Any:
+    def read(self, name: str, path: Path = ()) -> Any:
+        """The value of `name`, of which the code goes on to use these attributes."""
         binding = self._visible(name)
         if binding is None:
             if name in self.bindings:
-                refuse(f"`{name}` is assigned only in the other side of this run-time branch")
+                forbid(f"`{name}` is assigned only in the other side of this run-time branch")
             raise NameError(f"`{name}` is read before it is assigned")
         if binding.frame and not binding.frame.is_open:
             self._check_ended(name, binding)
-        binding.read_in = tuple(self.frames)
-        return binding.value.current() if isinstance(binding.value, Variable) else binding.value
+        # If its block does not run, the read is of the bindings before it.
+        read: _Binding | None = binding
+        while read:
+            read.read_in = tuple(self.frames)
+            read = read.previous if _has_ended(read) else None
+        if path != GIVEN:
+            call = self.tracer and self.tracer.call
+            if call and name not in call.declared:
+                call.used.add(name)
+            self._mention(name, binding.value, path, binding.frame)
+        return self.current(binding.value)
+
+    @staticmethod
+    def current(value: Any) -> Any:
+        return value.current() if isinstance(value, Variable) else value
+
+    def check_name(self, name: str) -> None:
+        if name in self.bindings:
+            self.read(name)
+
+    def outer(self, name: str, value: Any, path: Path) -> Any:
+        """`value` is that of a global or the like."""
+        if path != GIVEN:
+            self._mention(name, value, path, None)
+        return value
+
+    def item(self, name: str, value: Any) -> Any:
+        """`value` is an item of `name`, and as old as that."""
+        if not is_inert(value) and (binding := self._visible(name)):
+            self._mention(name, value, (), binding.frame)
+        return value
+
+    def _mention(self, name: str, value: Any, path: Path, born: Frame | None) -> None:
+        if not is_inert(value) and (tracer := ACTIVE.get()):
+            tracer.objects = tracer.objects or Effects(tracer)
+            own = born.innermost_open() if born and tracer is self.tracer else None
+            tracer.objects.mention(name, value, path, own)
 
     def _check_ended(self, name: str, binding: _Binding) -> None:
         """A name outlives its block if it holds the same thing whether or not the block ran."""
@@ -93,7 +159,7 @@ class Names:
         agreed = other is None or _same(other.value, value) or binding.frame.kind == "kernel"
         expired = is_runtime(value) and value.frame and not value.frame.is_open
         if not agreed or (expired and not isinstance(value, Variable)):
-            refuse(
+            forbid(
                 f"`{name}` is assigned in a run-time block, and read after it at {here()}",
                 f"The block of {binding.frame.span} is traced once, but the device decides "
                 "whether and how often it runs.",
@@ -109,6 +175,16 @@ class Names:
             return value
         return named(name, value) if isinstance(value, Value) else value
 
+    def bind_outer(self, name: str, value: Any) -> Any:
+        if self.frames and self.frames[-1].kind != "kernel":
+            forbid(
+                f"`{name}` is not the kernel's own, and is assigned in the run-time block of "
+                f"{self.frames[-1].span}",
+                "It would change once, while tracing, whatever the device does.",
+                _REMEDY.format(name),
+            )
+        return self.evaluate(name, value)
+
     def bind(self, name: str, value: Any) -> Any:
         old = self._visible(name)
         if old and isinstance(old.value, Variable) and is_scalar(value):
@@ -122,12 +198,11 @@ class Names:
         """Bind afresh, even if the name held a variable."""
         value = self.evaluate(name, value)
         frame, old = self.frames[-1] if self.frames else None, self.bindings.get(name)
-        live = old
-        while live:
-            self._check_carried(name, live, value)
-            if live.frame is None or live.frame.is_open:
-                break
-            live = live.previous
+        _condense(old)
+        earlier = old
+        while earlier:
+            self._check_carried(name, earlier, value)
+            earlier = earlier.previous
         # What was bound in this block, or in blocks inside it, is replaced on every path.
         while old and (frame is None or (old.frame and old.frame.is_inside(frame))):
             old = old.previous
@@ -142,7 +217,7 @@ class Names:
             if repeats and not (old.frame and old.frame.is_inside(frame)):
                 if _same(old.value, value):
                     return
-                refuse(
+                forbid(
                     f"`{name}` is read and then assigned in the run-time loop of {frame.span}",
                     "The loop is traced once, so its next trip would not see the new value.",
                     _REMEDY.format(name),
@@ -154,7 +229,7 @@ class Names:
         if binding and self.frames and (attribute or isinstance(value, _CONTAINERS)):
             frame = self.frames[-1]
             if frame.kind != "kernel" and not (binding.frame and binding.frame.is_inside(frame)):
-                refuse(
+                forbid(
                     f"the Python object `{name}` is changed in the run-time block of {frame.span}",
                     "It would change once, while tracing, whatever the device does.",
                     "Keep the values in a T.alloc_local, or loop over a list, which unrolls.",
@@ -201,27 +276,41 @@ class Names:
 
     def returning(self, value: Any) -> Any:
         if frame := self._controlling():
-            refuse(
+            forbid(
                 f"`return` is inside the run-time block of {frame.span}",
                 "Put the rest of the function under `else`, or keep the result in a T.alloc_var.",
             )
         return value
 
+    def yielding(self, value: Any) -> Any:
+        """A `for` or a `with` goes on inside the generator's block; `list` and `sum` would not."""
+        if self.tracer and (frame := self._controlling()):
+            generator = sys._getframe(1)
+            caller = generator.f_back
+            is_managed = caller and caller.f_globals.get("__name__") == "contextlib"
+            if generator not in self.tracer.looped and not is_managed:
+                forbid(
+                    f"`yield` is inside the run-time block of {frame.span}",
+                    "It would yield once, while tracing. Take the values in a `for` statement.",
+                )
+        return value
+
     def raising(self) -> None:
         """Only the side of a branch that Python chose may raise."""
         if self.frames and self.frames[-1].kind == "branch" and self._controlling():
-            refuse("`raise` is reached while tracing a run-time branch", "Use T.device_assert.")
+            forbid("`raise` is reached while tracing a run-time branch", "Use T.device_assert.")
 
     def check(self, condition: Any, message: str) -> Any:
         if not is_runtime(condition):
             return condition
         device_assert(condition, message)
+        may_raise(AssertionError)
         return True
 
     @staticmethod
     def builtin(function: Any) -> Any:
         """The form of one of Python's built-in functions that also takes run-time values."""
-        return serial if function is range else scalars.builtin(function)
+        return serial if function is range else python.builtin(function)
 
     @staticmethod
     def if_then_else(function: Any, test: Any, a: Callable[[], Any], b: Callable[[], Any]) -> Any:
@@ -232,4 +321,5 @@ class Names:
     branch, loop, repeat = Branch, Loop, WhileLoop
     both, either = staticmethod(control.both), staticmethod(control.either)
     negate, choose = staticmethod(control.negate), staticmethod(control.choose)
-    compare = staticmethod(control.compare)
+    compare, matched = staticmethod(python.compare), staticmethod(python.matched)
+    trying, managed = Exit, Managed

@@ -46,6 +46,15 @@ def _identity(kind: ir.ReduceKind, dtype: str) -> Any:
     return -1 if kind == "and" else 0
 
 
+def _as_extreme(expr: ex.Expr) -> ex.Expr:
+    """Python's `max` or `min` of floats, which is a choice, as `T.max` or `T.min`."""
+    if isinstance(expr, tirx.Select) and isinstance(test := expr.condition, tirx.GT | tirx.LT):
+        chooses = ex.same(test.a, expr.true_value) and ex.same(test.b, expr.false_value)
+        kind = tirx.Max if isinstance(test, tirx.GT) else tirx.Min
+        return kind(test.a, test.b) if chooses else expr
+    return expr
+
+
 class Reducer(Buffer):
     """A fragment that many iterations may update, between its initialisation and finalisation."""
 
@@ -75,6 +84,7 @@ class Reducer(Buffer):
 
     def _operand(self, indices: Sequence[Index], expr: ex.Expr) -> ex.Expr:
         own = self.load(indices).use()
+        expr = _as_extreme(expr)
         if _NODES.get(type(expr)) == self.kind:
             for old, operand in ((expr.a, expr.b), (expr.b, expr.a)):
                 if ex.same(old.value if isinstance(old, tirx.Cast) else old, own):
@@ -88,7 +98,9 @@ class Reducer(Buffer):
         assert self.start is not None
         partial = allocate(shape, self.dtype, scope, f"{self.name}_partial")
         variables = tuple(ex.variable(f"i{dim}") for dim in range(len(shape)))
-        identity = expression(_identity(self.kind, self.dtype), str(self.dtype))
+        # Only a negative zero leaves every float sum as it is.
+        neutral = -0.0 if self.kind == "sum" else _identity(self.kind, self.dtype)
+        identity = expression(neutral, str(self.dtype))
         body = (ir.Store(partial.node, variables, identity, span=here()),)
         self.start[0].insert(self.start[1], ir.Parallel(variables, tuple(shape), body, span=here()))
         current_kernel("a reducer").unfinished[self] = here()
@@ -186,6 +198,8 @@ def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1) -> None:
 @dataclass(frozen=True)
 class _Combiner:
     kind: ir.ReduceKind
+    #: What a thread contributes if its condition is false.
+    identity: Any
 
 
 def comm_reducer(combiner: Callable[[Any, Any], Any], identity: Any) -> _Combiner:
@@ -194,7 +208,9 @@ def comm_reducer(combiner: Callable[[Any, Any], Any], identity: Any) -> _Combine
     expr = expression(combiner(a, b))
     if type(expr) not in _NODES or {expr.a, expr.b} != {a.expr, b.expr}:
         refuse(f"threads cannot be reduced by {expr}", "Use +, T.max, T.min, &, | or ^.")
-    return _Combiner(_NODES[type(expr)])
+    return _Combiner(
+        _NODES[type(expr)], identity[0] if isinstance(identity, list | tuple) else identity
+    )
 
 
 @contextmanager
@@ -205,7 +221,7 @@ def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
             f"unknown attribute {attr_key!r}", 'Only a T.comm_reducer\'s "reduce_scope" is known.'
         )
     combiners = on_device("T.attr").combiners
-    combiners.append(node.kind)
+    combiners.append(node)
     yield
     combiners.pop()
 
@@ -220,7 +236,7 @@ def tvm_thread_allreduce(
             "T.tvm_thread_allreduce reduces one value into one element",
             'Use it inside `with T.attr(T.comm_reducer(...), "reduce_scope", ...)`.',
         )
-    kind, shape = tracer.combiners[-1], current_kernel("a reduction").threads[::-1]
+    kind, shape = tracer.combiners[-1].kind, current_kernel("a reduction").threads[::-1]
     place = [get_thread_binding(dim) if shape[2 - dim] > 1 else 0 for dim in (2, 1, 0)]
     dims = []
     for index in over:
@@ -231,7 +247,7 @@ def tvm_thread_allreduce(
         ]
         dims += same or refuse(f"{index} is not a thread index", "Pass a T.get_thread_binding.")
     partial = allocate(shape, result.dtype, "local.fragment", "partial")
-    partial.store(place, select(condition, value, result.dtype(_identity(kind, result.dtype))))
+    partial.store(place, select(condition, value, result.dtype(tracer.combiners[-1].identity)))
     total = _reduced(partial, dims, kind)
     result.buffer.store(
         result.indices, total.load([0 if d in dims else place[d] for d in range(3)])

@@ -17,19 +17,20 @@ Nothing becomes a `with` or a `try`, of which Python nests only twenty.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilegen.errors import Span
+from tilegen.language import syntax
+from tilegen.language.effects import GIVEN, INDEXED
+from tilegen.language.syntax import RUNTIME, own_nodes, parameters, position, root_of, stored
 from tilegen.language.tracer import refuse
 
-#: The free variable through which rewritten code reaches the class `Names`.
-RUNTIME = "_tilegen_"
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _BUILTINS = frozenset({"min", "max", "int", "float", "bool", "all", "any"})
-_MUTATORS = frozenset({"append", "extend", "insert", "pop", "update", "add", "clear", "remove"})
+_MUTATORS = frozenset(
+    {"add", "append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort", "update"}
+)
 _OPERATORS = {
     ast.Add: "iadd",
     ast.Sub: "isub",
@@ -47,122 +48,50 @@ _OPERATORS = {
 }
 
 
-def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes under `node`, without the insides of nested scopes."""
-    pending = list(ast.iter_child_nodes(node))
-    while pending:
-        child = pending.pop()
-        yield child
-        if not isinstance(child, _SCOPES + _COMPREHENSIONS):
-            pending.extend(ast.iter_child_nodes(child))
-
-
-def _stored(target: ast.AST) -> tuple[str, ...]:
-    if isinstance(target, ast.Name):
-        return (target.id,)
-    if isinstance(target, ast.Starred):
-        return _stored(target.value)
-    parts = target.elts if isinstance(target, ast.Tuple | ast.List) else []
-    return tuple(name for part in parts for name in _stored(part))
-
-
-def _parameters(arguments: ast.arguments) -> list[str]:
-    every = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
-    return [a.arg for a in (*every, arguments.vararg, arguments.kwarg) if a]
-
-
 @dataclass
 class _Scope:
     #: The variable that holds this function's `Names`; None in lambdas and comprehensions.
     names: str | None
-    #: The names that it binds, and whether `Names` sees every binding of each.
+    #: The names that it binds, and whether `Names` follows each.
     bound: dict[str, bool]
     loops: list[str] = field(default_factory=list)
 
 
-def _bound_names(node: ast.FunctionDef) -> dict[str, bool]:
-    bound = dict.fromkeys(_parameters(node.args), True)
-    outer: list[str] = []
-    for child in own_nodes(node):
-        if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
-            bound.setdefault(child.id, True)
-        elif isinstance(child, ast.Nonlocal):
-            outer += child.names
-        elif isinstance(child, ast.Global):
-            bound.update(dict.fromkeys(child.names, False))
-        elif isinstance(child, ast.alias):
-            bound[child.asname or child.name.partition(".")[0]] = False
-        elif isinstance(name := getattr(child, "name", None), str):
-            bound[name] = False
-    return {name: seen for name, seen in bound.items() if name not in outer}
-
-
-def _position(node: ast.stmt | ast.expr) -> dict[str, int]:
-    line, column = node.lineno, node.col_offset
-    return {"lineno": line, "end_lineno": line, "col_offset": column, "end_col_offset": column}
-
-
-class _Rewriter(ast.NodeTransformer):
+class _Rewriter(syntax.Transformer):
     def __init__(self) -> None:
+        super().__init__()
         self.scopes: list[_Scope] = []
-        self.count = 0
-        self.at: dict[str, int] = {}
-
-    def visit(self, node: Any) -> Any:
-        if not hasattr(node, "lineno"):
-            return super().visit(node)
-        outer, self.at = self.at, _position(node)
-        result = super().visit(node)
-        self.at = outer
-        return result
-
-    # Builders. What they make lies on the line of the node being visited.
-
-    def temporary(self) -> str:
-        self.count += 1
-        return f"_tilegen_{self.count}"
-
-    def load(self, name: str) -> Any:
-        return ast.Name(name, ast.Load(), **self.at)
-
-    def make(self, kind: Any, *fields: Any) -> Any:
-        return kind(*fields, **self.at)
-
-    def assign(self, name: str, value: ast.expr) -> Any:
-        return self.make(ast.Assign, [self.make(ast.Name, name, ast.Store())], value)
-
-    def method(self, owner: str, name: str, *arguments: Any) -> Any:
-        nodes = [a if isinstance(a, ast.AST) else self.make(ast.Constant, a) for a in arguments]
-        function = self.make(ast.Attribute, self.load(owner), name, ast.Load())
-        return self.make(ast.Call, function, nodes, [])
 
     def runtime(self, name: str, *arguments: Any) -> Any:
         owner = next(scope.names for scope in reversed(self.scopes) if scope.names)
         return self.method(owner, name, *arguments)
 
-    def delayed(self, node: ast.expr) -> Any:
-        nothing = ast.arguments([], [], None, [], [], None, [])
-        return self.make(ast.Lambda, nothing, self.visit(node))
-
-    def block(self, statements: Sequence[ast.stmt]) -> list[Any]:
-        results = [self.visit(statement) for statement in statements]
-        return [s for result in results for s in (result if isinstance(result, list) else [result])]
+    def scope(self, name: str) -> _Scope | None:
+        return next((scope for scope in reversed(self.scopes) if name in scope.bound), None)
 
     def owner(self, name: str) -> str | None:
         """The variable with the `Names` that follows `name`."""
-        for scope in reversed(self.scopes):
-            if name in scope.bound:
-                return scope.names if scope.bound[name] else None
-        return None
+        scope = self.scope(name)
+        return scope.names if scope and scope.bound[name] else None
+
+    def is_outer(self, name: str) -> bool:
+        """Whether it is a global, or a variable of an enclosing function that is not rewritten."""
+        scope = self.scope(name)
+        return scope is None or (scope.names is not None and not scope.bound[name])
 
     def bind(self, name: str, value: ast.expr, fresh: bool = False) -> Any:
         if owner := self.owner(name):
             return self.method(owner, "rebind" if fresh else "bind", name, value)
-        return self.runtime("evaluate", name, value)
+        return self.runtime("bind_outer" if self.is_outer(name) else "evaluate", name, value)
+
+    def introduce(self, *nodes: ast.AST) -> list[Any]:
+        """Statements that follow Python's own binding of the names of these nodes."""
+        names = filter(None, map(syntax.introduced, nodes))
+        return [self.assign(name, self.bind(name, self.load(name), fresh=True)) for name in names]
 
     def bind_all(self, target: ast.AST, fresh: bool = False) -> list[Any]:
         """Statements that follow Python's own unpacking into `target`."""
-        return [self.assign(n, self.bind(n, self.load(n), fresh)) for n in _stored(target)]
+        return [self.assign(n, self.bind(n, self.load(n), fresh)) for n in stored(target)]
 
     def named(self, names: tuple[str, ...], value: ast.expr) -> Any:
         """`value`, with the buffers and indices that it makes called `names`."""
@@ -178,27 +107,37 @@ class _Rewriter(ast.NodeTransformer):
 
     def function(self, node: ast.FunctionDef) -> ast.FunctionDef:
         names = self.temporary()
-        self.scopes.append(_Scope(names, _bound_names(node)))
+        self.scopes.append(_Scope(names, syntax.bound_names(node)))
         start = [self.assign(names, self.make(ast.Call, self.load(RUNTIME), [], []))]
-        for name in _parameters(node.args):
+        for name in parameters(node.args):
             start.append(self.assign(name, self.bind(name, self.load(name), fresh=True)))
         node.body = [*start, *self.block(node.body)]
         self.scopes.pop()
         return node
 
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         node.decorator_list = [self.visit(decorator) for decorator in node.decorator_list]
         node.args = self.visit(node.args)
-        return self.function(node)
+        return [self.function(node), *self.introduce(node)] if self.scopes else self.function(node)
 
-    def visit_ClassDef(self, node: ast.AST) -> ast.AST:
-        return node
+    def visit_ClassDef(self, node: ast.AST) -> Any:
+        """It is not rewritten, so it reads Python's own copies of the function's variables."""
+        used = {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
+        checks = [
+            self.call(owner, "check_name", n) for n in sorted(used) if (owner := self.owner(n))
+        ]
+        return [*checks, node, *self.introduce(node)]
 
     visit_AsyncFunctionDef = visit_ClassDef
 
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> Any:
+        return [node, *self.introduce(*node.names)]
+
+    visit_ImportFrom = visit_Import
+
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
         node.args = self.visit(node.args)
-        self.scopes.append(_Scope(None, dict.fromkeys(_parameters(node.args), False)))
+        self.scopes.append(_Scope(None, dict.fromkeys(parameters(node.args), False)))
         node.body = self.visit(node.body)
         self.scopes.pop()
         return node
@@ -206,7 +145,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_ListComp(self, node: Any) -> Any:
         first = node.generators[0]
         outermost, first.iter = self.visit(first.iter), self.make(ast.Constant, None)
-        targets = [name for generator in node.generators for name in _stored(generator.target)]
+        targets = [name for generator in node.generators for name in stored(generator.target)]
         self.scopes.append(_Scope(None, dict.fromkeys(targets, False)))
         self.generic_visit(node)
         self.scopes.pop()
@@ -215,40 +154,70 @@ class _Rewriter(ast.NodeTransformer):
 
     visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
 
-    def visit_match_case(self, node: ast.match_case) -> ast.AST:
-        node.guard, node.body = node.guard and self.visit(node.guard), self.block(node.body)
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        node.subject = self.visit(node.subject)
+        patterns = [part for case in node.cases for part in ast.walk(case.pattern)]
+        if any(isinstance(p, ast.MatchSingleton) and p.value is not None for p in patterns):
+            node.subject = self.runtime("matched", node.subject)
+        for case in node.cases:
+            self.at = position(case.pattern)
+            captures = [statement.value for statement in self.introduce(*ast.walk(case.pattern))]
+            if case.guard:
+                steps = self.make(ast.Tuple, [*captures, self.visit(case.guard)], ast.Load())
+                case.guard = self.make(
+                    ast.Subscript, steps, self.make(ast.Constant, -1), ast.Load()
+                )
+            first = [] if case.guard else [self.make(ast.Expr, step) for step in captures]
+            case.body = [*first, *self.block(case.body)]
         return node
 
     # Names
 
+    def mention(self, node: ast.Name, path: tuple[str, ...]) -> Any:
+        """A read of a name, of which only these attributes are used."""
+        if owner := self.owner(node.id):
+            return self.method(owner, "read", node.id, path)
+        return self.runtime("outer", node.id, node, path) if self.is_outer(node.id) else node
+
     def visit_Name(self, node: ast.Name) -> Any:
-        owner = self.owner(node.id) if isinstance(node.ctx, ast.Load) else None
-        return self.method(owner, "read", node.id) if owner else node
+        return self.mention(node, ()) if isinstance(node.ctx, ast.Load) else node
 
     def changed(self, node: ast.expr, attribute: bool = False) -> Any:
         """`node`, which is about to be changed in place."""
-        root = node
-        while isinstance(root, ast.Attribute | ast.Subscript):
-            root = root.value
-        name = root.id if isinstance(root, ast.Name) else None
-        owner = self.owner(name) if name else None
-        if owner:
-            return self.method(owner, "changing", name, self.visit(node), attribute)
+        root = root_of(node, ast.Attribute, ast.Subscript)
+        if root and (owner := self.owner(root.id)):
+            return self.method(owner, "changing", root.id, self.visit(node), attribute)
         return self.visit(node)
 
-    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> Any:
-        if not isinstance(node.ctx, ast.Store):
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        if not isinstance(node.ctx, ast.Load):
+            node.value = self.changed(node.value, attribute=True)
+            return node
+        if (root := root_of(node, ast.Attribute)) is None:
             return self.generic_visit(node)
-        node.value = self.changed(node.value, isinstance(node, ast.Attribute))
-        if isinstance(node, ast.Subscript):
-            node.slice = self.visit(node.slice)
+        path, first = [node.attr], node
+        while isinstance(first.value, ast.Attribute):
+            path.insert(0, (first := first.value).attr)
+        first.value = self.mention(root, tuple(path))
         return node
 
-    visit_Attribute = visit_Subscript
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        node.slice, whole = self.visit(node.slice), node.value
+        if not isinstance(node.ctx, ast.Load):
+            node.value = self.changed(whole)
+        elif isinstance(whole, ast.Name) and (self.owner(whole.id) or self.is_outer(whole.id)):
+            # A large table is not watched for the sake of one item.
+            node.value = self.mention(whole, INDEXED)
+            if owner := self.owner(whole.id):
+                return self.method(owner, "item", whole.id, node)
+            return self.runtime("outer", whole.id, node, ())
+        else:
+            node.value = self.visit(whole)
+        return node
 
     def visit_Assign(self, node: ast.Assign) -> Any:
         first = node.targets[0]
-        value = self.named(_stored(first), node.value)
+        value = self.named(stored(first), node.value)
         if len(node.targets) == 1 and isinstance(first, ast.Name):
             return self.assign(first.id, self.bind(first.id, value))
         bindings = [statement for target in node.targets for statement in self.bind_all(target)]
@@ -279,16 +248,44 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
         node.value = self.bind(node.target.id, self.visit(node.value))
-        return node
+        return self.runtime("current", node)
 
     def visit_With(self, node: ast.With) -> Any:
         body = self.block(node.body)
         for item in reversed(node.items):
             target = item.optional_vars
-            item.context_expr = self.named(_stored(target) if target else (), item.context_expr)
+            manager = self.named(stored(target) if target else (), item.context_expr)
+            item.context_expr = self.runtime("managed", manager)
             bindings = self.bind_all(target, fresh=True) if target else []
             body = [self.make(ast.With, [item], [*bindings, *body])]
         return body
+
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> Any:
+        name = self.temporary()
+        start, node.body = self.assign(name, self.runtime("trying")), self.block(node.body)
+        kinds = [copy.deepcopy(h.type) or self.load("BaseException") for h in node.handlers]
+        if kinds:
+            tried = self.call(name, "tried", *map(self.delayed, kinds))
+            node.body = [self.make(ast.Try, node.body, [], [], [tried])]
+        for handler in node.handlers:
+            handler.type = handler.type and self.visit(handler.type)
+            first = [self.call(name, "caught"), *self.introduce(handler)]
+            handler.body = [*first, *self.block(handler.body)]
+        node.orelse = self.block(node.orelse)
+        if final := node.finalbody:
+            jumps = any(isinstance(s, ast.Break | ast.Continue) for s in final)
+            check = self.call(name, "cleaned", jumps)
+            body = [check, *self.block(final)] if jumps else [*self.block(final), check]
+            node.finalbody = [self.call(name, "cleaning"), *body]
+        return [start, node]
+
+    visit_TryStar = visit_Try
+
+    def visit_Yield(self, node: ast.Yield | ast.YieldFrom) -> Any:
+        node.value = self.runtime("yielding", node.value and self.visit(node.value))
+        return node
+
+    visit_YieldFrom = visit_Yield
 
     # Control flow
 
@@ -296,13 +293,13 @@ class _Rewriter(ast.NodeTransformer):
         branch, rest = self.temporary(), [node]
         result = [self.assign(branch, self.runtime("branch"))]
         while len(rest) == 1 and isinstance(rest[0], ast.If):
-            self.at = _position(rest[0])
+            self.at = position(rest[0])
             test = self.method(branch, "case", self.delayed(rest[0].test))
             result.append(self.make(ast.If, test, self.block(rest[0].body), []))
             rest = list[Any](rest[0].orelse)
         if rest:
             result.append(self.make(ast.If, self.method(branch, "otherwise"), self.block(rest), []))
-        return [*result, self.make(ast.Expr, self.method(branch, "end"))]
+        return [*result, self.call(branch, "end")]
 
     def loop(self, node: ast.For | ast.While, start: ast.expr, target: ast.expr) -> Any:
         loop, loops = self.temporary(), self.scopes[-1].loops
@@ -312,15 +309,16 @@ class _Rewriter(ast.NodeTransformer):
         loops.pop()
         orelse = self.block(node.orelse)
         if orelse:
-            orelse.insert(0, self.make(ast.Expr, self.method(loop, "otherwise")))
+            orelse.insert(0, self.call(loop, "otherwise"))
         repeat = self.make(ast.For, target, self.load(loop), body, orelse)
-        return [self.assign(loop, start), repeat, self.make(ast.Expr, self.method(loop, "end"))]
+        return [self.assign(loop, start), repeat, self.call(loop, "end")]
 
     def visit_For(self, node: ast.For) -> Any:
+        counts = isinstance(node.iter, ast.Call) and getattr(node.iter.func, "id", "") == "range"
         iterable = self.visit(node.iter)
-        if isinstance(iterable, ast.Call) and getattr(iterable.func, "id", "") == "range":
+        if counts:
             iterable.func = self.runtime("builtin", iterable.func)
-        return self.loop(node, self.runtime("loop", iterable, _stored(node.target)), node.target)
+        return self.loop(node, self.runtime("loop", iterable, stored(node.target)), node.target)
 
     def visit_While(self, node: ast.While) -> Any:
         endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
@@ -349,6 +347,14 @@ class _Rewriter(ast.NodeTransformer):
 
     # Expressions
 
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        """A sum of many terms leans to the left, deeper than the stack would take."""
+        inner = node
+        while isinstance(inner.left, ast.BinOp):
+            inner.right, inner = self.visit(inner.right), inner.left
+        inner.left, inner.right = self.visit(inner.left), self.visit(inner.right)
+        return node
+
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         result = self.visit(node.values[0])
         for operand in node.values[1:]:
@@ -366,8 +372,19 @@ class _Rewriter(ast.NodeTransformer):
         return self.runtime("choose", test, self.delayed(node.body), self.delayed(node.orelse))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn):
+        test, other = node.ops[0], node.comparators[0]
+        if len(node.ops) == 1 and isinstance(test, ast.Is | ast.IsNot):
+            if isinstance(other, ast.Constant) and other.value is None:
+                is_name = isinstance(node.left, ast.Name)
+                node.left = self.mention(node.left, GIVEN) if is_name else self.visit(node.left)  # type: ignore[arg-type]
+                return node
+        elif len(node.ops) == 1 and not isinstance(test, ast.In | ast.NotIn):
             return self.generic_visit(node)
+        if isinstance(node.ops[-1], ast.In | ast.NotIn) and isinstance(
+            node.comparators[-1], ast.Set
+        ):
+            # A run-time value cannot be hashed.
+            node.comparators[-1] = self.make(ast.Tuple, node.comparators[-1].elts, ast.Load())
         operators = tuple(type(operator).__name__ for operator in node.ops)
         first = self.visit(node.left)
         return self.runtime("compare", operators, first, *map(self.delayed, node.comparators))
@@ -380,7 +397,13 @@ class _Rewriter(ast.NodeTransformer):
             test, *sides = node.args
             arguments = self.visit(function), self.visit(test), *map(self.delayed, sides)
             return self.runtime("if_then_else", *arguments)
-        if isinstance(function, ast.Attribute) and name in _MUTATORS:
+        root = root_of(function, ast.Attribute, ast.Subscript)
+        if (
+            isinstance(function, ast.Attribute)
+            and name in _MUTATORS
+            and root
+            and self.owner(root.id)
+        ):
             function.value = self.changed(function.value)
         elif isinstance(function, ast.Name) and name in _BUILTINS:
             node.func = self.runtime("builtin", self.visit(function))

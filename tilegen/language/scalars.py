@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -39,13 +38,13 @@ def _any_typed(*values: Any) -> bool:
 
 def minimum(a: Any, b: Any, *more: Any) -> Any:
     """The smallest; NaN is skipped."""
-    result = binary("min", a, b) if _any_typed(a, b) else min(a, b)
+    result = binary("min", a, b) if _any_typed(a, b) else min(a, b, key=lambda x: (x != x, x))
     return minimum(result, *more) if more else result
 
 
 def maximum(a: Any, b: Any, *more: Any) -> Any:
     """The largest; NaN is skipped."""
-    result = binary("max", a, b) if _any_typed(a, b) else max(a, b)
+    result = binary("max", a, b) if _any_typed(a, b) else max(a, b, key=lambda x: (x == x, x))
     return maximum(result, *more) if more else result
 
 
@@ -212,6 +211,8 @@ def clz(x: Any) -> Any:
 def cast(value: Any, dtype: object, round: str = "", sat: bool = True, rbits: Any = None) -> Value:
     if round not in ("", "rn") or rbits is not None:
         refuse(f"T.cast cannot round by {round!r}", "Floats round to nearest; leave `round` out.")
+    if not sat and is_float(name := name_of(dtype)) and DTYPES[name].bits <= 8:
+        refuse(f"T.cast to {name} always saturates", "Leave `sat` out, and test for overflow.")
     return convert(value, dtype)
 
 
@@ -257,39 +258,3 @@ def min_value(dtype: object) -> Value:
     if is_float(name):
         return convert(float(ml_dtypes.finfo(DTYPES[name].numpy).min), name)
     return convert(integer_range(name)[0], name)
-
-
-def _as_int(x: Value) -> Value:
-    return x if dtypes.is_integer(x.type) else convert(x, "int32")
-
-
-def _as_float(x: Value) -> Value:
-    return convert(x, "float64" if x.type == "float64" else "float32")
-
-
-_BUILTINS: dict[Any, Callable[..., Any]] = {
-    builtins.min: lambda *values: minimum(*values) if len(values) > 1 else values[0],
-    builtins.max: lambda *values: maximum(*values) if len(values) > 1 else values[0],
-    builtins.all: And,
-    builtins.any: Or,
-    builtins.int: _as_int,
-    builtins.float: _as_float,
-    builtins.bool: dtypes.dtype("bool"),
-}
-
-
-def builtin(function: Any) -> Any:
-    """`function`, made to take run-time values too if it is one of Python's own."""
-    ours = next((ours for known, ours in _BUILTINS.items() if known is function), None)
-    if ours is None:
-        return function
-
-    def dispatch(*arguments: Any, **keywords: Any) -> Any:
-        operands = arguments
-        if len(arguments) == 1 and function in (min, max, all, any):
-            operands = tuple(arguments[0])
-            arguments = (operands,)
-        runtime = any(isinstance(x, Value) and not x.is_constant for x in operands)
-        return ours(*operands) if runtime and not keywords else function(*arguments, **keywords)
-
-    return dispatch

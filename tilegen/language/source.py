@@ -4,50 +4,69 @@ from __future__ import annotations
 
 import ast
 import builtins
-import inspect
+import copy
+import os
 import sys
 from collections import ChainMap
-from functools import lru_cache
 from itertools import pairwise
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from tilegen.errors import Span
 from tilegen.language.names import Names
-from tilegen.language.rewrite import RUNTIME, rewrite
+from tilegen.language.rewrite import rewrite
+from tilegen.language.syntax import RUNTIME
+from tilegen.language.texts import ByCode, text_of
 from tilegen.language.tracer import refuse
+
+_REWRITTEN: ByCode[CodeType] = ByCode()
 
 
 def span_of(function: FunctionType) -> Span:
     return Span(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
-def definition(code: CodeType) -> ast.FunctionDef | None:
-    """The syntax tree of a `def`, with the line numbers of its file."""
-    try:
-        lines, first = inspect.getsourcelines(code)
-        text = "".join(lines).removeprefix("\ufeff")
-        # Dedenting would change the strings that span lines; an `if` makes the indent legal.
-        indented = text[:1].isspace()
-        tree = ast.parse("\n" * (first - 1 - indented) + "if 1:\n" * indented + text)
-    except (OSError, SyntaxError):
-        return None
-    node = tree.body[0].body[0] if isinstance(tree.body[0], ast.If) else tree.body[0]
-    return node if isinstance(node, ast.FunctionDef) and node.name == code.co_name else None
+def definition(function: FunctionType) -> ast.FunctionDef | None:
+    """The syntax tree of a `def` as it was imported. It is shared, so it must not be changed."""
+    code = function.__code__
+    text = text_of(code, function.__globals__)
+    return text.definitions.get((code.co_firstlineno, code.co_name)) if text else None
 
 
-@lru_cache(maxsize=1024)
-def _rewritten_code(code: CodeType, file: str) -> CodeType:
-    """Code objects from different files may compare equal, so `file` is part of the key."""
-    node = definition(code)
-    if node is None:
+def required_definition(function: FunctionType) -> ast.FunctionDef:
+    code = function.__code__
+    if node := definition(function):
+        return node
+    if code.co_name != "<lambda>" and os.path.isfile(code.co_filename):
         refuse(
-            f"the source of {code.co_name} cannot be read",
-            "tilegen rewrites a kernel's text, so it must be a `def` in a file or a notebook cell,",
-            "not a lambda or code from exec(), `python -c` or standard input.",
-            "If its file has changed since it was imported, import it again.",
-            span=Span(file, code.co_firstlineno),
+            f"the file of {code.co_name} has changed since it was imported",
+            "tilegen rewrites a kernel's text, and this is no longer the text of the running code.",
+            "Import the file again, as with importlib.reload, or restart Python.",
+            span=span_of(function),
         )
+    refuse(
+        f"the source of {code.co_name} cannot be read",
+        "tilegen rewrites a kernel's text, so it must be a `def` in a file or a notebook cell,",
+        "not a lambda or code from exec(), `python -c` or standard input.",
+        "If its file or cell has changed since it was run, run it again.",
+        span=span_of(function),
+    )
+
+
+def _copy(tree: Any) -> Any:
+    """Like `copy.deepcopy`, which would run out of stack on a long chain of `elif`."""
+    pending = [root := copy.copy(tree)]
+    while pending:
+        for name, value in ast.iter_fields(node := pending.pop()):
+            items = [copy.copy(item) for item in (value if isinstance(value, list) else [value])]
+            setattr(node, name, items if isinstance(value, list) else items[0])
+            pending += [item for item in items if isinstance(item, ast.AST)]
+    return root
+
+
+def _rewritten_code(function: FunctionType) -> CodeType:
+    code, file = function.__code__, function.__code__.co_filename
+    node = _copy(required_definition(function))
     inner: ast.stmt = rewrite(node, file)
     # Private names are mangled by the nearest enclosing class.
     path = code.co_qualname.split(".")
@@ -76,7 +95,14 @@ def rewritten(function: FunctionType) -> FunctionType:
     original = function.__code__
     if RUNTIME in original.co_freevars:
         return function
-    code = _rewritten_code(original, original.co_filename)
+    try:
+        code = _REWRITTEN.get(original) or _REWRITTEN.put(original, _rewritten_code(function))
+    except RecursionError:
+        refuse(
+            f"{original.co_name} has an expression or a macro call that is nested too deeply",
+            "Split a long expression into several statements, or use a loop.",
+            span=span_of(function),
+        )
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
     cells[RUNTIME] = CellType(Names)
     closure = tuple(cells.get(name, CellType()) for name in code.co_freevars)

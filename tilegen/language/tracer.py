@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, partial
 from types import FrameType
 from typing import Any, Literal, NoReturn
 
@@ -21,10 +22,15 @@ from tilegen.layout import Layout
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = tuple(os.path.join(_PACKAGE, part, "") for part in ("language", "compiler", "layout"))
 _OURS += (os.path.join(_PACKAGE, "math.py"),)
+_WITHOUT_EFFECT = (ir.Let, ir.If, ir.For, ir.While, ir.Parallel)
 
 
+@cache
 def is_authors(file: str) -> bool:
     return not file.startswith(_OURS) and not file.endswith("contextlib.py")
+
+
+_span = lru_cache(maxsize=4096)(Span)
 
 
 def here() -> Span | None:
@@ -32,11 +38,25 @@ def here() -> Span | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_authors(frame.f_code.co_filename):
         frame = frame.f_back
-    return Span(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    return _span(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def refuse(*lines: str, span: Span | None = None) -> NoReturn:
     raise CompileError("\n".join(lines), span or here())
+
+
+def forbid(*lines: str, span: Span | None = None) -> NoReturn:
+    """Refuse what Python would have run. No `except` of the author's can take that back."""
+    error = CompileError("\n".join(lines), span or here())
+    if tracer := ACTIVE.get():
+        tracer.forbidden = tracer.forbidden or error
+    raise error
+
+
+def may_raise(kind: type[Exception]) -> None:
+    """Note that Python could raise this here, for some run-time values."""
+    if tracer := ACTIVE.get():
+        tracer.risks[kind] = tracer.risks.get(kind, 0) + 1
 
 
 FrameKind = Literal["kernel", "branch", "loop", "parallel"]
@@ -58,19 +78,28 @@ class Frame:
     inserted: dict[int, list[ir.Stmt]] = field(default_factory=dict)
     #: The variables and extents of a parallel loop.
     axes: list[tuple[Var, int]] = field(default_factory=list)
-
-    def outward(self) -> Iterator[Frame]:
-        frame: Frame | None = self
-        while frame:
-            yield frame
-            frame = frame.parent
+    #: For a loop: how many `break` and `continue` it has so far, and the line of the latest.
+    jump: tuple[int, Span | None] = (0, None)
+    on_close: Callable[[Frame], None] | None = None
 
     def is_inside(self, other: Frame) -> bool:
-        return other in self.outward()
+        frame = self
+        while frame.depth > other.depth and frame.parent:
+            frame = frame.parent
+        return frame is other
+
+    def innermost_open(self) -> Frame | None:
+        frame: Frame | None = self
+        while frame and not frame.is_open:
+            frame = frame.parent
+        return frame
 
     def is_other_side(self) -> bool:
         """Whether this block is in the first side of a branch whose `else` is being traced."""
-        return not self.is_open and any(f.otherwise and f.otherwise.is_open for f in self.outward())
+        frame = self
+        while frame.parent and not frame.parent.is_open:
+            frame = frame.parent
+        return bool(frame.otherwise and frame.otherwise.is_open)
 
     def insert(self, position: int, *statements: ir.Stmt) -> None:
         self.inserted.setdefault(position, []).extend(statements)
@@ -105,6 +134,37 @@ class KernelState:
     rebalance_registers: bool = True
 
 
+class _LazyFacts(Facts):
+    """Learns only when it is asked something, which many traces never do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._news: list[Callable[[], None]] = []
+
+    def count(self, var: Var, stop: ir.Size, start: int = 0) -> None:
+        self._news.append(partial(super().count, var, stop, start))
+
+    def define(self, var: Var, value: Expr) -> None:
+        self._news.append(partial(super().define, var, value))
+
+    def _catch_up(self) -> None:
+        news, self._news = self._news, []
+        for learn in news:
+            learn()
+
+    def bounds(self, value: ir.Size) -> tuple[int, int]:
+        self._catch_up()
+        return super().bounds(value)
+
+    def value(self, expr: ir.Size) -> int | None:
+        self._catch_up()
+        return super().value(expr)
+
+    def divisor(self, value: ir.Size) -> int:
+        self._catch_up()
+        return super().divisor(value)
+
+
 class Tracer:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -123,13 +183,35 @@ class Tracer:
         self.pending: list[ir.Stmt] = []
         self.sources: list[str] = []
         #: Knows the integer `Let`s and the ranges of loops.
-        self.facts = Facts()
+        self.facts = _LazyFacts()
         #: The names that the running statement assigns to.
         self.targets: tuple[str, ...] = ()
         #: The arguments of an eager function; see `tilegen.language.eager`.
         self.call: Any = None
         #: The combiners of the enclosing `T.attr` blocks.
         self.combiners: list[Any] = []
+        #: The first refusal by `forbid`.
+        self.forbidden: CompileError | None = None
+        #: How many statements do something themselves, and how many could raise each exception.
+        self.effects = 0
+        self.risks: dict[type[Exception], int] = {}
+        #: The watch on Python's objects; see `tilegen.language.effects`.
+        self.objects: Any = None
+        #: The generators that a `for` statement runs.
+        self.looped: set[FrameType | None] = set()
+        #: The values in strings; see `tilegen.language.strings`.
+        self.quoted: list[Any] = []
+        #: Those of `tilegen.language.host` that are in `pending`.
+        self.abbreviations: set[Var] = set()
+        self._pending_at_launch = 0
+
+    def begin_with(self, statement: ir.Stmt) -> None:
+        """Put a statement before those of the running launch and of all later ones."""
+        self._statements += 1
+        check_trace(self._statements, 0, statement.span)
+        self.pending.append(statement)
+        if self.frames:
+            self.frames[0].insert(self._pending_at_launch, statement)
 
     def target_name(self, default: str, position: int = 0) -> str:
         return self.targets[position] if position < len(self.targets) else default
@@ -137,14 +219,21 @@ class Tracer:
     def open(self, kind: FrameKind) -> Frame:
         self.clock += kind != "branch"
         parent = self.frames[-1] if self.frames else None
+        if parent is None:
+            self._pending_at_launch = len(self.pending)
         self.frames.append(Frame(kind, parent, len(self.frames), here()))
         check_trace(self._statements, len(self.frames), self.frames[-1].span)
         return self.frames[-1]
 
     def close(self, frame: Frame) -> ir.Block:
         if self.frames.pop() is not frame:
-            refuse("a run-time block was left by an exception", "Catch it inside the block.")
+            forbid(
+                f"the block of {frame.span} ends before a run-time block inside it has",
+                "Catch exceptions inside such a block, and run a generator to its end.",
+            )
         frame.is_open = False
+        if frame.on_close:
+            frame.on_close(frame)
         return frame.block()
 
     def emit(self, statement: ir.Stmt) -> None:
@@ -154,6 +243,7 @@ class Tracer:
         check_trace(self._statements, len(self.frames), statement.span)
         self.frames[-1].body.append(statement)
         self.clock += not isinstance(statement, ir.Let)
+        self.effects += not isinstance(statement, _WITHOUT_EFFECT)
 
     def parallel_frames(self) -> list[Frame]:
         return [frame for frame in self.frames if frame.kind == "parallel"]

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
+import sys
 from collections.abc import Callable
+from functools import lru_cache
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,20 +18,34 @@ from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, constant, dtype_of
-from tilegen.language import dtypes
+from tilegen.language import dtypes, host
 from tilegen.language.dtypes import integer_range, is_float, is_integer, promote, widened
-from tilegen.language.tracer import ACTIVE, Frame, here, on_device, refuse
+from tilegen.language.strings import text_for
+from tilegen.language.tracer import (
+    ACTIVE,
+    Frame,
+    forbid,
+    here,
+    is_authors,
+    may_raise,
+    on_device,
+    refuse,
+)
 
 Number = bool | int | float
 #: Larger expressions are cut by a `Let`. Plain Python functions name nothing, so a recurrence in
 #: one would otherwise grow exponentially, and a long sum deeper than the stack.
 _MOST_NODES = 128
+_CONSTANTS = (tirx.IntImm, tirx.FloatImm)
 
 
 def _method(name: str, reflected: bool = False) -> Callable[[Value, Any], Any]:
     def method(self: Value, other: Any) -> Any:
-        if not is_scalar(other) and (name in ("eq", "ne") or hasattr(other, "as_scalar")):
-            return NotImplemented
+        if not is_scalar(other):
+            # Python takes what neither side can compare to be unequal.
+            is_numeric = isinstance(other, numbers.Number) or hasattr(other, "__array__")
+            if (name in ("eq", "ne") and not is_numeric) or hasattr(other, "as_scalar"):
+                return NotImplemented
         return binary(name, other, self) if reflected else binary(name, self, other)
 
     return method
@@ -54,6 +72,10 @@ class Value:
         self.frame = frame
         #: About how many nodes the expression has, counting shared ones each time.
         self.nodes = 1
+        #: Whether a minus went into it. Without one, it is never provably negative.
+        self.has_minus = isinstance(expr, tirx.IntImm) and expr.value < 0
+        #: For a launch-time value: the `sizes` of the trace that has noted its own.
+        self.known_to: object = None
         #: For one that reads memory: the clock, and the position in `frame`, when it was made.
         self.made: tuple[int, int, Span | None] | None = None
         if reads:
@@ -65,9 +87,9 @@ class Value:
         """The expression that has this value at the current point of the trace."""
         tracer = ACTIVE.get()
         if self.frame is None:
-            if tracer and not self.is_constant:
-                for size in ex.variables_in(self.expr):
-                    tracer.sizes.setdefault(size, here())
+            if tracer and tracer.sizes is not self.known_to and not self.is_constant:
+                host.require(tracer, self.expr)
+                self.known_to = tracer.sizes
         elif not self.frame.is_open or tracer is None:
             refuse(
                 f"a value computed in the block of {self.frame.span} is used after that block",
@@ -87,7 +109,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return isinstance(self.expr, tirx.IntImm | tirx.FloatImm)
+        return isinstance(self.expr, _CONSTANTS)
 
     @property
     def value(self) -> Number:
@@ -95,11 +117,17 @@ class Value:
         known = number(self)
         return self._unknown("a Python number") if known is None else known
 
+    def standing_as(self, expr: Expr, frame: Frame | None, reads: bool = False) -> Value:
+        """The same number, as its own expression or as a variable that holds it."""
+        result = Value(expr, frame, reads)
+        result.nodes, result.has_minus = self.nodes if expr is self.expr else 1, self.has_minus
+        return result
+
     def astype(self, dtype: object) -> Value:
         return convert(self, dtype)
 
     def _unknown(self, wanted: str) -> NoReturn:
-        refuse(
+        forbid(
             f"Python needs {wanted} here, but {self} is known only at run time",
             "The index of a range() loop is a run-time value too; a loop over a list unrolls.",
             "A helper that branches or loops on run-time values needs @T.macro.",
@@ -120,9 +148,33 @@ class Value:
         return float(self.value)
 
     def __hash__(self) -> int:
+        if (known := number(self)) is not None:
+            return hash(known)
+        # An eager function is traced again once its constants are known.
+        if (tracer := ACTIVE.get()) and not (tracer.call and tracer.call.symbols):
+            self._unknown("the key of a dict, a set or a cache")
         return id(self)
 
+    def __round__(self, digits: None = None) -> Value:
+        if not is_float(self.type) and not digits:
+            return self
+        if digits is not None:
+            refuse("round() of a run-time value takes no digits", "Scale it, and use T.round.")
+        return convert(apply("nearbyint", widened(self.type), self), "int32")
+
     def __repr__(self) -> str:
+        return self._text(sys._getframe(1), "")
+
+    def __format__(self, conversion: str) -> str:
+        return self._text(sys._getframe(1), conversion)
+
+    def _text(self, caller: FrameType, conversion: str) -> str:
+        if (known := number(self)) is None:
+            return text_for(self, self.spelling(), caller, conversion)
+        is_theirs = is_authors(caller.f_code.co_filename)
+        return format(known, conversion) if is_theirs else self.spelling()
+
+    def spelling(self) -> str:
         return str(self.expr).replace("\n", " ")
 
     __add__, __radd__ = _methods("add")
@@ -141,6 +193,9 @@ class Value:
 
     def __divmod__(self, other: Any) -> tuple[Value, Value]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Value, Value]:
+        return other // self, other % self
 
     def __pow__(self, exponent: Any) -> Value:
         return power(self, exponent)
@@ -167,15 +222,19 @@ class Value:
         return derived(node(self.use()), self)
 
 
+_OPERANDS = (Value, int, float)
+_SCALARS = (*_OPERANDS, np.generic, *_CONSTANTS)
+
+
 def is_scalar(value: object) -> bool:
-    return isinstance(value, Value | int | float | np.generic | tirx.IntImm | tirx.FloatImm)
+    return isinstance(value, _SCALARS)
 
 
 def scalar(value: Any) -> Value | Number:
     """`value` as a run-time scalar or a Python number."""
-    if isinstance(value, Value | int | float):
+    if isinstance(value, _OPERANDS):
         return value
-    if isinstance(value, tirx.IntImm | tirx.FloatImm):
+    if isinstance(value, _CONSTANTS):
         return Value(value)
     if hasattr(value, "as_scalar"):
         return value.as_scalar()  # type: ignore[no-any-return]
@@ -195,17 +254,25 @@ def number(value: Value | Number) -> Number | None:
 
 def derived(expr: Expr, *operands: object) -> Value:
     """`expr` as a value, given the values that it was just built from."""
-    if isinstance(expr, tirx.IntImm | tirx.FloatImm):
+    if isinstance(expr, _CONSTANTS):
         return Value(expr)
     frame, reads, nodes = None, False, 1
+    has_minus = isinstance(expr, tirx.Sub | tirx.BitwiseNot)
     for operand in operands:
-        if isinstance(operand, Value) and operand.frame:
+        if isinstance(operand, Value):
             reads, nodes = reads or operand.made is not None, nodes + operand.nodes
-            if frame is None or operand.frame.depth > frame.depth:
+            has_minus |= operand.has_minus
+            if operand.frame and (frame is None or operand.frame.depth > frame.depth):
                 frame = operand.frame
-    result = Value(expr, frame, reads)
-    result.nodes = nodes
-    return named("value", result) if nodes > _MOST_NODES else result
+        elif isinstance(operand, int):
+            has_minus |= operand < 0
+    result, tracer = Value(expr, frame, reads), ACTIVE.get()
+    result.nodes, result.has_minus, result.known_to = nodes, has_minus, tracer and tracer.sizes
+    if nodes <= _MOST_NODES:
+        return result
+    if tracer and tracer.frames:
+        return named("value", result)
+    return result.standing_as(host.abbreviated(expr), None)
 
 
 def type_of(value: Value | Number) -> str:
@@ -219,6 +286,9 @@ def type_of(value: Value | Number) -> str:
     return "float32"
 
 
+_integer = lru_cache(maxsize=4096)(ex.const)
+
+
 def literal(value: Number, dtype: str) -> Expr:
     """`value` converted as the device would: floats round to nearest, and integers wrap."""
     if is_float(dtype):
@@ -229,7 +299,7 @@ def literal(value: Number, dtype: str) -> Expr:
     if isinstance(value, float) and not np.isfinite(value):
         refuse(f"{value} has no {dtype} value", f"Use T.min_value or T.max_value of {dtype}.")
     held = integer_range(dtype)
-    return ex.const((int(value) - held.start) % (held.stop - held.start) + held.start, dtype)
+    return _integer((int(value) - held.start) % (held.stop - held.start) + held.start, dtype)
 
 
 def expression(value: Any, dtype: str | None = None) -> Expr:
@@ -265,6 +335,13 @@ def integer(value: Any, what: str) -> Value | int:
     return value if DTYPES[value.type].bits >= 32 else convert(value, "int32")
 
 
+def shortened(index: Value | int) -> Value | int:
+    """An index that may go into a load, which may be part of the next index, and so on."""
+    if isinstance(index, Value) and index.frame and index.nodes >= _MOST_NODES:
+        return named("index", index)
+    return index
+
+
 def simplified(value: Value | int) -> Value | int:
     """An integer as a Python int, if it can be proved constant."""
     tracer = ACTIVE.get()
@@ -290,12 +367,12 @@ def named(name: str, value: Value) -> Value:
     """Evaluate `value` here, once."""
     expr, tracer = value.use(), ACTIVE.get()
     if not (tracer and tracer.frames) or isinstance(expr, tirx.IntImm | tirx.FloatImm | tirx.Var):
-        return Value(expr, value.frame)
+        return value.standing_as(expr, value.frame)
     var = ex.variable(name, value.type)
     if value.made is None:
         tracer.facts.define(var, expr)
     tracer.emit(ir.Let(var, expr, span=here()))
-    return Value(var, tracer.frames[-1])
+    return value.standing_as(var, tracer.frames[-1])
 
 
 def _holds(dtype: str, value: Number) -> bool:
@@ -353,6 +430,8 @@ def binary(name: str, a: Any, b: Any) -> Value:
     if name in _COMPARISONS and dtype[0] == "u" and (_is_signed(a) or _is_signed(b)):
         # A negative number must not compare as a large one.
         dtype = "int64" if dtype != "uint64" else dtype
+    if name.endswith(("div", "mod")) and not is_float(dtype) and number(b) is None:
+        may_raise(ZeroDivisionError)
     if is_float(dtype):
         return _float_binary(name, a, b, dtype)
     if name == "truediv":
@@ -391,13 +470,15 @@ def _float_binary(name: str, a: Value | Number, b: Value | Number, dtype: str) -
             f"this operator needs integers, not {type_of(a)} and {type_of(b)}",
             "Use T.cast for the value, or T.reinterpret for its bits.",
         )
-    if name == "floordiv":
-        return apply(
-            "floor", dtype, binary("truediv", binary("sub", a, binary("mod", a, b)), b) + 0.5
-        )
-    if name == "mod":
+    if name in ("floordiv", "mod"):
+        # CPython's steps, which also settle infinities and the signs of zeros.
+        a, b = convert(a, dtype), convert(b, dtype)
         rest = apply("fmod", dtype, a, b)
-        return select((rest != 0) & ((rest < 0) != binary("lt", b, 0)), rest + b, rest)
+        is_short = (rest != 0) & ((rest < 0) != (b < 0))
+        if name == "mod":
+            return apply("copysign", dtype, select(is_short, rest + b, rest), b)
+        whole = apply("floor", dtype, (a - rest) / b + 0.5) - convert(is_short, dtype)
+        return apply("copysign", dtype, whole, a / b)
     return derived(_NODES[name](expression(a, dtype), expression(b, dtype)), a, b)
 
 
