@@ -9,6 +9,13 @@ from dataclasses import dataclass
 __all__ = ["ArgumentError", "CompileError", "Error", "KernelError", "PerformanceWarning", "Span"]
 
 
+def printable(text: str) -> str:
+    """`text` on one line that UTF-8 and XML can hold: other characters become escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 @dataclass(frozen=True)
 class Span:
     """A line of the author's source."""
@@ -17,7 +24,7 @@ class Span:
     line: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{printable(os.path.basename(self.file))}:{self.line}"
 
     @property
     def text(self) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import tvm
 from tvm import ir
@@ -19,6 +20,8 @@ from tilegen.hardware.targets import Target
 _HEADER_HOOK = "tirx.intrinsics.cuda.header_generator"
 #: Without it, TVM compiles the source itself wherever a CUDA driver is installed.
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+#: Calls that can fault or print, and so must be on the right line.
+_CALL = re.compile(r"tg_|__assertfail|printf")
 _LOCK = threading.Lock()
 
 
@@ -63,19 +66,34 @@ def _print(entry: Entry, target: Target) -> str:
     return str(built.inspect_source())
 
 
-def _with_lines(code: str, marker: str) -> str:
+def _with_lines(code: str, marker: str, labels: Mapping[str, str]) -> str:
     """Attribute every line that follows a marker to the author's line that it names."""
     lines, directive = [], ""
     for line in code.splitlines():
         if found := re.fullmatch(rf'\s*{marker}\("(.*):(\d+)"\);', line):
-            name = re.sub(r'[^ -~]|["\\]', "_", found[1])
+            file = unquote(found[1], errors="surrogatepass")
+            name = labels.get(file) or re.sub(
+                r"[^\w.-]", "_", os.path.basename(file), flags=re.ASCII
+            )
             directive = f'#line {found[2]} "{name}"'
             lines.append(directive)
-        elif directive and line.rstrip().endswith(";") and lines[-1] != directive and "tg_" in line:
+        elif (
+            directive
+            and line.rstrip().endswith(";")
+            and lines[-1] != directive
+            and _CALL.search(line)
+        ):
             lines += [directive.rpartition(' "')[0], line]
         else:
             lines.append(line)
     return "\n".join(lines) + "\n"
+
+
+def _as_source(text: str) -> str:
+    """An author's CUDA, perhaps read from a file, made fit to stand between other lines."""
+    whole = re.sub(r"(?m)^\ufeff", "", text).replace("\0", "\\000")
+    # The empty line ends a last line that has a backslash.
+    return whole.encode(errors="backslashreplace").decode() + "\n\n"
 
 
 def module_source(
@@ -84,13 +102,19 @@ def module_source(
     functions: Mapping[str, str],
     authors_text: Sequence[str],
     line_marker: str,
+    labels: Mapping[str, str] | None = None,
 ) -> str:
-    """`functions` maps each text, with NAME for its name, to that name."""
-    kernels = "".join(_with_lines(_print(entry, target), line_marker) for entry in entries)
+    """`functions` maps each text, with NAME for its name, to that name.
+
+    `labels` gives the name that line information has for each of the author's files.
+    """
+    kernels = "".join(
+        _with_lines(_print(entry, target), line_marker, labels or {}) for entry in entries
+    )
     helpers = [text for name, text in prelude.FUNCTIONS.items() if name in kernels]
     used = set(re.findall(r"\btg_\w+", kernels))
     wrappers = [
         text.replace("NAME", name, 1) + "\n" for text, name in functions.items() if name in used
     ]
-    foreign = [prelude.FOR_AUTHORS, *(f"{text}\n" for text in authors_text)] if authors_text else []
+    foreign = [prelude.FOR_AUTHORS, *map(_as_source, authors_text)] if authors_text else []
     return "".join([prelude.BASIC, *helpers, *wrappers, *foreign, kernels])

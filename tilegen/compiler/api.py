@@ -54,14 +54,18 @@ def resolve_outputs(function: ir.Function, out_idx: OutIdx) -> tuple[int, ...]:
     return returned or tuple(outputs)
 
 
-def build(function: object, out_idx: OutIdx, target: Target, options: Options) -> Kernel:
+def checked(function: object) -> ir.Function:
     if not isinstance(function, ir.Function):
         raise CompileError(
             f"{function!r} is not a kernel function\n"
             "Pass, or return from the @tilegen.jit function, one decorated with @T.prim_func."
         )
-    outputs = resolve_outputs(function, out_idx)
-    return pipeline.build(function, target, options, outputs)
+    return function
+
+
+def build(function: object, out_idx: OutIdx, target: Target, options: Options) -> Kernel:
+    function = checked(function)
+    return pipeline.build(function, target, options, resolve_outputs(function, out_idx))
 
 
 def compile(

@@ -16,6 +16,7 @@ from tilegen.errors import CompileError
 from tilegen.hardware.targets import Target
 from tilegen.ir.limits import check_source
 from tilegen.ir.nodes import Function, Intrinsic
+from tilegen.ir.printer import file_labels
 from tilegen.ir.walk import walk
 from tilegen.passes.options import Options
 from tilegen.passes.unit import SLOW
@@ -53,7 +54,8 @@ def _compile(
             name = f"{c_name(kernel.name).removesuffix('kernel_')}kernel{suffix}"
             variants[f"{name}_{len(variants)}" if name in variants else name] = variant
     entries = [_entry(name, variant) for name, variant in variants.items()]
-    source = module_source(entries, target, functions, _authors_text(function), LINE_MARKER)
+    texts, labels = _authors_text(function), file_labels(function)
+    source = module_source(entries, target, functions, texts, LINE_MARKER, labels)
     check_source(source, function.span)
     flags = [*options.nvrtc_flags, *(["--use_fast_math"] if options.fast_math else [])]
     assembly = nvrtc.assemble(source, target, flags)

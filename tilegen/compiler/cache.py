@@ -116,5 +116,6 @@ def trim(folder: Path, capacity: int) -> list[Entry]:
 
 def _entry(key: str) -> Path | None:
     # With the version in the name, releases that share a directory never overwrite each other.
-    name = f"{hashlib.sha256(key.encode()).hexdigest()}.v{storage.VERSION}.tgk"
+    digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
+    name = f"{digest}.v{storage.VERSION}.tgk"
     return folder / name if (folder := directory()) else None

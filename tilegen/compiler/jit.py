@@ -4,101 +4,34 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from math import prod
-from types import CodeType, FunctionType, MethodType
-from typing import Any
+import logging
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
 
-from tilegen.compiler import api
+from tilegen.codegen.headers import Headers
+from tilegen.compiler import api, pipeline
 from tilegen.compiler.configs import options_from
-from tilegen.emitters.registry import plug_in_fingerprint
+from tilegen.compiler.reuse import Key, Memo
+from tilegen.emitters.registry import plug_in_fingerprint, plug_ins
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
 from tilegen.ir import nodes as ir
 from tilegen.language import source
 from tilegen.language.eager import MISSING, EagerFunction, Observation, Trace, is_tensor, observe
-from tilegen.language.values import Value
+from tilegen.language.mentions import WHOLE, Path, traced_mentions
+from tilegen.language.watch import Watch
 from tilegen.runtime import Kernel
 
-#: Arrays of up to this many elements are compared by their contents, and others by identity.
-_LARGEST_TABLE = 4096
+#: After this many traces that only led to a kernel which it had, a function says why.
+_MANY_IDLE_TRACES = 100
 
 
-class _Identity:
-    """Compares an object by identity, and keeps it alive so that its address is not reused."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-
-def _frozen(value: Any) -> Any:
-    """A key that differs whenever tracing could tell two values apart, as with 1 and 1.0."""
-    if value is None or type(value) is int or isinstance(value, str):
-        return value
-    if isinstance(value, tuple | list):
-        return type(value), tuple(map(_frozen, value))
-    if isinstance(value, dict):
-        return dict, tuple((_frozen(key), _frozen(item)) for key, item in value.items())
-    if isinstance(value, float):
-        return float, value.hex()
-    if is_tensor(value) and hasattr(value, "tolist"):
-        small = prod(value.shape) <= _LARGEST_TABLE
-        return str(value.dtype), _frozen(value.tolist()) if small else _Identity(value)
-    if isinstance(value, Value):
-        return _Identity(value.expr)
-    fields = (
-        {} if callable(value) and hasattr(value, "__name__") else getattr(value, "__dict__", {})
-    )
-    plain = [item for item in fields.items() if isinstance(item[1], int | float | str | tuple)]
-    return type(value), value if isinstance(value, Hashable) else _Identity(value), _frozen(plain)
-
-
-def _snapshot(value: Any) -> Any:
-    """What shows whether a global has changed, in place or not."""
-    if isinstance(value, dict | list | int | float | str):
-        return _frozen(value)
-    return _Identity(value)
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for item in code.co_consts:
-        if isinstance(item, CodeType):
-            yield from _global_names(item)
-
-
-def _surroundings(function: FunctionType) -> list[tuple[Callable[[], Any], Any]]:
-    """The globals and closure cells that a function and its helpers use: readers, and values."""
-    found, pending, seen = [], [function], {function}
-    while pending:
-        current = pending.pop()
-        names = current.__globals__.keys() & set(_global_names(current.__code__))
-        readers: list[Callable[[], Any]] = [
-            functools.partial(current.__globals__.get, name) for name in names
-        ]
-        readers += [functools.partial(_contents, cell) for cell in current.__closure__ or ()]
-        for reader in readers:
-            found.append((reader, _snapshot(value := reader())))
-            helper = getattr(value, "__wrapped__", value) if callable(value) else None
-            if not isinstance(helper, FunctionType) or helper in seen:
-                continue
-            if helper.__globals__ is function.__globals__:
-                seen.add(helper)
-                pending.append(helper)
-    return found
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+class _Found(NamedTuple):
+    kernel: Kernel
+    #: The names of the parameters that the kernel takes.
+    inputs: tuple[str, ...]
+    headers: Headers
 
 
 class JITFunction:
@@ -116,20 +49,57 @@ class JITFunction:
         self.func, self.out_idx, self.target = function, out_idx, target
         self.options = options_from(pass_configs, compile_flags)
         self.pass_configs, self.compile_flags = dict(pass_configs or {}), compile_flags
-        self.signature = inspect.signature(function)
         self._plain = source.check_function(inspect.unwrap(function), "@tilegen.jit")
-        eager = EagerFunction(self._plain)
+        self._read_definition()
+        #: Every kernel so far, by its traced program.
+        self._kernels: dict[str, Kernel] = {}
+        self._idle_traces = 0
+
+    def _read_definition(self) -> None:
+        plain = self._plain
+        self._definition = plain.__code__, plain.__defaults__, dict(plain.__kwdefaults__ or {})
+        self.signature = inspect.signature(self.func)
+        parameters = self.signature.parameters.values()
+        self._defaults = {
+            p.name: MISSING if p.default is p.empty else p.default for p in parameters
+        }
+        self._required = {p.name for p in parameters if p.default is p.empty}
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._is_simple = all(
+            p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters
+        )
+        eager = EagerFunction(plain)
         self._eager = eager if eager.is_eager() else None
         self.is_eager = self._eager is not None
+        #: The attributes that are used of each argument. A decorator may use any.
+        self._uses: Mapping[str, Iterable[Path]] = {}
+        if plain is self.func and (found := traced_mentions(plain)):
+            self._uses = {name: found.locals.get(name, ()) for name in self.signature.parameters}
         #: For each set of things that a trace has asked of its arguments: kernels by the answers.
-        self._kernels: dict[tuple[Observation, ...], dict[Hashable, tuple[Kernel, Any]]] = {}
-        self._surroundings: list[tuple[Callable[[], Any], Any]] = []
+        self._memos: dict[tuple[Observation, ...], Memo[_Found]] = {}
+
+    def _is_redefined(self) -> bool:
+        """A notebook's `%autoreload` changes functions in place."""
+        (code, defaults, keywords), plain = self._definition, self._plain
+        if code is not plain.__code__ or defaults is not plain.__defaults__:
+            return True
+        now = plain.__kwdefaults__
+        return bool(now and any(now[name] is not keywords.get(name, MISSING) for name in now))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], partial: bool) -> Any:
         """Every parameter's value, and the constants that are given by name."""
+        if self._is_redefined():
+            self._read_definition()
+        if self._is_simple:
+            # `Signature.bind` would take half of a warm call's time.
+            given = dict(zip(self._positional, args, strict=False), **kwargs)
+            arguments = self._defaults | given
+            fits = len(given) == len(args) + len(kwargs) and len(arguments) == len(self._defaults)
+            if fits and given.keys() >= self._required:
+                return arguments, {}
         parameters = self.signature.parameters
         open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         named = {k: v for k, v in kwargs.items() if k in parameters or open_ended or not partial}
@@ -154,35 +124,80 @@ class JITFunction:
         observations: list[Observation] = [(name, "value", 0) for name in arguments]
         return Trace(self.func(*bound.args, **bound.kwargs), (), tuple(observations))
 
-    def _kernel(self, arguments: dict[str, Any], sizes: Mapping[str, Any]) -> tuple[Kernel, Any]:
-        """The kernel for a call, and the names of the parameters that it takes."""
-        if not all(_snapshot(reader()) == seen for reader, seen in self._surroundings):
-            self._kernels.clear()
+    def _spell(
+        self, observations: Iterable[Observation], arguments: dict[str, Any]
+    ) -> tuple[Key, Hashable]:
+        key = Key()
+        spelling = [
+            key.spell(arguments[asked[0]], self._uses.get(asked[0], WHOLE))
+            if asked[1] == "value"
+            else observe(asked, arguments)
+            for asked in observations
+        ]
+        return key, tuple(spelling)
+
+    def _kernel(self, arguments: dict[str, Any], sizes: Mapping[str, Any]) -> _Found:
         target: Target = api.resolve_target(self.target, *filter(is_tensor, arguments.values()))
-
-        def key(observations: Sequence[Observation]) -> Hashable:
-            answers = [observe(observation, arguments) for observation in observations]
-            return target.name, plug_in_fingerprint(), _frozen(answers), _frozen(sizes)
-
-        for observations, kernels in self._kernels.items():
-            if found := kernels.get(key(observations)):
+        setting = target.name, plug_in_fingerprint(), repr(self.out_idx), repr(sizes)
+        for observations, memo in tuple(self._memos.items()):
+            key, spelling = self._spell(observations, arguments)
+            found = memo.find(key, (setting, spelling))
+            if found and found.headers.are_current():
                 return found
+        # Which arguments the trace looks at is not known yet, and it may change them.
+        every: list[Observation] = [
+            (name, "value", 0)
+            for name, value in arguments.items()
+            if not (self._eager and is_tensor(value))
+        ]
+        key, before = self._spell(every, arguments)
+        watch = key.watch(self._plain if self._eager else self.func, *plug_ins())
         trace = self._trace(arguments, sizes)
-        found = api.build(trace.function, self.out_idx, target, self.options), trace.inputs
-        self._kernels.setdefault(trace.observations, {})[key(trace.observations)] = found
-        self._surroundings = _surroundings(self._plain)
+        found = self._build(trace, target, watch)
+        if self._spell(every, arguments)[1] == before:
+            key, spelling = self._spell(trace.observations, arguments)
+            memo = self._memos.setdefault(trace.observations, Memo())
+            memo.keep(key, (setting, spelling), watch, found)
         return found
+
+    def _build(self, trace: Trace, target: Target, watch: Watch) -> _Found:
+        function = api.checked(trace.function)
+        request = function, target, self.options, api.resolve_outputs(function, self.out_idx)
+        text, headers = pipeline.identify(*request)
+        kernel = self._kernels.get(text) if headers.are_known else None
+        if kernel is None:
+            kernel = pipeline.build(*request)
+            if headers.are_current():
+                kernel = self._kernels.setdefault(text, kernel)
+        else:
+            self._idle_traces += 1
+            if self._idle_traces == _MANY_IDLE_TRACES:
+                self._explain_tracing(watch)
+        return _Found(kernel, trace.inputs, headers)
+
+    def _explain_tracing(self, watch: Watch) -> None:
+        cause = "something that it reads keeps changing"
+        if not watch.is_complete:
+            cause = f"it cannot tell whether {watch.culprit} has changed"
+        logging.getLogger("tilegen").warning(
+            "tilegen: %s: %s has been traced %d times to find a kernel that it had, since %s. "
+            "Pass what it needs as numbers or strings, or keep the kernel from .compile().",
+            source.span_of(self._plain),
+            self._plain.__name__,
+            _MANY_IDLE_TRACES,
+            cause,
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments, _ = self._bind(args, kwargs, partial=False)
-        kernel, inputs = self._kernel(arguments, {})
+        kernel, inputs, _ = self._kernel(arguments, {})
         if self._eager is None:
             return kernel
         return kernel(*(arguments[name] for name in inputs))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
         """The kernel, without running it. `T.const` sizes may be named in place of tensors."""
-        return self._kernel(*self._bind(args, kwargs, partial=bool(self._eager)))[0]
+        return self._kernel(*self._bind(args, kwargs, partial=bool(self._eager))).kernel
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> ir.Function:
         """The traced function, for the same arguments as `compile`."""
@@ -220,7 +235,8 @@ def jit(
 ) -> Any:
     """Decorate a function that returns a `@T.prim_func`, or one that is a kernel itself.
 
-    The options are those of `tilegen.compile`. Kernels are kept by the values of the arguments.
+    The options are those of `tilegen.compile`. A call is traced again unless its arguments, and all
+    that the function could read, are known to be as they were.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import importlib
-import os
 import warnings
 from functools import cache as once
-from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import tvm
 
-from tilegen.codegen import nvrtc
+from tilegen.codegen import library
+from tilegen.codegen.headers import Headers, headers_of
 from tilegen.compiler import cache
-from tilegen.emitters.registry import plug_in_fingerprint
+from tilegen.compiler.reuse import code_digest
+from tilegen.emitters.registry import plug_in_fingerprint, plug_ins
 from tilegen.errors import PerformanceWarning
 from tilegen.hardware.targets import Target
 from tilegen.ir.nodes import Function
-from tilegen.ir.printer import show
-from tilegen.ir.walk import walk
+from tilegen.ir.printer import file_labels, show
 from tilegen.passes.options import Options
 from tilegen.runtime import Kernel
 
@@ -28,36 +28,43 @@ _PACKAGE = Path(__file__).parent.parent
 _COMPILER = ("codegen", "compiler", "emitters", "hardware", "ir", "layout", "passes")
 
 
-def _nvrtc_version() -> object:
-    """Loading NVRTC to ask it would take as long as the rest of a cache hit."""
-    try:
-        return metadata.version("nvidia-cuda-nvrtc")
-    except metadata.PackageNotFoundError:
-        return nvrtc.version()
-
-
 @once
 def compiler_version() -> str:
     """A digest of the compiler's source, which unlike a release number follows every edit."""
-    digest = hashlib.sha256(f"{tvm.__version__} {_nvrtc_version()}".encode())
+    digest = hashlib.sha256(f"{tvm.__version__} {library.release()}".encode())
     for package in _COMPILER:
-        for file in sorted((_PACKAGE / package).glob("*.py")):
+        for file in sorted((_PACKAGE / package).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
+class Identity(NamedTuple):
+    """All that a compiled program depends on."""
+
+    text: str
+    headers: Headers
+
+
+def identify(
+    function: Function, target: Target, options: Options, outputs: tuple[int, ...]
+) -> Identity:
+    headers = headers_of((kernel.prelude for kernel in function.kernels), options.nvrtc_flags)
+    parts = compiler_version(), plug_in_fingerprint(), target, options, outputs, headers.digest()
+    helpers = [code_digest(emitter) for emitter in plug_ins()]
+    return Identity(f"{parts!r} {helpers}\n{show(function, spans=True)}", headers)
+
+
 def build(function: Function, target: Target, options: Options, outputs: tuple[int, ...]) -> Kernel:
-    parts = compiler_version(), plug_in_fingerprint(), target, options, outputs
-    key = f"{parts!r}\n{show(function, spans=True)}"
-    program = cache.fetch(key)
+    key, headers = identify(function, target, options, outputs)
+    program = cache.fetch(key) if headers.are_known else None
     if program is None:
         # A process that only finds its kernels in the cache never loads the passes.
         backend = importlib.import_module("tilegen.compiler.backend")
         program = backend.compile_program(function, target, options, outputs)
-        cache.store(key, program)
+        # A header may have been saved while NVRTC ran.
+        if headers.are_current():
+            cache.store(key, program)
     for message in program.warnings:
         warnings.warn(message, PerformanceWarning, stacklevel=4)
-    spans = [stmt.span for kernel in function.kernels for stmt in walk(kernel.body)]
-    files = {span.file for span in (*spans, *(k.span for k in function.kernels)) if span}
-    sources = {os.path.basename(file): file for file in files}
+    sources = {label: file for file, label in file_labels(function).items()}
     return Kernel(program, sources, rebuild=lambda other: build(function, other, options, outputs))

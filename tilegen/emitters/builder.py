@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from tilegen.emitters.inline import Address, InOut, Wrapper, storage_dtype
@@ -28,6 +30,10 @@ if TYPE_CHECKING:
 #: A call of this name in the printed CUDA becomes a `#line` directive.
 LINE_MARKER = "tg_line"
 FULL_WARP = "0xffffffff"
+#: NVRTC follows every path through a chain such as `z = z + z // 2` that is used on both sides of
+#: a branch: 16 steps took it minutes. So a value with more paths than this is hidden from it.
+_MOST_PATHS = 512
+_WORDS = ("int32", "uint32", "int64", "uint64")
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,8 @@ class Builder:
         #: The block and the names just outside the team's outermost loop that is kept rolled.
         self._outside: tuple[list[Any], MutableMapping[Var, Expr]] | None = None
         self._hoisted: dict[str, Var] = {}
+        #: For an integer variable: how many paths lead to it from values that are not computed.
+        self._paths: dict[Var, int] = {}
         self.span: Span | None = None
         self.team = Threads(0, threads)
         #: All of a kernel's tcgen05 instructions are for one block, or all for a pair.
@@ -106,14 +114,21 @@ class Builder:
         """Attribute what follows to the author's line."""
         if span and span != self.span:
             self.span = span
-            self.emit(tirx.Evaluate(tirx.call_extern("void", LINE_MARKER, str(span))))
+            # TVM prints a string as it is, so any file's name travels in a URL's spelling.
+            place = f"{quote(span.file, errors='surrogatepass')}:{span.line}"
+            self.emit(tirx.Evaluate(tirx.call_extern("void", LINE_MARKER, place)))
 
     def evaluate(self, call: Expr) -> None:
         self.emit(tirx.Evaluate(self.scalars.lower(call)))
 
     def bind(self, var: Var, value: Size) -> None:
         """Give `var` a value to the end of the block, hiding any that it had."""
-        lowered = self.scalars.lower(as_expr(value, dtype_of(var)))
+        value = as_expr(value, dtype_of(var))
+        if dtype_of(var) in _WORDS and constant(value) is None:
+            self._paths[var] = sum(self._paths.get(used, 1) for used in _occurrences(value))
+            if self._paths[var] > _MOST_PATHS:
+                value, self._paths[var] = self.opaque(value), 1
+        lowered = self.scalars.lower(value)
         self.emit(tirx.Bind(self.declare(var), lowered))
 
     def let(self, value: Size, name: str = "t") -> Expr:
@@ -345,6 +360,12 @@ class Builder:
         for axis in reversed(self._axes):
             body = tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, body)
         return body
+
+
+def _occurrences(expr: Expr) -> list[Var]:
+    found: list[Var] = []
+    tvm_ffi.structural_walk(expr, (ir.Var, found.append))
+    return found
 
 
 def flat_index(buffer: Buffer, indices: Sequence[Expr]) -> Expr:

@@ -90,6 +90,11 @@ def emitters() -> dict[str, MmaEmitter]:
     return _built_in() | {name: _PLUG_INS[name][0] for name in sorted(_PLUG_INS)}
 
 
+def plug_ins() -> list[MmaEmitter]:
+    _load_entry_points()
+    return [_PLUG_INS[name][0] for name in sorted(_PLUG_INS)]
+
+
 def is_built_in(emitter: MmaEmitter) -> bool:
     return emitter.name in _built_in()
 

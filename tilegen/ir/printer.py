@@ -7,6 +7,9 @@ value; floats are exact; two things of one name get different suffixes, in order
 from __future__ import annotations
 
 import dataclasses
+import math
+import os
+import re
 from collections import Counter
 from typing import Any
 
@@ -15,6 +18,7 @@ from tvm import tirx
 from tilegen.errors import Span
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
+from tilegen.ir.walk import walk
 from tilegen.layout import Layout
 
 #: Each operator with its precedence, which is Python's.
@@ -58,9 +62,29 @@ def _is_block(value: Any) -> bool:
     return isinstance(value, tuple) and bool(value) and isinstance(value[0], ir.Stmt | ir.Kernel)
 
 
+def file_label(file: str) -> str:
+    """A file's name in the characters that C and PTX take between quotes as they are."""
+    return re.sub(r'[^ -~]|["\\?*]', "_", os.path.basename(file)) or "_"
+
+
+def file_labels(function: ir.Function) -> dict[str, str]:
+    """What line information calls each of a function's files. No two have one label."""
+    nodes: list[Any] = [
+        node for kernel in function.kernels for node in (kernel, *walk(kernel.body))
+    ]
+    labels: dict[str, str] = {}
+    for node in (*nodes, function, *function.buffers):
+        if node.span and node.span.file not in labels:
+            label = file_label(node.span.file)
+            while label in labels.values():
+                label += "'"
+            labels[node.span.file] = label
+    return labels
+
+
 class _Printer:
-    def __init__(self, spans: bool) -> None:
-        self.spans = spans
+    def __init__(self, spans: bool, labels: dict[str, str]) -> None:
+        self.spans, self.labels = spans, labels
         self.lines: list[str] = []
         self.names: dict[Any, str] = {}
         self.uses: Counter[str] = Counter()
@@ -99,6 +123,8 @@ class _Printer:
             if dtype == "bool":
                 return str(bool(node.value))
             text = repr(node.value)
+            if text == "nan" and math.copysign(1, node.value) < 0:
+                text = "-nan"
             plain = dtype in ("int32", "float32") and text[-1].isdigit()
             return text if plain else f"{dtype}({text})"
         if isinstance(node, tirx.Cast):
@@ -173,7 +199,11 @@ class _Printer:
         return kind.__name__.lower(), ()
 
     def line(self, depth: int, text: str, span: Span | None = None) -> None:
-        self.lines.append("  " * depth + text + (f"  # {span}" if span and self.spans else ""))
+        if span and self.spans:
+            text += f"  # {span}"
+            if (label := self.labels.get(span.file)) and label != os.path.basename(span.file):
+                text += f" as {label}"
+        self.lines.append("  " * depth + text)
 
     def declare(self, depth: int) -> None:
         while self.undeclared:
@@ -201,7 +231,7 @@ class _Printer:
 
 def show(node: Any, spans: bool = False) -> str:
     """The text of a function, kernel, statement, block, region or expression."""
-    printer = _Printer(spans)
+    printer = _Printer(spans, file_labels(node) if spans and isinstance(node, ir.Function) else {})
     statements = node if _is_block(node) else [node]
     if not isinstance(statements[0], ir.Function | ir.Kernel | ir.Stmt):
         return printer.value(node)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from types import FunctionType
-from typing import Any
+from typing import Any, no_type_check
 
 import tilegen.language as T
-from tilegen.errors import ArgumentError
+from tilegen.compiler.reuse import Key, Memo
+from tilegen.errors import ArgumentError, CompileError
 from tilegen.hardware.dtypes import DTYPES
 
 
@@ -23,11 +23,12 @@ def gelu(x: Any) -> Any:
 
 
 _NAMED = {"relu": relu, "gelu": gelu}
+_MEANINGS: Memo[Hashable] = Memo()
 
 
 @dataclass(frozen=True)
 class Activation:
-    """Equal for functions with the same code and values, such as a lambda made on every call."""
+    """Equal for functions that trace alike, such as a lambda made on every call."""
 
     function: Callable[[Any], Any] = field(compare=False)
     meaning: Hashable = field(repr=False)
@@ -42,24 +43,34 @@ class Activation:
                 f'activation is {given!r}\nPass "relu", "gelu", or a function of one value that '
                 "is written with tilegen.language."
             )
-        return cls(function, given if isinstance(given, str) else _meaning(function, ()))
+        if isinstance(given, str):
+            return cls(function, given)
+        key = Key()
+        if (meaning := _MEANINGS.find(key, spelling := key.spell(function))) is None:
+            watch = key.watch()
+            _MEANINGS.keep(key, spelling, watch, meaning := _meaning(function))
+        return cls(function, meaning)
 
 
-def _meaning(value: Any, path: tuple[object, ...]) -> Any:
-    value = getattr(value, "__wrapped__", value) if callable(value) else value
-    if isinstance(value, FunctionType) and value not in path:
-        names = (name for name in value.__code__.co_names if name in value.__globals__)
-        used = [*map(value.__globals__.get, names), value.__defaults__, value.__kwdefaults__]
-        used += [cell.cell_contents for cell in value.__closure__ or ()]
-        ours = value.__module__.startswith("tilegen.")
-        return value if ours else (value.__code__, _meaning(used, (*path, value)))
-    if isinstance(value, list | tuple):
-        return tuple(_meaning(item, path) for item in value)
-    if isinstance(value, dict):
-        return _meaning(list(value.items()), path)
-    state = value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", value)
-    opaque = hasattr(value, "__name__")
-    return (value,) if opaque else (type(value), repr(state), getattr(value, "func", None))
+def _meaning(function: Callable[[Any], Any]) -> Hashable:
+    """What it traces to, in each type that an epilogue computes in."""
+    return tuple(_traced(function, dtype) for dtype in ("float32", "float64", "int32"))
+
+
+@no_type_check
+def _traced(function: Callable[[Any], Any], dtype: str) -> str:
+    try:
+
+        @T.prim_func
+        def probe(x: T.Tensor((1,), dtype), y: T.Tensor((1,), "float64")):  # type: ignore[valid-type]
+            with T.Kernel(1):
+                for i in T.Parallel(1):
+                    y[i] = function(T.cast(x[i], dtype))
+
+    except CompileError as error:
+        # If the GEMM computes in this type, it will report it.
+        return str(error)
+    return str(probe)
 
 
 def dtype_named(name: str, given: object) -> str:

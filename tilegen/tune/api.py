@@ -16,7 +16,9 @@ from tilegen.compiler.jit import JITFunction
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
 from tilegen.language.eager import is_tensor
+from tilegen.language.watch import Watch
 from tilegen.runtime import Kernel
+from tilegen.runtime.arrays import view_of
 from tilegen.runtime.backend import gpu_for
 from tilegen.tune import machines, space
 from tilegen.tune.problem import Axis, Problem, bucket, call_with, read_sizes, summary
@@ -79,6 +81,8 @@ class _Choice(NamedTuple):
     #: The parameters that the kernel takes, and those of their axes that are dynamic.
     names: Sequence[str]
     axes: Sequence[Axis]
+    #: On the space that the choice was made from.
+    space: Watch
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,7 @@ class TunedFunction:
         values = {
             name: p.default for name, p in self._parameters.items() if p.default is not p.empty
         }
-        values |= call.arguments | choice.kernel.config
+        values |= choice.kernel.config | call.arguments
         if missing := [name for name in choice.names if name not in values]:
             raise ArgumentError(f"{self.function.func.__name__} needs `{missing[0]}`\nPass it.")
         return Kernel.__call__(choice.kernel, *(values[name] for name in choice.names))
@@ -152,17 +156,16 @@ class TunedFunction:
         kinds = {k: v.dtype if is_tensor(v) else type(v).__name__ for k, v in fixed.items()}
         gpu = gpu_for(target)
         family = repr((kinds, call.inputs is None, target.name, gpu and gpu.ordinal))
-        if (latest := self._latest.get(family)) and (
-            choice := self._choices.get(family + self._particulars(call, fixed, latest))
-        ):
+        latest = self._latest.get(family)
+        choice = latest and self._choices.get(family + self._particulars(call, fixed, latest))
+        if choice and choice.space.holds():
             # The jit function knows when a global or an argument calls for another kernel.
-            compiled = self._compile(choice.function, call, choice.kernel.config)
+            config, tuning = choice.kernel.config, choice.kernel.tuning
+            compiled = self._compile(choice.function, call, config if tuning else {})
             if compiled is choice.compiled:
                 return choice
-            if len(fixed) < len(call.arguments):
-                kernel = _annotated(
-                    TunedKernel, compiled, choice.kernel.config, choice.kernel.tuning
-                )
+            if tuning and len(fixed) < len(call.arguments):
+                kernel = _annotated(TunedKernel, compiled, config, tuning)
                 return choice._replace(kernel=kernel, compiled=compiled)
         with _SEARCHING:
             choice = self._latest[family] = self._decide(call, target)
@@ -207,18 +210,20 @@ class TunedFunction:
 
     def _decide(self, call: _Call, target: Target) -> _Choice:
         configs, settings = self._space(call), self.settings
+        (watch := Watch()).add(self.configs)
         tuned = {name for config in configs for name in config}
         if given := {name: value for name, value in call.arguments.items() if name in tuned}:
             compiled = self._compile(self.function, call, {})
             passed = enumerate(compiled.program.parameters)
             names = [p.name for index, p in passed if index not in compiled.program.outputs]
             kernel = _annotated(TunedKernel, compiled, given, None)
-            return _Choice(kernel, self.function, compiled, names, ())
+            return _Choice(kernel, self.function, compiled, names, (), watch)
         if settings.cluster and settings.budget:
             cluster = importlib.import_module("tilegen.tune.cluster")
             where = cluster.machines(self.function.target, settings)
         else:
-            where = machines.local(target, settings, call.inputs or list(call.arguments.values()))
+            inputs = call.inputs or list(call.arguments.values())
+            where = machines.local(target, _on_one_gpu(settings, target, inputs), inputs)
         problem = Problem(self.function, call.arguments, configs, call.inputs, settings, where)
         defers = bool(problem.lacks and settings.budget)
         best, trials, gpu, reference_ms = solve(problem, run=bool(settings.budget) and not defers)
@@ -232,7 +237,16 @@ class TunedFunction:
             kernel.choose = lambda inputs: (
                 self._choose(_Call(call.args, call.kwargs, call.arguments, inputs)).kernel
             )
-        return _Choice(kernel, function, compiled, best.parameters.names, problem.axes)
+        return _Choice(kernel, function, compiled, best.parameters.names, problem.axes, watch)
+
+
+def _on_one_gpu(settings: Settings, target: Target, inputs: Sequence[Any]) -> Settings:
+    """Carries out `benchmark_multi_gpu=False`."""
+    gpu = gpu_for(target)
+    if gpu is None or settings.benchmark_devices or settings.benchmark_multi_gpu is not False:
+        return settings
+    home = next((view_of(value).device for value in inputs if is_array(value)), None)
+    return replace(settings, benchmark_devices=[gpu.ordinal if home is None else home])
 
 
 def _annotated(
@@ -300,6 +314,11 @@ class AutoTuner:
 
     def set_profile_args(self, *limits: float, **options: Any) -> AutoTuner:
         """Takes `autotune`'s options; `warmup`, `rep` and `timeout` also by position."""
+        if len(limits) > 3:
+            raise ArgumentError(
+                f"the tuner is given {len(limits)} options by position\n"
+                "Only warmup, rep and timeout go by position. Name the others."
+            )
         named = dict(zip(("warmup", "rep", "timeout"), limits, strict=False))
         self.settings = self.settings.updated(named | options)
         return self

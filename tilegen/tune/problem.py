@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from tilegen.codegen.headers import headers_of
 from tilegen.compiler.api import resolve_outputs
 from tilegen.compiler.configs import options_from
 from tilegen.compiler.jit import JITFunction
+from tilegen.compiler.reuse import Key
 from tilegen.errors import ArgumentError, CompileError
 from tilegen.language.eager import is_tensor
 from tilegen.passes.options import Options
@@ -71,7 +73,9 @@ class Candidate:
     @cached_property
     def name(self) -> str:
         """Equal for candidates that compile alike, and changed by any edit that matters."""
-        return traces.fingerprint(*self.build)
+        preludes = [kernel.prelude for kernel in self.build.function.kernels]
+        headers = headers_of(preludes, self.build.options.nvrtc_flags)
+        return traces.fingerprint(*self.build, *([headers.digest()] if headers.files else []))
 
     @cached_property
     def parameters(self) -> traces.Parameters:
@@ -100,7 +104,7 @@ class Problem:
         self.function, self.arguments, self.configs = function, arguments, configs
         self.settings, self.machines, self.name = settings, machines, function.func.__name__
         self._card = card_for(machines.target, machines.sms)
-        self._traces: dict[str, traces.Function | Exception] = {}
+        self._traces: dict[Hashable, traces.Function | Exception] = {}
         self._options: dict[str, Options] = {}
         for config in configs:
             self.options(config)
@@ -161,9 +165,8 @@ class Problem:
 
     def _trace(self, config: Config) -> traces.Function | Exception:
         parameters = parameters_of(config)
-        key = repr(
-            [(name, value, id(value) * callable(value)) for name, value in parameters.items()]
-        )
+        # `configs` keeps alive whatever this names by its address.
+        key = Key().spell(parameters)
         if key not in self._traces:
             try:
                 traced = call_with(self.function, "get_tir", {**self.arguments, **parameters})
@@ -233,12 +236,13 @@ class Problem:
 
     def recall(self, name: str, trial: Trial) -> Candidate | None:
         """The candidate of a recorded trial, if it is in the space and still the same program."""
-        config = next((c for c in self.configs if describe(c) == trial.config), None)
-        found = None if config is None else self.assess(config, drop=False)
-        if not isinstance(found, Candidate):
-            return None
-        found = self.rescheduled(found, trial.schedule)
-        return found if found.name == name else None
+        # Two configurations may be described alike, as two lambdas are.
+        for config in (c for c in self.configs if describe(c) == trial.config):
+            if isinstance(found := self.assess(config, drop=False), Candidate):
+                found = self.rescheduled(found, trial.schedule)
+                if found.name == name:
+                    return found
+        return None
 
 
 def untried(candidates: Iterable[Candidate]) -> list[Trial]:

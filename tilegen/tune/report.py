@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilegen.errors import ArgumentError
+from tilegen.errors import ArgumentError, printable
 from tilegen.runtime import Kernel
 from tilegen.tune.trials import FAILURES, GOOD, TIMED, UNTRIED, Trial
 
@@ -75,11 +75,14 @@ def table(title: str, trials: Sequence[Trial], rows: int | None) -> str:
 
     failed = [trial for trial in trials if trial.status in FAILURES]
     others = [trial for trial in trials if trial.status in (*GOOD, UNTRIED)]
-    lines = [title, f"{'ms':>9} {'model':>9}  {'status':<16}  configuration"]
+    lines = [
+        *map(printable, title.split("\n")),
+        f"{'ms':>9} {'model':>9}  {'status':<16}  configuration",
+    ]
     for trial in [*others[:rows], *failed[:rows]]:
         times = f"{number(trial.ms):>9} {number(trial.estimate_ms):>9}"
-        lines.append(f"{times}  {trial.status:<16}  {trial.label}")
-        lines += [" " * 23 + line for line in trial.reason.splitlines()[:1]]
+        lines.append(f"{times}  {trial.status:<16}  {printable(trial.label)}")
+        lines += [" " * 23 + printable(line) for line in trial.reason.splitlines()[:1]]
     counts = Counter(trial.status for trial in trials)
     return "\n".join([*lines, "; ".join(f"{status}: {n}" for status, n in counts.items())])
 
@@ -94,13 +97,13 @@ def _chart(title: str, trials: Sequence[Trial], rows: int) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" '
         'font-family="monospace" font-size="12"><rect width="100%" height="100%" fill="white"/>',
-        f'<text x="10" y="20" font-weight="bold">{html.escape(title)}</text>',
+        f'<text x="10" y="20" font-weight="bold">{html.escape(printable(title))}</text>',
         f'<text x="10" y="38" fill="#555">{legend}</text>',
     ]
     for row, trial in enumerate(shown):
         y, ms, estimate = 52 + step * row, trial.ms or 0, trial.estimate_ms or 0
         parts += [
-            f'<text x="10" y="{y + 11}">{html.escape(trial.label)}</text>',
+            f'<text x="10" y="{y + 11}">{html.escape(printable(trial.label))}</text>',
             f'<rect x="{left:.1f}" y="{y}" width="{span * ms / longest:.1f}" height="14" '
             f'fill="{"#9ecae1" if row else "#3182bd"}"/>',
             f'<circle cx="{left + span * estimate / longest:.1f}" cy="{y + 7}" r="3"/>',

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
+from tilegen.compiler.reuse import code_digest
 from tilegen.errors import ArgumentError
 from tilegen.profiler import TensorSupplyType
 from tilegen.tune.space import check_names
@@ -18,8 +19,6 @@ from tilegen.tune.trials import describe, digest
 
 #: TileLang's options for things that this tuner always does, or never needs.
 _IGNORED = (
-    "backend",
-    "benchmark_multi_gpu",
     "cache_input_tensors",
     "early_stop",
     "early_stop_factor",
@@ -47,6 +46,10 @@ class Settings:
     #: Arguments whose values do not call for a search of their own.
     do_not_specialize: Sequence[str] | None = None
     benchmark_devices: Sequence[int] | None = None
+    #: With False, and no `benchmark_devices`, only the GPU that would run the call is used.
+    benchmark_multi_gpu: bool | None = None
+    #: TileLang's ways to time a kernel. All are done with events here.
+    backend: str = "event"
 
     #: Seconds after which nothing new is started. With 0, nothing is run.
     budget: float = 300
@@ -77,6 +80,8 @@ class Settings:
         for name in ("ref_prog", "supply_prog", "manual_check_prog"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 self._refuse(name, "a function, or None")
+        if self.backend not in ("event", "cupti", "cudagraph"):
+            self._refuse("backend", '"event", "cupti" or "cudagraph"')
         if isinstance(self.do_not_specialize, str):
             self._refuse("do_not_specialize", "a list of names")
         sizes = self.sizes.values() if isinstance(self.sizes, Mapping) else [None]
@@ -97,9 +102,16 @@ class Settings:
 
     def judging(self) -> str:
         """A digest of what decides one candidate's verdict, besides `rtol` and `atol`."""
-        functions = map(source_of, (self.ref_prog, self.supply_prog, self.manual_check_prog))
+        given = self.ref_prog, self.supply_prog, self.manual_check_prog
+        functions = [f and [source_of(f), code_digest(f), _bound(f)] for f in given]
         checks = self.max_mismatched_ratio, self.skip_check, self.supply_type
         return digest(describe([*functions, *checks]))
+
+
+def _bound(function: Any) -> Any:
+    """The arguments of a `functools.partial`, but for arrays."""
+    named = [*enumerate(getattr(function, "args", ())), *getattr(function, "keywords", {}).items()]
+    return [pair for pair in named if not hasattr(pair[1], "shape")]
 
 
 def source_of(function: Callable[..., Any] | None) -> Any:
