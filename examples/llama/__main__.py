@@ -49,10 +49,14 @@ def continuation(name: str, prompt: str, count: int) -> str:
         times.append(time.perf_counter())
         if simulated:
             progress(f"token {len(tokens) - given} of {count}: {new_text()!r}")
+    if len(tokens) < given + count:
+        print("the model ended the sequence", file=sys.stderr)
     if len(times) > 2:  # The first token's time is the prompt's and the compiler's.
         rate = (len(times) - 2) / (times[-1] - times[1])
-        where = f"{1 / rate:.1f} s a token in the simulator" if simulated else ""
-        print(where or f"{rate:.1f} tokens per second on GPU {model.pool.device}", file=sys.stderr)
+        if simulated:
+            progress(f"{1 / rate:.1f} s a token in the simulator")
+        else:
+            print(f"{rate:.1f} tokens per second on GPU {model.pool.device}", file=sys.stderr)
     return new_text()
 
 

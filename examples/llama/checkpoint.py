@@ -50,12 +50,12 @@ def find(model: str) -> Path:
     if Path(model).expanduser().is_dir():
         return Path(model).expanduser()
     try:
-        files = ["*config.json", "tokenizer.json", "model*.safetensors*"]
+        # A model that is refused costs no download of its weights.
+        read_config(Path(snapshot_download(model, allow_patterns="config.json")))
+        files = ["generation_config.json", "tokenizer.json", "model*.safetensors*"]
         return Path(snapshot_download(model, allow_patterns=files))
     except (OSError, ValueError) as error:
-        raise BadInput(
-            f"{model} is no folder, and Hugging Face does not give it: {error}"
-        ) from None
+        raise BadInput(f"{model} is no folder, and cannot be downloaded: {error}") from None
 
 
 def read_config(folder: Path) -> Config:

@@ -23,9 +23,9 @@ class Llama:
         self.layers = [self._load_layer(f"model.layers.{index}.") for index in range(c.layers)]
         self.norm = put(read("model.norm.weight", (c.hidden,)))
         self.embedding = self._load("model.", {"embed_tokens": c.vocabulary}, c.hidden)
-        self.head = (
-            self.embedding if c.tied else self._load("", {"lm_head": c.vocabulary}, c.hidden)
-        )
+        self.head = self.embedding
+        if not c.tied:
+            self.head = self._load("", {"lm_head": c.vocabulary}, c.hidden)
         turns = np.exp(1j * np.outer(np.arange(capacity), c.frequencies))
         self.angles = put(turns.astype(np.complex64).view(np.float32))
         self.logits = self.pool.empty((1, c.vocabulary), np.float32)

@@ -1,6 +1,7 @@
 """The Llama example on tiny models with random weights, against NumPy. Nothing is downloaded."""
 
 import json
+import os
 import re
 import runpy
 import sys
@@ -14,7 +15,7 @@ for name in ("huggingface_hub", "safetensors", "tokenizers"):
 from benchmarks.llama import rotary_frequencies  # noqa: E402
 from examples.llama import checkpoint, kernels  # noqa: E402
 from examples.llama.model import Llama  # noqa: E402
-from tests.kernels.harness import assert_rounded, call, on  # noqa: E402
+from tests.kernels.harness import assert_rounded, call, on, on_gpu  # noqa: E402
 from tests.llama.models import assert_decodes, greedy, save  # noqa: E402
 from tests.runtime import standin  # noqa: E402
 from tests.runtime.test_cuda import python  # noqa: E402
@@ -55,7 +56,16 @@ def command(monkeypatch, capsys):
 @on(*MODELS)
 def test_the_logits_are_numpys(target, tmp_path):
     prompt, changes = MODELS[target]
-    assert_decodes(save(tmp_path, **changes), prompt, 3)
+    call(assert_decodes, save(tmp_path, **changes), prompt, 3)
+
+
+@pytest.mark.numeric
+@pytest.mark.skipif(not on_gpu() or "STANDIN_GPUS" in os.environ, reason="needs a real GPU")
+@on("sm_90a", "sm_100a", "sm_80")
+def test_layers_of_a_real_size_and_a_long_prompt(tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "vocab_size": 8000}
+    folder = save(tmp_path, **sizes, num_attention_heads=32, num_key_value_heads=4)
+    assert_decodes(folder, list(range(600)), 16)
 
 
 @pytest.mark.numeric
