@@ -22,10 +22,10 @@ def exported(pool, stream=None):
     return view_of(Foreign(pool.array(X, stream)))
 
 
-def garbage(stream):
+def garbage(stream, target="sm_90a"):
     """One of each thing that has a finalizer, in a cycle, and more exports than are ever held."""
     pool, graph = Pool(), Graph()
-    graph.call(programs.sixfold(), pool.array(X))
+    graph.call(programs.sixfold(target), pool.array(X))
     (executable := graph.instantiate()).launch()
     things = [to_device(X), Pool(), pool.array(X, stream), executable]
     things += [things, *(exported(pool) for _ in range(20))]

@@ -32,6 +32,9 @@ UNSUPPORTED_PTX_VERSION, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 222, 901, 906
 LAUNCH_MS, MEMSET_MS = 0.25, 1.0
 
 CAPABILITIES = [int(text) for text in os.environ.get("STANDIN_GPUS", "90").split(",") if text]
+#: Each allocation has this much of the address space to itself.
+LARGEST = 1 << 36
+STAGING_BYTES = 1 << 20
 VERSION = int(os.environ.get("STANDIN_VERSION", "13000"))
 SMS = {80: 108, 90: 114, 100: 148}
 OPT_IN_BYTES = {80: 166912, 90: 232448, 100: 232448}
@@ -51,7 +54,7 @@ kernels = SimpleNamespace(run=True)
 _lock = threading.RLock()
 _thread = threading.local()
 _handles = itertools.count(0x1000, 0x10)
-_addresses = itertools.count(0x100 << 32, 1 << 32)
+_addresses = itertools.count(1 << 52, LARGEST)
 _contexts = {}
 _initialised = False
 _simulate = None
@@ -142,10 +145,14 @@ def _drain(queue, until=None):
         _context()
 
 
+def base(address):
+    return address - address % LARGEST
+
+
 def memory(address, size=0):
     """The bytes from a device address to the end of its allocation."""
-    found = allocations.get(address >> 32 << 32)
-    offset = address % (1 << 32)
+    found = allocations.get(base(address))
+    offset = address % LARGEST
     need(found and offset + size <= found.data.size, INVALID_VALUE, "outside every allocation")
     need(found.context is _context(), INVALID_VALUE, "the memory is another device's")
     return found.data[offset:]
@@ -282,7 +289,7 @@ def cuEventDestroy(handle):
 
 def allocate(size, address=None):
     need(size, INVALID_VALUE, "the size is 0")
-    need(size < 1 << 32, OUT_OF_MEMORY, "too large")
+    need(size < LARGEST, OUT_OF_MEMORY, "too large")
     data = np.empty(size + 256, np.uint8)
     data = data[-data.ctypes.data % 256 :][:size]
     data[: 1 << 20] = 0xA5
@@ -303,10 +310,13 @@ def cuMemFree(address):
 
 
 def cuMemcpyHtoD(destination, source, size):
-    target, staged = memory(destination, size), ctypes.string_at(source, size)
+    target, direct = memory(destination, size), max(size - STAGING_BYTES, 0)
     _drain(_queue(0))
-    need(allocations[destination >> 32 << 32].ready, INVALID_VALUE, "not yet allocated")
-    _queue(0).append(lambda: np.copyto(target[:size], np.frombuffer(staged, np.uint8)))
+    need(allocations[base(destination)].ready, INVALID_VALUE, "not yet allocated")
+    # The call returns once the last part has been staged, which lands only later.
+    ctypes.memmove(target.ctypes.data, source, direct)
+    staged = np.frombuffer(ctypes.string_at(source + direct, size - direct), np.uint8)
+    _queue(0).append(lambda: np.copyto(target[direct:size], staged))
 
 
 def cuMemcpyDtoH(destination, source, size):
@@ -429,7 +439,7 @@ def _argument(raw):
     value = np.frombuffer(raw, f"u{len(raw)}")[0]
     if (found := objects.get(int(value))) and found.kind == "image":
         return found.image
-    return memory(int(value)) if int(value) >> 32 << 32 in allocations else value
+    return memory(int(value)) if base(int(value)) in allocations else value
 
 
 def cuLaunchKernelEx(address, handle, parameters, extra):

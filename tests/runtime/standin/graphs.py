@@ -87,7 +87,7 @@ def _rows(kind, address, shape, strides):
     """A view of pitched memory, made only when the node runs so that freed memory is noticed."""
     size = 1 + sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
     if kind == HOST:
-        need(address >> 32 << 32 not in driver.allocations, INVALID_VALUE, "not host memory")
+        need(driver.base(address) not in driver.allocations, INVALID_VALUE, "not host memory")
         data = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
     else:
         data = driver.memory(address, size)
