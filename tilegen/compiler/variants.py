@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import lcm
+from typing import Any
 
 from tvm import tirx
 
@@ -39,6 +41,8 @@ _ECONOMIES = (
     (("persistent", "staged_stores"), "blocks are not persistent, and stores are not staged"),
     (("warp_roles", "staged_stores"), "there is no producer role"),
 )
+#: Then the emitters to do without: those that read descriptors, and the last that copies operands.
+_FRUGAL_EMITTERS = (("tcgen05", "wgmma"), ("mma.sync",))
 
 
 @dataclass(frozen=True)
@@ -113,8 +117,8 @@ class LaunchCompiler:
     ) -> Variant:
         """The first schedule that fits shared memory, from the fastest to the most frugal."""
         symbols = list(dict.fromkeys([*self._symbols.scalars, *self._symbols.sizes]))
-        for given_up, loss in _ECONOMIES:
-            options = replace(self._options, **dict.fromkeys(given_up, False))  # type: ignore[arg-type]
+        failures: list[OutOfSharedMemory] = []
+        for options, loss in _economies(self._options, failures):
             unit = Unit(
                 kernel, self._target, options, self._facts(multiples, ones), symbols=symbols
             )
@@ -122,11 +126,12 @@ class LaunchCompiler:
             try:
                 body, arena = lower(unit)
             except OutOfSharedMemory as error:
-                failure = error
+                failures.append(error)
                 continue
             if loss:
                 unit.note(SLOW, f"to fit shared memory, {loss}", kernel.span)
             return Variant(unit, arena, emit_kernel(unit, body, arena, self._functions), TRUE)
+        failure = failures[len(_ECONOMIES) - 1]
         raise CompileError(failure.message, failure.span)
 
     def _facts(self, multiples: dict[Var, int], ones: list[Var]) -> Facts:
@@ -136,6 +141,32 @@ class LaunchCompiler:
         for var in [*self._symbols.sizes, *multiples]:
             facts.multiple(var, multiples.get(var, 1), size=var in sizes)
         return facts
+
+
+def _economies(
+    options: Options, failures: list[OutOfSharedMemory]
+) -> Iterator[tuple[Options, str]]:
+    """The options to try in turn, with what each loses. `failures` grows as they are tried.
+
+    Barriers, padding and an MMA's copies of its operands are the compiler's own. If only they are
+    too much, it gives up stages, and then the instructions that need them.
+    """
+    losses: list[str] = []
+    frugal = list(_FRUGAL_EMITTERS)
+    while True:
+        for given_up, loss in _ECONOMIES:
+            changes: dict[str, Any] = dict.fromkeys(given_up, False)
+            yield replace(options, **changes), ", and ".join(filter(None, [*losses, loss]))
+        stages = failures[-1].stages
+        if stages is None or not (stages or frugal):
+            return
+        if stages:
+            options = replace(options, most_stages=stages)
+            losses = [f"loads have at most {stages} stage{'s' * (stages > 1)}"]
+        else:
+            disabled = (*options.disabled_emitters, *frugal.pop(0))
+            options = replace(options, disabled_emitters=disabled)
+            losses = [*losses[: bool(options.most_stages)], f"{', '.join(disabled)} are not used"]
 
 
 def _wishes(kernel: Kernel) -> tuple[dict[Var, int], list[Var]]:

@@ -79,9 +79,13 @@ class Tcgen05:
         )
         counts = gemm.m // rows, gemm.n // atom.n
         c = side_by_side(c, counts, gemm.c.bits)
-        if rows < 128 and gemm.c.space != "tensor" and tmem_columns(c, gemm.c.bits) > _COLUMNS:
-            reason = f"M = {gemm.m} fills only part of tensor memory's lanes, and so overflows it"
-            return Declined(f"{reason}. Try M = {round_up(gemm.m, 128)}.", quiet)
+        if gemm.c.space != "tensor" and tmem_columns(c, gemm.c.bits) > _COLUMNS:
+            if rows < 128:
+                reason = f"M = {gemm.m} fills only part of tensor memory's lanes, and overflows it"
+                return Declined(f"{reason}. Try M = {round_up(gemm.m, 128)}.", quiet)
+            if gemm.c.bits < 32:
+                reason = "a 16-bit sum takes 32 bits of tensor memory, and this tile overflows it"
+                return Declined(f"{reason}. Try a smaller tile.", quiet)
         # An instruction takes as long with fewer than 128 rows to a block.
         work = counts[0] * 128 * gemm.n * (1.01 if stationary else 1)
         return MmaPlan(

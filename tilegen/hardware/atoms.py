@@ -295,9 +295,13 @@ def select_mma_sync(
     return refusal
 
 
+#: The registers that ptxas wants beside a wgmma's operands.
+BESIDE_A_WGMMA = 26
+
+
 def wgmma_registers(n: int, d: str) -> int:
     """The least count at launch with which ptxas 13.0 assembles a wgmma; 4 more if A is held."""
-    return n // 2 * DTYPES[d].bits // 32 + 26
+    return n // 2 * DTYPES[d].bits // 32 + BESIDE_A_WGMMA
 
 
 def select_wgmma(

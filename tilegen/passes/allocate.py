@@ -6,6 +6,7 @@ and orders the last use of one before the first of the next.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tilegen.emitters.grid import round_up
@@ -32,6 +33,10 @@ _LINE_BYTES, _BASE_ALIGNMENT = 128, 1024
 
 class OutOfSharedMemory(CompileError):
     """The kernel might fit with a more frugal schedule."""
+
+    #: If the author's own tiles and stages fit, the depth of rings that may leave room for what
+    #: the compiler adds; 0 if none would.
+    stages: int | None = None
 
 
 @dataclass
@@ -89,7 +94,10 @@ def allocate(unit: Unit, body: Block) -> Arena:
         f"{unit.target.shared_bytes}"
     )
     remedy = "Use smaller tiles or fewer stages."
-    raise OutOfSharedMemory(*packer.complaint(headline, shared, "bytes", remedy))
+    error = OutOfSharedMemory(*packer.complaint(headline, shared, "bytes", remedy))
+    if packer.bytes_of(touched(*unit.kernel.body)) <= unit.target.shared_bytes:
+        error.stages = packer.depth_without(arena.shared_bytes - unit.target.shared_bytes)
+    raise error
 
 
 class _Packer:
@@ -127,6 +135,20 @@ class _Packer:
 
     def tiles(self, scope: str) -> list[Buffer]:
         return [tile for tile in self.lives if tile.scope == scope]
+
+    def bytes_of(self, authors: Collection[Buffer]) -> int:
+        """What the author would reckon: each shared tile once, in all its stages."""
+        depths: dict[Buffer, int] = {}
+        for tile in self.tiles("shared"):
+            if (origin := self._origin(tile)) in authors and origin.scope == "shared":
+                depths[origin] = max(depths.get(origin, 1), self._depths.get(tile, 1))
+        return sum(t.size * packed_bits(t.dtype) // 8 * depth for t, depth in depths.items())
+
+    def depth_without(self, excess: int) -> int:
+        """A depth of rings that saves that many bytes; 1 if none does, and 0 if they have none."""
+        rings = {tile: depth for tile, depth in self._depths.items() if tile.scope == "shared"}
+        stage_bytes = sum(self.arena.strides[tile] for tile in rings)
+        return max(max(rings.values()) - -(-excess // stage_bytes), 1) if rings else 0
 
     def pack(self, tiles: list[Buffer], small: int) -> int:
         """First fit, the largest first; those under `small` share nothing. Returns the end."""

@@ -31,6 +31,9 @@ from tilegen.passes.roles import expected_registers
 from tilegen.passes.staging import Stager, matrices_of
 from tilegen.passes.unit import SLOW, Unit
 
+#: A round figure, for an accumulator that goes through local memory around each instruction.
+_SPILL_SLOWDOWN = 16
+
 
 class NoEmitterError(CompileError):
     """Every emitter that was asked declined."""
@@ -73,7 +76,10 @@ class _Chooser:
             return
         if not plans:
             raise self._no_emitter(stmt, request, declines)
-        emitter, plan = min(plans, key=lambda pair: pair[1].cost)
+        emitter, plan = min(plans, key=lambda pair: self._cost(pair[1]))
+        for other, cheaper in (pair for pair in plans if pair[1].cost < plan.cost):
+            reasons = filter(None, [cheaper.slow, "its accumulator would overflow the registers"])
+            declines[other.name] = Declined(", and ".join(reasons))
         # Only tcgen05 can signal a barrier itself.
         gemm = stmt if plan.completion == "barrier" else replace(stmt, barrier=None)
         long = stmt in self._long_sums and emitter.name != "fma"
@@ -85,6 +91,13 @@ class _Chooser:
         if stmt.barrier and not gemm.barrier:
             arrival = Intrinsic("mbarrier_arrive", (stmt.barrier,), span=stmt.span)
             yield from (Barrier(span=stmt.span), Team(Threads(team.start, 1), (arrival,)))
+
+    def _cost(self, plan: MmaPlan) -> float:
+        """Warpgroups that cannot share a tile evenly may each hold more of it than they can."""
+        if not isinstance(plan.c, InRegisters):
+            return plan.cost
+        held = plan.c.layout.extent(REG) * DTYPES[plan.c.dtype].bits // 32
+        return plan.cost * (_SPILL_SLOWDOWN if held > self._working_registers else 1)
 
     def _in_runs(self, gemm: Gemm, plan: MmaPlan, team: Threads) -> Block:
         """A promoted GEMM. Its accumulator lies in the registers as its slices do, side by side."""

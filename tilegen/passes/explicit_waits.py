@@ -9,20 +9,63 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import TypeGuard
 
 from tilegen.emitters.builder import Threads
 from tilegen.hardware.targets import WARPGROUP_THREADS
+from tilegen.ir.effects import own_accesses
 from tilegen.ir.expr import constant
-from tilegen.ir.nodes import Block, Break, Continue, For, If, Intrinsic, Parallel, Stmt, While
+from tilegen.ir.nodes import (
+    Block,
+    Break,
+    Continue,
+    For,
+    If,
+    Intrinsic,
+    Parallel,
+    Region,
+    Stmt,
+    While,
+)
 from tilegen.ir.walk import blocks, map_blocks, walk
-from tilegen.passes.nodes import TILE_OPERATIONS, Mma, MmaWait, Team, jumps_out
+from tilegen.passes.nodes import TILE_OPERATIONS, Mma, MmaWait, Team, jumps_out, signals
 from tilegen.passes.roles import is_warpgroups, warpgroups
-from tilegen.passes.unit import SLOW, Unit
+from tilegen.passes.unit import SLOW, Unit, sites
 from tilegen.passes.waits import touches_registers
 
 #: For each MMA that a warpgroup may have in flight, the fewest groups that it has committed since.
 Flights = dict[tuple[Mma, Threads], int]
+
+
+def expose_reads(unit: Unit, body: Block) -> Block:
+    """Let an author's wait count as the last read of the tiles that ordinary statements refill.
+
+    Each warp waits only for its own part of a wgmma, so a barrier must stand before the refill.
+    """
+    every = list(sites(body, unit.block))
+    issued = [(s, team) for s, team, _ in every if _commits(s) and s.asynchronous]
+    plain = (site for site in (every if issued else ()) if not signals(site.stmt))
+    written = {(a.buffer, team) for s, team, _ in plain for a in own_accesses(s) if a.writes}
+
+    def refilled(mma: Mma, team: Threads) -> list[Region]:
+        tiles = {tile for tile, by in written if by.meets(team) and tile.scope == "shared"}
+        return [x for x in (mma.a, mma.b) if (x.buffer.base or x.buffer) in tiles]
+
+    readers = [(replace(m, a=x[0], b=x[-1]), t) for m, t in issued if (x := refilled(m, t))]
+
+    def visit(block: Block, team: Threads) -> Iterator[Stmt]:
+        for stmt in block:
+            pending = _left_pending(stmt) if isinstance(stmt, Intrinsic) else None
+            if pending is not None and (own := tuple(m for m, t in readers if t.meets(team))):
+                sums = dict.fromkeys(m.c.buffer for m, t in issued if t.meets(team))
+                yield MmaWait(own, pending, tuple(sums), span=stmt.span)
+            else:
+                inner = stmt.threads if isinstance(stmt, Team) else team
+                yield map_blocks(stmt, partial(visit, team=inner))
+
+    return tuple(visit(body, unit.block)) if readers else body
 
 
 def complete_waits(unit: Unit, body: Block) -> Block:

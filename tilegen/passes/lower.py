@@ -16,7 +16,7 @@ from tilegen.passes.copies import lower_copies
 from tilegen.passes.divergence import separate_threads
 from tilegen.passes.epilogue import stage_stores
 from tilegen.passes.expand import expand, place_reinterpreted_fragments
-from tilegen.passes.explicit_waits import complete_waits
+from tilegen.passes.explicit_waits import complete_waits, expose_reads
 from tilegen.passes.fences import place_tensor_fences
 from tilegen.passes.forms import assign_forms
 from tilegen.passes.infer import infer_layouts
@@ -44,6 +44,7 @@ from tilegen.passes.waits import place_waits
 
 def lower(unit: Unit) -> tuple[Block, Arena]:
     body = merge_waits(unit, _schedule(unit, _lay_out(unit, _prepare(unit))))
+    body = expose_reads(unit, body)
     arena = allocate(unit, body)
     check_accumulators(unit.kernel.body)
     body = take_turns(unit, synchronize(unit, body, arena))

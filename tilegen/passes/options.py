@@ -18,6 +18,8 @@ class Options:
     barriers: bool = True
     #: Let the author's shared tiles share memory where their lifetimes do not meet.
     shared_reuse: bool = True
+    #: The deepest that any ring may be, where shared memory cannot hold the author's stages.
+    most_stages: int | None = None
     #: Names of emitters that are never chosen unless the author forces them.
     disabled_emitters: tuple[str, ...] = ()
     nvrtc_flags: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from dataclasses import replace
 from tilegen.ir.effects import own_accesses
 from tilegen.ir.expr import Expr, cast, const, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, Copy, For, If, Let, Parallel, Stmt
-from tilegen.ir.walk import map_blocks, walk
+from tilegen.ir.walk import contains, map_blocks, rewrite, swap_buffers, walk
 from tilegen.passes.copies import copy_loop
 from tilegen.passes.nodes import (
     AsyncLoop,
@@ -24,8 +24,10 @@ from tilegen.passes.nodes import (
     Ring,
     RingStep,
     Step,
+    Team,
     barriers,
     recast,
+    split_roles,
 )
 from tilegen.passes.schedule import Load
 from tilegen.passes.slicing import slice_for
@@ -33,7 +35,7 @@ from tilegen.passes.unit import Unit
 
 
 def apply_schedule(unit: Unit, body: Block, loads: list[Load]) -> Block:
-    return _Rings(unit, body, loads).run(body)
+    return _shared(unit, _Rings(unit, body, loads).run(body))
 
 
 class _Rings:
@@ -125,3 +127,34 @@ class _Rings:
         yield For(first, const(lead), issue(first), "unroll", span=span)
         head = *steps("wait"), Barrier(span=span), *issue(loop.var + lead)
         yield replace(rest, extent=trips, body=(*head, *rest.body))
+
+
+def _shared(unit: Unit, body: Block) -> Block:
+    """Loops that load the same tiles one after another go through one ring.
+
+    A producer may run ahead into the next loop, so rings of their own could not share memory. A
+    ring of tcgen05 operands is left alone, since its loop may move to an issuer.
+    """
+    _, consumer = split_roles(body)
+    loops = [stmt for stmt in walk(consumer) if isinstance(stmt, For)]
+    kinds: dict[object, tuple[Ring, set[Stmt]]] = {}
+    rings: dict[Ring, Ring] = {}
+    for loop in loops:
+        for ring in (s.ring for s in loop.body if isinstance(s, RingStep) and s.step == "wait"):
+            if not ring.empty or ring.depth < 2 or ring.released_by_commit:
+                continue
+            tiles = tuple((unit.origin(tile), unit.layouts[tile]) for tile in ring.tiles)
+            kind = tiles, ring.empty.arrivals, ring.generic
+            first, inside = kinds.setdefault(kind, (ring, set()))
+            if loop not in inside:
+                inside.update(walk([loop]))
+                rings[ring] = first
+    rings = {old: new for old, new in rings.items() if old is not new}
+    same = {a: b for old, new in rings.items() for a, b in zip(old.tiles, new.tiles, strict=True)}
+
+    def change(stmt: Stmt) -> list[Stmt]:
+        if isinstance(stmt, RingStep | BulkCopy) and stmt.ring in rings:
+            stmt = replace(stmt, ring=rings[stmt.ring])
+        return [swap_buffers(stmt, same, deep=False)]
+
+    return rewrite(body, change) if rings and not contains(consumer, Team) else body

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 
 from tilegen.emitters.builder import Threads
 from tilegen.emitters.protocol import InRegisters
-from tilegen.hardware.atoms import MAX_N, wgmma_registers
+from tilegen.hardware.atoms import BESIDE_A_WGMMA, MAX_N, wgmma_registers
+from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import (
     MAX_BLOCK_THREADS,
     MAX_THREAD_REGISTERS,
@@ -18,7 +20,7 @@ from tilegen.hardware.targets import (
 )
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import constant
-from tilegen.ir.nodes import Block, For, Intrinsic
+from tilegen.ir.nodes import Block, For, Gemm, Intrinsic
 from tilegen.ir.walk import walk
 from tilegen.passes.allocate import Arena
 from tilegen.passes.nodes import Mma, signals, split_roles
@@ -97,7 +99,17 @@ def may_add_role(unit: Unit, body: Block) -> bool:
     )
     allowed = unit.target.has_tma and unit.options.tma and unit.options.warp_roles
     fits = unit.block.count + WARPGROUP_THREADS <= MAX_BLOCK_THREADS
+    fits = fits and not _crowds_out_a_sum(unit)
     return allowed and fits and not by_hand and any(isinstance(s, For) and s.stages for s in every)
+
+
+def _crowds_out_a_sum(unit: Unit) -> bool:
+    """Whether an accumulator fits the registers, but would not beside a producer."""
+    sums = (s.c for s in walk(unit.kernel.body) if isinstance(s, Gemm))
+    bits = max((prod(c.extents) * DTYPES[c.buffer.dtype].bits for c in sums), default=0)
+    needed = bits // 32 // unit.block.count + BESIDE_A_WGMMA
+    alone = Roles(unit.block.count).entry_registers
+    return not unit.target.has_tcgen05 and consumer_registers(unit) < needed <= alone
 
 
 def budgets(body: Block, *, more: bool) -> list[int]:

@@ -137,6 +137,7 @@ class _Scheduler:
         (tile,) = writes(stmt)
         reasons = self.reasons[stmt] = []
         depth, rest = stages_of(loop) if loop else 1, place.block[place.position + 1 :]
+        depth = min(depth, self._unit.options.most_stages or depth)
         users = [later for later in rest if tile in touched(later)]
         if not (obstacle := self._why_not_versioned(stmt, tile, rest, users)):
             tma = self._tma(stmt, reasons if loop else [])

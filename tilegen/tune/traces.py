@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -139,6 +140,8 @@ class _Counter:
     #: The first and the last step at which each tile is needed.
     lives: dict[ir.Buffer, list[int]] = field(default_factory=dict)
     clock: int = 0
+    #: The steps that need whole fragments at once: products, and the ends of reductions and loops.
+    stops: list[float] = field(default_factory=list)
 
     def block(self, body: ir.Block, phase: Phase, times: float) -> None:
         for stmt in body:
@@ -146,6 +149,8 @@ class _Counter:
             for tile in touched(stmt) if isinstance(stmt, ir.Parallel) else _own(stmt):
                 if tile.scope in ("shared", "fragment"):
                     self.lives.setdefault(tile, [self.clock, 0])[1] = self.clock
+            if isinstance(stmt, ir.Gemm | ir.Reduce | ir.For | ir.While):
+                self.stops.append(self.clock + (0 if isinstance(stmt, ir.Gemm) else 0.5))
             if isinstance(stmt, ir.For | ir.While):
                 self._loop(stmt, phase, times)
             elif isinstance(stmt, ir.If):
@@ -223,9 +228,16 @@ class _Counter:
         elif buffer.scope == "shared":
             phase.shared_bytes += times * _bytes(region)
 
+    def _is_held(self, fragment: ir.Buffer) -> bool:
+        """A value that only passes between element-wise steps is made and used up bit by bit."""
+        first, last = self.lives[fragment]
+        return bisect_left(self.stops, first) < bisect_right(self.stops, last)
+
     def peak_bytes(self, scope: str) -> int:
         sizes = {
-            t: _tile_bytes(t) * self.versions.get(t, 1) for t in self.lives if t.scope == scope
+            t: _tile_bytes(t) * self.versions.get(t, 1)
+            for t in self.lives
+            if t.scope == scope and (scope == "shared" or self._is_held(t))
         }
         # A statement's result can take the place of an operand that dies there.
         moments = (self.lives[tile][0] + 0.5 for tile in sizes)
