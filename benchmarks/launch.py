@@ -50,7 +50,7 @@ int cuGetProcAddress_v2(const char *name, void **found) {
   const struct { const char *name; void *function; } table[] = {
     {"cuDriverGetVersion", version}, {"cuDeviceGetCount", one}, {"cuDeviceGetAttribute", attribute},
     {"cuDevicePrimaryCtxRetain", handle}, {"cuCtxGetCurrent", handle},
-    {"cuStreamGetCaptureInfo", idle},
+    {"cuStreamGetCaptureInfo", idle}, {"cuStreamIsCapturing", idle},
     {"cuMemAllocFromPoolAsync", allocate}, {"cuMemFreeAsync", release}};
   *found = nothing;
   for (unsigned i = 0; i < sizeof table / sizeof *table; i++)

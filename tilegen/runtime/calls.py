@@ -32,10 +32,10 @@ def api() -> Any:
 
 def call(name: str, *args: object) -> Any:
     """Call the driver, and return its first result if it has one."""
-    status, *results = getattr(api(), name)(*args)
-    if status:
-        raise failure(name, status)
-    return results[0] if results else None
+    results = getattr(api(), name)(*args)
+    if results[0]:
+        raise failure(name, results[0])
+    return results[1] if len(results) > 1 else None
 
 
 def failure(action: str, status: int) -> KernelError:

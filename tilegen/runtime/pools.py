@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -179,8 +180,18 @@ class _Block:
         with self.gpu.current():
             captured = handle > 0 and is_capturing(handle)
             address = int(call("cuMemAllocFromPoolAsync", size, memory.handle, handle))
-        self.lease = _Lease(memory, address, size, stream, captured)
-        weakref.finalize(self, self.lease.end).atexit = False
+        self.lease = _Lease(memory, address, size, stream, handle, captured)
+        # Every output comes here, and weakref.finalize would add a fifth to its call's time.
+        _leases[weakref.ref(self, _end_lease)] = self.lease
+
+
+_leases: dict[weakref.ref[_Block], _Lease] = {}
+
+
+def _end_lease(block: weakref.ref[_Block], exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    # At exit this module's names may be gone, and the driver frees everything anyway.
+    if not exiting():
+        _leases.pop(block).end()
 
 
 @dataclass(slots=True)
@@ -191,6 +202,7 @@ class _Lease:
     address: int
     size: int
     stream: Any
+    handle: int
     #: Whether a capture made it an allocation of a graph's, which that graph must also free.
     captured: bool
     exported: bool = False
@@ -204,11 +216,10 @@ class _Lease:
             self.memory.gpu.releases.attempt(self._free)
 
     def _free(self) -> bool:
-        stream = stream_handle(self.stream)
-        if not self.captured and is_capturing(stream):
+        if not self.captured and is_capturing(self.handle):
             return False
         del self.memory.unfreed[self.address]
-        call("cuMemFreeAsync", self.address, stream)
+        call("cuMemFreeAsync", self.address, self.handle)
         return True
 
 
@@ -230,7 +241,7 @@ class _DeviceMemory:
 
     def allocate(self, form: Format, stream: Any) -> DeviceArray:
         block = _Block(self, form.span_bytes, stream)
-        place = (self.gpu.ordinal, True, stream_handle(stream))
+        place = (self.gpu.ordinal, True, block.lease.handle)
         return DeviceArray(block, "dlpack", block.lease.address, form, *place)
 
     def _call(self, name: str, code: str, *value: object) -> Any:

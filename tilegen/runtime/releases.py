@@ -21,6 +21,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 from tilegen.errors import KernelError
@@ -36,14 +37,18 @@ _MOST_HELD, _MOST_HELD_BYTES = 16, 64 << 20
 host_node = ContextVar("host_node", default=False)
 
 
+@cache
+def _relaxed_mode() -> Any:
+    return api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
 class relaxed:
     """Exempts this thread's calls from the ban on those that a capture would not record."""
 
     __slots__ = ("_mode",)
 
     def __enter__(self) -> None:
-        mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self._mode = call("cuThreadExchangeStreamCaptureMode", mode)
+        self._mode = call("cuThreadExchangeStreamCaptureMode", _relaxed_mode())
 
     def __exit__(self, *exception: object) -> None:
         call("cuThreadExchangeStreamCaptureMode", self._mode)
