@@ -16,13 +16,17 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
-from tests.fuzz.comparison import compare
+from tests.fuzz.comparison import OPTIONS, compare
+from tests.fuzz.extremes import extreme_program
 from tests.fuzz.generator import random_program
 
 PROGRAMS = int(os.environ.get("TILEGEN_FUZZ_PROGRAMS", "20"))
 SEED = int(os.environ.get("TILEGEN_FUZZ_SEED", "0"))
 #: Programs in one test. Tests spread over processes, and each prints its own first failure.
 BATCH = 10
+
+# Nothing keeps a random program within its registers.
+pytestmark = pytest.mark.filterwarnings("ignore:.*spill:tilegen.PerformanceWarning")
 
 
 @pytest.fixture
@@ -36,11 +40,13 @@ def failure_of(tmp_path, monkeypatch):
         path.write_text(program.source())
         try:
             module = runpy.run_path(str(path))
-            compare(module["program"], module["TENSORS"], **module["SETTINGS"])
+            run.fired |= compare(module["program"], module["TENSORS"], **module["SETTINGS"])
         except Exception as error:
             return error
         return None
 
+    #: The options that have changed some program's code.
+    run.fired = set()
     return run
 
 
@@ -52,8 +58,15 @@ def kind_of(error):
     return type(error), trace and (trace.tb_frame.f_code, trace.tb_lineno)
 
 
-# Nothing keeps a random program within its registers.
-@pytest.mark.filterwarnings("ignore:.*spill:tilegen.PerformanceWarning")
+def report(failures, failure_of):
+    if failures:
+        program, error = failures[0]
+        program = program.smallest(lambda other: kind_of(failure_of(other)) == kind_of(error))
+        error = failure_of(program)
+        error.add_note(f"\n{len(failures)} of this batch failed. The first:\n\n{program.source()}")
+        raise error
+
+
 @pytest.mark.parametrize("batch", range(math.ceil(PROGRAMS / BATCH)))
 def test_compiled_programs_agree_with_the_interpreter(batch, failure_of):
     failures = []
@@ -75,9 +88,17 @@ def test_compiled_programs_agree_with_the_interpreter(batch, failure_of):
             failures.append((program, error))
 
     explore()
-    if failures:
-        program, error = failures[0]
-        program = program.smallest(lambda other: kind_of(failure_of(other)) == kind_of(error))
-        error = failure_of(program)
-        error.add_note(f"\n{len(failures)} of this batch failed. The first:\n\n{program.source()}")
-        raise error
+    report(failures, failure_of)
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_no_option_changes_a_result_at_the_extremes(option, failure_of):
+    fewest, failures = math.ceil(PROGRAMS / 20), []
+    for number in range(fewest + 8):
+        if failures or (number >= fewest and failure_of.fired):
+            break
+        program = extreme_program(random.Random(f"{SEED} {option} {number}"), (option,))
+        if error := failure_of(program):
+            failures.append((program, error))
+    report(failures, failure_of)
+    assert failure_of.fired == {option}

@@ -23,7 +23,7 @@ from tests.reference.scalars import (
     widen,
 )
 from tilegen.ir import nodes
-from tilegen.ir.expr import called, constant, dtype_of
+from tilegen.ir.expr import SIGNED, called, constant, dtype_of, is_ceildiv
 
 
 class Undefined(Exception):
@@ -109,6 +109,9 @@ class _Lanes:
             if expr.__chandle__() not in self.values:
                 raise Undefined(f"{expr} has no value here")
             return self.values[expr.__chandle__()]
+        if dtype_of(expr) in SIGNED and is_ceildiv(expr):  # Its sum does not overflow.
+            a, b = (self.value(part).astype(object) for part in (expr.a.a, expr.b))
+            return np.asarray((a + b - 1) // np.where(b == 0, 1, b), dtype_of(expr))
         if kind in BINARY:
             a, b = self.value(expr.a), self.value(expr.b)
             return convert(BINARY[kind](widen(a), widen(b)), dtype_of(expr))
@@ -319,7 +322,8 @@ class _Lanes:
         combine = COMBINERS[reduce.kind]
         if reduce.propagate_nan:
             combine = {"max": np.maximum, "min": np.minimum}.get(reduce.kind, combine)
-        result = np.reshape(combine.reduce(terms, axis=reduce.dim), reduce.dst.extents)
+        # The terms alone, with no +0.0 before them to change the sign of a zero.
+        result = np.reshape(combine.reduce(terms, reduce.dim, initial=None), reduce.dst.extents)
         if not reduce.clear:
             result = combine(result, widen(self.read(reduce.dst)))
         self.write(reduce.dst, result)
