@@ -86,7 +86,7 @@ class Grid(Stateful):
         self.undoable = False
         """Whether the journal is kept for the whole launch."""
         self.batched = False
-        """Whether any clusters have run together."""
+        """Whether a batch has been tried, which changes the order in which clusters run."""
         self.steps = 0
 
     def _cluster_shape(self) -> tuple[int, ...]:

@@ -41,11 +41,10 @@ def common(values: Array, batch: int) -> Array:
     """The first cluster's share of `values`, which must be every cluster's."""
     if batch == 1:
         return values
-    rows = values.reshape(batch, -1)
-    if rows.tobytes() != rows[0].tobytes() * batch:
-        raise DivergenceError(rows)
-    first: Array = rows[0]
-    return first
+    data = values.tobytes()
+    if data != data[: len(data) // batch] * batch:
+        raise DivergenceError(values.reshape(batch, -1))
+    return values[: len(values) // batch]
 
 
 def select(values: Array, lanes: Array) -> Array:
@@ -104,9 +103,6 @@ def split(values: Array, mask: int) -> list[tuple[int, int]]:
     """Each distinct value among one warp's lanes of `mask`, with the lanes that hold it."""
     if not mask & (mask - 1):
         return [(values.item(mask.bit_length() - 1), mask)]
-    data = values.tobytes()
-    if data == data[: len(data) >> 5] * 32:
-        return [(values.item(0), mask)]
     distinct = set((values if mask == FULL else values[lanes_of(mask)]).tolist())
     if len(distinct) == 1:
         return [(distinct.pop(), mask)]

@@ -71,7 +71,7 @@ class Lockstep:
         """Runs a batch, or gives the groups to try instead, each with the pc that parted it."""
         grid, record = self.grid, self.grid.record
         written, restore = len(grid.journal), record.checkpoint() if record else None
-        undoable = grid.undoable
+        undoable, grid.batched = grid.undoable, True
         grid.keep_journal(True)
         batch, groups = grid.start(members), [(members, parted_at)]
         warps, steps = batch.warps.copy(), grid.steps
@@ -88,7 +88,6 @@ class Lockstep:
             # An endless loop is every cluster's, and takes too long to find twice.
             endless = any(warp.steps > grid.options.step_limit for warp in warps)
             if endless or (record and record.doubtful):
-                grid.batched = True
                 raise
             self.size = 1
         spent = sum(warp.steps for warp in warps) if groups else (grid.steps - steps) / len(members)
@@ -102,8 +101,6 @@ class Lockstep:
             self.wasted += spent * (1 + len(members) / _BREAK_EVEN)
             if self.wasted > _WASTED_SHARE * self.longest * max(grid.cluster_count, 16):
                 self.size = 1
-        else:
-            grid.batched = True
         if not undoable:
             grid.journal.clear()
             grid.keep_journal(False)

@@ -223,7 +223,8 @@ class Warp(Stateful):
         return common(values, self.batch)
 
     def true_lanes(self, flags: Array, mask: int | None = None) -> int:
-        return mask_of(self.control(flags, mask)) & (mask or self.mask)
+        mask = mask or self.mask
+        return mask & mask_of(flags if self.batch == 1 else self.control(flags, mask))
 
     def value(self, slot: int, lane: int) -> int:
         values = self.registers[slot]
@@ -233,7 +234,11 @@ class Warp(Stateful):
 
     def groups(self, slot: int, mask: int | None = None) -> list[tuple[int, int]]:
         """Each distinct value of a register among the lanes, with the lanes that hold it."""
-        return split(self.control(self.registers[slot], mask), mask or self.mask)
+        values, mask = self.registers[slot], mask or self.mask
+        data = values.tobytes()
+        if data == data[: values.itemsize] * (32 * self.batch):
+            return [(values.item(0), mask)]
+        return split(self.control(values, mask), mask)
 
     def converge(self, orders_memory: bool = False) -> None:
         """Notes that the active lanes run an instruction together.

@@ -75,8 +75,8 @@ class Order:
         known = [clock for lanes, clock in mine.private.items() if not mask & ~lanes]
         return reduce(join, known) if known else mine.clock
 
-    def release(self, warp: Warp, mask: int | None = None) -> Clock:
-        """What any lane of `mask` knows or has done."""
+    def release(self, warp: Warp, mask: int | None = None, levels: int | slice = ORDERED) -> Clock:
+        """What any lane of `mask` knows, and in the rows `levels` what it has done."""
         mine, mask = self.knowledge[warp.number], mask or warp.mask
         if not mine.apart:
             return mine.clock
@@ -85,7 +85,7 @@ class Order:
         rows, first = clock.rows.copy(), 32 * warp.number
         mine.last_release = self.now()
         own = slice(first, first + 32) if mask == FULL else first + lanes_of(mask)
-        rows[ORDERED, own] = mine.last_release
+        rows[levels, own] = mine.last_release
         return Clock(rows, clock.foreign)
 
     def acquire(self, warp: Warp, clock: Clock | None, mask: int | None = None) -> None:
@@ -100,13 +100,15 @@ class Order:
             mine.private = {lanes: join(known, clock) for lanes, known in mine.private.items()}
 
     def converge(self, warp: Warp, orders_memory: bool) -> None:
-        mine, clock, whole = self.knowledge[warp.number], self.release(warp), warp.mask == warp.live
-        if not orders_memory:
-            self.acquire(warp, clock.without(RELEASED, self.generic))
-        elif whole:
-            mine.clock, mine.private, mine.apart = clock, {}, False
+        mine, whole = self.knowledge[warp.number], warp.mask == warp.live
+        if orders_memory and whole:
+            mine.clock, mine.private, mine.apart = self.release(warp), {}, False
+        elif orders_memory:
+            mine.private[warp.mask] = self.release(warp)
+        elif whole and not mine.private:
+            mine.clock = self.release(warp, levels=HAPPENED)
         else:
-            mine.private[warp.mask] = clock
+            self.acquire(warp, self.release(warp).without(RELEASED, self.generic))
         warp.unsynchronised &= not whole
 
     def released(self, warp: Warp, semantics: Semantics, distance: int) -> Clock | None:

@@ -157,7 +157,13 @@ def _min_max(d: Decoder) -> Run:
             result = np.where(np.signbit(values[0]) ^ np.signbit(values[1]), -result, result)
         return (numbers.encode(base, result) if "16" in base else result).view(unsigned)
 
-    return d.lanewise(compute, kind, *[kind] * inputs)
+    def ordinary(a: Array, b: Array) -> Array:
+        """Where every result is a normal number, nothing but the comparison matters."""
+        result: Array = (np.fmax if largest else np.fmin)(a, b)
+        return result if np.abs(result).min() >= _SMALLEST[base] else compute(a, b)
+
+    plain = kind == "f32" and inputs == 2 and not (keeps_nan or magnitudes or signs_differ)
+    return d.lanewise(ordinary if plain else compute, kind, *[kind] * inputs)
 
 
 @decodes("abs", "neg", "copysign", types=FLOATS)
