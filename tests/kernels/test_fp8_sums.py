@@ -9,7 +9,8 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.kernels.harness import assert_equal, blank, exact, integers, on, refused, run
+from tests.kernels.harness import assert_equal, blank, exact, integers, on, refused, run, sass
+from tests.kernels.products import Product
 from tests.reference.scalars import numpy_dtype
 from tilegen import ops
 
@@ -126,6 +127,15 @@ def test_in_any_loop(loop, options):
 )
 def test_with_no_room_for_two_accumulators(m, n, threads):
     check(product(pipelined, m, n, threads=threads))
+
+
+@on("sm_90a")
+def test_a_long_operand_in_registers_stays_there():
+    a, b = operands(64, 32)
+    held = Product((64, 32, K), (64, 32, 256), dtype=FP8, transposes="nt", registers="a")
+    kernel, c = held.multiply(a, b.T, pass_configs={"tilegen.staged_stores": False})
+    assert_equal(c, exact(a) @ exact(b).T)
+    assert "STS" not in sass(kernel)
 
 
 @on("sm_90a")

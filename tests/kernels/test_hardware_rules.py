@@ -248,11 +248,32 @@ def test_registers_that_come_too_late_or_only_sometimes():
             tilegen.compile(late(behind_a_barrier), target="sm_90a")
 
 
-def test_part_of_a_warpgroup_has_no_budget_of_its_own():
+@on("sm_90a")
+def test_warpgroups_that_are_no_range():
+    def apart(count):
+        @T.prim_func
+        def main(C: T.Tensor((384,), "int32")):
+            with T.Kernel(1, threads=384):
+                with T.ws(0, 2):
+                    T.inc_max_nreg(count)  # refused
+                with T.ws(1):
+                    T.dec_max_nreg(40)
+                C[T.get_thread_binding()] = 1
+
+        return main
+
+    run(apart(232), c := blank(384, "int32"))
+    assert_equal(c, np.ones(384))
+    with refused("240 + 40 + 240"):
+        tilegen.compile(apart(240))
+
+
+@pytest.mark.parametrize("chosen", [lambda tx: tx < 64, lambda tx: tx % 2 == 0])
+def test_part_of_a_warpgroup_has_no_budget_of_its_own(chosen):
     @T.prim_func
     def main(C: T.Tensor((1,), "int32")):
-        with T.Kernel(1, threads=160):
-            if T.get_thread_binding() >= 128:
+        with T.Kernel(1, threads=256):
+            if chosen(T.get_thread_binding()):
                 T.dec_max_nreg(24)  # refused
 
     with refused("whole warpgroups"):

@@ -28,7 +28,7 @@ from tilegen.passes.explicit import check_pairs, fence_authors_copies
 from tilegen.passes.nodes import Barrier, Mma, Team
 from tilegen.passes.promotion import long_sums, needs_promotion, promoted, slice_count
 from tilegen.passes.roles import expected_registers
-from tilegen.passes.staging import Stager, matrices_of
+from tilegen.passes.staging import Stager, matrices_of, placements_of
 from tilegen.passes.unit import SLOW, Unit
 
 #: A round figure, for an accumulator that goes through local memory around each instruction.
@@ -100,13 +100,17 @@ class _Chooser:
         return plan.cost * (_SPILL_SLOWDOWN if held > self._working_registers else 1)
 
     def _in_runs(self, gemm: Gemm, plan: MmaPlan, team: Threads) -> Block:
-        """A promoted GEMM. Its accumulator lies in the registers as its slices do, side by side."""
-        slices, total = slice_count(plan, self._working_registers), gemm.c.buffer
+        """A promoted GEMM. Each fragment lies in the registers as its pieces do, side by side."""
+        slices = slice_count(plan, self._working_registers)
         block = self.block(tuple(promoted(self._unit, gemm, slices)), team)
-        if slices > 1 and gemm.c.is_whole and not total.base:
-            part = next(stmt.plan.c.layout for stmt in block if isinstance(stmt, Mma))
-            layout = matrices_of(gemm)[2].in_buffer_order(part.tile(REG, (1, slices)))
-            self._unit.layouts.setdefault(total, layout)
+        first = next(stmt.plan for stmt in block if isinstance(stmt, Mma))
+        for whole, place in zip(matrices_of(gemm), placements_of(first), strict=True):
+            region, shape = whole.region, (whole.rows, whole.columns)
+            held = region.buffer.scope == "fragment" and region.is_whole and not region.buffer.base
+            if held and isinstance(place, InRegisters) and place.layout.shape != shape:
+                counts = [size // n for size, n in zip(shape, place.layout.shape, strict=True)]
+                if (layout := place.layout.tile(REG, counts)).shape == shape:
+                    self._unit.layouts.setdefault(region.buffer, whole.in_buffer_order(layout))
         return block
 
     def _explain(

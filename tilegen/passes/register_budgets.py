@@ -13,14 +13,18 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
+
 from tilegen.emitters.builder import Threads
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM, WARPGROUP_THREADS
-from tilegen.ir.expr import constant, loads_in, same
+from tilegen.ir.evaluate import NotStaticError, evaluate
+from tilegen.ir.expr import Expr, Var, constant, loads_in, same
 from tilegen.ir.nodes import Block, For, If, Intrinsic, Stmt, While
 from tilegen.ir.walk import blocks, map_blocks, walk
 from tilegen.passes.nodes import Barrier, Team
-from tilegen.passes.roles import Roles, budgets, is_warpgroups
+from tilegen.passes.roles import Roles, budgets, is_warpgroups, warpgroups
+from tilegen.passes.taint import divergence
 from tilegen.passes.unit import Unit, sites
 
 #: Beyond this many branches, or states of the pool, the rest is left to the simulator.
@@ -51,17 +55,50 @@ def check_budgets(unit: Unit, body: Block) -> Block:
         return body
     for stmt, team, _ in requests:
         if not is_warpgroups(team):
-            raise CompileError(
-                f"{team} cannot change their register budget alone\n"
-                "setmaxnreg takes whole warpgroups. Move it to the top of a T.ws block.",
-                stmt.span,
-            )
+            raise _not_whole(f"{team} cannot change their register budget alone", stmt)
     # ptxas launches with all that a thread can have, but no more than the largest increase.
     most = Roles(unit.block.count).entry_registers
     entry = min(most + (most == MAX_THREAD_REGISTERS), max(budgets(body, more=True), default=256))
-    holding = {stmt for stmt in walk(body) if blocks(stmt) and any(map(_is_request, walk([stmt])))}
-    _check_paths(unit, body, holding, entry)
-    return tuple(_with_barriers(body, unit.block, set(), holding))
+    by_group = tuple(_as_teams(unit, body, unit.block, _holding(body)))
+    holding, taint = _holding(by_group), divergence(unit, by_group)
+    if not any(stmt in taint.controlled for stmt in walk(by_group) if _is_request(stmt)):
+        _check_paths(unit, by_group, holding, entry)
+    return tuple(_with_barriers(body, unit.block, set(), _holding(body)))
+
+
+def _holding(body: Block) -> set[Stmt]:
+    return {stmt for stmt in walk(body) if blocks(stmt) and any(map(_is_request, walk([stmt])))}
+
+
+def _as_teams(unit: Unit, block: Block, team: Threads, holding: set[Stmt]) -> Iterator[Stmt]:
+    """Branches on the thread index that are no range, such as `T.ws(0, 2)`, group by group."""
+    thread = unit.kernel.thread
+    for stmt in block:
+        if stmt not in holding:
+            yield stmt
+        elif isinstance(stmt, If) and _is_of_thread(stmt.condition, thread):
+            for group in warpgroups(team):
+                taken = evaluate(stmt.condition, {thread: np.arange(group.start, group.stop)})
+                sides = {stmt.then if outcome else stmt.otherwise for outcome in np.unique(taken)}
+                requests = [s for side in sides for s in walk(side) if _is_request(s)]
+                if len(sides) > 1 and requests:
+                    raise _not_whole(f"only some of {group} reach this", requests[0])
+                yield Team(group, tuple(_as_teams(unit, sides.pop(), group, holding)))
+        else:
+            inner = stmt.threads if isinstance(stmt, Team) else team
+            yield map_blocks(stmt, partial(_as_teams, unit, team=inner, holding=holding))
+
+
+def _is_of_thread(condition: Expr, thread: Var) -> bool:
+    try:
+        return np.ndim(evaluate(condition, {thread: np.arange(1)})) > 0
+    except NotStaticError:
+        return False
+
+
+def _not_whole(headline: str, request: Stmt) -> CompileError:
+    remedy = "setmaxnreg takes whole warpgroups. Move it to the top of a T.ws block."
+    return CompileError(f"{headline}\n{remedy}", request.span)
 
 
 def _check_paths(unit: Unit, body: Block, holding: set[Stmt], entry: int) -> None:
