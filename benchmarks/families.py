@@ -105,6 +105,14 @@ CLEAR, STORE, LOAD = "T.clear(c)", "T.copy(c, C[0, 0])", "T.copy(X[0], s)"
 LAYER = f"{CLEAR}\n{PRODUCT}T.copy(c, C[q * 64, 0])"
 NEW_TILE = 't = T.alloc_{}((128,), "float32")\nT.copy(X[q * 128], t)\n'
 REVERSED = "for i in T.Parallel(128):\n    Y[q * 128 + i] = t[127 - i]"
+ROLES = """\
+if tx < 64:
+    T.sync_threads()
+    Y[q * 64 + tx] = s[tx]
+else:
+    s[tx - 64] = X[q]
+    T.sync_threads()
+"""
 DOUBLING = "z = (z + z // 2) % 128"
 
 FAMILIES = {
@@ -146,6 +154,24 @@ FAMILIES = {
     ),
     "pipelined loops": Family(repeated(LAYER), 80, "sm_80"),
     "pipelined loops, with a producer": Family(repeated(PRODUCT, CLEAR, STORE), 12),
+    "loads ahead of their uses": Family(
+        lambda size: kernel(
+            f'ts = [T.alloc_shared((32,), "float32") for _ in list(range({size}))]\n'
+            "for k in T.Pipelined(n, num_stages=2):\n"
+            "    for q, t in enumerate(ts):\n        T.copy(X[k * 4096 + q * 32], t)\n"
+            "    for q, t in enumerate(ts):\n        T.copy(t, Y[k * 4096 + q * 32])"
+        ),
+        320,
+    ),
+    "explicit products": Family(
+        repeated(
+            "T.wgmma_gemm(a, a, c, transpose_B=True)\nT.wait_wgmma(0)\nT.copy(A[q, 0], a)",
+            f"T.copy(A[0, 0], a)\n{CLEAR}",
+            STORE,
+        ),
+        160,
+    ),
+    "roles that meet": Family(repeated(ROLES), 400),
     "masks": Family(masks, 80),
     "launches": Family(lambda size: kernel(f"{LOAD}\n{EXCHANGE}", launches=size), 160),
     "a long parallel body": Family(one_loop("z = z * 3 + X[i + q]", "z = X[i]", "Y[i] = z"), 1600),

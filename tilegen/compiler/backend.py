@@ -10,6 +10,7 @@ from tilegen.codegen import nvrtc
 from tilegen.codegen.cuda import Entry, module_source
 from tilegen.compiler.explain import explain
 from tilegen.compiler.recipe import Recipe, symbols_of
+from tilegen.compiler.size import check_size
 from tilegen.compiler.variants import LaunchCompiler, Variant
 from tilegen.emitters.builder import LINE_MARKER, c_name
 from tilegen.errors import CompileError
@@ -29,6 +30,7 @@ _HUNGRY, _FEW_SPILLED_BYTES = ("persistent", "split_masks", "overlap"), 512
 def compile_program(
     function: Function, target: Target, options: Options, outputs: tuple[int, ...]
 ) -> Program:
+    check_size(function, lambda sample: _to_cuda(sample, target, options)[0])
     first, made = _compile(function, target, options, outputs)
     if first.warnings and first.resources.spill_bytes <= _FEW_SPILLED_BYTES:
         for choice in (c for c in _HUNGRY if c in made and getattr(options, c) is None):
@@ -41,13 +43,11 @@ def compile_program(
     return first
 
 
-def _compile(
-    function: Function, target: Target, options: Options, outputs: tuple[int, ...]
-) -> tuple[Program, set[str]]:
-    """The program, and the options whose rewrites were applied."""
-    symbols = symbols_of(function)
+def _to_cuda(
+    function: Function, target: Target, options: Options
+) -> tuple[str, dict[str, Variant], LaunchCompiler]:
     functions: dict[str, str] = {}
-    compiler = LaunchCompiler(target, options, symbols, functions)
+    compiler = LaunchCompiler(target, options, symbols_of(function), functions)
     variants: dict[str, Variant] = {}
     for kernel in function.kernels:
         for variant, suffix in zip(compiler.compile(kernel), ("", "_general"), strict=False):
@@ -55,7 +55,14 @@ def _compile(
             variants[f"{name}_{len(variants)}" if name in variants else name] = variant
     entries = [_entry(name, variant) for name, variant in variants.items()]
     texts, labels = _authors_text(function), file_labels(function)
-    source = module_source(entries, target, functions, texts, LINE_MARKER, labels)
+    return module_source(entries, target, functions, texts, LINE_MARKER, labels), variants, compiler
+
+
+def _compile(
+    function: Function, target: Target, options: Options, outputs: tuple[int, ...]
+) -> tuple[Program, set[str]]:
+    """The program, and the options whose rewrites were applied."""
+    source, variants, compiler = _to_cuda(function, target, options)
     check_source(source, function.span)
     flags = [*options.nvrtc_flags, *(["--use_fast_math"] if options.fast_math else [])]
     assembly = nvrtc.assemble(source, target, flags)
@@ -63,7 +70,7 @@ def _compile(
     for variant, usage in zip(variants.values(), usages, strict=True):
         _check_registers(variant, usage, assembly)
 
-    recipe, every = Recipe(function, symbols), list(variants.values())
+    recipe, every = Recipe(function, symbols_of(function)), list(variants.values())
     program = Program(
         function.name,
         target.name,

@@ -86,4 +86,6 @@ def check_cuda(size_bytes: int, span: Span | None) -> None:
 
 
 def check_source(source: str, span: Span | None) -> None:
-    check_cuda(len(source), span)
+    """For what the estimate before the passes has missed by far."""
+    if len(source) > 2 * MOST_CUDA_BYTES:
+        check_cuda(len(source), span)
