@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import itertools
 import random
@@ -135,6 +136,13 @@ def slices_of_slices(A):
     A[1] = A[2:4][0:9][-1]
 
 
+def targets_in_order(A):
+    i = 0
+    i = A[i] = 2
+    i, A[i], *rest = 4, 9, A[1]
+    A[0] = copy.deepcopy(rest)[0]
+
+
 def walrus(A):
     A[0] = sum([(last := A[k] * 2) for k in (1, 2)]) + last
 
@@ -142,7 +150,14 @@ def walrus(A):
 @pytest.mark.parametrize(
     "body",
     [
-        *(membership, identity, short_circuits, builtins, clean_up_without_a_jump),
+        *(
+            membership,
+            identity,
+            short_circuits,
+            builtins,
+            targets_in_order,
+            clean_up_without_a_jump,
+        ),
         *(python_exceptions, harmless_effects, generators, patterns, slices_of_slices, walrus),
     ],
 )
@@ -330,6 +345,27 @@ def random_numbers(A):
         A[i] = random.randrange(9)  # here
 
 
+def default_changed(A):
+    def count(seen=[]):  # noqa: B006
+        seen.append(1)
+        return len(seen)
+
+    for i in range(3):
+        A[i] = count()  # here
+
+
+def changed_by_a_view(A):
+    whole = np.zeros(2)
+    part = whole[:1]
+    if A[0]:
+        part.fill(1)  # here
+    A[1] = whole[0]
+
+
+def given_to_numpy(A):
+    A[0] = np.max([A[1], A[2]])  # here
+
+
 def deleted(A):
     table = dict(TABLE)
     if A[0]:
@@ -396,6 +432,8 @@ def generator_summed(A):
         *((body, "next trip") for body in (method_in_a_loop, iterator_advanced, random_numbers)),
         *((body, "once") for body in (method_in_a_branch, changed_by_an_alias, deleted)),
         *((body, "once") for body in (changed_by_a_helper, global_assigned, generator_summed)),
+        *((body, "once") for body in (default_changed, changed_by_a_view)),
+        (given_to_numpy, "True or False"),
         (defined_in_a_branch, "`f`"),
         *((body, "`z`") for body in (carried_past_an_equal_value, signed_zero, walrus_in_a_branch)),
     ],

@@ -59,6 +59,9 @@ class Key:
         kind: Any = type(value)
         if kind is tuple:
             return kind, *map(self.spell, value)
+        if kind is dict or kind is list:
+            self._meet(value)
+            return kind, *map(self.spell, objects.parts(value) or ())
         if kind is FunctionType:
             return self._function(value)
         if kind is MethodType:

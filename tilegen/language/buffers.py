@@ -183,6 +183,9 @@ class Buffer:
 
     __hash__ = object.__hash__
 
+    def __deepcopy__(self, memo: object) -> Buffer:
+        return self
+
     def as_scalar(self) -> NoReturn:
         _not_a_scalar(self)
 

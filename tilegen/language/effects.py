@@ -7,6 +7,7 @@ watched from its first mention in a block, so it does not matter which helper or
 
 from __future__ import annotations
 
+import array
 import operator
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -73,6 +74,8 @@ class _Reach(Watch):
         return True
 
     def _visit(self, value: Any, path: Path) -> None:
+        while type(value) is np.ndarray and type(value.base) is np.ndarray:
+            value = value.base
         if isinstance(value, ModuleType) or not is_inert(value):
             if not isinstance(value, type | ModuleType | FunctionType):
                 self._classes[id(objects.attributes(value))] = type(value)
@@ -82,12 +85,19 @@ class _Reach(Watch):
         is_rewritten = any(name.startswith(RUNTIME) for name in function.__code__.co_freevars)
         if not is_rewritten and not module_of(function).startswith("tilegen."):
             super()._function(function)
+        else:
+            # It would take its own parameters for new objects.
+            for owner in (function, getattr(function, "__wrapped__", function)):
+                self._push(getattr(owner, "__defaults__", None))
+                self._push(getattr(owner, "__kwdefaults__", None))
 
     def _give_up(self, value: object) -> None:
         kind = type(value)
         is_random = kind.__name__ in _RANDOM and "random" in kind.__module__
         if is_random or (hasattr(kind, "__next__") and not hasattr(kind, "write")):
             self._snapshot(value, partial(_progress, value))
+        elif isinstance(value, bytearray | array.array):
+            self._snapshot(value, partial(bytes, value))
 
     def _written(self, owner: object, name: str | None, reader: Callable[[], Any]) -> None:
         self._writes.append(((id(owner), name), reader, reader()))
@@ -169,13 +179,16 @@ class Effects:
         self._reaches: dict[tuple[int, Path], tuple[object, _Reach]] = {}
         #: By the address of an object, what blocks that have ended did to it.
         self._changed: dict[int, list[_Change]] = {}
+        #: The mentions that are known to reach none of those.
+        self._cleared: set[tuple[int, Path]] = set()
 
     def mention(self, name: str, value: object, path: Path, born: Frame | None) -> None:
         """The code is about to use `path` of `value`, which it has had since the block `born`."""
         if path == INDEXED and type(value) not in _PLAIN:
             path = ()
-        if self._changed:
+        if self._changed and (id(value), path) not in self._cleared:
             self._check_seen(name, self._reach(value, () if path == INDEXED else path))
+            self._cleared.add((id(value), path))
         later = [f for f in self._frames[born.depth + 1 if born else 0 :] if f.kind != "kernel"]
         key, mention = (id(value), path), None
         for frame in later:
@@ -229,6 +242,7 @@ class Effects:
                 known = self._changed.setdefault(address, [])
                 if all((part, is_cache) != (old.name, old.is_cache) for old in known):
                     known.append(change)
+                    self._cleared.clear()
 
 
 def _is_read(block: _Block, address: int, change: _Change) -> bool:

@@ -12,10 +12,16 @@ from typing import Any
 from tilegen.errors import Span
 from tilegen.language.tracer import ACTIVE, Tracer, forbid, here
 
-#: Any access to a tensor could raise these, so only a handler that names them is after that.
-_ONLY_BY_NAME = (IndexError,)
+
+class FloatDivisionError(ZeroDivisionError):
+    """What Python's floats raise, and NumPy's do not."""
+
+
+#: Nearly any kernel could raise these, so only a handler that names them is after that.
+_ONLY_BY_NAME = (IndexError, FloatDivisionError)
 _CAUSES = {
     ZeroDivisionError: "a run-time division",
+    FloatDivisionError: "a run-time division",
     AssertionError: "a run-time assertion",
     IndexError: "an access to a tensor",
 }
@@ -41,7 +47,7 @@ class Exit:
                     is_broad = wanted in (Exception, BaseException)
                     if issubclass(risk, wanted) and not (is_broad and risk in _ONLY_BY_NAME):
                         forbid(
-                            f"this would catch the {risk.__name__} of {_CAUSES[risk]}",
+                            f"this would catch the exception of {_CAUSES[risk]}",
                             "The device raises no exceptions. Test for the case with `if`.",
                             span=self.span,
                         )

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), complex, range, type(...)})
+_CONTAINERS = frozenset({tuple, list, dict})
 #: Modules whose functions depend on their arguments alone, or only write to the terminal.
 _PURE = re.compile(
     r"(_?(abc|bisect|collections|functools|heapq|json|operator|struct|warnings)|builtins|c?math"
@@ -120,6 +121,8 @@ def immutable(value: Any) -> Hashable | None:
     kind: Any = type(value)
     if kind is float:
         return float, struct.pack("d", value)
+    if kind in _CONTAINERS:
+        return None
     if kind in (complex, range):
         return kind, repr(value)
     if kind in ATOMS or kind is re.Pattern:

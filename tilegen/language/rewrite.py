@@ -220,9 +220,29 @@ class _Rewriter(syntax.Transformer):
         value = self.named(stored(first), node.value)
         if len(node.targets) == 1 and isinstance(first, ast.Name):
             return self.assign(first.id, self.bind(first.id, value))
+        if not all(map(syntax.only_names, node.targets)) and any(map(stored, node.targets)):
+            # In `i, A[i] = ...` the second target sees the first.
+            whole = self.temporary()
+            steps = [step for target in node.targets for step in self.store(target, whole)]
+            return [self.assign(whole, value), *steps]
         bindings = [statement for target in node.targets for statement in self.bind_all(target)]
         node.targets, node.value = [self.visit(target) for target in node.targets], value
         return [node, *bindings]
+
+    def store(self, target: ast.expr, source: str) -> list[Any]:
+        """Statements that assign the variable `source` to `target`, one part after another."""
+        if isinstance(target, ast.Name):
+            return [self.assign(target.id, self.bind(target.id, self.load(source)))]
+        if not isinstance(target, ast.Tuple | ast.List):
+            return [self.make(ast.Assign, [self.visit(target)], self.load(source))]
+        places, steps = [], []
+        for part in target.elts:
+            place = self.make(ast.Name, self.temporary(), ast.Store())
+            steps += self.store(part.value if isinstance(part, ast.Starred) else part, place.id)
+            is_rest = isinstance(part, ast.Starred)
+            places.append(self.make(ast.Starred, place, ast.Store()) if is_rest else place)
+        parts = self.make(ast.Tuple, places, ast.Store())
+        return [self.make(ast.Assign, [parts], self.load(source)), *steps]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         if not isinstance(node.target, ast.Name):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import copy
 import os
 import sys
 from collections import ChainMap
@@ -55,12 +54,21 @@ def required_definition(function: FunctionType) -> ast.FunctionDef:
 
 def _copy(tree: Any) -> Any:
     """Like `copy.deepcopy`, which would run out of stack on a long chain of `elif`."""
-    pending = [root := copy.copy(tree)]
+    pending: list[ast.AST] = []
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(copied, value))
+        if isinstance(value, ast.AST):
+            pending.append(node := type(value).__new__(type(value)))
+            vars(node).update(vars(value))
+            return node
+        return value
+
+    root = copied(tree)
     while pending:
-        for name, value in ast.iter_fields(node := pending.pop()):
-            items = [copy.copy(item) for item in (value if isinstance(value, list) else [value])]
-            setattr(node, name, items if isinstance(value, list) else items[0])
-            pending += [item for item in items if isinstance(item, ast.AST)]
+        fields = vars(pending.pop())
+        fields.update({name: copied(value) for name, value in fields.items()})
     return root
 
 

@@ -22,7 +22,7 @@ _MARK = re.compile("\uf8f0(\\d+)\uf8f1")
 def text_for(value: Any, name: str, caller: FrameType, conversion: str = "") -> str:
     """What the code of `caller` gets for `format(value, conversion)`."""
     tracer, file = ACTIVE.get(), caller.f_code.co_filename
-    if not tracer or not tracer.frames or not is_authors(file) or _is_library(caller):
+    if not tracer or not tracer.frames or not is_authors(file) or _is_test_runner(caller):
         return name
     match statement_at(file, caller.f_lineno):
         case None | ast.Raise() | ast.Assert():
@@ -40,10 +40,8 @@ def text_for(value: Any, name: str, caller: FrameType, conversion: str = "") -> 
     )
 
 
-def _is_library(caller: FrameType) -> bool:
-    """Debuggers, logging and test runners show values too."""
-    package = str(caller.f_globals.get("__name__")).partition(".")[0]
-    return package in ("_pytest", "bdb", "dataclasses", "logging", "pdb", "pprint", "reprlib")
+def _is_test_runner(caller: FrameType) -> bool:
+    return str(caller.f_globals.get("__name__")).startswith("_pytest.")
 
 
 def unquoted(text: str) -> list[Any]:

@@ -35,6 +35,10 @@ def stored(target: ast.AST) -> tuple[str, ...]:
     return tuple(name for part in parts for name in stored(part))
 
 
+def only_names(target: ast.AST) -> bool:
+    return not any(isinstance(node, ast.Attribute | ast.Subscript) for node in ast.walk(target))
+
+
 def parameters(arguments: ast.arguments) -> list[str]:
     every = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
     return [a.arg for a in (*every, arguments.vararg, arguments.kwarg) if a]

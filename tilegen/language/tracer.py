@@ -12,6 +12,8 @@ from functools import cache, lru_cache, partial
 from types import FrameType
 from typing import Any, Literal, NoReturn
 
+import numpy as np
+
 from tilegen.errors import CompileError, Span
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, Var
@@ -21,13 +23,17 @@ from tilegen.layout import Layout
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = tuple(os.path.join(_PACKAGE, part, "") for part in ("language", "compiler", "layout"))
-_OURS += (os.path.join(_PACKAGE, "math.py"),)
+_OURS += (os.path.join(_PACKAGE, "math.py"), os.path.join(np.__path__[0], ""))
+_STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 _WITHOUT_EFFECT = (ir.Let, ir.If, ir.For, ir.While, ir.Parallel)
 
 
 @cache
 def is_authors(file: str) -> bool:
-    return not file.startswith(_OURS) and not file.endswith("contextlib.py")
+    """False for our own files, NumPy's, and Python's with the code that it generates."""
+    if file.startswith(_STANDARD):
+        return "-packages" in file and not file.startswith(_OURS)
+    return not file.startswith((*_OURS, "<frozen ", "<string>"))
 
 
 _span = lru_cache(maxsize=4096)(Span)

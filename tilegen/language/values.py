@@ -20,6 +20,7 @@ from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, constant, dtype_of
 from tilegen.language import dtypes, host
 from tilegen.language.dtypes import integer_range, is_float, is_integer, promote, widened
+from tilegen.language.exits import FloatDivisionError
 from tilegen.language.strings import text_for
 from tilegen.language.tracer import (
     ACTIVE,
@@ -154,6 +155,9 @@ class Value:
         if (tracer := ACTIVE.get()) and not (tracer.call and tracer.call.symbols):
             self._unknown("the key of a dict, a set or a cache")
         return id(self)
+
+    def __deepcopy__(self, memo: object) -> Value:
+        return self
 
     def __round__(self, digits: None = None) -> Value:
         if not is_float(self.type) and not digits:
@@ -430,8 +434,8 @@ def binary(name: str, a: Any, b: Any) -> Value:
     if name in _COMPARISONS and dtype[0] == "u" and (_is_signed(a) or _is_signed(b)):
         # A negative number must not compare as a large one.
         dtype = "int64" if dtype != "uint64" else dtype
-    if name.endswith(("div", "mod")) and not is_float(dtype) and number(b) is None:
-        may_raise(ZeroDivisionError)
+    if name.endswith(("div", "mod")) and number(b) is None:
+        may_raise(FloatDivisionError if is_float(dtype) else ZeroDivisionError)
     if is_float(dtype):
         return _float_binary(name, a, b, dtype)
     if name == "truediv":

@@ -16,6 +16,7 @@ from functools import partial
 from types import (
     BuiltinFunctionType,
     CellType,
+    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -62,6 +63,12 @@ def _environment() -> object:
 def _members(kind: type) -> list[Any]:
     space = vars(kind)
     return [*space, *space.values()]
+
+
+def _words(code: CodeType) -> list[str]:
+    """The names in some code, and the strings that it may give to `getattr`."""
+    every = (word for item in nested(code) for word in (*item.co_names, *item.co_consts))
+    return [word for word in every if type(word) is str]
 
 
 def _identical(a: list[Any], b: list[Any]) -> bool:
@@ -335,7 +342,7 @@ class Watch:
             self._push(self._attribute(function, "__dict__"))
             self._attribute(function, "__name__")
             self._mentioned(function, mentions(code))
-            if not objects.ESCAPES.isdisjoint(n for item in nested(code) for n in item.co_names):
+            if not objects.ESCAPES.isdisjoint(_words(code)):
                 self._give_up(function)
 
     def _annotations(self, function: FunctionType) -> None:
