@@ -6,7 +6,6 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable
-from functools import lru_cache
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -21,6 +20,7 @@ from tilegen.ir.expr import Expr, constant, dtype_of
 from tilegen.language import dtypes, host
 from tilegen.language.dtypes import integer_range, is_float, is_integer, promote, widened
 from tilegen.language.exits import FloatDivisionError
+from tilegen.language.literals import Number, holds, literal
 from tilegen.language.strings import text_for
 from tilegen.language.tracer import (
     ACTIVE,
@@ -33,7 +33,6 @@ from tilegen.language.tracer import (
     refuse,
 )
 
-Number = bool | int | float
 #: Larger expressions are cut by a `Let`. Plain Python functions name nothing, so a recurrence in
 #: one would otherwise grow exponentially, and a long sum deeper than the stack.
 _MOST_NODES = 128
@@ -290,22 +289,6 @@ def type_of(value: Value | Number) -> str:
     return "float32"
 
 
-_integer = lru_cache(maxsize=4096)(ex.const)
-
-
-def literal(value: Number, dtype: str) -> Expr:
-    """`value` converted as the device would: floats round to nearest, and integers wrap."""
-    if is_float(dtype):
-        with np.errstate(over="ignore"):
-            return ex.const(float(DTYPES[dtype].numpy.type(float(value))), dtype)
-    if dtype == "bool":
-        return ex.TRUE if value else ex.FALSE
-    if isinstance(value, float) and not np.isfinite(value):
-        refuse(f"{value} has no {dtype} value", f"Use T.min_value or T.max_value of {dtype}.")
-    held = integer_range(dtype)
-    return _integer((int(value) - held.start) % (held.stop - held.start) + held.start, dtype)
-
-
 def expression(value: Any, dtype: str | None = None) -> Expr:
     """`value` for a statement that is about to be emitted, converted to `dtype`."""
     value = scalar(value)
@@ -379,17 +362,11 @@ def named(name: str, value: Value) -> Value:
     return value.standing_as(var, tracer.frames[-1])
 
 
-def _holds(dtype: str, value: Number) -> bool:
-    if is_float(dtype):
-        return bool(literal(value, dtype).value == value)
-    return not isinstance(value, float) and int(value) in integer_range(dtype)
-
-
 def common_type(a: Value | Number, b: Value | Number, adapt: bool = False) -> str:
     """With `adapt`, a literal takes the other operand's type wherever that holds it exactly."""
     for typed, other in ((a, b), (b, a)):
         if isinstance(typed, Value) and not isinstance(other, Value) and typed.type != "bool":
-            exact = _holds(typed.type, other)
+            exact = holds(typed.type, other)
             if exact and (adapt or DTYPES[typed.type].bits >= 32):
                 return typed.type
             if not exact and is_float(typed.type):
