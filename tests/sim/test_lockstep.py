@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.sim.harness import cuda, load_witness, witness_names
-from tilegen import KernelError, sim
+from tilegen import KernelError, TensorMap, sim
 from tilegen.sim import lockstep
 from tilegen.sim.check import checker
 from tilegen.sim.grid import Grid
@@ -167,6 +167,43 @@ def test_a_fault_is_the_same_either_way(body, monkeypatch):
         return str(caught.value)
 
     assert message() == in_turn(monkeypatch, message)
+
+
+TILES = """KERNEL(MAP from, MAP to) {{
+  __shared__ __align__(128) int tile[64]; __shared__ u64 full;
+  const int B = blockIdx.x;
+  init(&full, 1); expect(&full, 256);
+  PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {{0, %2}}], [%3];", "r"(at(tile)), "l"(&from), "r"({0}), "r"(at(&full)));
+  wait(&full, 0);
+  PTX("{2}.bulk_group [%1, {{0, %2}}], [%0];", "r"(at(tile)), "l"(&to), "r"({1}));
+  RUN("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;");
+}}"""
+STORE = "cp.async.bulk.tensor.2d.global.shared::cta"
+ADD = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add"
+
+
+def copy_rows(source, target, opcode, in_place=False):
+    out = X.copy()
+    maps = [TensorMap(x, box_dim=(64, 1)) for x in (out if in_place else X, out)]
+    cuda(TILES.format(source, target, opcode), *maps, threads=1, blocks=64)
+    return out
+
+
+def test_tensor_copies_in_a_batch(batches):
+    np.testing.assert_array_equal(copy_rows("B", "63 - B", STORE), X[::-1])
+    np.testing.assert_array_equal(copy_rows("B", "B", ADD, in_place=True), 2 * X)
+    sums = np.pad(X.reshape(16, 4, 64).sum(1), ((0, 48), (0, 0)))
+    np.testing.assert_array_equal(copy_rows("B", "B / 4", ADD), X + sums)
+    assert batches == [64] * 3
+    np.testing.assert_array_equal(copy_rows("B - 3", "B", STORE), np.pad(X[:-3], ((3, 0), (0, 0))))
+    assert batches[3:] == [64, 3, 61]
+
+
+@pytest.mark.parametrize("rows", [("B", "B / 2", STORE), ("B", "63 - B", ADD, True)])
+def test_tensor_copies_of_a_batch_race_with_each_other(rows):
+    with pytest.raises(KernelError, match="race on element"):
+        copy_rows(*rows)
 
 
 def test_each_block_prints_once(capsys):
