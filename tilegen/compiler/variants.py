@@ -81,6 +81,7 @@ class LaunchCompiler:
         wished = {v: f for v, f in wished.items() if assumed.get(v, 1) % f and v not in ones}
         both = {var: lcm(wished.get(var, 1), assumed.get(var, 1)) for var in wished | assumed}
         fast = self._variant(kernel, both, ones, speculative=True, has_other=bool(wished or ones))
+        self.requirements += fast.unit.requirements
         tests = [_is_multiple(var, factor) for var, factor in wished.items()]
         tests += [tirx.EQ(var, const(1, dtype_of(var))) for var in ones]
         condition = conjunction([*tests, *fast.unit.conditions])

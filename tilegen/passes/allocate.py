@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tilegen.emitters.grid import round_up
 from tilegen.emitters.scalars import packed_bits
 from tilegen.errors import CompileError, Span
@@ -129,10 +131,6 @@ class _Packer:
             self.arena.strides[tile] = round_up(size, alignment)
             self.arena.sizes[tile] = self.arena.strides[tile] * self._depths.get(tile, 1)
 
-    def _kept_apart(self, a: Buffer, b: Buffer) -> bool:
-        origins = {self._origin(a), self._origin(b)}
-        return len(origins) == 2 and origins <= self._unshared
-
     def tiles(self, scope: str) -> list[Buffer]:
         return [tile for tile in self.lives if tile.scope == scope]
 
@@ -153,21 +151,21 @@ class _Packer:
     def pack(self, tiles: list[Buffer], small: int) -> int:
         """First fit, the largest first; those under `small` share nothing. Returns the end."""
         starts, sizes = self.arena.starts, self.arena.sizes
-        placed: list[Buffer] = []
-        for tile in sorted(tiles, key=lambda tile: (-self._alignments[tile], -sizes[tile])):
-            start = 0
-            for other in sorted(placed, key=starts.__getitem__):
-                clash = (
-                    self.lives[tile].meets(self.lives[other])
-                    or min(sizes[tile], sizes[other]) < small
-                    or self._kept_apart(tile, other)
-                )
-                if clash and start + sizes[tile] > starts[other]:
-                    start = max(
-                        start, round_up(starts[other] + sizes[other], self._alignments[tile])
-                    )
-            starts[tile] = start
-            placed.append(tile)
+        tiles = sorted(tiles, key=lambda tile: (-self._alignments[tile], -sizes[tile]))
+        # An unrolled loop can make thousands of tiles, so each meets all the others in NumPy.
+        numbers = {tile: number for number, tile in enumerate(self._unshared, 1)}
+        rows = [(*self.lives[t], sizes[t], numbers.get(self._origin(t), 0), 0) for t in tiles]
+        first, last, size, unshared, start = np.array(rows, np.int64).reshape(-1, 5).T
+        for n, tile in enumerate(tiles):
+            clash = (first[:n] <= last[n]) & (first[n] <= last[:n])
+            clash |= np.minimum(size[:n], size[n]) < small
+            clash |= (unshared[:n] * unshared[n] > 0) & (unshared[:n] != unshared[n])
+            others = np.flatnonzero(clash)
+            others, step = others[np.argsort(start[others])], self._alignments[tile]
+            ends = -(-(start[others] + size[others]) // step) * step
+            free = np.maximum.accumulate(np.append(0, ends))
+            fits = np.append(free[:-1] + size[n] <= start[others], True)
+            start[n] = starts[tile] = int(free[fits.argmax()])
         return max((starts[tile] + sizes[tile] for tile in tiles), default=0)
 
     def complaint(

@@ -29,6 +29,7 @@ from tilegen.ir.nodes import (
     Stmt,
     While,
 )
+from tilegen.ir.printer import show
 from tilegen.ir.walk import blocks, map_blocks, walk
 from tilegen.passes.nodes import TILE_OPERATIONS, Mma, MmaWait, Team, jumps_out, signals
 from tilegen.passes.roles import is_warpgroups, warpgroups
@@ -45,7 +46,10 @@ def expose_reads(unit: Unit, body: Block) -> Block:
     Each warp waits only for its own part of a wgmma, so a barrier must stand before the refill.
     """
     every = list(sites(body, unit.block))
-    issued = [(s, team) for s, team, _ in every if _commits(s) and s.asynchronous]
+    explicit = ((s, team) for s, team, _ in every if _commits(s) and s.asynchronous)
+    issued = {
+        (s.a.buffer, s.b.buffer, s.c.buffer, show((s.a, s.b)), t): (s, t) for s, t in explicit
+    }
     plain = (site for site in (every if issued else ()) if not signals(site.stmt))
     written = {(a.buffer, team) for s, team, _ in plain for a in own_accesses(s) if a.writes}
 
@@ -53,13 +57,15 @@ def expose_reads(unit: Unit, body: Block) -> Block:
         tiles = {tile for tile, by in written if by.meets(team) and tile.scope == "shared"}
         return [x for x in (mma.a, mma.b) if (x.buffer.base or x.buffer) in tiles]
 
-    readers = [(replace(m, a=x[0], b=x[-1]), t) for m, t in issued if (x := refilled(m, t))]
+    readers = [
+        (replace(m, a=x[0], b=x[-1]), t) for m, t in issued.values() if (x := refilled(m, t))
+    ]
 
     def visit(block: Block, team: Threads) -> Iterator[Stmt]:
         for stmt in block:
             pending = _left_pending(stmt) if isinstance(stmt, Intrinsic) else None
             if pending is not None and (own := tuple(m for m, t in readers if t.meets(team))):
-                sums = dict.fromkeys(m.c.buffer for m, t in issued if t.meets(team))
+                sums = dict.fromkeys(m.c.buffer for m, t in issued.values() if t.meets(team))
                 yield MmaWait(own, pending, tuple(sums), span=stmt.span)
             else:
                 inner = stmt.threads if isinstance(stmt, Team) else team

@@ -7,9 +7,11 @@ under conditions, in nested loops, and whatever else the loop does.
 
 from __future__ import annotations
 
-from collections import Counter
+from bisect import bisect
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Literal
 
 from tilegen.emitters.builder import Threads
@@ -19,6 +21,7 @@ from tilegen.ir.expr import constant
 from tilegen.ir.nodes import Block, Buffer, Copy, For, Intrinsic, Parallel, Region, Stmt, While
 from tilegen.ir.walk import blocks, contains, walk
 from tilegen.layout.core import Layout
+from tilegen.passes.lifetimes import end_of_signals
 from tilegen.passes.nodes import Team, is_opaque, jumps_out, orders_memory, signals
 from tilegen.passes.roles import may_add_role
 from tilegen.passes.taint import Taint, has_own_result
@@ -49,9 +52,32 @@ class Load:
         )
 
 
+class _Block:
+    """A block, indexed so that each of many loads in it finds what follows it at once."""
+
+    def __init__(self, statements: Block) -> None:
+        self.statements = statements
+
+    @cached_property
+    def users(self) -> dict[Buffer, list[int]]:
+        found = defaultdict(list)
+        for position, stmt in enumerate(self.statements):
+            for buffer in touched(stmt):
+                found[buffer].append(position)
+        return found
+
+    @cached_property
+    def jumps(self) -> list[int]:
+        return [position for position, stmt in enumerate(self.statements) if jumps_out((stmt,))]
+
+    @cached_property
+    def end_of_signals(self) -> int:
+        return end_of_signals(self.statements)
+
+
 @dataclass(frozen=True)
 class _Place:
-    block: Block
+    block: _Block
     position: int
     team: Threads
     #: The innermost pipelined loop around it, and whether any other loop lies between.
@@ -68,7 +94,7 @@ def schedule_loads(unit: Unit, body: Block) -> list[Load]:
     for loop in (stmt for stmt in walk(body) if isinstance(stmt, For) and stmt.order):
         unit.note("schedule", "`stage` sets the depth, and the compiler the order", loop.span)
     for place, load in zip(places, loads, strict=True):
-        stmt = place.block[place.position]
+        stmt = place.block.statements[place.position]
         if load:
             unit.note("schedule", str(load), stmt.span)
             unit.conditions += [load.tma.condition] if load.tma else []
@@ -87,9 +113,10 @@ def is_load(stmt: Stmt) -> bool:
 
 
 def _places(block: Block, team: Threads, loop: For | None, *, nested: bool) -> Iterator[_Place]:
+    indexed = _Block(block)
     for position, stmt in enumerate(block):
         if is_load(stmt):
-            yield _Place(block, position, team, loop, nested)
+            yield _Place(indexed, position, team, loop, nested)
         elif isinstance(stmt, For) and stages_of(stmt):
             yield from _places(stmt.body, team, stmt, nested=False)
         elif not isinstance(stmt, Parallel):
@@ -122,24 +149,31 @@ def hidden_from_producers(unit: Unit, body: Block) -> Taint:
     return Taint(body, [unit.kernel.thread], tiles | unit.written, _is_consumers_own)
 
 
+def _about(loop: For) -> tuple[bool, bool, set[Buffer], Taint]:
+    """Whether a loop can end early, whether it waits for others, and what it changes."""
+    waits = any(signals(s) or orders_memory(s) or is_opaque(s) for s in walk(loop.body))
+    written = writes(loop)
+    return jumps_out(loop.body), waits, written, Taint(loop.body, [], written, _is_consumers_own)
+
+
 class _Scheduler:
     def __init__(self, unit: Unit, body: Block) -> None:
         self._unit = unit
         self._uses = Counter(access.buffer for access in accesses(*body))
         self.reasons: dict[Stmt, list[str]] = {}
+        self._about = cache(_about)
         self._use_tma = unit.target.has_tma and unit.options.tma
         self.may_add_role = may_add_role(unit, body)
         self._hidden = hidden_from_producers(unit, body) if self.may_add_role else None
-        self._changing: dict[For, Taint] = {}
 
     def schedule(self, place: _Place, *, roles: bool) -> Load | None:
-        stmt, loop = place.block[place.position], place.loop
+        stmt, loop = place.block.statements[place.position], place.loop
         (tile,) = writes(stmt)
         reasons = self.reasons[stmt] = []
-        depth, rest = stages_of(loop) if loop else 1, place.block[place.position + 1 :]
+        depth = stages_of(loop) if loop else 1
         depth = min(depth, self._unit.options.most_stages or depth)
-        users = [later for later in rest if tile in touched(later)]
-        if not (obstacle := self._why_not_versioned(stmt, tile, rest, users)):
+        if not (obstacle := self._why_not_versioned(place, tile)):
+            users = [place.block.statements[n] for n in place.block.users[tile][1:]]
             tma = self._tma(stmt, reasons if loop else [])
             load = Load(stmt, tile, "producer", depth, tma, users[0], users[-1], loop, place.team)
             if roles and tma and self._hidden and not self._hidden.reaches(stmt):
@@ -154,24 +188,30 @@ class _Scheduler:
             reasons.append(f"the load of {tile.name} is not pipelined: {obstacle}")
         return None
 
-    def _why_not_versioned(self, stmt: Stmt, tile: Buffer, rest: Block, users: list[Stmt]) -> str:
-        if tile not in replaces(stmt):
+    def _why_not_versioned(self, place: _Place, tile: Buffer) -> str:
+        block, position = place.block, place.position
+        if tile not in replaces(block.statements[position]):
             return "it fills only a part of the tile"
-        if not users or sum(a.buffer is tile for a in accesses(stmt, *users)) != self._uses[tile]:
+        users = block.users[tile]
+        if (
+            users[0] != position
+            or len(users) == 1
+            or sum(a.buffer is tile for n in users for a in accesses(block.statements[n]))
+            != self._uses[tile]
+        ):
             return "the tile is used outside the block that loads it, or on a later trip"
-        if jumps_out(rest[: rest.index(users[-1]) + 1]) or any(map(signals, walk(rest))):
+        jumps = bisect(block.jumps, position) < bisect(block.jumps, users[-1])
+        if jumps or block.end_of_signals > position + 1:
             return "a break, a continue or a hand-written signal comes after it"
         return ""
 
     def _why_not_early(self, stmt: Stmt, loop: For, place: _Place) -> str:
         """Why the tile's own readers cannot issue the load some trips ahead."""
-        if place.nested or jumps_out(loop.body):
+        jumps, waits, written, changing = self._about(loop)
+        if place.nested or jumps:
             return "it is inside another loop or thread range, or the loop can end early"
-        if loop not in self._changing:
-            self._changing[loop] = Taint(loop.body, [], writes(loop), _is_consumers_own)
-        if reads(stmt) & writes(loop) or any(map(self._changing[loop].reaches, walk([stmt]))):
+        if reads(stmt) & written or any(map(changing.reaches, walk([stmt]))):
             return "what it reads depends on what the loop computes"
-        waits = any(signals(s) or orders_memory(s) or is_opaque(s) for s in walk(loop.body))
         if waits and reads(stmt) & self._unit.written:
             return "the loop may wait for others to write what it reads"
         return ""

@@ -41,6 +41,8 @@ class Unit:
     written: set[Buffer] = field(default_factory=set)
     #: What the code assumes of sizes and strides. If they fail, another variant must run.
     conditions: list[Expr] = field(default_factory=list)
+    #: What must hold of them for the launch to run at all, and why.
+    requirements: list[tuple[Expr, str]] = field(default_factory=list)
     #: Whether a fast path may add to `conditions`.
     speculative: bool = True
     #: Whether a general variant is compiled anyway, so that one more condition costs nothing.
@@ -55,7 +57,8 @@ class Unit:
     applied: set[str] = field(default_factory=set)
     #: For each buffer that holds a later value or another form of a tile, the author's tile.
     origins: dict[Buffer, Buffer] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
+    #: In order, and each once.
+    notes: dict[Note, None] = field(default_factory=dict)
     _buffers: list[Buffer] = field(default_factory=list)
 
     @property
@@ -64,8 +67,7 @@ class Unit:
         return Threads(0, -(-self.kernel.threads // WARP_THREADS) * WARP_THREADS)
 
     def note(self, topic: str, text: str, span: Span | None) -> None:
-        if (note := Note(topic, text, span)) not in self.notes:
-            self.notes.append(note)
+        self.notes[Note(topic, text, span)] = None
 
     def like(self, buffer: Buffer, **changes: object) -> Buffer:
         """A new buffer that differs from an old one in `changes`."""

@@ -25,6 +25,9 @@ from tilegen.passes.nodes import (
 )
 from tilegen.passes.unit import Unit
 
+#: Each statement is compared with every MMA in flight. Of a longer chain, the oldest are long done.
+_MOST_FLIGHTS = 32
+
 
 @dataclass(eq=False)
 class _Flight:
@@ -123,7 +126,8 @@ class _Waits:
                 result += self._release(stmt, flights)
                 continue
             blocking = [n for n, flight in enumerate(flights, 1) if self._blocks(flight.mma, stmt)]
-            result += self._retire(flights, max(blocking, default=0))
+            crowded = _MOST_FLIGHTS // 2 if len(flights) >= _MOST_FLIGHTS else 0
+            result += self._retire(flights, max([crowded, *blocking]))
             if isinstance(stmt, For | While) and contains(stmt.body, Mma):
                 result += self._loop(stmt, flights)
             elif blocks(stmt) and contains([stmt], Mma) and not isinstance(stmt, Producer):
