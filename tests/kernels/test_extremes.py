@@ -1,5 +1,7 @@
 """What the compiler derives never overflows or runs ahead of a guard, unless the source does."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -328,3 +330,32 @@ def test_a_masked_row_under_fast_math_with_the_least_float_as_its_maximum():
     p = blank((64, 64))
     run(weights, np.ones((64, 16), np.float16), p, pass_configs={"tl.enable_fast_math": True})
     np.testing.assert_allclose(exact(p), np.tri(64, k=-1), rtol=1e-5)
+
+
+def test_a_grid_in_panels_over_more_elements_than_32_bits_count():
+    @T.prim_func
+    def visit(m: T.int32, n: T.int32, Seen: T.Tensor((3, 8), "int32")):
+        with T.Kernel(T.ceildiv(m * n, 2**30), 3, threads=32) as (bx, by):
+            T.use_swizzle(2)
+            Seen[by, bx] += 1
+
+    run(visit, 70_000, 70_000, seen := np.zeros((3, 8), np.int32))
+    assert_equal(seen, np.broadcast_to(np.arange(8) < 5, (3, 8)))
+
+
+def test_a_huge_parallel_loop_needs_no_table_of_its_iterations():
+    @T.prim_func
+    def fill(A: T.Tensor((2**31 - 1, 3), "int8"), B: T.Tensor((10**12,), "int8"), run: T.int32):
+        with T.Kernel(1, threads=96):
+            if run:
+                for i, j in T.Parallel(2**31 - 1, 3):
+                    A[i, j] += 1
+                for i in T.Parallel(10**12):
+                    B[i] = A[i // 1000, 0]
+
+    tracemalloc.start()
+    kernel = tilegen.compile(fill)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 64 << 20
+    assert kernel.cubin

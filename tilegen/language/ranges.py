@@ -1,4 +1,4 @@
-"""The trips of a `range`, whose ends may lie anywhere in their type.
+"""The trips of a `range` and the length of a slice, whose ends may lie anywhere in their type.
 
 `stop - start` overflows if one end is a sentinel such as INT_MAX, and so may `trip * step`.
 """
@@ -10,8 +10,8 @@ from typing import Any
 
 from tilegen.language.dtypes import integer_range
 from tilegen.language.scalars import ceildiv, maximum, minimum
-from tilegen.language.tracer import on_device
-from tilegen.language.values import Value, convert, select, simplified, type_of
+from tilegen.language.tracer import tracing
+from tilegen.language.values import Value, common_type, convert, select, simplified, type_of
 
 Index = Value | int
 
@@ -36,6 +36,15 @@ def trips_of(start: Index, stop: Index, step: Index) -> tuple[Index, Callable[[V
     )
 
 
+def length(start: Index, stop: Index) -> Index:
+    """The extent of a slice, which is zero or less if it is empty."""
+    if isinstance(known := simplified(stop - start), int):
+        return known
+    start, stop = _signed(start), _signed(stop)
+    count: Index = _distance(start, stop, common_type(start, stop))
+    return count
+
+
 def _signed(end: Index) -> Index:
     """A loop whose stop is below its start makes no trips, so their distance needs a sign."""
     if not isinstance(end, Value) or end.type[0] != "u":
@@ -46,7 +55,7 @@ def _signed(end: Index) -> Index:
 def _bounds(value: Index) -> tuple[int, int]:
     if isinstance(value, int):
         return value, value
-    (low, high), held = on_device("a loop").facts.bounds(value.use()), integer_range(value.type)
+    (low, high), held = tracing("a range").facts.bounds(value.use()), integer_range(value.type)
     return max(low, held[0]), min(high, held[-1])
 
 

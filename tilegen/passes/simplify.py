@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
+import tvm_ffi
 from tvm import tirx
 
 from tilegen.ir.effects import accesses, own_accesses
 from tilegen.ir.expr import (
+    DIVISIONS,
     SIGNED,
     TRUE,
     Expr,
@@ -23,6 +25,7 @@ from tilegen.ir.expr import (
     const,
     constant,
     dtype_of,
+    is_ceildiv,
     is_lazy,
     loads_in,
     map_loads,
@@ -32,6 +35,7 @@ from tilegen.ir.expr import (
     terms,
     variable,
     variables_in,
+    widened,
 )
 from tilegen.ir.nodes import Block, Break, Copy, For, If, Let, Parallel, Stmt, While, buffer_of
 from tilegen.ir.walk import expressions, map_blocks, map_operands
@@ -44,7 +48,19 @@ _MOST_UNROLLED = {"local": 256, "fragment": 16}
 
 
 def simplify(unit: Unit, body: Block) -> Block:
+    x, y, z = (_exact_extent(unit, extent) for extent in unit.kernel.grid)
+    unit.kernel = replace(unit.kernel, grid=(x, y, z))
     return _Simplifier(unit).block(body)
+
+
+def _exact_extent(unit: Unit, extent: Expr) -> Expr:
+    """The host finds `ceildiv(m * n, 128)` exactly, and code that deals out tiles must agree."""
+    divisions: list[Expr] = []
+    tvm_ffi.structural_walk(extent, (DIVISIONS, divisions.append))
+    dividends = (node.a.a if is_ceildiv(node) else node.a for node in divisions)
+    if dtype_of(extent) != "int32" or all(unit.facts.fits(each, "int32") for each in dividends):
+        return extent
+    return cast(widened(extent), "int32")
 
 
 class _Simplifier:

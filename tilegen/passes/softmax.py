@@ -85,7 +85,7 @@ def fuse_exponents(body: Block) -> Block:
     def scaled(expr: Expr, factor: float) -> Expr:
         if isinstance(expr, tirx.Mul):
             for a, b in ((expr.a, expr.b), (expr.b, expr.a)):
-                if isinstance(b, tirx.FloatImm):
+                if isinstance(b, tirx.FloatImm) and abs(factor * b.value) <= _FLOAT_MAX:
                     return scaled(a, factor * b.value)
         shifted = isinstance(expr, tirx.Sub) and variables_in(expr.b) < variables_in(expr.a)
         # An m that starts as the least float32 must not become infinite.
