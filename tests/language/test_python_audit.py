@@ -75,6 +75,19 @@ def builtins(A):
     A[2] = round(A[4] * 0.5) + round(A[3] * 0.5) + max([A[5], 2], default=0) + sum([A[3], A[4]])
 
 
+cached_square, larger = functools.cache(lambda n: n * n), max
+
+
+def indirect_calls(A):
+    A[0], A[1] = cached_square(A[2]) + cached_square(A[4]), larger(A[3], cached_square(2))
+
+
+def negative_exponents(A):
+    A[0] = 64 * 2 ** -A[2] + 27 * (A[2] ** -1 > 0.25)
+    for head in range(3):
+        A[1] += 512 * 2 ** (-8 * (head + 1) // 3)
+
+
 def clean_up_without_a_jump(A):
     for i in range(3):
         try:
@@ -155,6 +168,8 @@ def walrus(A):
             identity,
             short_circuits,
             builtins,
+            indirect_calls,
+            negative_exponents,
             targets_in_order,
             clean_up_without_a_jump,
         ),

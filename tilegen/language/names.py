@@ -308,9 +308,11 @@ class Names:
         return True
 
     @staticmethod
-    def builtin(function: Any) -> Any:
-        """The form of one of Python's built-in functions that also takes run-time values."""
-        return serial if function is range else python.builtin(function)
+    def counter(function: Any) -> Any:
+        """What a `for` calls in place of `range`."""
+        return serial if function is range else function
+
+    callee = staticmethod(python.callee)
 
     @staticmethod
     def if_then_else(function: Any, test: Any, a: Callable[[], Any], b: Callable[[], Any]) -> Any:

@@ -6,7 +6,7 @@ import builtins
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MappingView, Set
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -75,10 +75,21 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
 }
 
 
-def builtin(function: Any) -> Any:
-    """`function`, made to take run-time values too if it is one of Python's own."""
-    name = getattr(function, "__name__", "")
-    if name not in _BUILTINS or function is not getattr(builtins, name):
+_NAMES = {id(getattr(builtins, name)): name for name in _BUILTINS}
+_Cached = type(cache(len))
+
+
+def _past_cache(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """A run-time value cannot be a cache's key, so the function runs each time."""
+    cached = not any(map(is_runtime, (*arguments, *keywords.values())))
+    return (function if cached else function.__wrapped__)(*arguments, **keywords)
+
+
+def callee(function: Any) -> Any:
+    """`function`, made to take run-time values too if it is Python's own or has a cache."""
+    if type(function) is _Cached:
+        return partial(_past_cache, function)
+    if (name := _NAMES.get(id(function))) is None:
         return function
 
     def dispatch(*arguments: Any, **keywords: Any) -> Any:

@@ -27,7 +27,6 @@ from tilegen.language.effects import GIVEN, INDEXED
 from tilegen.language.syntax import RUNTIME, own_nodes, parameters, position, root_of, stored
 from tilegen.language.tracer import refuse
 
-_BUILTINS = frozenset({"min", "max", "int", "float", "bool", "all", "any"})
 _MUTATORS = frozenset(
     {"add", "append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort", "update"}
 )
@@ -337,7 +336,7 @@ class _Rewriter(syntax.Transformer):
         counts = isinstance(node.iter, ast.Call) and getattr(node.iter.func, "id", "") == "range"
         iterable = self.visit(node.iter)
         if counts:
-            iterable.func = self.runtime("builtin", iterable.func)
+            iterable.func = self.runtime("counter", iterable.func)
         return self.loop(node, self.runtime("loop", iterable, stored(node.target)), node.target)
 
     def visit_While(self, node: ast.While) -> Any:
@@ -425,8 +424,8 @@ class _Rewriter(syntax.Transformer):
             and self.owner(root.id)
         ):
             function.value = self.changed(function.value)
-        elif isinstance(function, ast.Name) and name in _BUILTINS:
-            node.func = self.runtime("builtin", self.visit(function))
+        elif isinstance(function, ast.Name) and name != "super":
+            node.func = self.runtime("callee", self.visit(function))
         else:
             node.func = self.visit(function)
         node.args = [self.visit(argument) for argument in node.args]

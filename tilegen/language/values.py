@@ -470,6 +470,15 @@ def apply(name: str, dtype: str, *arguments: Any, result: str | None = None) -> 
     return derived(ex.call(name, result or dtype, *converted), *values)
 
 
+def _is_negative(value: Value | Number) -> bool:
+    """Whether an integer is written as a negation, or may be negative and cannot be positive."""
+    if not isinstance(value, Value):
+        return value < 0
+    expr, tracer = value.use(), ACTIVE.get()
+    low, high = tracer.facts.bounds(expr) if tracer else (0, 0)
+    return low < 0 and (high <= 0 or (isinstance(expr, tirx.Sub) and constant(expr.a) == 0))
+
+
 def power(base: Any, exponent: Any) -> Value:
     base, exponent = scalar(base), scalar(exponent)
     dtype = widened(common_type(base, exponent))
@@ -480,6 +489,8 @@ def power(base: Any, exponent: Any) -> Value:
         return result
     if is_float(dtype):
         return apply("pow", dtype, base, exponent)
+    if _is_negative(exponent):  # As in Python, the result is then a float.
+        return apply("pow", "float32", base, exponent)
     if number(base) != 2:
         refuse("an integer power needs a constant exponent or the base 2", "Convert to a float.")
     return binary("lshift", 1, exponent)
