@@ -48,7 +48,10 @@ def _outline(nodes):
 
 def _kinds(outline):
     for kind, _, fixed in outline:
-        yield from _kinds(fixed) if kind == "child" else [kind]
+        # No host memory is pinned here, and the device cannot launch a copy of any other,
+        # nor one of a CUDA array.
+        pageable = kind == "memcpy" and (fixed is None or HOST in fixed)
+        yield from _kinds(fixed) if kind == "child" else ["pageable" if pageable else kind]
 
 
 def cuGraphCreate(result, flags):
