@@ -235,6 +235,7 @@ EXCESSES = [
     ("reductions", 2_000),
     ("pipelined loops", 400),
     ("launches", 4_000),
+    ("loads ahead of their uses", 2_000),
     ("deep loops", 161),
     ("elif", 161),
     ("an unrolled loop", 10**9),

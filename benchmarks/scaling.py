@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import cProfile
+import gc
 import pstats
 import runpy
 import tempfile
@@ -55,6 +56,7 @@ def seconds(action: Callable[[], object]) -> float:
 def measure(family: Family, size: int) -> tuple[float, float]:
     """The seconds to trace, and to go from there to CUDA."""
     made: list[Function] = []
+    gc.collect()
     tracing = seconds(lambda: made.append(traced(family, size)))
     return tracing, seconds(lambda: to_cuda(made[0], family))
 
@@ -76,6 +78,7 @@ def report(name: str, family: Family) -> None:
 
 
 def report_refusal(name: str, size: int) -> None:
+    gc.collect()
     family, start = FAMILIES[name], time.process_time()
     outcome, tracing = "not refused", None
     try:

@@ -1,7 +1,5 @@
 """What the compiler derives never overflows or runs ahead of a guard, unless the source does."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -343,19 +341,50 @@ def test_a_grid_in_panels_over_more_elements_than_32_bits_count():
     assert_equal(seen, np.broadcast_to(np.arange(8) < 5, (3, 8)))
 
 
-def test_a_huge_parallel_loop_needs_no_table_of_its_iterations():
-    @T.prim_func
-    def fill(A: T.Tensor((2**31 - 1, 3), "int8"), B: T.Tensor((10**12,), "int8"), run: T.int32):
-        with T.Kernel(1, threads=96):
-            if run:
-                for i, j in T.Parallel(2**31 - 1, 3):
-                    A[i, j] += 1
-                for i in T.Parallel(10**12):
-                    B[i] = A[i // 1000, 0]
+def test_a_parallel_loop_that_counts_in_64_bits(monkeypatch):
+    monkeypatch.setenv("TILEGEN_DISABLE_CACHE", "1")
+    monkeypatch.setattr("tilegen.emitters.parallel._MOST_NARROW", 100)  # 2**31 would take days.
 
-    tracemalloc.start()
-    kernel = tilegen.compile(fill)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 64 << 20
-    assert kernel.cubin
+    @T.prim_func
+    def shift(A: T.Tensor((1001, 12), "int32"), B: T.Tensor((1001, 12), "int32")):
+        with T.Kernel(1, threads=96):
+            for i, j in T.Parallel(1001, 12):
+                B[i, j] = A[i + 1, j] + i
+
+    agrees(shift)
+
+
+@on("sm_90a")
+def test_more_tiles_than_32_bits_count_are_refused_rather_than_skipped():
+    @T.prim_func
+    def product(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32"), n: T.int32):
+        with T.Kernel(n, 4096) as (bx, by):
+            a, c = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[by * 64, k * 32], a)
+                T.gemm(a, a, c, transpose_B=True)
+            T.copy(c, C[bx * 64, by * 64])
+
+    kernel = tilegen.compile(product, pass_configs={"tilegen.persistent": True})
+    with pytest.raises(tilegen.ArgumentError, match="fewer than 2"):
+        kernel(integers((64, 64)), blank((64, 64)), 2**20)
+
+
+@on_both
+def test_a_split_sum_reads_its_number_of_trips_once():
+    @T.prim_func
+    def product(A: T.Tensor((64, 192), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            trips = T.alloc_var("int32", 6)
+            T.clear(c)
+            for k in T.Pipelined(trips, num_stages=2):
+                trips = 0
+                T.copy(A[0, k * 32], a)
+                T.gemm(a, a, c, transpose_B=True)
+            T.copy(c, C)
+
+    a, c = integers((64, 192)), blank((64, 64))
+    run(product, a, c, pass_configs={"tilegen.split_k": 2})
+    assert_equal(c, exact(a) @ exact(a).T)

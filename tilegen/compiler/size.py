@@ -21,8 +21,6 @@ from tilegen.ir.walk import bound_by, expressions, map_blocks, walk
 _SAMPLES = 3
 #: More CUDA than one statement makes, which says whether a function needs a closer look.
 _BYTES_OF_GEMM, _BYTES_OF_OTHERS = 128 << 10, 8 << 10
-#: The first statements from a line may be longer than the rest.
-_SURE_SHARE = 0.9
 
 
 def check_size(function: Function, to_cuda: Callable[[Function], str]) -> None:
@@ -44,7 +42,7 @@ def check_size(function: Function, to_cuda: Callable[[Function], str]) -> None:
     scaled = {line: sizes[line] * counts[line] // sampled[line] for line in sampled}
     worst = max(scaled, key=scaled.__getitem__)
     span = next(part.span for part in every if _line(part) == worst)
-    check_cuda(preludes + int(sum(scaled.values()) * _SURE_SHARE), span)
+    check_cuda(preludes + sum(scaled.values()), span)
 
 
 def _parts(function: Function) -> Iterator[Kernel | Stmt]:

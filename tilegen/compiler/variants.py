@@ -156,6 +156,9 @@ def _economies(
     frugal = list(_FRUGAL_EMITTERS)
     while True:
         for given_up, loss in _ECONOMIES:
+            if given_up and set(given_up) <= set(failures[-1].untouched):
+                failures.append(failures[-1])
+                continue
             changes: dict[str, Any] = dict.fromkeys(given_up, False)
             yield replace(options, **changes), ", and ".join(filter(None, [*losses, loss]))
         stages = failures[-1].stages

@@ -49,6 +49,8 @@ from tilegen.layout.core import LANE, OFFSET, REG, WARP, Layout
 _MOST_CORNERS, _MOST_REGISTERS = 64, 1024
 #: The most iterations that are emitted side by side.
 _LARGEST_GROUP = 64
+_MOST_NARROW = 2**31 - 1
+
 Table = np.ndarray[Any, Any]
 
 
@@ -62,7 +64,7 @@ def emit_parallel(
     if contains(body, Continue):
         body = (For(tirx.Var("once", "int32"), const(1), body),)
     # The iterations, with their padding, may be more than 32 bits can count.
-    dtype = "int64" if max([layout.extent(REG), *layout.padded_shape]) >= 2**31 else "int32"
+    dtype = "int64" if max([layout.extent(REG), *layout.padded_shape]) > _MOST_NARROW else "int32"
     thread = {LANE: cast(out.lane, dtype), WARP: cast(out.warp, dtype)}
     own = [out.let(index, "own") for index in layout.element(**thread)]
     groups = layout.extent(REG) // size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from functools import reduce
 from math import prod
@@ -9,8 +10,8 @@ from math import prod
 from tvm import tirx
 
 from tilegen.hardware.atoms import F32
-from tilegen.ir.effects import accesses, element, reads, replaces, touched, writes
-from tilegen.ir.expr import Expr, cast, ceildiv, const, constant, dtype_of, variable
+from tilegen.ir.effects import accesses, element, replaces, touched, writes
+from tilegen.ir.expr import Expr, cast, ceildiv, const, constant, dtype_of, loads_in, variable
 from tilegen.ir.nodes import (
     Block,
     Buffer,
@@ -18,6 +19,7 @@ from tilegen.ir.nodes import (
     Gemm,
     If,
     Intrinsic,
+    Let,
     Parallel,
     Stmt,
     Store,
@@ -31,42 +33,42 @@ from tilegen.passes.unit import SLOW, Unit
 _FEWEST_TRIPS = 8
 
 
-def _summed_in(loop: Stmt, before: Block, after: Block) -> Buffer | None:
-    """The fragment, if all that the loop leaves behind is its GEMMs' sum in that fragment."""
+def _summed_in(loop: Stmt, zeros: set[Buffer], left: Counter[Buffer]) -> Buffer | None:
+    """The fragment, if all that the loop leaves behind is its GEMMs' sum in that fragment.
+
+    `zeros` has the fragments that are still cleared, and `left` counts the accesses after it.
+    """
     if not isinstance(loop, For) or not loop.stages or jumps_out(loop.body):
         return None
     gemms = [stmt for stmt in loop.body if isinstance(stmt, Gemm)]
     total = gemms[-1].c.buffer if gemms else None
     adding = [g for g in gemms if g.c.buffer is total and constant(g.clear) == 0]
-    if not total or sum(access.buffer is total for access in accesses(loop)) != len(adding):
+    if total not in zeros or sum(access.buffer is total for access in accesses(loop)) != len(
+        adding
+    ):
         return None
+    first = {buffer: stmt for stmt in reversed(loop.body) for buffer in touched(stmt)}
     for scratch in writes(loop) - {total}:
-        first = next(stmt for stmt in loop.body if scratch in touched(stmt))
-        if (
-            scratch.scope == "global"
-            or scratch not in replaces(first)
-            or scratch in touched(*after)
-        ):
+        if scratch.scope == "global" or scratch not in replaces(first[scratch]) or left[scratch]:
             return None
-    setting = [stmt for stmt in before if total in touched(stmt)]
-    repeatable = not any(b.scope == "global" for b in writes(*before)) and not contains(
-        (*before, loop), Intrinsic
-    )
-    return total if repeatable and setting and zeroed_by(setting[-1]) is total else None
+    return total
 
 
 def _splittable(unit: Unit, body: Block) -> tuple[int, Buffer | None]:
     """The position of a loop whose trips several blocks could share, and its sum."""
-    if (
-        unit.kernel.cluster == (1, 1, 1)
-        and not contains(body, Team)
-        and not any(map(signals, walk(body)))
-    ):
-        for position, stmt in enumerate(body):
-            total = _summed_in(stmt, body[:position], body[position + 1 :])
-            exact = total and total.dtype in (F32, "int32", "float64")
-            if exact and reads(*body[: position + 1]).isdisjoint(unit.written):
-                return position, total
+    if unit.kernel.cluster != (1, 1, 1) or contains(body, Team) or any(map(signals, walk(body))):
+        return 0, None
+    left, zeros = Counter(access.buffer for access in accesses(*body)), set[Buffer]()
+    for position, stmt in enumerate(body):
+        # Every part repeats all that comes before the loop.
+        if contains([stmt], Intrinsic) or not unit.written.isdisjoint(touched(stmt)):
+            break
+        left.subtract(access.buffer for access in accesses(stmt))
+        total = _summed_in(stmt, zeros, left)
+        if total and total.dtype in (F32, "int32", "float64"):
+            return position, total
+        zeros.difference_update(touched(stmt))
+        zeros.update(filter(None, [zeroed_by(stmt)]))
     return 0, None
 
 
@@ -101,16 +103,18 @@ def split_sum(unit: Unit, body: Block) -> Block:
     tile = (cast(depth, "int32") * y + cast(kernel.blocks[1], "int32")) * x + cast(
         kernel.blocks[0], "int32"
     )
-    share = ceildiv(loop.extent, parts)
+    trips = variable("trips", dtype_of(loop.extent)) if loads_in(loop.extent) else loop.extent
+    names = [] if trips is loop.extent else [Let(trips, loop.extent, span=loop.span)]
+    share = ceildiv(trips, parts)
     first, trip = share * cast(part, dtype_of(share)), variable(loop.var.name, dtype_of(loop.var))
     mine = replace(
         loop,
         var=trip,
-        extent=tirx.Min(share, loop.extent - first),
+        extent=tirx.Min(share, trips - first),
         body=substitute_in(loop.body, {loop.var: trip + cast(first, dtype_of(trip))}),
     )
     ending = _joined(unit, total, tile, part, x * y * z, parts, body[position + 1 :], loop)
-    result = substitute_in((*body[:position], mine, *ending), {kernel.blocks[2]: depth})
+    result = substitute_in((*body[:position], *names, mine, *ending), {kernel.blocks[2]: depth})
     facts.learn(result)
     return result
 

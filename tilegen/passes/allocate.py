@@ -39,6 +39,8 @@ class OutOfSharedMemory(CompileError):
     #: If the author's own tiles and stages fit, the depth of rings that may leave room for what
     #: the compiler adds; 0 if none would.
     stages: int | None = None
+    #: The options that have not yet had any effect, so that turning them off cannot help.
+    untouched: tuple[str, ...] = ()
 
 
 @dataclass

@@ -24,6 +24,7 @@ from tilegen.ir.expr import (
     constant,
     dtype_of,
     variable,
+    widened,
 )
 from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Stmt, While
 from tilegen.ir.walk import free_variables, walk
@@ -185,6 +186,9 @@ def walk_grid(unit: Unit, body: Block, plan: GridPlan) -> Block:
     sizes = [cast(extent, "int32") for extent in kernel.grid]
     extents = [tirx.max(ceildiv(size, n), 0) for size, n in zip(sizes, plan.cluster, strict=True)]
     tiles, blocks = prod(extents), prod(plan.cluster)
+    if facts.bounds(tiles)[1] * blocks >= 2**31:
+        why = f"{span} deals out its grid's tiles, of which there must be fewer than 2^31"
+        unit.requirements.append((widened(tiles) * blocks < 2**31, why))
     launched, number = variable("block"), variable("tile")
     facts.count(number, 2**31 - 1)
     ranks = [plan.rank // prod(plan.cluster[:axis]) % plan.cluster[axis] for axis in range(3)]

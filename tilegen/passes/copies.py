@@ -35,6 +35,8 @@ from tilegen.passes.unit import Unit
 
 #: Types that a TMA reduction can add (PTX ISA 9.7.9.25.5.3).
 _BULK_ADDS = ("float16", "bfloat16", "float32", "int32", "uint32", "uint64")
+#: Each load is compared with those that it joins in flight.
+_MOST_LOADS = 32
 
 
 def lower_copies(unit: Unit, body: Block) -> Block:
@@ -81,7 +83,8 @@ class _Copies:
         for stmt in block:
             new = self._statement(stmt, team)
             is_load = isinstance(new, AsyncLoop) and new is not stmt
-            if not is_load or not all(independent(earlier, new) for earlier in loading):
+            joins = is_load and len(loading) < _MOST_LOADS
+            if not joins or not all(independent(earlier, new) for earlier in loading):
                 result += finish_loads()
             loading += [new] if is_load else []
             result.append(new)

@@ -52,7 +52,8 @@ def add_issuer(unit: Unit, body: Block) -> Block:
         before: dict[Stmt, Stmt] = {}
         after: dict[Stmt, Stmt] = {}
         for position, stmt in enumerate(block):
-            tile, rest = _filled_by(stmt), block[position + 1 :]
+            tile = _filled_by(stmt)
+            rest = block[position + 1 :] if tile else ()
             readers = [later for later in rest if tile in touched(later)]
             if (
                 tile

@@ -6,7 +6,7 @@ from tilegen.ir.effects import touched, writes
 from tilegen.ir.limits import check_kernel
 from tilegen.ir.nodes import Block
 from tilegen.passes.accumulation import split_sum
-from tilegen.passes.allocate import Arena, allocate
+from tilegen.passes.allocate import Arena, OutOfSharedMemory, allocate
 from tilegen.passes.banks import lay_out_shared
 from tilegen.passes.block_order import plan_grid, walk_grid
 from tilegen.passes.choose import choose_emitters
@@ -81,7 +81,12 @@ def _schedule(unit: Unit, body: Block) -> Block:
     body = fold_clears(unit, tuple(reshape_loops(unit, body)))
     body = add_issuer(unit, tuple(prefetch_operands(unit, body)))
     grid, body = plan_grid(unit, body)
-    arena = allocate(unit, body)
+    try:
+        arena = allocate(unit, body)
+    except OutOfSharedMemory as error:
+        roles = () if split_roles(body)[0] else ("warp_roles",)
+        error.untouched = ("staged_stores", "ping_pong", "persistent", *roles)
+        raise
     blocks = plan_roles(unit, body).resident_blocks(unit, arena)
     twins = grid.persistent and wanted(unit.options.ping_pong, blocks == 1) and can_twin(unit, body)
     if unit.options.staged_stores is not False:

@@ -30,8 +30,8 @@ from tilegen.ir.nodes import Block, Buffer, If, Intrinsic, Let, Parallel, Stmt, 
 from tilegen.ir.walk import blocks, bound_by, expressions, walk
 from tilegen.passes.nodes import jumps_out
 
-#: Longer loops are not enumerated.
-_MOST_ITERATIONS = 1 << 18
+#: Longer loops are not enumerated, and no loop for more points than these in all.
+_MOST_ITERATIONS, _MOST_POINTS = 1 << 18, 1 << 21
 #: In a long body, a store is traced through this many names, and compared with this many loads.
 _MOST_NAMES, _MOST_LOADS = 32, 16
 Table = np.ndarray[Any, Any]
@@ -58,6 +58,7 @@ class _Loop:
         #: For each variable of the loop or its body, the loop variables that it depends on.
         self._sources = {var: {var} for var in loop.vars}
         self._steps: list[_Step] = []
+        self._points = 0
         self._visit(loop.body, (), set())
         self._names = {s.var: s.value for s, _, _ in self._steps if isinstance(s, Let)}
         #: The loads of each buffer that surely run with their step, and that step's position.
@@ -163,7 +164,7 @@ class _Loop:
     def _table(self, expr: Expr) -> Table | None:
         """The value in each iteration, if the loop's variables decide it."""
         loop = self._loop
-        if prod(loop.extents) > _MOST_ITERATIONS:
+        if prod(loop.extents) > _MOST_ITERATIONS or self._points > _MOST_POINTS:
             return None
         values = dict(zip(loop.vars, np.indices(loop.extents, sparse=True), strict=True))
         try:
@@ -173,7 +174,8 @@ class _Loop:
 
     def _running(self, step: _Step) -> Table | None:
         """The iterations that run a statement if any does."""
-        if prod(self._loop.extents) > _MOST_ITERATIONS:
+        self._points += (count := prod(self._loop.extents))
+        if count > _MOST_ITERATIONS or self._points > _MOST_POINTS:
             return None
         tables = [self._table(test) for test in step.conditions if self._depends(test)]
         known = [table for table in tables if table is not None]

@@ -57,6 +57,10 @@ class _Rings:
                 load
             )
         self._loads = {self._ring(group): group for group in groups.values()}
+        #: The rings that each loop fills for itself.
+        self._own: dict[Stmt | None, list[Ring]] = defaultdict(list)
+        for ring in (ring for ring in self._loads if not ring.empty):
+            self._own[self._loads[ring][0].loop].append(ring)
         self._before: dict[Stmt, list[Stmt]] = defaultdict(list)
         self._after: dict[Stmt, list[Stmt]] = defaultdict(list)
 
@@ -96,9 +100,7 @@ class _Rings:
             yield from self._before[stmt]
             if stmt not in self._moved:
                 new = stmt if isinstance(stmt, Parallel) else map_blocks(stmt, self._block)
-                rings = [
-                    r for r, loads in self._loads.items() if loads[0].loop is stmt and not r.empty
-                ]
+                rings = self._own.get(stmt)
                 if rings and isinstance(stmt, For) and isinstance(new, For):
                     yield from self._run_ahead(stmt, new, rings)
                 else:

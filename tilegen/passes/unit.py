@@ -93,9 +93,13 @@ class Site(NamedTuple):
     depth: int
 
 
-def sites(block: Block, team: Threads, depth: int = 0) -> Iterator[Site]:
-    for stmt in block:
-        yield Site(stmt, team, depth)
-        inner = stmt.threads if isinstance(stmt, Team) else team
-        for body in blocks(stmt):
-            yield from sites(body, inner, depth + isinstance(stmt, For | While))
+def sites(block: Block, team: Threads) -> Iterator[Site]:
+    """In program order, each before those that it holds."""
+    stack = [Site(stmt, team, 0) for stmt in reversed(block)]
+    while stack:
+        yield (site := stack.pop())
+        stmt = site.stmt
+        inner = stmt.threads if isinstance(stmt, Team) else site.team
+        for body in reversed(blocks(stmt)):
+            depth = site.depth + isinstance(stmt, For | While)
+            stack += (Site(child, inner, depth) for child in reversed(body))
