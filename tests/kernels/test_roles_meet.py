@@ -193,6 +193,40 @@ def test_syncs_leave_out_the_producer_that_the_compiler_adds():
     assert_equal(y, np.arange(128, 256))
 
 
+def test_roles_that_take_turns_with_one_scratch_tile():
+    @T.prim_func
+    def reverse(X: T.Tensor((2, 128), "int32"), Y: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1, threads=256):
+            tx, scratch = T.get_thread_binding(), T.alloc_shared((128,), "int32")
+            for role in [0, 1]:
+                with T.ws(role):
+                    scratch[tx % 128] = X[role, tx % 128]
+                    T.sync_threads()
+                    Y[role, tx % 128] = scratch[127 - tx % 128]
+
+    x, y = result_of(reverse, {}, shape=(2, 128))
+    assert_equal(y, x[:, ::-1])
+
+
+@either_way
+def test_roles_that_fill_alternate_elements_and_sync_a_different_number_of_times(configs):
+    @T.prim_func
+    def interleave(X: Row, Y: Row):
+        with T.Kernel(1, threads=128):
+            tx, box = T.get_thread_binding(), T.alloc_shared((128,), "int32")
+            if tx < 64:
+                box[2 * tx] = X[tx]
+                T.sync_threads()
+                T.copy(box, Y)
+                T.sync_threads()
+            else:
+                box[2 * tx - 127] = X[tx]
+                T.sync_threads()
+
+    x, y = result_of(interleave, configs)
+    assert_equal(y, x.reshape(2, 64).T.ravel())
+
+
 def test_syncs_that_serve_one_role_each_leave_the_roles_in_order():
     @T.prim_func
     def chained(X: Row, Y: Row):
@@ -244,6 +278,33 @@ def test_roles_that_signal_each_other_do_not_deadlock_at_their_syncs(configs, la
 
     x, y = result_of(ring, configs, shape=(5, 128))
     assert_equal(y, (x + x[0])[:, ::-1])
+
+
+@either_way
+def test_roles_meet_inside_a_ring_of_their_own(configs):
+    @T.prim_func
+    def ring(X: Rows, Y: Rows):
+        with T.Kernel(1, threads=256):
+            tx = T.get_thread_binding()
+            box, extra = T.alloc_shared((128,), "int32"), T.alloc_shared((128,), "int32")
+            full, empty = T.alloc_barrier(128), T.alloc_barrier(128)
+            if tx < 128:
+                for k in range(5):
+                    T.mbarrier_wait_parity(empty, (k % 2) ^ 1)
+                    box[tx] = X[k, tx]
+                    T.mbarrier_arrive(full)
+                    extra[tx] = k * tx
+                    T.sync_threads()
+            else:
+                for k in range(5):
+                    T.mbarrier_wait_parity(full, k % 2)
+                    value = box[tx - 128]
+                    T.sync_threads()
+                    Y[k, tx - 128] = value + extra[255 - tx]
+                    T.mbarrier_arrive(empty)
+
+    x, y = result_of(ring, configs, shape=(5, 128))
+    assert_equal(y, x + np.outer(range(5), range(127, -1, -1)))
 
 
 @on("sm_90a")

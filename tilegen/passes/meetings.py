@@ -21,8 +21,8 @@ from tilegen.ir.effects import independent
 from tilegen.ir.expr import as_expr, const, constant
 from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Parallel, Stmt, While
 from tilegen.ir.walk import blocks, contains, map_blocks, rewrite, walk
-from tilegen.passes.nodes import Team, jumps_out, signals
-from tilegen.passes.phases import Phases, exchange, may_deadlock
+from tilegen.passes.nodes import Team, is_opaque, jumps_out, signals
+from tilegen.passes.phases import Phases, Use, clashes, may_deadlock, uses
 from tilegen.passes.unit import Unit, sites
 
 _NAMED_BARRIERS = 16
@@ -138,6 +138,17 @@ def _is_open(roles: list[Team]) -> bool:
     return len(counts) == 1 or len(set(counts)) > 1
 
 
+def _order_is_wrong(roles: list[Phases], found: list[tuple[Use, Use]]) -> bool:
+    """Whether the syncs ask for another order than that of the text, and can have it."""
+    if any(a.certain and b.certain and a.phases[0] == b.phases[0] for a, b in found):
+        return False  # Side by side they would race, so each role's syncs must be its own.
+    backward = [(a, b) for a, b in found if b.phases[0] < a.phases[1]]
+    if max(role.total[0] for role in roles) <= min(role.total[1] for role in roles):
+        return bool(backward)
+    # Their numbers differ, which leaves only a read that the text puts before its write.
+    return any(not a.writes for a, _ in backward)
+
+
 class _Meetings:
     def __init__(self, unit: Unit, body: Block) -> None:
         self._unit, self._signals = unit, sum(map(signals, walk(body)))
@@ -176,7 +187,7 @@ class _Meetings:
         """Without automatic barriers, nothing orders roles whose syncs could not be joined."""
         for second in () if self._unit.options.barriers or self._signals else filter(_syncs, later):
             for first in (role for role in earlier if not role.threads.meets(second.threads)):
-                if exchange(self._unit, Phases(first, _is_sync), Phases(second, _is_sync)):
+                if any(clashes(*(uses(self._unit, Phases(r, _is_sync)) for r in (first, second)))):
                     raise CompileError(
                         f"this sync of {second.threads} cannot meet that of {first.threads}\n"
                         "The two roles share data, and other statements stand between them.\n"
@@ -190,12 +201,13 @@ class _Meetings:
             return True
         if len(syncing) < 2 or any(_calling(name, roles) for name in _WIDE):
             return False
+        used = [uses(self._unit, role) for role in syncing]
+        found = [pair for a, b in combinations(used, 2) for pair in clashes(a, b)]
         # The compiler orders roles one after another, unless the author has taken that over.
-        ordered = self._unit.options.barriers and not all(_signals(p.role) for p in syncing)
-        if ordered and max(p.total[0] for p in syncing) > min(p.total[1] for p in syncing):
-            return False
-        pairs = combinations(syncing, 2)
-        if not any(exchange(self._unit, a, b, backward=ordered) for a, b in pairs):
+        if self._unit.options.barriers and not all(_signals(p.role) for p in syncing):
+            if not _order_is_wrong(syncing, found):
+                return False
+        elif not found and not any(map(is_opaque, walk(roles))):
             return False
         own = sum(map(signals, walk(p.role for p in syncing)))
         if may_deadlock(syncing, others_signal=self._signals > own):

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import permutations, product
 from typing import NamedTuple
 
+import numpy as np
+
 from tilegen.ir.effects import own_accesses
-from tilegen.ir.expr import constant, substitute, variable
-from tilegen.ir.nodes import Block, Buffer, For, Intrinsic, Region, Stmt, While
+from tilegen.ir.evaluate import NotStaticError, evaluate
+from tilegen.ir.expr import Expr, Var, constant, substitute, variable, variables_in
+from tilegen.ir.nodes import Block, Buffer, For, Intrinsic, Parallel, Region, Stmt, While
 from tilegen.ir.printer import show
 from tilegen.ir.walk import blocks, expressions, walk
 from tilegen.passes.nodes import Team, is_opaque, jumps_out, signals
@@ -19,8 +23,10 @@ from tilegen.passes.unit import Unit
 
 #: The fewest and the most syncs.
 Count = tuple[float, float]
-#: More pairs of accesses to one buffer than this are taken to overlap.
-_MOST_PAIRS = 4096
+Box = tuple[tuple[int, int], ...]
+#: More accesses to one buffer than this are not told apart.
+_MOST_USES = 64
+_MOST_POINTS = 1 << 14
 
 
 class Phases:
@@ -60,6 +66,11 @@ class Phases:
         inner = (self._written(s) for block in blocks(stmt) for s in block if self._of(s)[1])
         return self._is_sync(stmt) + sum(inner)
 
+    def per_trip(self, stmt: Stmt) -> int:
+        """The syncs that are written in the innermost loop round a statement."""
+        loops = [s for s in walk([self.role]) if isinstance(s, For) and stmt in walk(s.body)]
+        return self._written(loops[-1])
+
     def outline(self, block: Block | None = None) -> list[object]:
         """The syncs with the control flow round them. Roles with equal outlines are in step."""
         return [
@@ -76,45 +87,85 @@ def _trips(loop: For | While) -> Count:
     return (0 if jumps_out(loop.body) else trips), trips
 
 
-class _Use(NamedTuple):
-    box: tuple[tuple[int, int], ...]
+class Use(NamedTuple):
+    #: The least and the greatest index in each dimension; none if they are not known.
+    box: Box
     writes: bool
     phases: Count
+    #: It surely reaches every element of the box, and first does so in the least of its phases.
+    certain: bool
 
 
-def _uses(unit: Unit, phases: Phases) -> dict[Buffer, set[_Use]]:
+Uses = dict[Buffer, set[Use]]
+
+
+def _unconditional(block: Block) -> Iterator[Stmt]:
+    for stmt in block:
+        yield stmt
+        if isinstance(stmt, For | Parallel) and not jumps_out(stmt.body):
+            yield from _unconditional(stmt.body)
+
+
+def _footprint(region: Region, ranges: dict[Var, range]) -> tuple[Box, bool] | None:
+    """The box round the elements that these variables reach, and whether they fill it."""
+    used = list(set().union(*map(variables_in, region.starts)))
+    if not all(var in ranges for var in used):
+        return None
+    if math.prod(len(ranges[var]) for var in used) > _MOST_POINTS:
+        return None
+    values = dict(zip(used, np.meshgrid(*(ranges[var] for var in used)), strict=True))
+    try:
+        starts = np.broadcast_arrays(*(evaluate(start, values) for start in region.starts))
+    except NotStaticError:
+        return None
+    sides = zip(starts, region.extents, strict=True)
+    box = tuple((int(start.min()), int(start.max()) + extent - 1) for start, extent in sides)
+    corners = np.unique(np.reshape(starts, (len(starts), -1)), axis=1).shape[1]
+    return box, corners * math.prod(region.extents) == math.prod(b - a + 1 for a, b in box)
+
+
+def uses(unit: Unit, phases: Phases) -> Uses:
+    """What a role does to the memory that roles share."""
     threads, own = phases.role.threads, variable("thread")
     unit.facts.count(own, threads.stop, threads.start)
-    found: dict[Buffer, set[_Use]] = defaultdict(set)
+    ranges = {unit.kernel.thread: range(threads.start, threads.stop)}
+    for loop in (stmt for stmt in walk([phases.role]) if isinstance(stmt, Parallel)):
+        ranges |= dict(zip(loop.vars, map(range, loop.extents), strict=True))
+
+    def bounded(region: Region) -> tuple[Box, bool]:
+        starts = (substitute(start, {unit.kernel.thread: own}) for start in region.starts)
+        sides = zip(map(unit.facts.bounds, starts), region.extents, strict=True)
+        return tuple((low, high + extent - 1) for (low, high), extent in sides), False
+
+    sure, written = set(_unconditional(phases.role.body)), dict(phases.each(first_trips=True))
+    found: Uses = defaultdict(set)
     for stmt, when in phases.each():
         for access in own_accesses(stmt):
-            region = access.region
-            starts = [substitute(start, {unit.kernel.thread: own}) for start in region.starts]
-            sides = zip(map(unit.facts.bounds, starts), region.extents, strict=True)
-            box = tuple((low, high + extent - 1) for (low, high), extent in sides)
-            if access.buffer.scope in ("shared", "global", "tmem"):
-                known = not region.buffer.base and not is_opaque(stmt)
-                found[access.buffer].add(_Use(box if known else (), access.writes, when))
+            if access.buffer.scope not in ("shared", "global", "tmem"):
+                continue
+            region, use = access.region, Use((), access.writes, when, False)
+            if not region.buffer.base and not is_opaque(stmt):
+                box, filled = _footprint(region, ranges) or bounded(region)
+                certain = stmt in sure and not access.atomic and written[stmt][0] == when[0]
+                use = Use(box, access.writes, when, filled and certain)
+            found[access.buffer].add(use)
     return found
 
 
-def exchange(unit: Unit, first: Phases, second: Phases, *, backward: bool = False) -> bool:
-    """Whether one role may write what the other touches.
+def clashes(first: Uses, second: Uses) -> Iterator[tuple[Use, Use]]:
+    """The accesses of two roles that may be to one element, and of which one writes."""
+    for buffer in first.keys() & second.keys():
+        for a, b in product(_few(first[buffer]), _few(second[buffer])):
+            apart = any(x[1] < y[0] or y[1] < x[0] for x, y in zip(a.box, b.box, strict=False))
+            if (a.writes or b.writes) and not apart:
+                yield a, b
 
-    With `backward`, only if the second role does its part before a sync that precedes the first's.
-    """
 
-    def clash(a: _Use, b: _Use) -> bool:
-        apart = any(x[1] < y[0] or y[1] < x[0] for x, y in zip(a.box, b.box, strict=False))
-        return (a.writes or b.writes) and not apart and (not backward or b.phases[0] < a.phases[1])
-
-    earlier, later = _uses(unit, first), _uses(unit, second)
-    hidden = all(any(is_opaque(stmt) for stmt, _ in role.each()) for role in (first, second))
-    return (hidden and not backward) or any(
-        len(uses) * len(later[buffer]) > _MOST_PAIRS
-        or any(clash(a, b) for a, b in product(uses, later[buffer]))
-        for buffer, uses in earlier.items()
-    )
+def _few(every: set[Use]) -> Collection[Use]:
+    if len(every) <= _MOST_USES:
+        return every
+    phases = min(use.phases[0] for use in every), max(use.phases[1] for use in every)
+    return {Use((), use.writes, phases, False) for use in every}
 
 
 def _waits(stmt: Stmt) -> bool:
@@ -140,14 +191,30 @@ def _channel(stmt: Stmt) -> object:
     return next((buffer for buffer in buffers if buffer.scope == "barrier"), None)
 
 
+def _a_lap_behind(role: Team) -> set[Stmt]:
+    """A ring's waits for a free slot: they pass on the first trip, and then need earlier ones."""
+    every = list(walk([role]))
+    first_trip = {s.var: 0 for s in every if isinstance(s, For)}
+    waits = [s for s in every if isinstance(s, Intrinsic) and s.name == "mbarrier_wait"]
+    counts, found = Counter(map(_channel, waits)), set[Stmt]()
+    for wait in waits:
+        parity: Expr = wait.args[1]
+        alternates = counts[_channel(wait)] == 1 and variables_in(parity) & first_trip.keys()
+        with suppress(NotStaticError):
+            found.update([wait] if alternates and evaluate(parity, first_trip) % 2 else [])
+    return found
+
+
 def may_deadlock(roles: list[Phases], *, others_signal: bool) -> bool:
     """Whether, were they to meet, one might wait before a sync for what another sends after it."""
     in_step = all(role.outline() == roles[0].outline() for role in roles)
     waits: list[dict[object, float]] = [{} for _ in roles]
     sends: list[dict[object, float]] = [{} for _ in roles]
     for role, earliest, latest in zip(roles, waits, sends, strict=True):
+        behind = _a_lap_behind(role.role) if in_step else set()
         for stmt, (low, high) in role.each(first_trips=in_step):
             if _waits(stmt):
+                low += role.per_trip(stmt) if stmt in behind else 0
                 channel = None if others_signal else _channel(stmt)  # They may pass it on.
                 earliest[channel] = min(low, earliest.get(channel, low))
             if _sends(stmt):
