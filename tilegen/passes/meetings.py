@@ -28,8 +28,8 @@ from tilegen.passes.unit import Unit, sites
 _NAMED_BARRIERS = 16
 #: Barriers that reach beyond the block, and so mean nothing for a role alone.
 _WIDE = ("sync_cluster", "sync_grid")
-#: The pieces of a role are joined only up to this length.
-_MOST_STATEMENTS = 256
+#: The pieces of a role are joined only up to this length, and across this many other statements.
+_MOST_STATEMENTS, _MOST_PASSED = 256, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +111,7 @@ def _run_from(block: Block, start: int) -> _Run:
         stmt = block[position]
         if (role := _as_role(stmt)) is None:
             acts = any(isinstance(s, Intrinsic | Team) or signals(s) for s in walk([stmt]))
-            if acts or jumps_out((stmt,)) or not run.roles:
+            if acts or jumps_out((stmt,)) or not run.roles or len(passed) == _MOST_PASSED:
                 break
             if not all(independent(stmt, earlier) for earlier in run.roles):
                 break
