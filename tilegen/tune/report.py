@@ -81,7 +81,7 @@ def table(title: str, trials: Sequence[Trial], rows: int | None) -> str:
     ]
     for trial in [*others[:rows], *failed[:rows]]:
         times = f"{number(trial.ms):>9} {number(trial.estimate_ms):>9}"
-        lines.append(f"{times}  {trial.status:<16}  {printable(trial.label)}")
+        lines.append(f"{times}  {trial.status:<16}  {trial.label}")
         lines += [" " * 23 + printable(line) for line in trial.reason.splitlines()[:1]]
     counts = Counter(trial.status for trial in trials)
     return "\n".join([*lines, "; ".join(f"{status}: {n}" for status, n in counts.items())])
@@ -103,7 +103,7 @@ def _chart(title: str, trials: Sequence[Trial], rows: int) -> str:
     for row, trial in enumerate(shown):
         y, ms, estimate = 52 + step * row, trial.ms or 0, trial.estimate_ms or 0
         parts += [
-            f'<text x="10" y="{y + 11}">{html.escape(printable(trial.label))}</text>',
+            f'<text x="10" y="{y + 11}">{html.escape(trial.label)}</text>',
             f'<rect x="{left:.1f}" y="{y}" width="{span * ms / longest:.1f}" height="14" '
             f'fill="{"#9ecae1" if row else "#3182bd"}"/>',
             f'<circle cx="{left + span * estimate / longest:.1f}" cy="{y + 7}" r="3"/>',

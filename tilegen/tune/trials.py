@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
 from typing import Any
 
-from tilegen.errors import Error
+from tilegen.errors import Error, printable
 
 #: Ran on a GPU and gave the right answer; ran in the simulator; was compiled and no more.
 TIMED, SIMULATED, COMPILED = "timed", "simulated", "compiled"
@@ -51,7 +51,8 @@ class Trial:
     def label(self) -> str:
         items = {**self.config, **self.config.get("pass_configs", {}), **self.schedule}
         items.pop("pass_configs", None)
-        return " ".join(f"{name}={value}" for name, value in items.items()) or "(defaults)"
+        text = " ".join(f"{name}={value}" for name, value in items.items())
+        return printable(text) or "(defaults)"
 
     @property
     def rank(self) -> tuple[float, ...]:
