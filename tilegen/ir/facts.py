@@ -29,6 +29,7 @@ from tilegen.ir.expr import (
     dtype_of,
     size_of,
     variable,
+    widened,
 )
 from tilegen.ir.nodes import For, Let, Parallel, Size, Stmt
 from tilegen.ir.walk import walk
@@ -51,8 +52,9 @@ _ON_BOOLEANS = (tirx.And, tirx.Or, tirx.Not, tirx.EQ, tirx.NE, tirx.Cast)
 _RING = (tirx.Add, tirx.Sub, tirx.Mul)
 _PURE = "tirx.call_pure_extern"
 
-#: The analyzer raises on a division by zero, though that may be in a branch that never runs.
-_UNLESS_UNDEFINED = suppress(InternalError)
+#: The analyzer raises on a division by zero, though that may be in a branch that never runs,
+#: and on some quotients that it knows but that do not fit 32 bits.
+_UNLESS_UNDEFINED = suppress(InternalError, ValueError)
 
 
 class _Model(NamedTuple):
@@ -198,7 +200,8 @@ class Facts:
 
     def _simplified(self, expr: Expr) -> Expr:
         with _UNLESS_UNDEFINED:
-            return self._analyzer.simplify(expr)
+            simple = self._analyzer.simplify(expr)
+            return widened(simple) if dtype_of(simple) == "int32" else simple
         return expr
 
     # Models

@@ -1,6 +1,6 @@
-"""Whatever `Facts` claims of a random integer expression holds in Python's exact arithmetic.
+"""Random integer expressions at the limits of their types, against Python's exact arithmetic.
 
-TILEGEN_FUZZ_PROGRAMS=2000 pytest tests/fuzz/test_facts.py tries a hundred times as many.
+TILEGEN_FUZZ_PROGRAMS=2000 pytest tests/fuzz/test_integers.py tries a hundred times as many.
 """
 
 import operator
@@ -8,9 +8,12 @@ import os
 import random
 
 import numpy as np
+import pytest
 from tvm import tirx
 
-from tilegen.ir.expr import SIGNED, const, dtype_of, variable
+from tests.kernels.harness import assert_equal, run
+from tilegen.ir import nodes
+from tilegen.ir.expr import SIGNED, cast, const, dtype_of, variable
 from tilegen.ir.facts import Facts
 from tilegen.ir.printer import show
 
@@ -52,7 +55,8 @@ def wrapped(value, dtype):
 class Sampler:
     """Draws expressions, each with its value at some points; None where it has no meaning."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, kinds=KINDS):
+        self.kinds = kinds
         self.rng, self.facts, self.variables = rng, Facts(), {dtype: [] for dtype in TYPES}
         for dtype, known in self.variables.items():
             known.append((variable("x", dtype), [self.number(dtype) for _ in range(POINTS)]))
@@ -74,7 +78,7 @@ class Sampler:
         if depth <= 0:
             number = self.number(dtype)
             return rng.choice([(const(number, dtype), [number] * POINTS), *self.variables[dtype]])
-        kind, (a, left) = rng.choice(KINDS), self.integer(dtype, depth - 1)
+        kind, (a, left) = rng.choice(self.kinds), self.integer(dtype, depth - 1)
         if kind in ("name", "loop"):
             return self.named(a, left, kind)
         if kind is tirx.Cast:
@@ -144,6 +148,51 @@ def test_no_fact_is_false():
                 assert holds, f"expression {number}, {show(expr)}, can be {value}"
                 claims += known is not None
     assert claims > EXPRESSIONS // 4
+
+
+def compiled(sampler, drawn):
+    """Each point is a thread, which stores each expression and reads a tensor at it."""
+    thread, one = variable("thread"), const(1)
+    inputs = [pair for known in sampler.variables.values() for pair in known]
+    given = [nodes.Buffer("given", (POINTS,), dtype_of(var), "global") for var, _ in inputs]
+    table = nodes.Buffer("table", (64,), "int32", "global")
+    defined, results, read = (
+        nodes.Buffer(name, (len(drawn), POINTS), dtype, "global")
+        for name, dtype in (("defined", "bool"), ("results", "int64"), ("read", "int32"))
+    )
+    body = [nodes.Let(var, b.load([thread])) for (var, _), b in zip(inputs, given, strict=True)]
+    for number, (value, _) in enumerate(drawn):
+        place = const(number), thread
+        if dtype_of(value) == "bool":
+            work = [nodes.If(value, (nodes.Store(results, place, const(1, "int64")),))]
+        else:
+            index = value if dtype_of(value) != "int8" else cast(value, "int32")
+            work = [nodes.Store(results, place, cast(value, "int64"))]
+            work.append(nodes.Store(read, place, table.load([index])))
+        body.append(nodes.If(tirx.And(thread < POINTS, defined.load(place)), tuple(work)))
+    blocks = tuple(variable(name) for name in "xyz")
+    kernel = nodes.Kernel("exact", (one, one, one), blocks, 32, thread, tuple(body))
+    buffers = (*given, table, defined, results, read)
+    arrays = [np.array(values, dtype_of(var)) for var, values in inputs]
+    arrays += [np.arange(1, 65, dtype=np.int32), np.not_equal([v for _, v in drawn], None)]
+    arrays += [np.zeros((len(drawn), POINTS), dtype) for dtype in (np.int64, np.int32)]
+    run(nodes.Function("exact", buffers, (kernel,), buffers=buffers), *arrays)
+    return arrays[-2:]
+
+
+@pytest.mark.parametrize("batch", range(EXPRESSIONS // 400))
+def test_compiled_arithmetic_is_exact(batch):
+    rng = random.Random(f"{SEED} batch {batch}")
+    sampler = Sampler(rng, [kind for kind in KINDS if kind not in ("name", "loop")])
+    draws = [sampler.integer, sampler.integer, sampler.condition]
+    drawn = [rng.choice(draws)(rng.choice(TYPES), rng.randint(1, 3)) for _ in range(60)]
+    drawn = [(expr, values) for expr, values in drawn if set(values) != {None}]
+    for (expr, values), result, read in zip(drawn, *compiled(sampler, drawn), strict=True):
+        assert_equal(result, [wrapped(value or 0, "int64") for value in values], show(expr))
+        inside = [
+            value is not None and 0 <= value < 64 and dtype_of(expr) != "bool" for value in values
+        ]
+        assert_equal(read, [ok and v + 1 for ok, v in zip(inside, values, strict=True)], show(expr))
 
 
 def test_a_chain_that_doubles_at_each_step_keeps_its_range_and_its_divisor():
