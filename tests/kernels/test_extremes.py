@@ -388,3 +388,21 @@ def test_a_split_sum_reads_its_number_of_trips_once():
     a, c = integers((64, 192)), blank((64, 64))
     run(product, a, c, pass_configs={"tilegen.split_k": 2})
     assert_equal(c, exact(a) @ exact(a).T)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64"])
+def test_a_slice_between_any_two_ends(dtype):
+    pairs = ranges(dtype)
+    Ends, Tiles = T.Tensor((len(pairs), 2), dtype), T.Tensor((len(pairs), 32), "int32")
+
+    @T.prim_func
+    def windows(A: T.Tensor((64,), "int32"), E: Ends, B: Tiles):
+        with T.Kernel(len(pairs), threads=32) as bx:
+            T.copy(A[E[bx, 0] : E[bx, 1]], B[bx, :])
+
+    a, b = integers(64, "int32", 1, 99), blank((len(pairs), 32), "int32")
+    run(windows, a, np.array(pairs, dtype), b)
+    inside = [
+        [range(start, start + 32), range(max(start, 0), min(stop, 64))] for start, stop in pairs
+    ]
+    assert_equal(b, [[a[i] if i in kept else 0 for i in row] for row, kept in inside])

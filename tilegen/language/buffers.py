@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, constant
 from tilegen.language import dtypes, host
+from tilegen.language.ranges import length
 from tilegen.language.tracer import current_kernel, guarded, may_raise, on_device, refuse, tracing
 from tilegen.language.values import (
     Value,
@@ -19,7 +20,6 @@ from tilegen.language.values import (
     is_scalar,
     select,
     shortened,
-    simplified,
 )
 
 Index = Value | int
@@ -149,7 +149,7 @@ class Buffer:
             start = 0 if item.start is None else self._from_end(item.start, dim)
             stop = self.shape[dim] if item.stop is None else self._from_end(item.stop, dim)
             starts.append(start)
-            extents.append(simplified(integer(stop - start, "an extent")))
+            extents.append(length(start, stop))
             sliced.append(dim)
         if not sliced and self.node.scope != "barrier":
             return starts
