@@ -106,7 +106,7 @@ class _Run:
 
 
 def _run_from(block: Block, start: int) -> _Run:
-    run, passed = _Run([], [], start + 1), []
+    run, passed = _Run([], [], start + 1), list[Stmt]()
     for position in range(start, len(block)):
         stmt = block[position]
         if (role := _as_role(stmt)) is None:
