@@ -22,7 +22,7 @@ def ptxas_errors(instructions, target):
     source = f'__global__ void k() {{ asm volatile("{body}"); }}'
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"atoms.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={target}".encode()])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(program)
     return log.decode() if status != nvrtc.nvrtcResult.NVRTC_SUCCESS else ""
