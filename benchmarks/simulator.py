@@ -56,9 +56,10 @@ def _smol_lm(layers: int) -> Any:
 
 
 def layer() -> Callable[[], Any]:
-    """One of that model's layers, for one token."""
+    """One of that model's layers, for one token. An earlier layer has had the PTX parsed."""
     model = _smol_lm(1)
     x, position = (model.pool.array(a) for a in (normal(1, 576).astype("f4"), np.int32([5])))
+    model.layer(0, x, position)
     return lambda: model.layer(0, x, position)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from copy import copy
 from typing import TYPE_CHECKING
@@ -112,6 +112,7 @@ def _bank_conflicts(place: Place) -> int:
         return 0
     size = max(place.width, 4)
     passes, banks = place.lanes * size // 128, _BANKS * 4 // size
-    distinct = np.unique(place.offsets // size * 8 + passes)
-    depth = np.bincount(distinct % 8 * _BANKS + distinct // 8 % banks, minlength=8 * _BANKS)
-    return int(np.maximum(depth.reshape(8, _BANKS).max(1) - 1, 0).sum())
+    words = set(zip(passes.tolist(), (place.offsets // size).tolist(), strict=True))
+    depths = Counter((turn, word % banks) for turn, word in words)
+    deepest = {turn: depth for (turn, _), depth in reversed(depths.most_common())}
+    return sum(deepest.values()) - len(deepest)

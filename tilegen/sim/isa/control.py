@@ -57,6 +57,8 @@ def _regroup(d: Decoder, kind: str, inputs: int, outputs: int) -> Run:
     dtype = storage(bits // outputs)
 
     def regroup(*values: Array) -> Array:
+        if outputs == 1:
+            return interleave(values).view(dtype)[None]
         joined = values[0] if inputs == 1 else interleave(values)
         return np.ascontiguousarray(joined.view(dtype).reshape(-1, outputs).T)
 
