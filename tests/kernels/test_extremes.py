@@ -343,7 +343,8 @@ def test_a_grid_in_panels_over_more_elements_than_32_bits_count():
 
 def test_a_parallel_loop_that_counts_in_64_bits(monkeypatch):
     monkeypatch.setenv("TILEGEN_DISABLE_CACHE", "1")
-    monkeypatch.setattr("tilegen.emitters.parallel._MOST_NARROW", 100)  # 2**31 would take days.
+    # 2**31 would take days.
+    monkeypatch.setattr("tilegen.emitters.thread.parallel._MOST_NARROW", 100)
 
     @T.prim_func
     def shift(A: T.Tensor((1001, 12), "int32"), B: T.Tensor((1001, 12), "int32")):

@@ -186,7 +186,11 @@ def test_built_in_emitters_import_only_documented_public_names(name):
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("tilegen"):
             for alias in node.names:
-                assert alias.name in importlib.import_module(node.module).__all__
+                home = importlib.import_module(node.module)
+                # The package imports the built-in emitters, so they name the modules behind it.
+                public = emitters if alias.name in emitters.__all__ else home
+                assert alias.name in public.__all__
+                assert getattr(public, alias.name) is getattr(home, alias.name)
                 assert re.search(rf"`[^`\n]*\b{alias.name}\b", manual), alias.name
         assert not (isinstance(node, ast.Attribute) and is_anothers_secret(node))
 

@@ -13,7 +13,7 @@ from tilegen.codegen.headers import Headers
 from tilegen.compiler import api, pipeline
 from tilegen.compiler.configs import options_from
 from tilegen.compiler.reuse import Key, Memo
-from tilegen.emitters.registry import plug_in_fingerprint, plug_ins
+from tilegen.emitters.mma.registry import plug_in_fingerprint, plug_ins
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
 from tilegen.ir import nodes as ir

@@ -15,7 +15,7 @@ from tilegen.codegen import library
 from tilegen.codegen.headers import Headers, headers_of
 from tilegen.compiler import cache
 from tilegen.compiler.reuse import code_digest
-from tilegen.emitters.registry import plug_in_fingerprint, plug_ins
+from tilegen.emitters.mma.registry import plug_in_fingerprint, plug_ins
 from tilegen.errors import PerformanceWarning
 from tilegen.hardware.targets import Target
 from tilegen.ir.nodes import Function

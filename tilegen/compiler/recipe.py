@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from tvm import tirx
 
 from tilegen.compiler.variants import Symbols, Variant
-from tilegen.emitters.scalars import packed_bits
+from tilegen.emitters.builder import TensorMapRecipe
 from tilegen.emitters.storage import strides_of
-from tilegen.emitters.tma import TensorMapRecipe
 from tilegen.errors import CompileError
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.expr import Expr, Var, as_expr, constant, dtype_of, variables_in
 from tilegen.ir.inline import is_dependent
 from tilegen.ir.nodes import Buffer, Function

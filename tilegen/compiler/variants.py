@@ -9,9 +9,9 @@ from typing import Any
 
 from tvm import tirx
 
-from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import VECTOR_BITS
 from tilegen.errors import CompileError
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import Target
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import (

@@ -8,24 +8,22 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import tvm_ffi
 from tvm import ir, tirx
 
-from tilegen.emitters.inline import Address, InOut, Wrapper, storage_dtype
+from tilegen.emitters.asm import Address, InOut, Wrapper, storage_dtype
 from tilegen.emitters.scalars import Scalars
 from tilegen.errors import Span
+from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Target
+from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Target, Threads
 from tilegen.ir.expr import Expr, Var, as_expr, cast, const, constant, dtype_of, variable
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Buffer, Size, buffer_of
 from tilegen.ir.printer import show
-
-if TYPE_CHECKING:
-    from tilegen.emitters.tma import TensorMapRecipe
 
 #: A call of this name in the printed CUDA becomes a `#line` directive.
 LINE_MARKER = "tg_line"
@@ -37,28 +35,14 @@ _WORDS = ("int32", "uint32", "int64", "uint64")
 
 
 @dataclass(frozen=True)
-class Threads:
-    """Consecutive threads of a block that work together: whole warps, or a single thread."""
+class TensorMapRecipe:
+    """A tensor map that the kernel takes as a parameter, and that each launch must encode."""
 
-    start: int
-    count: int
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.count
-
-    @property
-    def warps(self) -> int:
-        return -(-self.count // WARP_THREADS)
-
-    def covers(self, other: Threads) -> bool:
-        return self.start <= other.start and other.stop <= self.stop
-
-    def meets(self, other: Threads) -> bool:
-        return self.start < other.stop and other.start < self.stop
-
-    def __str__(self) -> str:
-        return f"threads {self.start}-{self.stop - 1}"
+    tensor: Buffer
+    #: The tensor's dimensions that the map has, innermost first, and the box along each.
+    dims: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: SwizzleMode
 
 
 def c_name(name: str) -> str:

@@ -8,18 +8,20 @@ operation, where C would promote. Division of integers rounds down.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 from tvm import ir, tirx
 
-from tilegen.emitters.inline import storage_dtype
+from tilegen.emitters.asm import storage_dtype
 from tilegen.hardware.atoms import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, F64
-from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.dtypes import DTYPES, packed_bits
+from tilegen.hardware.targets import Target
 from tilegen.ir.expr import (
     SIGNED,
     Expr,
     Load,
+    Var,
     call,
     called,
     cast,
@@ -28,10 +30,8 @@ from tilegen.ir.expr import (
     dtype_of,
     is_ceildiv,
 )
+from tilegen.ir.facts import Facts
 from tilegen.ir.intrinsics import FLOAT_FUNCTIONS, FUNCTIONS
-
-if TYPE_CHECKING:
-    from tilegen.emitters.builder import Builder
 
 NARROW_FLOATS = frozenset(name for name in DTYPES if storage_dtype(name) != name)
 _NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16", "bool"})
@@ -56,8 +56,19 @@ def _extern(name: str, dtype: str, *args: Expr) -> Expr:
     return tirx.call_pure_extern(storage_dtype(dtype), name, *args)
 
 
+class Scope(Protocol):
+    """What lowering needs from the `Builder`: its variables, its buffers and inline PTX."""
+
+    target: Target
+    facts: Facts
+
+    def lookup(self, var: Var) -> Expr: ...
+    def lower_load(self, load: Expr) -> Expr: ...
+    def value(self, opcode: str, dtype: str, *operands: Any) -> Expr: ...
+
+
 class Scalars:
-    def __init__(self, out: Builder) -> None:
+    def __init__(self, out: Scope) -> None:
         self._out = out
 
     def lower(self, expr: Expr) -> Expr:
@@ -258,8 +269,3 @@ class Scalars:
         if source != dtype and "float" in dtype:
             return _extern(_BIT_CASTS[bits, dtype], dtype, lowered)
         return cast(lowered, dtype)
-
-
-def packed_bits(dtype: str) -> int:
-    """The room that an element takes in memory and in a fragment: 6-bit floats take a byte."""
-    return 4 if DTYPES[dtype].bits == 4 else 8 * DTYPES[dtype].bytes

@@ -8,9 +8,10 @@ from math import prod
 
 from tvm import tirx
 
+from tilegen.emitters.asm import Address, Out, c_type, storage_dtype
 from tilegen.emitters.builder import Builder, flat_index
-from tilegen.emitters.inline import Address, Out, c_type, storage_dtype
-from tilegen.emitters.scalars import packed_bits, reinterpret
+from tilegen.emitters.scalars import reinterpret
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.expr import (
     TRUE,
     Expr,
@@ -23,7 +24,7 @@ from tilegen.ir.expr import (
     widened,
 )
 from tilegen.ir.facts import Facts
-from tilegen.ir.nodes import Buffer, Size, Store
+from tilegen.ir.nodes import Buffer, Region, Size, Store
 from tilegen.layout.core import OFFSET, REG, Layout
 
 #: The widest access that one thread can make.
@@ -314,3 +315,9 @@ class LocalView:
         function = f"tg_poke<{c_type(self._buffer.dtype)}>"
         position = flat_index(self._buffer, indices)
         self._out.evaluate(tirx.call_extern("void", function, self._start, position, value))
+
+
+def address_of(out: Builder, region: Region) -> Expr:
+    memory = out.storage[region.buffer]
+    assert isinstance(memory, Memory)
+    return memory.address(region.starts)

@@ -42,3 +42,8 @@ DTYPES = {
         DType("float4_e2m1fn", 4, "float", "e2m1"),
     )
 }
+
+
+def packed_bits(dtype: str) -> int:
+    """The room that an element takes in memory and in a fragment: 6-bit floats take a byte."""
+    return 4 if DTYPES[dtype].bits == 4 else 8 * DTYPES[dtype].bytes

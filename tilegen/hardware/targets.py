@@ -19,6 +19,31 @@ RESERVED_SHARED_BYTES = 1024
 
 
 @dataclass(frozen=True)
+class Threads:
+    """Consecutive threads of a block that work together: whole warps, or a single thread."""
+
+    start: int
+    count: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.count
+
+    @property
+    def warps(self) -> int:
+        return -(-self.count // WARP_THREADS)
+
+    def covers(self, other: Threads) -> bool:
+        return self.start <= other.start and other.stop <= self.stop
+
+    def meets(self, other: Threads) -> bool:
+        return self.start < other.stop and other.start < self.stop
+
+    def __str__(self) -> str:
+        return f"threads {self.start}-{self.stop - 1}"
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     #: The compute capability times ten.

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilegen.emitters.grid import round_up
-from tilegen.emitters.scalars import packed_bits
+from tilegen.emitters.mma.warp_grid import round_up
 from tilegen.errors import CompileError, Span
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import TMEM_COLUMNS
 from tilegen.ir.effects import touched
 from tilegen.ir.nodes import Block, Buffer, Copy, Region

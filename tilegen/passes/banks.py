@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tilegen.emitters.protocol import InShared
-from tilegen.emitters.scalars import packed_bits
+from tilegen.emitters.mma.protocol import InShared
 from tilegen.emitters.storage import VECTOR_BITS
 from tilegen.hardware.descriptors import SwizzleMode
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses, own_accesses, touched
 from tilegen.ir.evaluate import evaluate

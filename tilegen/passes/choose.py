@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tilegen.emitters.builder import Threads
-from tilegen.emitters.protocol import (
+from tilegen.emitters.mma.protocol import (
     Declined,
     GemmRequest,
     InRegisters,
@@ -16,10 +15,10 @@ from tilegen.emitters.protocol import (
     MmaEmitter,
     MmaPlan,
 )
-from tilegen.emitters.registry import emitters, is_built_in
+from tilegen.emitters.mma.registry import emitters, is_built_in
 from tilegen.errors import CompileError, Error
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.hardware.targets import WARP_THREADS
+from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.nodes import Block, Gemm, Intrinsic, Reduce, Stmt
 from tilegen.ir.walk import map_blocks, walk
 from tilegen.layout.algebra import covers_threads

@@ -7,7 +7,7 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from tilegen.emitters.vector import is_zero
+from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.ir.effects import replaces, touched, writes
 from tilegen.ir.expr import (
     SIGNED,

@@ -12,9 +12,9 @@ from typing import Any
 
 from tvm import tirx
 
-from tilegen.emitters.protocol import InShared, MmaPlan
-from tilegen.emitters.scalars import packed_bits
-from tilegen.emitters.tma import TmaPlan
+from tilegen.emitters.copy.tma import TmaPlan
+from tilegen.emitters.mma.protocol import InShared, MmaPlan
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.effects import touched
 from tilegen.ir.expr import Var, cast, const, dtype_of
 from tilegen.ir.nodes import Block, Buffer, If, Intrinsic, Region, Stmt

@@ -7,8 +7,8 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import VECTOR_BITS, global_run, power_dividing
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import variables_in

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from tilegen.emitters.builder import Threads
-from tilegen.emitters.exchange import shuffle_sources
-from tilegen.emitters.tmem import register_layout
+from tilegen.emitters.copy.tmem import register_layout
+from tilegen.emitters.thread.shuffles import shuffle_sources
 from tilegen.errors import CompileError, Span
-from tilegen.hardware.targets import WARPGROUP_THREADS
+from tilegen.hardware.targets import WARPGROUP_THREADS, Threads
 from tilegen.ir.effects import Access, accesses, own_accesses, replaces, touched
 from tilegen.ir.expr import variable
 from tilegen.ir.nodes import Block, Break, Buffer, Continue, For, If, Parallel, Stmt, Store, While

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tilegen.emitters.builder import Threads
-from tilegen.emitters.scalars import packed_bits
-from tilegen.emitters.tma import TmaPlan
+from tilegen.emitters.copy.tma import TmaPlan
 from tilegen.errors import CompileError
+from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import accesses, independent, writes
 from tilegen.ir.expr import as_expr, conjunction, const, constant, dtype_of
 from tilegen.ir.nodes import Block, Copy, Intrinsic, Parallel, Stmt

@@ -10,22 +10,20 @@ from typing import Any
 
 from tvm import tirx
 
-from tilegen.emitters import exchange, tma
-from tilegen.emitters.assembly import emit_inline, parameter_for
-from tilegen.emitters.builder import FULL_WARP, Builder, Threads
-from tilegen.emitters.explicit import emit_explicit_copy
-from tilegen.emitters.inline import Address
-from tilegen.emitters.intrinsics import (
-    fence_proxy,
-    set_registers,
-    sync_cluster,
-)
-from tilegen.emitters.parallel import emit_parallel
-from tilegen.emitters.statements import ThreadCode
+from tilegen.emitters.asm import Address
+from tilegen.emitters.barriers import fence_proxy, sync_cluster
+from tilegen.emitters.builder import FULL_WARP, Builder, TensorMapRecipe
+from tilegen.emitters.copy import tma
+from tilegen.emitters.copy.tma import emit_explicit_copy
+from tilegen.emitters.copy.tmem import TensorTile, transfer
 from tilegen.emitters.storage import Fragment, GlobalTensor, LocalView, SharedTile
-from tilegen.emitters.tmem import TensorTile, transfer
+from tilegen.emitters.thread import shuffles
+from tilegen.emitters.thread.inline_ptx import emit_inline, parameter_for
+from tilegen.emitters.thread.intrinsics import set_registers
+from tilegen.emitters.thread.parallel import emit_parallel
+from tilegen.emitters.thread.statements import ThreadCode
 from tilegen.errors import CompileError
-from tilegen.hardware.targets import WARP_THREADS
+from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import Var, cast, const, dtype_of, variable
 from tilegen.ir.inline import InlinePtx, is_dependent
@@ -64,7 +62,7 @@ class DeviceCode:
 
     body: Any
     tensors: dict[Buffer, tuple[Var, int]]
-    tensor_maps: dict[tma.TensorMapRecipe, Var]
+    tensor_maps: dict[TensorMapRecipe, Var]
     scalars: dict[Var, Var]
     roles: Roles
     cooperative: bool
@@ -287,11 +285,11 @@ class _KernelCode(ThreadCode):
                     name: getattr(stmt, name)
                     for name in ("absolute", "propagate_nan", "across_lanes")
                 }
-                exchange.fold(
+                shuffles.fold(
                     out, storage[stmt.src], storage[stmt.dst], stmt.dim, stmt.kind, **flags
                 )
             case Rearrange():
-                exchange.rearrange(out, storage[stmt.src], storage[stmt.dst])
+                shuffles.rearrange(out, storage[stmt.src], storage[stmt.dst])
             case Transfer():
                 tile = storage[stmt.tile.buffer]
                 transfer(out, tile, stmt.tile.starts, storage[stmt.fragment], load=stmt.load)

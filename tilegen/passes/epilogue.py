@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import VECTOR_BITS, global_run
 from tilegen.hardware.descriptors import SwizzleMode
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.effects import accesses, reads, touched, writes
 from tilegen.ir.expr import (
     Expr,

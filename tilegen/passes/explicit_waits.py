@@ -13,8 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeGuard
 
-from tilegen.emitters.builder import Threads
-from tilegen.hardware.targets import WARPGROUP_THREADS
+from tilegen.hardware.targets import WARPGROUP_THREADS, Threads
 from tilegen.ir.effects import own_accesses
 from tilegen.ir.expr import constant
 from tilegen.ir.nodes import (

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
 
-from tilegen.emitters.builder import Threads
+from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import touched
 from tilegen.ir.expr import constant
 from tilegen.ir.inline import InlinePtx

@@ -13,9 +13,9 @@ from dataclasses import replace
 from functools import reduce
 from math import prod
 
-from tilegen.emitters.builder import Threads
-from tilegen.emitters.exchange import combine, working_dtype
-from tilegen.emitters.protocol import InRegisters, InShared
+from tilegen.emitters.mma.protocol import InRegisters, InShared
+from tilegen.emitters.thread.shuffles import combine, working_dtype
+from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import Access, accesses, own_accesses, reads, writes
 from tilegen.ir.expr import cast, const, variable
 from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Reduce, Scope, Stmt, Store

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilegen.emitters.builder import Threads
+from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import Access, accesses, operands, own_accesses, touched, write
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import loads_in, separate, variables_in

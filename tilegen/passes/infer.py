@@ -15,11 +15,11 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
-from tilegen.emitters.builder import Threads
-from tilegen.emitters.protocol import InRegisters, InShared
-from tilegen.emitters.scalars import packed_bits
-from tilegen.emitters.tmem import register_layout
+from tilegen.emitters.copy.tmem import register_layout
+from tilegen.emitters.mma.protocol import InRegisters, InShared
 from tilegen.errors import CompileError
+from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import Access, accesses, touched
 from tilegen.ir.expr import Var, constant
 from tilegen.ir.nodes import Block, Buffer, For, Parallel, Reduce, Stmt

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from tilegen.emitters.scalars import packed_bits
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import TMEM_COLUMNS, WARPGROUP_THREADS
 from tilegen.ir.effects import accesses, touched, writes
 from tilegen.ir.expr import const, dtype_of, same

@@ -14,9 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, groupby
 
-from tilegen.emitters.builder import Threads
 from tilegen.errors import CompileError
-from tilegen.hardware.targets import WARP_THREADS
+from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.effects import independent
 from tilegen.ir.expr import as_expr, const, constant
 from tilegen.ir.nodes import Block, For, If, Intrinsic, Let, Parallel, Stmt, While

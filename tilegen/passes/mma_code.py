@@ -7,12 +7,12 @@ from contextlib import nullcontext
 
 from tvm import tirx
 
+from tilegen.emitters.barriers import cluster_rank, commit_mmas
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.intrinsics import address_of, cluster_rank, commit_mmas
-from tilegen.emitters.operands import Operands, RegisterOperand, SharedOperand, TensorOperand
-from tilegen.emitters.protocol import InRegisters, InShared, Placement
-from tilegen.emitters.storage import Fragment, SharedTile
-from tilegen.emitters.tmem import TensorTile
+from tilegen.emitters.copy.tmem import TensorTile
+from tilegen.emitters.mma.operands import Operands, RegisterOperand, SharedOperand, TensorOperand
+from tilegen.emitters.mma.protocol import InRegisters, InShared, Placement
+from tilegen.emitters.storage import Fragment, SharedTile, address_of
 from tilegen.ir.expr import Expr, cast, const, constant, dtype_of
 from tilegen.ir.nodes import Block, Buffer
 from tilegen.passes.choose import blaming

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from tilegen.emitters.builder import Threads
-from tilegen.emitters.protocol import MmaEmitter, MmaPlan
-from tilegen.emitters.tma import TmaPlan
+from tilegen.emitters.copy.tma import TmaPlan
+from tilegen.emitters.mma.protocol import MmaEmitter, MmaPlan
 from tilegen.hardware.descriptors import SwizzleMode
+from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import Access, operands, read, write
 from tilegen.ir.intrinsics import INTRINSICS
 from tilegen.ir.nodes import (

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from tilegen.emitters.protocol import InRegisters, InShared, Matrix, MmaPlan
+from tilegen.emitters.mma.protocol import InRegisters, InShared, Matrix, MmaPlan
 from tilegen.hardware.atoms import K_BITS
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM

@@ -13,7 +13,7 @@ from math import inf, prod
 
 from tvm import tirx
 
-from tilegen.emitters.protocol import InRegisters, MmaPlan
+from tilegen.emitters.mma.protocol import InRegisters, MmaPlan
 from tilegen.errors import CompileError
 from tilegen.hardware.atoms import F32, FP8
 from tilegen.ir.effects import writes

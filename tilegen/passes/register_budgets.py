@@ -15,9 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilegen.emitters.builder import Threads
 from tilegen.errors import CompileError
-from tilegen.hardware.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM, WARPGROUP_THREADS
+from tilegen.hardware.targets import (
+    MAX_THREAD_REGISTERS,
+    REGISTERS_PER_SM,
+    WARPGROUP_THREADS,
+    Threads,
+)
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import Expr, Var, constant, loads_in, same
 from tilegen.ir.nodes import Block, For, If, Intrinsic, Stmt, While

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tilegen.emitters.protocol import GemmRequest, InRegisters, InShared, Matrix, MmaPlan
+from tilegen.emitters.mma.protocol import GemmRequest, InRegisters, InShared, Matrix, MmaPlan
 from tilegen.passes.choose import blaming
 from tilegen.passes.nodes import Mma
 from tilegen.passes.unit import Unit

@@ -7,16 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tvm import tirx
 
-from tilegen.emitters import tma
+from tilegen.emitters.asm import Address
+from tilegen.emitters.barriers import cluster_rank, commit_mmas, expect_bytes, fence_proxy, in_block
 from tilegen.emitters.builder import FULL_WARP, Builder
-from tilegen.emitters.inline import Address
-from tilegen.emitters.intrinsics import (
-    cluster_rank,
-    commit_mmas,
-    expect_bytes,
-    fence_proxy,
-    in_block,
-)
+from tilegen.emitters.copy import tma
 from tilegen.ir.expr import Expr, const
 from tilegen.ir.nodes import Buffer
 from tilegen.passes.allocate import Arena

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from tilegen.emitters.builder import Threads
-from tilegen.emitters.protocol import InRegisters
+from tilegen.emitters.mma.protocol import InRegisters
 from tilegen.hardware.atoms import BESIDE_A_WGMMA, MAX_N, wgmma_registers
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import (
@@ -17,6 +16,7 @@ from tilegen.hardware.targets import (
     TMEM_COLUMNS,
     WARP_THREADS,
     WARPGROUP_THREADS,
+    Threads,
 )
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import constant

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Literal
 
-from tilegen.emitters.builder import Threads
-from tilegen.emitters.tma import TmaPlan, plan_tma
+from tilegen.emitters.copy.tma import TmaPlan, plan_tma
+from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import accesses, reads, replaces, touched, writes
 from tilegen.ir.expr import constant
 from tilegen.ir.nodes import Block, Buffer, Copy, For, Intrinsic, Parallel, Region, Stmt, While

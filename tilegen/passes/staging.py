@@ -9,7 +9,7 @@ from typing import Any
 
 from tvm import tirx
 
-from tilegen.emitters.protocol import (
+from tilegen.emitters.mma.protocol import (
     InShared,
     InTensorMemory,
     Matrix,
@@ -17,9 +17,9 @@ from tilegen.emitters.protocol import (
     MmaPlan,
     Placement,
 )
-from tilegen.emitters.scalars import packed_bits
 from tilegen.errors import CompileError
 from tilegen.hardware.descriptors import SwizzleMode
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.expr import Expr, cast, const, constant, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, Gemm, Parallel, Region, Scope, Stmt, Store
 from tilegen.layout.algebra import side_by_side

@@ -16,7 +16,7 @@ from functools import cache, reduce
 
 from tvm import tirx
 
-from tilegen.emitters.scalars import packed_bits
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.effects import independent, touched
 from tilegen.ir.expr import Expr, cast, const, dtype_of, variable
 from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt

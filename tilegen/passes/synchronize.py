@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilegen.emitters.builder import Threads
+from tilegen.hardware.targets import Threads
 from tilegen.ir.nodes import (
     Block,
     Break,

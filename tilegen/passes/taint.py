@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
-from tilegen.emitters.builder import Threads
+from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import accesses, own_accesses
 from tilegen.ir.expr import Expr, Var, loads_in, variables_in
 from tilegen.ir.nodes import (

@@ -10,8 +10,7 @@ import numpy as np
 import tvm_ffi
 from tvm import tirx
 
-from tilegen.emitters.builder import Threads
-from tilegen.hardware.targets import WARP_THREADS
+from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import Expr, conjunction, conjuncts, const, dtype_of, variables_in
 from tilegen.ir.nodes import Block, If, Parallel, Stmt

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilegen.emitters.builder import Threads
-from tilegen.hardware.targets import WARPGROUP_THREADS
+from tilegen.hardware.targets import WARPGROUP_THREADS, Threads
 from tilegen.ir.expr import Expr, const
 from tilegen.ir.nodes import Block, For, Intrinsic, Parallel, Stmt
 from tilegen.ir.walk import blocks, map_blocks

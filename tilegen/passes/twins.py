@@ -10,8 +10,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tilegen.emitters.builder import Threads
-from tilegen.hardware.targets import WARPGROUP_THREADS
+from tilegen.hardware.targets import WARPGROUP_THREADS, Threads
 from tilegen.ir.effects import accesses, touched
 from tilegen.ir.expr import const, variable
 from tilegen.ir.nodes import Block, If, Let, Stmt

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tilegen.emitters.builder import Threads
 from tilegen.errors import Span
-from tilegen.hardware.targets import WARP_THREADS, Target
+from tilegen.hardware.targets import WARP_THREADS, Target, Threads
 from tilegen.ir.expr import Expr, Var
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Block, Buffer, For, Kernel, Stmt, While

@@ -6,9 +6,8 @@ from math import prod
 
 import numpy as np
 
-from tilegen.emitters.builder import Threads
 from tilegen.errors import CompileError
-from tilegen.hardware.targets import TARGETS
+from tilegen.hardware.targets import TARGETS, Threads
 from tilegen.ir.effects import Access, own_accesses, reads, writes
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import Var, constant, is_lazy, loads_in, same, variables_in

@@ -15,7 +15,7 @@ import tilegen.language as T
 from tilegen import sim
 from tilegen.compiler import api
 from tilegen.emitters import emitters, register, unregister
-from tilegen.emitters.registry import is_built_in
+from tilegen.emitters.mma.registry import is_built_in
 from tilegen.errors import ArgumentError, PerformanceWarning
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.passes.choose import NoEmitterError

@@ -18,7 +18,7 @@ import tvm_ffi
 
 from tilegen.compiler import api
 from tilegen.compiler.pipeline import compiler_version
-from tilegen.emitters.registry import plug_in_fingerprint
+from tilegen.emitters.mma.registry import plug_in_fingerprint
 from tilegen.errors import PerformanceWarning
 from tilegen.hardware.targets import Target
 from tilegen.ir.expr import map_loads

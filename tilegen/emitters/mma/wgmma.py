@@ -6,24 +6,14 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tilegen.emitters import (
-    Builder,
-    Declined,
-    Expr,
-    GemmRequest,
-    InOut,
-    InRegisters,
-    InShared,
-    MmaPlan,
-    Operands,
-    Out,
-    SharedOperand,
-    Target,
-    WarpGrid,
-    constant,
-    round_up,
-)
+from tilegen.emitters.asm import InOut, Out
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.mma.operands import Operands, SharedOperand
+from tilegen.emitters.mma.protocol import Declined, GemmRequest, InRegisters, InShared, MmaPlan
+from tilegen.emitters.mma.warp_grid import WarpGrid, round_up
 from tilegen.hardware import NoAtom, WgmmaDescriptor, select_wgmma
+from tilegen.hardware.targets import Target
+from tilegen.ir.expr import Expr, constant
 from tilegen.layout.fragments import wgmma_a, wgmma_accumulator
 
 #: Multiply-adds of 16-bit operands in a cycle of one H100 multiprocessor.

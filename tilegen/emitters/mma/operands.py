@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.parallel import emit_parallel
+from tilegen.emitters.copy.tmem import TensorTile
 from tilegen.emitters.scalars import reinterpret
 from tilegen.emitters.storage import Fragment, SharedTile
-from tilegen.emitters.tmem import TensorTile
+from tilegen.emitters.thread.parallel import emit_parallel
 from tilegen.hardware.descriptors import Tcgen05Descriptor, WgmmaDescriptor
 from tilegen.ir.expr import FALSE, Expr, as_expr, cast, const, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, Parallel, Region, Size, Store

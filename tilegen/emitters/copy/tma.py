@@ -9,14 +9,16 @@ from math import prod
 
 from tvm import ir, tirx
 
-from tilegen.emitters.builder import Builder, c_name
-from tilegen.emitters.inline import Address
-from tilegen.emitters.scalars import packed_bits
-from tilegen.emitters.storage import SharedTile, strides_of
+from tilegen.emitters.asm import Address
+from tilegen.emitters.barriers import cluster_rank, expect_bytes, in_block
+from tilegen.emitters.builder import Builder, TensorMapRecipe, c_name
+from tilegen.emitters.storage import SharedTile, address_of, strides_of
+from tilegen.errors import CompileError
 from tilegen.hardware.descriptors import SwizzleMode
-from tilegen.ir.expr import Expr, as_expr, cast, conjunction, constant, widened
+from tilegen.hardware.dtypes import packed_bits
+from tilegen.ir.expr import Expr, as_expr, cast, conjunction, const, constant, widened
 from tilegen.ir.facts import Facts
-from tilegen.ir.nodes import Buffer, Region
+from tilegen.ir.nodes import Copy, Region
 from tilegen.layout.core import Layout
 from tilegen.layout.shared import element_swizzle
 
@@ -26,15 +28,6 @@ _MOST_DIMS, _LONGEST_BOX, _GRAIN_BITS = 5, 256, 128
 _SHARED_ALIGNMENT_BYTES = 128
 #: More instructions than this for one tile would be slower than cp.async.
 _MOST_BOXES = 32
-
-
-@dataclass(frozen=True)
-class TensorMapRecipe:
-    tensor: Buffer
-    #: The tensor's dimensions that the map has, innermost first, and the box along each.
-    dims: tuple[int, ...]
-    box: tuple[int, ...]
-    swizzle: SwizzleMode
 
 
 @dataclass(frozen=True)
@@ -202,3 +195,40 @@ def emit_store(out: Builder, plan: TmaPlan, tensor: Region, tile: Region, *, add
     for destination, source in _instructions(out, plan, tensor, tile):
         out.ptx(opcode, destination, source)
     out.ptx("cp.async.bulk.commit_group")
+
+
+def emit_explicit_copy(out: Builder, copy: Copy, plan: TmaPlan) -> None:
+    """Issue the load from the current thread, and make its barrier expect the bytes."""
+    assert copy.barrier
+    barrier = out.let(address_of(out, copy.barrier), "barrier")
+    if copy.multicast is not None:
+        _multicast(out, copy, plan, barrier)
+    elif copy.barrier.buffer.cluster:
+        _for_the_leader(out, copy, plan, barrier)
+    else:
+        expect_bytes(out, barrier, plan.size_bytes)
+        emit_load(out, plan, copy.src, copy.dst, barrier)
+
+
+def _multicast(out: Builder, copy: Copy, plan: TmaPlan, barrier: Expr) -> None:
+    """The lowest block in the mask loads for all in it; a block outside loads for itself."""
+    mask, own = out.let(cast(copy.multicast, "int32"), "mask"), const(1) << cluster_rank(out)
+    expect_bytes(out, barrier, plan.size_bytes)
+    with out.when(tirx.EQ(mask & -mask, own)):
+        emit_load(out, plan, copy.src, copy.dst, barrier, multicast=mask)
+    with out.when(tirx.EQ(mask & own, const(0))):
+        emit_load(out, plan, copy.src, copy.dst, barrier)
+
+
+def _for_the_leader(out: Builder, copy: Copy, plan: TmaPlan, barrier: Expr) -> None:
+    """Both blocks of a pair load, and the even one's barrier counts the bytes of both."""
+    if not out.target.has_tcgen05:
+        raise CompileError(
+            f"on {out.target} a load cannot count its bytes in another block\n"
+            "Give it a barrier from T.alloc_barrier, or compile for sm_100a.",
+            copy.span,
+        )
+    rank = out.let(cluster_rank(out), "rank")
+    with out.when(tirx.EQ(rank % 2, const(0))):
+        expect_bytes(out, barrier, 2 * plan.size_bytes)
+    emit_load(out, plan, copy.src, copy.dst, in_block(out, barrier, rank // 2 * 2), pair=True)

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from tilegen.emitters.asm import Address, Out
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.inline import Address, Out
-from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import (
     VECTOR_BITS,
     GlobalTensor,
@@ -22,7 +21,8 @@ from tilegen.emitters.storage import (
     power_dividing,
     strides_of,
 )
-from tilegen.emitters.vector import Group, Iteration
+from tilegen.emitters.thread.vectorize import Group, Iteration
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses, own_accesses, writes
 from tilegen.ir.evaluate import NotStaticError, evaluate

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tvm import tirx
 
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.intrinsics import emit_intrinsic
-from tilegen.emitters.vector import vectorized_loop
+from tilegen.emitters.thread.intrinsics import emit_intrinsic
+from tilegen.emitters.thread.vectorize import vectorized_loop
 from tilegen.ir.effects import touched
 from tilegen.ir.expr import constant
 from tilegen.ir.nodes import (

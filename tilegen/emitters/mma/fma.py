@@ -6,18 +6,12 @@ from itertools import product
 
 from tvm import tirx
 
-from tilegen.emitters import (
-    Builder,
-    Declined,
-    GemmRequest,
-    InRegisters,
-    InShared,
-    MmaPlan,
-    Operands,
-    Target,
-    WarpGrid,
-    cast,
-)
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.mma.operands import Operands
+from tilegen.emitters.mma.protocol import Declined, GemmRequest, InRegisters, InShared, MmaPlan
+from tilegen.emitters.mma.warp_grid import WarpGrid
+from tilegen.hardware.targets import Target
+from tilegen.ir.expr import cast
 from tilegen.layout import Layout
 
 #: Multiply-adds in a cycle of one multiprocessor, allowing for the loads that feed them.

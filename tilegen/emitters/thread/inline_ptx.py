@@ -9,8 +9,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from tilegen.emitters.asm import InOut
 from tilegen.emitters.builder import Builder, c_name
-from tilegen.emitters.inline import InOut
 from tilegen.emitters.scalars import reinterpret
 from tilegen.emitters.storage import VECTOR_BITS, Memory, power_dividing
 from tilegen.errors import CompileError

@@ -11,24 +11,11 @@ from itertools import product
 
 from tvm import tirx
 
-from tilegen.emitters import (
-    Address,
-    Builder,
-    Declined,
-    Expr,
-    GemmRequest,
-    InShared,
-    InTensorMemory,
-    MmaPlan,
-    Operands,
-    SharedOperand,
-    Target,
-    as_expr,
-    cast,
-    const,
-    round_up,
-    side_by_side,
-)
+from tilegen.emitters.asm import Address
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.mma.operands import Operands, SharedOperand
+from tilegen.emitters.mma.protocol import Declined, GemmRequest, InShared, InTensorMemory, MmaPlan
+from tilegen.emitters.mma.warp_grid import round_up
 from tilegen.hardware import (
     NoAtom,
     Scaling,
@@ -37,6 +24,9 @@ from tilegen.hardware import (
     instruction_descriptor,
     select_tcgen05,
 )
+from tilegen.hardware.targets import Target
+from tilegen.ir.expr import Expr, as_expr, cast, const
+from tilegen.layout.algebra import side_by_side
 from tilegen.layout.tmem import tmem_a, tmem_accumulator, tmem_columns, tmem_scales
 
 #: Multiply-adds of 16-bit operands in a cycle of one B200 multiprocessor.

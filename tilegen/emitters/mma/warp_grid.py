@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilegen.emitters.protocol import GemmRequest
+from tilegen.emitters.mma.protocol import GemmRequest
 from tilegen.layout.core import REG, WARP, Layout
 
 

@@ -13,10 +13,10 @@ from typing import Any, Protocol
 import numpy as np
 from tvm import tirx
 
-from tilegen.emitters.atomics import Atomic, add_vector, widest_add
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.inline import Address
+from tilegen.emitters.copy.cp_async import ASYNC_BITS, copy_async
 from tilegen.emitters.storage import Fragment, GlobalTensor, Memory, Registers, SharedTile
+from tilegen.emitters.thread.atomics import Atomic, add_vector, widest_add
 from tilegen.ir.effects import accesses, element
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
@@ -27,7 +27,6 @@ from tilegen.ir.expr import (
     Var,
     as_expr,
     cast,
-    const,
     constant,
     divisors_in,
     dtype_of,
@@ -53,9 +52,6 @@ from tilegen.ir.nodes import (
     buffer_of,
 )
 from tilegen.ir.walk import contains, map_operands, rewrite
-
-#: The least that cp.async can move (PTX ISA 9.7.9.25.3.1).
-ASYNC_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -425,29 +421,6 @@ class Group:
                     copy_async(self.out, address, source, read.indices, width, wanted, origin)
                 return True
         return False
-
-
-def copy_async(
-    out: Builder,
-    address: Expr,
-    source: Memory,
-    indices: Sequence[Expr],
-    count: int,
-    wanted: Expr,
-    origin: Expr | None = None,
-) -> None:
-    """cp.async of `count` elements, which are zeros unless they exist and are `wanted`."""
-    size_bytes = count * source.bits // 8
-    source.rely_on_alignment(size_bytes)
-    operands = [
-        Address(address),
-        Address(source.address(indices) if origin is None else origin),
-        size_bytes,
-    ]
-    present = tirx.all(wanted, source.guard(indices))
-    if constant(present) != 1:
-        operands.append(tirx.Select(present, const(size_bytes), const(0)))
-    out.ptx(f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global", *operands)
 
 
 def is_zero(expr: Expr) -> bool:

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilegen.emitters import (
-    Builder,
+from tilegen.emitters.asm import InOut
+from tilegen.emitters.builder import Builder
+from tilegen.emitters.mma.operands import Operands, RegisterOperand, SharedOperand
+from tilegen.emitters.mma.protocol import (
     Declined,
-    Expr,
     GemmRequest,
-    InOut,
     InRegisters,
     InShared,
     Matrix,
     MmaPlan,
-    Operands,
-    RegisterOperand,
-    SharedOperand,
-    Target,
-    WarpGrid,
-    round_up,
 )
+from tilegen.emitters.mma.warp_grid import WarpGrid, round_up
 from tilegen.hardware import MmaSyncAtom, NoAtom, select_mma_sync
+from tilegen.hardware.targets import Target
+from tilegen.ir.expr import Expr
 from tilegen.layout import Layout
 from tilegen.layout.fragments import mma_a, mma_b, mma_c, mma_scale_a, mma_scale_b
 

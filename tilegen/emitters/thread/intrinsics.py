@@ -8,14 +8,22 @@ from typing import Any
 
 from tvm import tirx
 
-from tilegen.emitters.atomics import Atomic
+from tilegen.emitters.asm import Address, Out, c_type, storage_dtype
+from tilegen.emitters.barriers import (
+    cluster_rank,
+    commit_mmas,
+    expect_bytes,
+    fence_proxy,
+    in_block,
+    sync_cluster,
+)
 from tilegen.emitters.builder import FULL_WARP, Builder
-from tilegen.emitters.exchange import shuffle
-from tilegen.emitters.inline import Address, Out, c_type, storage_dtype
+from tilegen.emitters.copy.cp_async import copy_async
+from tilegen.emitters.copy.tmem import TensorTile
 from tilegen.emitters.scalars import NARROW_FLOATS, reinterpret
-from tilegen.emitters.storage import GlobalTensor, Memory, SharedTile
-from tilegen.emitters.tmem import TensorTile
-from tilegen.emitters.vector import copy_async
+from tilegen.emitters.storage import GlobalTensor, Memory, SharedTile, address_of
+from tilegen.emitters.thread.atomics import Atomic
+from tilegen.emitters.thread.shuffles import shuffle
 from tilegen.errors import CompileError
 from tilegen.hardware.descriptors import Tcgen05Descriptor
 from tilegen.ir.expr import Expr, cast, const, constant, dtype_of
@@ -42,12 +50,6 @@ def emit_intrinsic(out: Builder, stmt: Intrinsic) -> None:
     result = _HANDLERS[stmt.name](out, stmt, *stmt.args)
     if stmt.result is not None:
         out.bind(stmt.result, cast(result, dtype_of(stmt.result)))
-
-
-def address_of(out: Builder, region: Region) -> Expr:
-    memory = out.storage[region.buffer]
-    assert isinstance(memory, Memory)
-    return memory.address(region.starts)
 
 
 def _literal(stmt: Intrinsic, value: Expr, what: str) -> int:
@@ -175,28 +177,14 @@ def _sync_warp(out: Builder, stmt: Intrinsic) -> None:
     out.ptx("bar.warp.sync", FULL_WARP)
 
 
-def sync_cluster(out: Builder) -> None:
-    out.ptx("barrier.cluster.arrive")
-    out.ptx("barrier.cluster.wait")
-
-
 @_handles
 def _sync_cluster(out: Builder, stmt: Intrinsic) -> None:
     sync_cluster(out)
 
 
-def cluster_rank(out: Builder) -> Expr:
-    return out.value("mov.u32", "int32", "%%cluster_ctarank")
-
-
 @_handles
 def _cluster_rank(out: Builder, stmt: Intrinsic) -> Expr:
     return cluster_rank(out)
-
-
-def in_block(out: Builder, address: Expr, rank: Expr) -> Expr:
-    """The same shared address in another block of the cluster."""
-    return out.value("mapa.shared::cluster.u32", "int32", address, cast(rank, "int32"))
 
 
 @_handles
@@ -217,10 +205,6 @@ def _mbarrier_arrive_expect(out: Builder, stmt: Intrinsic, barrier: Region, size
     out.ptx("mbarrier.arrive.expect_tx.shared::cta.b64", "_", where, cast(size, "int32"))
 
 
-def expect_bytes(out: Builder, barrier: Expr, size: Expr | int) -> None:
-    out.ptx("mbarrier.expect_tx.shared::cta.b64", Address(barrier), size)
-
-
 @_handles
 def _mbarrier_expect(out: Builder, stmt: Intrinsic, barrier: Region, size: Expr) -> None:
     expect_bytes(out, address_of(out, barrier), cast(size, "int32"))
@@ -229,10 +213,6 @@ def _mbarrier_expect(out: Builder, stmt: Intrinsic, barrier: Region, size: Expr)
 @_handles
 def _mbarrier_wait(out: Builder, stmt: Intrinsic, barrier: Region, parity: Expr) -> None:
     out.wait_barrier(address_of(out, barrier), cast(parity, "int32") % 2)
-
-
-def fence_proxy(out: Builder) -> None:
-    out.ptx("fence.proxy.async.shared::cta")
 
 
 @_handles
@@ -290,16 +270,6 @@ def _set_max_nreg(out: Builder, stmt: Intrinsic, count: Expr, more: Expr) -> Non
             stmt.span,
         )
     set_registers(out, registers, more=bool(_literal(stmt, more, "`is_inc`")))
-
-
-def commit_mmas(out: Builder, barrier: Expr, *, both_blocks: bool) -> None:
-    """One arrival when this thread's tcgen05 operations so far are done."""
-    opcode = f"tcgen05.commit.cta_group::{out.cta_group}.mbarrier::arrive::one.shared::cluster"
-    if both_blocks:
-        mask = cast(const(3) << cluster_rank(out) // 2 * 2, "uint16")
-        out.ptx(f"{opcode}.multicast::cluster.b64", Address(barrier), mask)
-    else:
-        out.ptx(f"{opcode}.b64", Address(barrier))
 
 
 @_handles

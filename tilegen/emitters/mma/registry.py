@@ -10,7 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilegen.emitters.protocol import MmaEmitter
+from tilegen.emitters.mma.fma import Fma
+from tilegen.emitters.mma.mma_sync import MmaSync
+from tilegen.emitters.mma.protocol import MmaEmitter
+from tilegen.emitters.mma.tcgen05 import Tcgen05
+from tilegen.emitters.mma.wgmma import Wgmma
 from tilegen.errors import CompileError
 
 ENTRY_POINT_GROUP = "tilegen.emitters"
@@ -56,12 +60,6 @@ def unregister(name: str) -> None:
 
 @cache
 def _built_in() -> dict[str, MmaEmitter]:
-    # They import this package's public names, as any plug-in does.
-    from tilegen.emitters.fma import Fma
-    from tilegen.emitters.mma_sync import MmaSync
-    from tilegen.emitters.tcgen05 import Tcgen05
-    from tilegen.emitters.wgmma import Wgmma
-
     every: list[MmaEmitter] = [
         Tcgen05(),
         Tcgen05(weight_stationary=True),

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tvm import tirx
 
+from tilegen.emitters.asm import Address
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.exchange import combine
-from tilegen.emitters.inline import Address
 from tilegen.emitters.scalars import reinterpret
 from tilegen.emitters.storage import VECTOR_BITS, Memory, Registers
+from tilegen.emitters.thread.shuffles import combine
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir.expr import TRUE, Expr, cast, const, dtype_of
 from tilegen.ir.nodes import Region

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.operands import Operands
+from tilegen.emitters.mma.operands import Operands
 from tilegen.hardware.atoms import E4M3, F32, Scaling
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import DTYPES

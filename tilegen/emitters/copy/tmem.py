@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from tilegen.emitters.asm import Address, Out
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.inline import Address, Out
-from tilegen.emitters.scalars import packed_bits
 from tilegen.emitters.storage import Fragment
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.expr import Expr, as_expr, cast
 from tilegen.ir.nodes import Size
