@@ -17,8 +17,16 @@ from tilegen.runtime import backend, driver
 
 HANG_SECONDS = 1800 if "STANDIN_GPUS" in os.environ else 120
 #: The driver's calls, on which all else rests; then what users run; then the rest, as it comes.
-FIRST = ("runtime/", "speed/test_waves", "ops/", "torch/", "llama/", "kernels/test_examples")
-FIRST += ("speed/", "primitives/")
+FIRST = (
+    "runtime/",
+    "kernels/speed/test_waves",
+    "ops/",
+    "torch/",
+    "examples/llama/",
+    "kernels/test_examples",
+    "kernels/speed/",
+    "kernels/primitives/",
+)
 
 _stderr = os.dup(2)
 

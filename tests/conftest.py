@@ -23,8 +23,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # The folders inside tests/kernels also hold tests for the simulator alone, and mark their own.
     for item in items:
-        if KERNELS in item.path.parents:
+        if item.path.parent == KERNELS:
             item.add_marker("numeric")
 
 
@@ -43,3 +44,19 @@ def target(request, monkeypatch):
         pytest.skip(why_no_gpu(chosen))
     monkeypatch.setenv("TILEGEN_TARGET", chosen.name)
     return chosen.name
+
+
+@pytest.fixture
+def native():
+    """The target of this machine's GPU, or the simulator's default."""
+    from tilegen.runtime import default_target
+
+    return default_target().name
+
+
+@pytest.fixture(scope="session")
+def standin_environment(tmp_path_factory):
+    """The environment of a process that loads the stand-in as its CUDA driver."""
+    from tests.runtime import standin
+
+    return standin.build(tmp_path_factory.mktemp("standin"))

@@ -2,8 +2,6 @@
 
 import pytest
 
-from tilegen.runtime import default_target
-
 
 @pytest.fixture
 def torch():
@@ -20,8 +18,3 @@ def cuda(torch):
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
-
-
-@pytest.fixture
-def native():
-    return default_target().name

@@ -10,7 +10,7 @@ import pytest
 import tilegen
 from tilegen.cli import main
 
-GEMM = [f"{Path(__file__).parents[1]}/examples/gemm.py:matmul", "M=128", "N=128", "K=128"]
+GEMM = [f"{Path(__file__).parents[2]}/examples/gemm.py:matmul", "M=128", "N=128", "K=128"]
 KERNELS = """\
 import tilegen.language as T
 

@@ -18,7 +18,7 @@ from examples import attention as example
 from examples.gemm import matmul
 from examples.gemm_fp8 import matmul_fp8
 from tests.kernels import harness
-from tests.speed.programs import Attention, Gemm, applied, assert_applied, build
+from tests.kernels.speed.programs import Attention, Gemm, applied, assert_applied, build
 
 GEMM_80, GEMM_90, GEMM_100, ATTENTION_80, ATTENTION_90 = SUBJECTS
 ONE_IN_FLIGHT, NONE_IN_FLIGHT = (rf"WARPGROUP\.DEPBAR\.LE gsb0, 0x{n}" for n in (1, 0))

@@ -5,7 +5,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.blackwell.checks import numeric
+from tests.kernels.blackwell.checks import numeric
 from tests.kernels.harness import (
     EVERY_SCHEDULE,
     assert_equal,

@@ -9,7 +9,12 @@ import pytest
 import tilegen
 import tilegen.language as T
 from examples import attention, gemm
-from tests.blackwell.checks import assert_runs_on, numeric, on_blackwell, tensor_instructions
+from tests.kernels.blackwell.checks import (
+    assert_runs_on,
+    numeric,
+    on_blackwell,
+    tensor_instructions,
+)
 from tests.kernels.harness import (
     EVERY_SCHEDULE,
     assert_equal,

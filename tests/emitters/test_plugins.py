@@ -202,7 +202,7 @@ def is_anothers_secret(node):
 USE_THE_PACKAGE = """
 import sys
 import tilegen
-from tests.plugins.test_emitters import HALF, assert_multiplies, square
+from tests.emitters.test_plugins import HALF, assert_multiplies, square
 from tilegen.testing import check_emitter
 
 assert "m8n8k4" in assert_multiplies(square("quad"), 1).ptx

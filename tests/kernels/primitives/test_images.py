@@ -139,7 +139,7 @@ def test_descriptors_reach_the_stand_in_driver(tmp_path):
         "tests.runtime.standin.fixtures",
     ]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, "tests/primitives/standin_cases.py"],
+        [sys.executable, "-m", "pytest", *options, "tests/kernels/primitives/standin_cases.py"],
         env=standin.build(tmp_path) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         cwd=standin.ROOT,
         capture_output=True,

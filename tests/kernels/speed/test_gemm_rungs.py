@@ -21,7 +21,7 @@ from tests.kernels.harness import (
     slow_paths,
     summation_slack,
 )
-from tests.speed.programs import Gemm, applied, assert_applied, build
+from tests.kernels.speed.programs import Gemm, applied, assert_applied, build
 
 pytestmark = pytest.mark.numeric
 

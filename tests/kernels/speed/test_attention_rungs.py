@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kernels.harness import on
-from tests.speed.programs import Attention, applied, assert_applied, build
+from tests.kernels.speed.programs import Attention, applied, assert_applied, build
 
 pytestmark = pytest.mark.numeric
 

@@ -15,8 +15,8 @@ for name in ("huggingface_hub", "safetensors", "tokenizers"):
 from benchmarks.llama import rotary_frequencies  # noqa: E402
 from examples.llama import checkpoint, kernels  # noqa: E402
 from examples.llama.model import Llama  # noqa: E402
+from tests.examples.llama.models import assert_decodes, greedy, save  # noqa: E402
 from tests.kernels.harness import assert_rounded, call, on, on_gpu  # noqa: E402
-from tests.llama.models import assert_decodes, greedy, save  # noqa: E402
 from tests.runtime import standin  # noqa: E402
 from tests.runtime.test_cuda import python  # noqa: E402
 from tilegen.codegen import nvrtc  # noqa: E402

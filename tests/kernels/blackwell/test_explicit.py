@@ -5,7 +5,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.blackwell.checks import assert_runs_on, numeric, on_blackwell, quantized
+from tests.kernels.blackwell.checks import assert_runs_on, numeric, on_blackwell, quantized
 from tests.kernels.harness import (
     EVERY_SCHEDULE,
     assert_equal,

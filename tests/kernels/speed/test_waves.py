@@ -20,8 +20,8 @@ from tests.kernels.harness import (
     uniform,
     unit_roundoff,
 )
+from tests.kernels.speed.programs import FLOAT32_NOISE
 from tests.ops.test_attention import close, reference
-from tests.speed.programs import FLOAT32_NOISE
 from tilegen import ops
 
 pytestmark = [pytest.mark.numeric, pytest.mark.skipif(not on_gpu(), reason="needs a GPU")]

@@ -8,7 +8,7 @@ import pytest
 import tilegen
 import tilegen.language as T
 from tests.kernels.harness import assert_equal, blank, integers
-from tests.primitives import test_copies, test_images
+from tests.kernels.primitives import test_copies, test_images
 from tests.runtime.standin import driver as standin
 from tests.runtime.standin.fixtures import Foreign, capture, handles, replay, to_device
 from tilegen.runtime import cuda_images

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from examples import gemm_block_scaled, gemm_hopper, gemm_tcgen05
-from tests.blackwell.checks import assert_runs_on, numeric, on_blackwell, quantized, stored
+from tests.kernels.blackwell.checks import assert_runs_on, numeric, on_blackwell, quantized, stored
 from tests.kernels.harness import (
     EVERY_SCHEDULE,
     assert_equal,

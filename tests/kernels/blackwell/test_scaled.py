@@ -4,7 +4,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.blackwell.checks import assert_runs_on, numeric, quantized, stored
+from tests.kernels.blackwell.checks import assert_runs_on, numeric, quantized, stored
 from tests.kernels.harness import (
     assert_rounded,
     blank,

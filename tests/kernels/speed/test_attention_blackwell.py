@@ -8,7 +8,7 @@ from benchmarks import sass
 from examples.attention_blackwell import CONFIGS, attention, reference
 from tests.kernels import harness
 from tests.kernels.harness import EVERY_SCHEDULE, blank, normal, on, uniform, unit_roundoff
-from tests.speed.programs import FLOAT32_NOISE
+from tests.kernels.speed.programs import FLOAT32_NOISE
 
 
 @pytest.mark.numeric
