@@ -17,10 +17,10 @@ from tilegen.emitters.mma.registry import plug_in_fingerprint, plug_ins
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
 from tilegen.ir import nodes as ir
-from tilegen.language import source
 from tilegen.language.eager import MISSING, EagerFunction, Observation, Trace, is_tensor, observe
-from tilegen.language.mentions import WHOLE, Path, traced_mentions
-from tilegen.language.watch import Watch
+from tilegen.language.inspection.name_uses import WHOLE, Path, traced_mentions
+from tilegen.language.inspection.watch import Watch
+from tilegen.language.rewriting import source
 from tilegen.runtime import Kernel
 
 #: After this many traces that only led to a kernel which it had, a function says why.

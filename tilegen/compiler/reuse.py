@@ -12,10 +12,10 @@ from collections.abc import Callable, Hashable, Iterable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tilegen.language import objects
-from tilegen.language.mentions import ASSIGNED, WHOLE, Path, mentions, traced_mentions
-from tilegen.language.texts import nested
-from tilegen.language.watch import Watch, closure, contents, module_of
+from tilegen.language.inspection import objects
+from tilegen.language.inspection.name_uses import ASSIGNED, WHOLE, Path, mentions, traced_mentions
+from tilegen.language.inspection.source_text import nested
+from tilegen.language.inspection.watch import Watch, closure, contents, module_of
 
 V = TypeVar("V")
 _MOST_ENTRIES = 4096

@@ -1,6 +1,6 @@
 """The tile language, imported as `T`. docs/language.md describes it."""
 
-from tilegen.language.allocation import (
+from tilegen.language.constructs.allocation import (
     Ref,
     StridedTensor,
     Tensor,
@@ -19,48 +19,45 @@ from tilegen.language.allocation import (
     reshape,
     view,
 )
-from tilegen.language.assembly import ptx, ptx_in, ptx_inout, ptx_out
-from tilegen.language.atomics import (
-    atomic_add,
-    atomic_addx2,
-    atomic_addx4,
-    atomic_and,
-    atomic_load,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_store,
-    atomic_xor,
+from tilegen.language.constructs.kernel import (
+    ClusterKernel,
+    Kernel,
+    disable_warp_group_reg_alloc,
+    get_block_binding,
+    get_block_bindings,
+    get_block_extent,
+    get_lane_idx,
+    get_thread_binding,
+    get_thread_bindings,
+    get_thread_extent,
+    get_warp_group_idx,
+    get_warp_idx,
+    hint,
+    thread_binding,
+    use_swizzle,
+    ws,
 )
-from tilegen.language.bulk import (
+from tilegen.language.constructs.layouts import Fragment, Layout, annotate_layout
+from tilegen.language.constructs.loops import (
+    Parallel,
+    Persistent,
+    Pipelined,
+    grid,
+    serial,
+    unroll,
+    vectorized,
+)
+from tilegen.language.constructs.tile_scheduler import PersistentTileScheduler
+from tilegen.language.eager import const
+from tilegen.language.functions import PrimFunc, macro, prim_func
+from tilegen.language.threads.async_copies import (
     bulk_commit,
     bulk_copy,
     prefetch_tensor_map,
     tensor_load,
     tensor_store,
 )
-from tilegen.language.copies import clear, copy, fill, im2col, tma_copy, transpose
-from tilegen.language.debugging import assume, device_assert, device_print
-from tilegen.language.descriptors import (
-    Surface,
-    TensorMap,
-    Texture,
-    surface_load,
-    surface_store,
-    tex,
-)
-from tilegen.language.dtypes import dtype
-from tilegen.language.eager import const
-from tilegen.language.extern import (
-    access_ptr,
-    address_of,
-    call_extern,
-    dp4a,
-    evaluate,
-    import_source,
-)
-from tilegen.language.functions import PrimFunc, macro, prim_func
-from tilegen.language.hardware import (
+from tilegen.language.threads.barriers import (
     block_rank_in_cluster,
     clc_get_first_ctaid_x,
     clc_is_canceled,
@@ -88,37 +85,7 @@ from tilegen.language.hardware import (
     tma_store_wait,
     wait_wgmma,
 )
-from tilegen.language.kernel import (
-    ClusterKernel,
-    Kernel,
-    disable_warp_group_reg_alloc,
-    get_block_binding,
-    get_block_bindings,
-    get_block_extent,
-    get_lane_idx,
-    get_thread_binding,
-    get_thread_bindings,
-    get_thread_extent,
-    get_warp_group_idx,
-    get_warp_idx,
-    hint,
-    thread_binding,
-    use_swizzle,
-    ws,
-)
-from tilegen.language.layouts import Fragment, Layout, annotate_layout
-from tilegen.language.loops import Parallel, Persistent, Pipelined, grid, serial, unroll, vectorized
-from tilegen.language.matmul import (
-    GemmWarpPolicy,
-    gemm,
-    gemm_scaled,
-    mma_gemm_blockscaled,
-    tcgen05_gemm,
-    tcgen05_gemm_blockscaled,
-    wgmma_gemm,
-)
-from tilegen.language.native_atomics import atom, red
-from tilegen.language.primitives import (
+from tilegen.language.threads.cluster import (
     all_sync,
     any_sync,
     ballot_sync,
@@ -144,7 +111,60 @@ from tilegen.language.primitives import (
     stmatrix,
     uniform_sync,
 )
-from tilegen.language.reducers import (
+from tilegen.language.threads.descriptors import (
+    Surface,
+    TensorMap,
+    Texture,
+    surface_load,
+    surface_store,
+    tex,
+)
+from tilegen.language.threads.extern import (
+    access_ptr,
+    address_of,
+    call_extern,
+    dp4a,
+    evaluate,
+    import_source,
+)
+from tilegen.language.threads.inline_ptx import ptx, ptx_in, ptx_inout, ptx_out
+from tilegen.language.threads.ptx_atomics import atom, red
+from tilegen.language.threads.warp import (
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    tvm_warp_shuffle,
+    warp_reduce_bitand,
+    warp_reduce_bitor,
+    warp_reduce_max,
+    warp_reduce_min,
+    warp_reduce_sum,
+)
+from tilegen.language.tiles.atomics import (
+    atomic_add,
+    atomic_addx2,
+    atomic_addx4,
+    atomic_and,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+    atomic_xor,
+)
+from tilegen.language.tiles.copies import clear, copy, fill, im2col, tma_copy, transpose
+from tilegen.language.tiles.debugging import assume, device_assert, device_print
+from tilegen.language.tiles.gemm import (
+    GemmWarpPolicy,
+    gemm,
+    gemm_scaled,
+    mma_gemm_blockscaled,
+    tcgen05_gemm,
+    tcgen05_gemm_blockscaled,
+    wgmma_gemm,
+)
+from tilegen.language.tiles.reducers import (
     alloc_reducer,
     attr,
     comm_reducer,
@@ -153,7 +173,7 @@ from tilegen.language.reducers import (
     reducer_update,
     tvm_thread_allreduce,
 )
-from tilegen.language.reductions import (
+from tilegen.language.tiles.reductions import (
     cummax,
     cumsum,
     reduce,
@@ -166,7 +186,8 @@ from tilegen.language.reductions import (
     reduce_min,
     reduce_sum,
 )
-from tilegen.language.scalars import (
+from tilegen.language.tracing.dtypes import dtype
+from tilegen.language.tracing.scalars import (
     And,
     Cast,
     Not,
@@ -230,20 +251,7 @@ from tilegen.language.scalars import (
     truncdiv,
     truncmod,
 )
-from tilegen.language.scheduler import PersistentTileScheduler
-from tilegen.language.values import Value
-from tilegen.language.warps import (
-    shfl_down,
-    shfl_sync,
-    shfl_up,
-    shfl_xor,
-    tvm_warp_shuffle,
-    warp_reduce_bitand,
-    warp_reduce_bitor,
-    warp_reduce_max,
-    warp_reduce_min,
-    warp_reduce_sum,
-)
+from tilegen.language.tracing.values import Value
 
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 symbolic = dynamic

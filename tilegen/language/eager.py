@@ -18,13 +18,14 @@ import numpy as np
 
 from tilegen.errors import ArgumentError
 from tilegen.ir import expr as ex
-from tilegen.language import dtypes, source
-from tilegen.language.allocation import Tensor, TensorType, split_names
-from tilegen.language.buffers import Buffer
+from tilegen.language.constructs.allocation import Tensor, TensorType, split_names
+from tilegen.language.constructs.buffers import Buffer
 from tilegen.language.functions import PrimFunc, finish, parameter, traced
-from tilegen.language.syntax import own_nodes
-from tilegen.language.tracer import here, refuse, tracing
-from tilegen.language.values import Value, convert, scalar, static, type_of
+from tilegen.language.inspection.syntax import own_nodes
+from tilegen.language.rewriting import source
+from tilegen.language.tracing import dtypes
+from tilegen.language.tracing.tracer import here, refuse, tracing
+from tilegen.language.tracing.values import Value, convert, scalar, static, type_of
 
 #: Something that a trace learnt from an argument: its name, the property, and a dimension.
 Observation = tuple[str, Literal["value", "dtype", "shape", "size", "stride", "given"], int]

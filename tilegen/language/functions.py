@@ -15,13 +15,14 @@ from tilegen.errors import CompileError, Error, Span
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.printer import show
-from tilegen.language import host, source
-from tilegen.language.allocation import Ref, TensorType
-from tilegen.language.buffers import Buffer, Element, Variable
-from tilegen.language.dtypes import name_of
-from tilegen.language.names import Reference
-from tilegen.language.tracer import ACTIVE, Tracer, is_authors, refuse
-from tilegen.language.values import Value, named
+from tilegen.language.constructs.allocation import Ref, TensorType
+from tilegen.language.constructs.buffers import Buffer, Element, Variable
+from tilegen.language.rewriting import source
+from tilegen.language.rewriting.names import Reference
+from tilegen.language.tracing import host_sizes
+from tilegen.language.tracing.dtypes import name_of
+from tilegen.language.tracing.tracer import ACTIVE, Tracer, is_authors, refuse
+from tilegen.language.tracing.values import Value, named
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,7 +106,7 @@ def finish(tracer: Tracer, inputs: Sequence[Buffer | Value], result: Any, span: 
             )
     outputs = tuple(range(len(params), len(params) + len(returned)))
     kernels = tuple(
-        replace(kernel, grid=tuple(host.spelt_out(size, kernel.span) for size in kernel.grid))
+        replace(kernel, grid=tuple(host_sizes.spelt_out(size, kernel.span) for size in kernel.grid))
         for kernel in tracer.kernels
     )
     workspaces, buffers = tuple(tracer.workspaces), tuple(tracer.buffers)

@@ -16,7 +16,7 @@ from tilegen.compiler.jit import JITFunction
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
 from tilegen.language.eager import is_tensor
-from tilegen.language.watch import Watch
+from tilegen.language.inspection.watch import Watch
 from tilegen.runtime import Kernel
 from tilegen.runtime.arrays import view_of
 from tilegen.runtime.backend import gpu_for

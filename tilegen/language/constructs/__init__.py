@@ -1,0 +1,12 @@
+"""What a kernel is built from: launches, buffers and loops.
+
+| Module | Holds |
+|---|---|
+| `kernel` | `T.Kernel`, thread and block indices, `T.ws` |
+| `buffers` | Tensors and tiles, with their elements and slices |
+| `allocation` | `T.Tensor`, `T.alloc_*`, `T.view` |
+| `layouts` | `T.Layout`, `T.Fragment`, `T.annotate_layout` |
+| `loops` | `T.serial`, `T.Parallel`, `T.Pipelined`, `T.Persistent` |
+| `tile_scheduler` | `T.PersistentTileScheduler` |
+| `annotations` | The `annotations=` argument that many functions accept |
+"""

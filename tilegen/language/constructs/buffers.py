@@ -1,0 +1,406 @@
+"""Tensors and tiles as authors see them: indexed by element, or sliced into boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tilegen.ir import nodes as ir
+from tilegen.ir.expr import Expr, constant
+from tilegen.language.tracing import dtypes, host_sizes
+from tilegen.language.tracing.ranges import length
+from tilegen.language.tracing.tracer import (
+    current_kernel,
+    guarded,
+    may_raise,
+    on_device,
+    refuse,
+    tracing,
+)
+from tilegen.language.tracing.values import (
+    Value,
+    all_of,
+    expression,
+    integer,
+    is_scalar,
+    select,
+    shortened,
+)
+
+Index = Value | int
+
+
+def describe(dtype: str, shape: Sequence[object]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def _is_negative(index: Index) -> bool:
+    """Whether it provably is."""
+    if isinstance(index, Value):
+        return index.has_minus and tracing("an index").facts.bounds(index.use())[1] < 0
+    return index < 0
+
+
+class Buffer:
+    """A global tensor, a tile, a thread's private array, or an array of barriers."""
+
+    def __init__(self, node: ir.Buffer) -> None:
+        tracer = tracing("a buffer")
+        self.node = tracer.declare(node)
+        self.name, self.dtype = node.name, dtypes.dtype(node.dtype)
+        self.shape = tuple(size if isinstance(size, int) else Value(size) for size in node.shape)
+        self._tracer = tracer
+        #: The launch that it belongs to, if it is not a parameter or a workspace.
+        self._kernel = tracer.kernel if node.scope != "global" else None
+        #: For a tensor over a computed address: that address, which lasts as long as any value.
+        self.address: Value | None = None
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        if self.node.strides is not None:
+            return tuple(s if isinstance(s, int) else Value(s) for s in self.node.strides)
+        strides: list[Any] = [1]
+        for size in self.shape[:0:-1]:
+            strides.insert(0, strides[0] * size)
+        return tuple(strides[: len(self.shape)])
+
+    @property
+    def data(self) -> Buffer:
+        """What `T.Tensor(shape, dtype, data)` takes to view this buffer anew."""
+        return self
+
+    def scope(self) -> str:
+        return self.node.scope
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({describe(self.dtype, self.shape)})"
+
+    def access(self) -> ir.Buffer:
+        """The IR's buffer, for a statement of the current kernel."""
+        kernel = current_kernel(f"the buffer {self.name}")
+        if self._tracer is not tracing(self.name) or self._kernel not in (None, kernel):
+            refuse(
+                f"{self.name} belongs to another kernel, where {self.node.span} made it",
+                "On-chip memory lasts for one launch; pass data on in a T.alloc_global.",
+            )
+        if self.address is not None:
+            self.address.use()
+        kernel.accessed.add(self.node)
+        return self.node
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.node in current_kernel(f"the buffer {self.name}").reordered
+
+    def place(self, indices: Sequence[Index]) -> tuple[ir.Buffer, Sequence[Index], Value | None]:
+        """Where an element is stored, and when it exists if the IR cannot tell from there."""
+        node = self.access()
+        if not self.is_reordered:
+            return node, indices, None
+        stored, forward = current_kernel(self.name).reordered[node]
+        inside = [(i >= 0) & (i < size) for i, size in zip(indices, self.shape, strict=True)]
+        return stored, forward(*indices), all_of(inside)
+
+    def load(self, indices: Sequence[Index]) -> Value:
+        node, stored, inside = self.place(indices)
+        value = Value(node.load([expression(index) for index in stored]), reads=True)
+        return value if inside is None else select(inside, value, self.dtype(0))
+
+    def store(self, indices: Sequence[Index], value: Any) -> None:
+        self.check_addressable()
+        node, stored, inside = self.place(indices)
+        store = ir.Store(node, tuple(map(expression, stored)), expression(value, node.dtype))
+        with nullcontext() if inside is None else guarded(inside.use()):
+            on_device("a store").emit(store)
+
+    def check_addressable(self) -> None:
+        if self.node.scope == "tmem":
+            refuse(f"{self.name} is in tensor memory", "T.copy it to or from a fragment.")
+        if self.node.scope == "barrier":
+            refuse(
+                f"{self.name} holds barriers", "Use T.mbarrier_arrive or T.mbarrier_wait_parity."
+            )
+
+    def _from_end(self, index: Any, dim: int) -> Index:
+        result = shortened(integer(index, f"an index of {self.name}"))
+        may_raise(IndexError)
+        return integer(result + self.shape[dim], "an index") if _is_negative(result) else result
+
+    def _items(self, key: Any) -> list[Any]:
+        items = list(key) if isinstance(key, tuple | list) else [key]
+        for position, item in enumerate(items):
+            if item is Ellipsis:
+                missing = len(self.shape) - len(items) + 1
+                items[position : position + 1] = [slice(None)] * missing
+                break
+        if len(items) > len(self.shape):
+            refuse(f"{self} has {len(self.shape)} dimensions, but is given {len(items)} indices")
+        return items + [slice(None)] * (len(self.shape) - len(items))
+
+    def _locate(self, key: Any) -> list[Index] | Box:
+        starts: list[Index] = []
+        extents: list[Index] = []
+        sliced = []
+        for dim, item in enumerate(self._items(key)):
+            if not isinstance(item, slice):
+                starts.append(self._from_end(item, dim))
+                extents.append(1)
+                continue
+            if item.step is not None and not (isinstance(item.step, int) and item.step == 1):
+                refuse(
+                    f"a slice of {self.name} has the step {item.step}",
+                    "Slices are contiguous. Index the elements in a T.Parallel loop.",
+                )
+            start = 0 if item.start is None else self._from_end(item.start, dim)
+            stop = self.shape[dim] if item.stop is None else self._from_end(item.stop, dim)
+            starts.append(start)
+            extents.append(length(start, stop))
+            sliced.append(dim)
+        if not sliced and self.node.scope != "barrier":
+            return starts
+        return Box(self, tuple(starts), tuple(extents), tuple(sliced))
+
+    def __getitem__(self, key: Any) -> Any:
+        where = self._locate(key)
+        return where if isinstance(where, Box) else Element(self, where)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        where = self._locate(key)
+        if not isinstance(where, Box):
+            self.store(where, value)
+            return
+        # Copies are built on buffers, so this import must wait.
+        from tilegen.language.tiles.copies import copy, fill
+
+        fill(where, value) if is_scalar(value) else copy(value, where)
+
+    def __iter__(self) -> NoReturn:
+        refuse(f"{self} cannot be iterated over", "Loop over its indices.")
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __bool__(self) -> NoReturn:
+        self.as_scalar()
+
+    def __eq__(self, other: object) -> bool:
+        return self.as_scalar() if is_scalar(other) else self is other
+
+    __hash__ = object.__hash__
+
+    def __deepcopy__(self, memo: object) -> Buffer:
+        return self
+
+    def as_scalar(self) -> NoReturn:
+        _not_a_scalar(self)
+
+
+def _not_a_scalar(what: object, *_: object) -> NoReturn:
+    refuse(f"{what} is a tile, but one number is needed here", "Index it in a T.Parallel loop.")
+
+
+class Element(Value):
+    """`buffer[indices]`: a value, a place to update, or the corner of a box."""
+
+    def __init__(self, buffer: Buffer, indices: Sequence[Index]) -> None:
+        super().__init__(buffer.load(indices).expr, reads=True)
+        self.buffer, self.indices = buffer, tuple(indices)
+        self.nodes += sum(index.nodes for index in indices if isinstance(index, Value))
+
+    def use(self) -> Expr:
+        self.buffer.check_addressable()
+        return super().use()
+
+    def spelling(self) -> str:
+        return f"{self.buffer.name}[{', '.join(map(str, self.indices))}]"
+
+
+class Variable(Element):
+    """A mutable scalar. Assigning to its name stores, and each mention of that name loads."""
+
+    def __init__(
+        self, buffer: Buffer, indices: Sequence[Index] = (0,), made_for: Sequence[str] | None = None
+    ) -> None:
+        super().__init__(buffer, indices)
+        #: The names that it was allocated for. Any other name that it is assigned to gets a copy.
+        self.unclaimed = made_for or ()
+        #: What `T.alloc_var` returned reads afresh at each use, so that containers can hold it.
+        self._follows = made_for is not None
+
+    def current(self) -> Variable:
+        return Variable(self.buffer, self.indices)
+
+    def use(self) -> Expr:
+        if self._follows:
+            Element.__init__(self, self.buffer, self.indices)
+        return super().use()
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.buffer[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.buffer[key] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        refuse(f"{self.buffer.name} is one number, and cannot be iterated over")
+
+    def spelling(self) -> str:
+        return self.buffer.name
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """A slice of a buffer. Unlike the IR's regions, it may have run-time extents."""
+
+    buffer: Buffer
+    starts: tuple[Index, ...]
+    extents: tuple[Index, ...]
+    #: The dimensions that the author sliced rather than indexed.
+    sliced: tuple[int, ...]
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self.buffer.dtype
+
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        return tuple(self.extents[dim] for dim in self.sliced)
+
+    @property
+    def dims(self) -> list[int]:
+        """The dimensions that pair up with another box's: those whose extent is not 1."""
+        return [d for d, size in enumerate(self.extents) if isinstance(size, Value) or size != 1]
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(extent, int) for extent in self.extents)
+
+    def indices(self, offsets: Sequence[Index], dims: Sequence[int] | None = None) -> list[Index]:
+        """The buffer's indices for offsets along `dims`."""
+        indices = list(self.starts)
+        for dim, offset in zip(self.dims if dims is None else dims, offsets, strict=True):
+            indices[dim] = indices[dim] + offset
+        return indices
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.buffer[self._key(key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.buffer[self._key(key)] = value
+
+    def _key(self, key: Any) -> tuple[Any, ...]:
+        items = list(key) if isinstance(key, tuple) else [key]
+        if len(items) > len(self.sliced):
+            refuse(f"{self} has {len(self.sliced)} dimensions, but is given {len(items)} indices")
+        items += [slice(None)] * (len(self.sliced) - len(items))
+        result: list[Any] = list(self.starts)
+        for dim, item in zip(self.sliced, items, strict=True):
+            start, extent = self.starts[dim], self.extents[dim]
+            if isinstance(item, slice):
+                first = 0 if item.start is None else self._offset(item.start, extent, True)
+                stop = extent if item.stop is None else self._offset(item.stop, extent, True)
+                result[dim] = slice(start + first, start + stop, item.step)
+            else:
+                result[dim] = start + self._offset(item, extent, False)
+        return tuple(result)
+
+    def _offset(self, index: Any, extent: Index, clamps: bool) -> Index:
+        """An index into the slice, or a bound of a slice of it, by Python's rules."""
+        offset = integer(index, f"an index of {self.buffer.name}")
+        offset = offset + extent if _is_negative(offset) else offset
+        if isinstance(offset, int) and isinstance(extent, int):
+            if clamps:
+                return min(max(offset, 0), extent)
+            if not 0 <= offset < extent:
+                refuse(f"the index {index} is outside {self}", "Index the buffer itself.")
+        return offset
+
+    def check_bounds(self) -> None:
+        buffer = self.buffer
+        for dim, (start, extent) in enumerate(zip(self.starts, self.extents, strict=True)):
+            if isinstance(extent, int) and extent <= 0 and buffer.node.scope != "global":
+                refuse(f"{self} is empty", "A slice's stop must be greater than its start.")
+            if buffer.node.scope == "global" or not isinstance(extent, int):
+                continue
+            first = start if isinstance(start, int) else 0
+            if first < 0 or first + extent > buffer.shape[dim]:
+                refuse(
+                    f"{self} reaches outside {buffer}, in dimension {dim}",
+                    "Only global tensors may be accessed past their edge. Shrink the slice.",
+                )
+
+    def region(self, what: str) -> ir.Region:
+        if not self.is_static:
+            refuse(
+                f"{what} needs extents known at compile time, but {self} has run-time ones",
+                "Write the slice as `start : start + size`, with a constant size.",
+            )
+        if self.buffer.is_reordered:
+            refuse(f"{what} cannot use {self.buffer.name}, which has a layout", "T.copy it first.")
+        self.check_bounds()
+        starts = tuple(expression(start) for start in self.starts)
+        return ir.Region(self.buffer.access(), starts, tuple(map(int, self.extents)))
+
+    def __repr__(self) -> str:
+        return f"{self.buffer.name} ({describe(self.dtype, self.shape)})"
+
+    __iter__, __bool__ = Buffer.__iter__, Buffer.__bool__
+    __eq__, __hash__ = Buffer.__eq__, object.__hash__
+
+    def as_scalar(self) -> NoReturn:
+        _not_a_scalar(self)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "matmul", "radd", "rsub", "rmul"):
+    for _type in (Buffer, Box):
+        setattr(_type, f"__{_name}__", _not_a_scalar)
+
+
+def as_box(operand: Any, what: str) -> Box:
+    """A buffer, a slice or one element."""
+    if isinstance(operand, Box):
+        return operand
+    if isinstance(operand, Buffer):
+        rank = len(operand.shape)
+        return Box(operand, (0,) * rank, operand.shape, tuple(range(rank)))
+    if isinstance(operand, Element):
+        return Box(operand.buffer, operand.indices, (1,) * len(operand.indices), ())
+    refuse(
+        f"{what} must be a buffer, a slice or an element of one, not {operand!r}",
+        "A name bound to an element holds only its value; write the element in place.",
+    )
+
+
+def region_in(operand: Any, what: str, *scopes: str) -> ir.Region:
+    box = as_box(operand, what)
+    if scopes and box.buffer.node.scope not in scopes:
+        refuse(
+            f"{what} must be in {' or '.join(scopes)} memory, "
+            f"but {box} is in {box.buffer.node.scope} memory",
+            "T.copy it to a tile of that kind first.",
+        )
+    return box.region(what)
+
+
+def one_barrier(operand: Any, what: str) -> ir.Region:
+    if not isinstance(operand, Buffer | Box) or as_box(operand, what).buffer.scope() != "barrier":
+        refuse(f"{what} needs a barrier, not {operand!r}", "Make one with T.alloc_barrier.")
+    region = as_box(operand, what).region(what)
+    if region.shape:
+        refuse(f"{what} needs one barrier, but is given {region.shape[0]}", "Index the array.")
+    return region
+
+
+def size_node(size: Index) -> ir.Size:
+    """A dimension or stride as the IR holds it."""
+    if isinstance(size, int):
+        return size
+    if size.frame is not None:
+        refuse(
+            f"the size {size} is computed on the device",
+            "A tensor's shape depends only on constants, T.dynamic sizes and scalar parameters.",
+        )
+    known = constant(size.use())
+    return host_sizes.spelt_out(size.expr) if known is None else known

@@ -1,0 +1,275 @@
+"""Moving and filling tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from math import prod
+from typing import Any
+
+from tilegen.hardware.targets import WARP_THREADS
+from tilegen.ir import nodes as ir
+from tilegen.language.constructs.allocation import allocate
+from tilegen.language.constructs.annotations import annotated
+from tilegen.language.constructs.buffers import Box, Element, Index, as_box, one_barrier
+from tilegen.language.constructs.loops import counted, laid_out
+from tilegen.language.tracing.tracer import cooperative, current_kernel, guarded, on_device, refuse
+from tilegen.language.tracing.values import (
+    Value,
+    all_of,
+    expression,
+    integer,
+    scalar,
+    select,
+    static,
+)
+
+
+def _cornered(corner: Element, other: Box) -> Box:
+    """The box that starts at `corner` and has the other side's extents in its last dimensions."""
+    rank, extents = len(corner.indices), list(other.extents)
+    if other.dims and len(extents) - other.dims[0] > rank:
+        extents = [extents[dim] for dim in other.dims]
+    if len(other.dims) > rank:
+        refuse(
+            f"{corner} has {rank} dimensions, too few for {other}",
+            "An element stands for the corner of a box with the other side's extents.",
+        )
+    extents = ([1] * rank + extents)[len(extents) :]
+    return Box(corner.buffer, corner.indices, tuple(extents), tuple(range(rank)))
+
+
+def paired(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
+    """The two sides of an element-wise operation, with corners given their extents."""
+    source, target = as_box(src, f"the source of {what}"), as_box(dst, f"the target of {what}")
+    if isinstance(src, Element):
+        source = _cornered(src, target)
+    elif isinstance(dst, Element):
+        target = _cornered(dst, source)
+    sizes = [[box.extents[dim] for dim in box.dims] for box in (source, target)]
+    if len(sizes[0]) != len(sizes[1]) or any(
+        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(*sizes, strict=True)
+    ):
+        refuse(
+            f"{what} from {source} to {target}: the shapes differ",
+            "Dimensions of extent 1 are skipped, and the rest must be equal, in order.",
+            "Slice both sides to one shape; a slice of a global tensor may pass its edge.",
+        )
+    source.check_bounds()
+    target.check_bounds()
+    return source, target
+
+
+@contextmanager
+def each_element(
+    what: str, extents: Sequence[Index], *boxes: Box, loop_layout: Any = None
+) -> Iterator[list[Value]]:
+    """A loop over `extents`: each thread's own if a private array takes part, else shared out."""
+    if any(box.buffer.node.scope == "local" for box in boxes):
+        if loop_layout is not None:
+            refuse(f"{what} of a private array is not shared out", "Leave `loop_layout` out.")
+        with ExitStack() as stack:
+            yield [
+                stack.enter_context(counted(f"i{dim}", extent, kind="unroll"))
+                for dim, extent in enumerate(extents)
+            ]
+    elif extents:
+        cooperative(what)
+        with laid_out(extents, (), loop_layout) as offsets:
+            yield offsets
+    else:
+        yield []
+
+
+@contextmanager
+def each_pair(
+    what: str, source: Box, target: Box, pad: bool = True, loop_layout: Any = None
+) -> Iterator[tuple[Value, list[Index]]]:
+    """Yields each source element and the indices that it goes to.
+
+    Past its run-time extent the target is left alone. So it is past the source's, unless `pad` asks
+    for zeros there.
+    """
+    sizes = [
+        (source.extents[a], target.extents[b])
+        for a, b in zip(source.dims, target.dims, strict=True)
+    ]
+    extents = [a if isinstance(a, int) else b for a, b in sizes]
+    loop = each_element(what, extents, source, target, loop_layout=loop_layout)
+    with loop as offsets, ExitStack() as stack:
+        readable, writable = [], []
+        for offset, extent, (a, b) in zip(offsets, extents, sizes, strict=True):
+            readable += [offset < a] if isinstance(a, Value) and a is not extent else []
+            writable += [offset < b] if isinstance(b, Value) and b is not extent else []
+        if not pad:
+            readable, writable = [], readable + writable
+        if writable:
+            stack.enter_context(guarded(all_of(writable).use()))
+        value = source.buffer.load(source.indices(offsets))
+        yield select(all_of(readable), value, source.dtype(0)), target.indices(offsets)
+
+
+def is_plain(source: Box, target: Box) -> bool:
+    """Whether the IR's `Copy` can stand for a move between these boxes."""
+    return bool(target.dims) and all(
+        box.is_static
+        and prod(box.extents) > 0
+        and box.buffer.node.scope != "local"
+        and not box.buffer.is_reordered
+        for box in (source, target)
+    )
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    *,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    prefer_instruction: str | None = None,
+    loop_layout: Any = None,
+    annotations: Any = None,
+) -> None:
+    """Copy a tile, converting its type. An element stands for the corner of a box."""
+    on_device("T.copy")
+    disable_tma, prefer_instruction, loop_layout = annotated(
+        annotations,
+        "T.copy",
+        disable_tma=disable_tma,
+        prefer_instruction=prefer_instruction,
+        parallel_loop_layout=loop_layout,
+    )
+    source, target = paired(src, dst, "T.copy")
+    if "barrier" in (source.buffer.scope(), target.buffer.scope()):
+        refuse("barriers cannot be copied")
+    if is_plain(source, target) and loop_layout is None:
+        allow_tma = not disable_tma and prefer_instruction in (None, "tma")
+        regions = source.region("T.copy"), target.region("T.copy")
+        cooperative("T.copy").emit(ir.Copy(*regions, allow_tma=allow_tma))
+        return
+    source.buffer.check_addressable()
+    storage = {box.buffer.node.base or box.buffer.node for box in (source, target)}
+    if is_plain(source, target) and len(storage) == 1:
+        # All the source is read before any of the target is written.
+        shape = [source.extents[dim] for dim in source.dims]
+        between = allocate(shape, source.dtype, "local.fragment", source.buffer.name)
+        copy(source, between, loop_layout=loop_layout)
+        copy(between, target, loop_layout=loop_layout)
+        return
+    with each_pair("T.copy", source, target, loop_layout=loop_layout) as (value, indices):
+        target.buffer.store(indices, value)
+
+
+def tma_copy(
+    src: Any,
+    dst: Any,
+    *,
+    barrier: Any = None,
+    cluster_mask: Any = None,
+    leader_scope_threads: int | None = None,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """Start a bulk copy. A load adds its bytes to `barrier`; a store commits a bulk group."""
+    tracer = cooperative("T.tma_copy")
+    barrier, cluster_mask, leader_scope_threads, paired_up = annotated(
+        annotations,
+        "T.tma_copy",
+        barrier=barrier,
+        cluster_mask=cluster_mask,
+        leader_scope_threads=leader_scope_threads,
+        use_2cta=False,
+    )
+    source, target = paired(src, dst, "T.tma_copy")
+    scopes = source.buffer.scope(), target.buffer.scope()
+    if scopes not in (("global", "shared"), ("shared", "global")) or source.dtype != target.dtype:
+        refuse(
+            f"T.tma_copy from {source} in {scopes[0]} memory to {target} in {scopes[1]} memory",
+            "A bulk copy moves one type between global and shared memory. Use T.copy.",
+        )
+    is_load = scopes[0] == "global"
+    if is_load and barrier is None:
+        refuse("a T.tma_copy load needs a `barrier`", "Pass the one that its readers wait on.")
+    if cluster_mask is not None and not is_load:
+        refuse("only a load can be multicast", "Leave `cluster_mask` out.")
+    statement = ir.Copy(
+        source.region("T.tma_copy"),
+        target.region("T.tma_copy"),
+        asynchronous=True,
+        barrier=one_barrier(barrier, "T.tma_copy") if is_load else None,
+        multicast=None if cluster_mask is None else expression(integer(cluster_mask, "the mask")),
+        leaders=_leaders(leader_scope_threads),
+    )
+    if paired_up and statement.barrier and not statement.barrier.buffer.cluster:
+        refuse("a load for a pair counts on a barrier of both", "Use T.alloc_cluster_barrier.")
+    tracer.emit(statement)
+
+
+def _leaders(scope_threads: Any) -> int:
+    count = 0 if scope_threads is None else static(scope_threads, "leader_scope_threads", 1)
+    if count % WARP_THREADS:
+        refuse(f"leader_scope_threads is {count}", f"Use a multiple of {WARP_THREADS}.")
+    return count if count < prod(current_kernel("T.tma_copy").threads) else 0
+
+
+def fill(buffer: Any, value: Any, *, annotations: Any = None) -> None:
+    """Set every element of a buffer or slice."""
+    on_device("T.fill")
+    box, value = as_box(buffer, "the target of T.fill"), scalar(value)
+    box.check_bounds()
+    extents = [box.extents[dim] for dim in box.dims]
+    if box.buffer.scope() == "tmem":
+        name = f"{box.buffer.name}_fill"
+        staged = allocate(extents, box.dtype, "local.fragment", name)
+        fill(staged, value)
+        copy(staged, box)
+        return
+    with each_element("T.fill", extents, box) as offsets:
+        box.buffer.store(box.indices(offsets), value)
+
+
+def clear(buffer: Any) -> None:
+    fill(buffer, 0)
+
+
+def transpose(src: Any, dst: Any) -> None:
+    """Copy a tile with its last two dimensions swapped."""
+    source, target = as_box(src, "the source"), as_box(dst, "the target")
+    order = [*source.sliced[:-2], *source.sliced[:-3:-1]]
+    sizes = [static(source.extents[dim], "an extent") for dim in order]
+    if len(order) < 2 or sizes != [static(size, "an extent") for size in target.shape]:
+        refuse(f"{target} is not the transpose of {source}")
+    with each_element("T.transpose", sizes, source, target) as offsets:
+        value = source.buffer.load(source.indices(offsets, order))
+        target.buffer.store(target.indices(offsets, target.sliced), value)
+
+
+def im2col(
+    img: Any,
+    col: Any,
+    nhw_step: Any,
+    c_step: Any,
+    kernel: int,
+    stride: int,
+    dilation: int,
+    pad: int,
+    eviction_policy: str | None = None,
+) -> None:
+    """Load one tile of the patch matrix of an NHWC image, for a square filter.
+
+    Its rows are output pixels, and its columns run over the filter's rows, columns and channels.
+    """
+    image, tile = as_box(img, "the image").buffer, as_box(col, "the tile")
+    if len(image.shape) != 4 or len(tile.shape) != 2 or image.scope() != "global":
+        refuse(f"T.im2col takes a global NHWC image and a 2-D tile, not {image} and {tile}")
+    _, height, width, channels = image.shape
+    reach = dilation * (kernel - 1) + 1
+    rows, columns = ((size + 2 * pad - reach) // stride + 1 for size in (height, width))
+    with each_element("T.im2col", tile.shape, tile) as (i, j):
+        pixel, tap = nhw_step * tile.shape[0] + i, c_step * tile.shape[1] + j
+        y = pixel // columns % rows * stride + tap // (channels * kernel) * dilation - pad
+        x = pixel % columns * stride + tap // channels % kernel * dilation - pad
+        value = image.load([pixel // (rows * columns), y, x, tap % channels])
+        inside = tap < kernel * kernel * channels
+        tile.buffer.store(tile.indices([i, j], tile.sliced), select(inside, value, 0))

@@ -1,0 +1,70 @@
+"""Long arithmetic on sizes and scalar parameters outside a launch, where no `Let` can stand.
+
+`n = n + n // 2` doubles an expression at each step. So a long one is replaced by a variable, which
+each launch defines before its first statement. Only grids and shapes spell it out again.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilegen.errors import Span
+from tilegen.ir import expr as ex
+from tilegen.ir import nodes as ir
+from tilegen.ir.expr import Expr, Var
+from tilegen.language.tracing.tracer import Tracer, here, refuse
+
+_MOST_HOST_NODES = 20_000
+
+
+class _Definition(NamedTuple):
+    order: int
+    value: Expr
+    #: The value without abbreviations, or None if that is too large.
+    spelt: Expr | None
+
+
+#: Sizes outlive traces, and so must these.
+_DEFINITIONS: dict[Var, _Definition] = {}
+
+
+def _spelt(expr: Expr) -> Expr | None:
+    parts = {var: _DEFINITIONS[var].spelt for var in ex.variables_in(expr) if var in _DEFINITIONS}
+    if any(part is None for part in parts.values()):
+        return None
+    whole = ex.substitute(expr, parts)
+    return whole if not parts or ex.size_of(whole) <= _MOST_HOST_NODES else None
+
+
+def abbreviated(expr: Expr) -> Var:
+    var = ex.variable("size", ex.dtype_of(expr))
+    _DEFINITIONS[var] = _Definition(len(_DEFINITIONS), expr, _spelt(expr))
+    return var
+
+
+def spelt_out(expr: Expr, span: Span | None = None) -> Expr:
+    """A grid's or a shape's extent, as the host works it out."""
+    if (whole := _spelt(expr)) is None:
+        refuse(
+            f"spelt out, this extent takes more than {_MOST_HOST_NODES} operations",
+            "Work it out in Python, and pass it as a scalar parameter.",
+            span=span,
+        )
+    return whole
+
+
+def require(tracer: Tracer, expr: Expr) -> None:
+    """Note the sizes that `expr` needs, and have the launches define its abbreviations."""
+    pending, new = [expr], []
+    while pending:
+        for var in ex.variables_in(pending.pop()):
+            if var not in _DEFINITIONS:
+                if var not in tracer.sizes:
+                    tracer.sizes[var] = here()
+            elif var not in tracer.abbreviations:
+                tracer.abbreviations.add(var)
+                new.append(var)
+                pending.append(_DEFINITIONS[var].value)
+    for var in sorted(new, key=lambda var: _DEFINITIONS[var].order):
+        tracer.facts.define(var, _DEFINITIONS[var].value)
+        tracer.begin_with(ir.Let(var, _DEFINITIONS[var].value, span=here()))
