@@ -13,7 +13,8 @@ import sys
 import pytest
 
 from tilegen import KernelError
-from tilegen.runtime import backend, driver
+from tilegen.runtime import backend
+from tilegen.runtime.cuda import driver
 
 HANG_SECONDS = 1800 if "STANDIN_GPUS" in os.environ else 120
 #: The driver's calls, on which all else rests; then what users run; then the rest, as it comes.

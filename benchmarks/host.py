@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.gpu_pack import ARCHIVE, ROOT
 from tilegen.runtime.backend import target_of
-from tilegen.runtime.driver import survey
+from tilegen.runtime.cuda.driver import survey
 
 #: How long an interrupted pytest gets to print its summary.
 GRACE_SECONDS = 8

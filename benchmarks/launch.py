@@ -24,9 +24,9 @@ from typing import Any
 import numpy as np
 
 import tilegen
-from tilegen.runtime import driver
 from tilegen.runtime.backend import gpu_at
-from tilegen.runtime.graphs import Graph
+from tilegen.runtime.cuda import driver
+from tilegen.runtime.graph.api import Graph
 
 GEMM = Path(__file__).resolve().parent.parent / "examples" / "gemm.py"
 SIZE = 128

@@ -56,8 +56,11 @@ def public_api():
             value = getattr(module, name)
             if not isinstance(value, ModuleType):
                 lines.update(describe(f"{module_name}.{name}", value))
-            elif value.__name__ not in modules and hasattr(value, "__all__"):
-                modules.append(value.__name__)
+                continue
+            # Programs import TileLang's modules without the word `compat`.
+            path = value.__name__.replace("tilegen.compat.", "tilegen.")
+            if path not in modules and hasattr(value, "__all__"):
+                modules.append(path)
     return sorted(lines)
 
 

@@ -6,9 +6,15 @@ Names load on first use, so that simulating PTX or running a saved kernel never 
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
 
+from tilegen._moved import MovedModules
+
 __version__ = "0.1.0"
+
+# First, or Python would find `tilegen.carver.arch` in the aliased folder and load it a second time.
+sys.meta_path.insert(0, MovedModules())
 
 _HOMES = {
     "ArgumentError": "errors",
@@ -18,24 +24,24 @@ _HOMES = {
     "PerformanceWarning": "errors",
     "Launch": "launch",
     "TensorMap": "launch",
-    "Texture": "runtime.images",
-    "Surface": "runtime.images",
+    "Texture": "runtime.call.textures",
+    "Surface": "runtime.call.textures",
     "Kernel": "runtime",
     "load": "runtime",
     "compile": "compiler.api",
     "jit": "compiler.jit",
     "autotune": "tune.api",
-    "Graph": "runtime.graphs",
+    "Graph": "runtime.graph.api",
     "Pool": "runtime.pools",
     "PassConfigKey": "compiler.configs",
-    "TensorSupplyType": "profiler",
+    "TensorSupplyType": "runtime.profiler",
     "JITKernel": "runtime",
     "DataType": "language",
     "disable_cache": "settings",
     "enable_cache": "settings",
     "set_log_level": "settings",
-    "cdiv": "math",
-    "next_power_of_2": "math",
+    "cdiv": "integers",
+    "next_power_of_2": "integers",
 }
 _SUBMODULES = (
     "emitters",

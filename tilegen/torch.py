@@ -12,10 +12,10 @@ from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import find_target
 from tilegen.runtime import Kernel, backend
-from tilegen.runtime.arrays import PACKED_FLOAT4, torch_dtype
+from tilegen.runtime.call.arrays import PACKED_FLOAT4, torch_dtype
+from tilegen.runtime.call.signature import Signature
 from tilegen.runtime.formula import SM_COUNT, Formula, compiled, show_all, solve
 from tilegen.runtime.program import Program, ScalarParameter, TensorParameter
-from tilegen.runtime.signature import Signature
 
 __all__ = ["custom_op"]
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from benchmarks import gpu_gemm, gpu_pack, host
+from tests.runtime.cuda.test_cuda import python
 from tests.runtime.standin import ROOT
-from tests.runtime.test_cuda import python
 
 CHECK = ["-m", "benchmarks.gpu_check", "--no-timing"]
 
@@ -24,7 +24,7 @@ def test_it_says_when_there_is_no_gpu(standin_environment):
 
 @pytest.mark.usefixtures("standin_environment")
 def test_the_numeric_tests_pass_through_the_driver():
-    done = python(os.environ, *CHECK, "--rehearse", "-n", "0", "tests/runtime/test_calls.py")
+    done = python(os.environ, *CHECK, "--rehearse", "-n", "0", "tests/runtime/call/test_calls.py")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("gpu-check: tests passed\n")
     assert "skipped" not in done.stdout

@@ -12,7 +12,7 @@ from benchmarks import bench, measure, report
 from benchmarks.cases import GOALS, OURS, Case, describe, every_case
 from benchmarks.journal import Entry, Journal
 from tests.runtime import programs, standin
-from tests.runtime.test_cuda import python
+from tests.runtime.cuda.test_cuda import python
 from tilegen.hardware.targets import TARGETS
 
 #: 2e9 operations, so that a millisecond is 2 TFLOP/s.

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.runtime import programs
-from tests.runtime.test_arguments import OnlyDLPack
+from tests.runtime.call.test_arguments import OnlyDLPack
 from tilegen import ArgumentError, Graph
-from tilegen.runtime.arrays import view_of
+from tilegen.runtime.call.arrays import view_of
 
 pytestmark = [pytest.mark.torch, pytest.mark.numeric]
 

@@ -38,7 +38,7 @@ def _disassembler() -> str:
 
 def _gpus() -> str:
     from tilegen.runtime.backend import target_of
-    from tilegen.runtime.driver import survey
+    from tilegen.runtime.cuda.driver import survey
 
     gpus, reason = survey()
     found = [f"{gpu}: {gpu.sms} SMs, target {target_of(gpu) or 'none'}" for gpu in gpus]

@@ -19,9 +19,9 @@ from tilegen.hardware.targets import Target
 from tilegen.ir.nodes import Function
 from tilegen.ir.printer import show
 from tilegen.passes.options import Options
-from tilegen.profiler import Profiler
 from tilegen.runtime import Kernel
-from tilegen.runtime.signature import Signature
+from tilegen.runtime.call.signature import Signature
+from tilegen.runtime.profiler import Profiler
 from tilegen.tune.api import TunedFunction
 from tilegen.tune.command import load_function, pairs, value_of
 

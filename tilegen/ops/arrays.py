@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilegen.errors import ArgumentError
-from tilegen.runtime import driver
-from tilegen.runtime.arrays import Array, hand_over, host_empty, row_major, view_of
 from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.call.arrays import Array, hand_over, host_empty, row_major, view_of
+from tilegen.runtime.cuda import driver
 from tilegen.runtime.kernel import recorder
 
 #: What vector loads and TMA need of an address and of a row's stride.

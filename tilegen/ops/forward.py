@@ -9,12 +9,12 @@ from typing import Any, no_type_check
 
 import tilegen
 import tilegen.language as T
-from tilegen.carver.arch.driver import get_num_sms
 from tilegen.hardware.targets import Target
-from tilegen.math import cdiv, next_power_of_2
+from tilegen.integers import cdiv, next_power_of_2
 from tilegen.ops import choice
 from tilegen.ops.arrays import Tensor
 from tilegen.ops.softmax import FAST_MATH, LOWEST, Problem, attend, problem_of
+from tilegen.runtime.backend import sm_count
 from tilegen.tune.space import Space
 
 #: Up to this many queries, a head alone cannot fill a tile.
@@ -161,7 +161,7 @@ def attention_forward(
     sizes = sizes_for(batch, queries, keys, tune=tune)
     if 0 < queries <= _DECODING_QUERIES:
         # Enough blocks for two on each multiprocessor.
-        wanted = cdiv(2 * get_num_sms(query.array.device or 0), max(batch, 1) * problem.kv_heads)
+        wanted = cdiv(2 * sm_count(query.array.device or 0), max(batch, 1) * problem.kv_heads)
         seen = min(keys, problem.window or keys)
         inputs.append(max(1, min(wanted, seen // _SHORTEST_SPLIT, _MOST_SPLITS)))
         problem = problem._replace(queries=queries)

@@ -8,7 +8,7 @@ from typing import Any
 import tilegen.language as T
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import MAX_BLOCK_THREADS, WARP_THREADS
-from tilegen.math import cdiv, next_power_of_2
+from tilegen.integers import cdiv, next_power_of_2
 
 #: A warp's tile is made of mma.sync's, which are this large.
 _ROWS, _COLUMNS = 16, 8

@@ -11,8 +11,8 @@ from typing import Any
 from tilegen.errors import ArgumentError, CompileError
 from tilegen.hardware.targets import TARGETS, Target, find_target
 from tilegen.launch import TensorMap
-from tilegen.runtime.arrays import view_of
-from tilegen.runtime.driver import Gpu, gpus_by_preference, survey
+from tilegen.runtime.call.arrays import view_of
+from tilegen.runtime.cuda.driver import Gpu, gpus_by_preference, survey
 
 #: An H100's.
 _SIMULATED_SMS = 132
@@ -138,6 +138,13 @@ def simulated_sms() -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentError(f"TILEGEN_SIM_SMS is {text!r}\nSet it to a positive integer.")
     return int(text)
+
+
+def sm_count(ordinal: int) -> int:
+    """The multiprocessors of that GPU, or of the simulator if it runs the default target."""
+    if forced_backend() == "sim" or not gpu_for(default_target()):
+        return simulated_sms()
+    return gpu_at(ordinal).sms
 
 
 def encode_tensor_map(tensor_map: TensorMap) -> bytes:

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target, find_target
 from tilegen.launch import Launch
-from tilegen.runtime import backend, listing, storage
+from tilegen.runtime import backend, storage
+from tilegen.runtime.fast_path import MISS
+from tilegen.runtime.host_source import host_source
 from tilegen.runtime.program import Program, Resources
 from tilegen.runtime.runner import Runner
-from tilegen.runtime.shortcuts import MISS
 
 if TYPE_CHECKING:
-    from tilegen.profiler import Profiler, TensorSupplyType
+    from tilegen.runtime.profiler import Profiler, TensorSupplyType
     from tilegen.sim import Report
 
 #: While a graph captures, what takes this thread's calls instead of running them.
@@ -102,7 +103,7 @@ class Kernel:
 
     def get_host_source(self) -> str:
         """What a call checks, allocates and launches, as pseudocode."""
-        return listing.host_source(self.program)
+        return host_source(self.program)
 
     def export_ptx(self, path: str | os.PathLike[str]) -> None:
         _export(Path(path), self.ptx)
@@ -115,7 +116,7 @@ class Kernel:
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
         """An object that makes inputs for this kernel, checks its results and times it."""
-        from tilegen.profiler import Profiler, TensorSupplyType
+        from tilegen.runtime.profiler import Profiler, TensorSupplyType
 
         return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
 

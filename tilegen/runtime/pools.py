@@ -17,7 +17,7 @@ import numpy as np
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.runtime import backend
-from tilegen.runtime.arrays import (
+from tilegen.runtime.call.arrays import (
     POISON,
     Array,
     Format,
@@ -27,8 +27,8 @@ from tilegen.runtime.arrays import (
     stream_handle,
     view_of,
 )
-from tilegen.runtime.driver import Gpu, api, call, gpus_by_preference
-from tilegen.runtime.releases import is_capturing
+from tilegen.runtime.cuda.driver import Gpu, api, call, gpus_by_preference
+from tilegen.runtime.cuda.finalizers import is_capturing
 
 __all__ = ["DeviceArray", "Pool", "default_pool"]
 

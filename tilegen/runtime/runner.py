@@ -11,7 +11,7 @@ import numpy as np
 from tilegen.hardware.targets import find_target
 from tilegen.launch import Launch
 from tilegen.runtime import backend
-from tilegen.runtime.arrays import (
+from tilegen.runtime.call.arrays import (
     POISON,
     Array,
     current_streams,
@@ -20,16 +20,16 @@ from tilegen.runtime.arrays import (
     host_copy,
     host_empty,
 )
-from tilegen.runtime.cuda_images import lend_images
-from tilegen.runtime.driver import Gpu
+from tilegen.runtime.call.plan import Plan, Planner
+from tilegen.runtime.call.signature import Signature
+from tilegen.runtime.cuda.driver import Gpu
+from tilegen.runtime.cuda.launcher import Launcher, Packet
+from tilegen.runtime.cuda.textures import lend_images
+from tilegen.runtime.fast_path import Shortcuts
 from tilegen.runtime.formula import show
 from tilegen.runtime.memo import Memo
-from tilegen.runtime.packets import Launcher, Packet
-from tilegen.runtime.plan import Plan, Planner
 from tilegen.runtime.pools import DeviceArray, default_pool
 from tilegen.runtime.program import Program, ScalarArgument
-from tilegen.runtime.shortcuts import Shortcuts
-from tilegen.runtime.signature import Signature
 
 if TYPE_CHECKING:
     from tilegen.sim import Report

@@ -18,8 +18,8 @@ from tilegen.hardware.targets import Target
 from tilegen.language.eager import is_tensor
 from tilegen.language.inspection.watch import Watch
 from tilegen.runtime import Kernel
-from tilegen.runtime.arrays import view_of
 from tilegen.runtime.backend import gpu_for
+from tilegen.runtime.call.arrays import view_of
 from tilegen.tune import machines, space
 from tilegen.tune.problem import Axis, Problem, bucket, call_with, read_sizes, summary
 from tilegen.tune.report import Tuning

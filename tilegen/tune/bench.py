@@ -14,9 +14,9 @@ import numpy as np
 
 from tilegen.errors import ArgumentError, Error
 from tilegen.runtime import Kernel
-from tilegen.runtime.arrays import POISON, Array, Format, host_empty, view_of
 from tilegen.runtime.backend import gpu_at
-from tilegen.runtime.driver import Gpu
+from tilegen.runtime.call.arrays import POISON, Array, Format, host_empty, view_of
+from tilegen.runtime.cuda.driver import Gpu
 from tilegen.tune.trials import WRONG
 from tilegen.tune.workers import Failure
 

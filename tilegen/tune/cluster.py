@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target, find_target
 from tilegen.runtime.backend import target_of
-from tilegen.runtime.driver import survey
+from tilegen.runtime.cuda.driver import survey
 from tilegen.tune.bench import name_of
 from tilegen.tune.machines import MOST_COMPILERS, Machines
 from tilegen.tune.settings import Settings

@@ -9,9 +9,9 @@ from typing import Any
 
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
-from tilegen.runtime.arrays import view_of
 from tilegen.runtime.backend import forced_backend, gpu_at, gpu_for, runs, why_no_gpu
-from tilegen.runtime.driver import survey
+from tilegen.runtime.call.arrays import view_of
+from tilegen.runtime.cuda.driver import survey
 from tilegen.tune.bench import name_of
 from tilegen.tune.settings import Settings
 from tilegen.tune.workers import Duty, Process, Worker

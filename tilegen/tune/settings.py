@@ -13,7 +13,7 @@ from typing import Any
 
 from tilegen.compiler.reuse import code_digest
 from tilegen.errors import ArgumentError
-from tilegen.profiler import TensorSupplyType
+from tilegen.runtime.profiler import TensorSupplyType
 from tilegen.tune.space import check_names
 from tilegen.tune.trials import describe, digest
 

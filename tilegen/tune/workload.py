@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from tilegen.errors import ArgumentError
-from tilegen.profiler import do_bench
-from tilegen.runtime import Kernel, driver
-from tilegen.runtime.arrays import POISON, hand_over, torch_empty, view_of
+from tilegen.runtime import Kernel
 from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.call.arrays import POISON, hand_over, torch_empty, view_of
+from tilegen.runtime.cuda import driver
+from tilegen.runtime.timing import do_bench
 from tilegen.tune.bench import Bench, Outcome, Tensor, as_list, passed, written_arguments
 from tilegen.tune.settings import Settings
 from tilegen.tune.trials import WRONG, digest

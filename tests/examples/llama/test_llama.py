@@ -18,7 +18,7 @@ from examples.llama.model import Llama  # noqa: E402
 from tests.examples.llama.models import assert_decodes, greedy, save  # noqa: E402
 from tests.kernels.harness import assert_rounded, call, on, on_gpu  # noqa: E402
 from tests.runtime import standin  # noqa: E402
-from tests.runtime.test_cuda import python  # noqa: E402
+from tests.runtime.cuda.test_cuda import python  # noqa: E402
 from tilegen.codegen import nvrtc  # noqa: E402
 
 PROMPT = [3, 141, 59, 26, 5]

@@ -11,7 +11,7 @@ from tests.kernels.harness import assert_equal, blank, integers
 from tests.kernels.primitives import test_copies, test_images
 from tests.runtime.standin import driver as standin
 from tests.runtime.standin.fixtures import Foreign, capture, handles, replay, to_device
-from tilegen.runtime import cuda_images
+from tilegen.runtime.cuda import textures
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def test_a_loop_over_new_tensors_makes_one_cuda_array():
 
 @pytest.mark.parametrize(("most_bytes", "most_arrays"), [(1 << 28, 16), (1000, 2)])
 def test_a_loop_over_new_sizes_holds_bounded_memory(monkeypatch, most_bytes, most_arrays):
-    monkeypatch.setattr(cuda_images, "_MOST_SPARE_BYTES", most_bytes)
+    monkeypatch.setattr(textures, "_MOST_SPARE_BYTES", most_bytes)
     results = []
     for line in [line_of(n, 100 + n) for n in range(24)]:
         results.append(first_texels()(line))
@@ -70,7 +70,7 @@ def test_threads_on_one_stream_or_two_never_read_each_others_texels(new_stream):
 
 
 def test_graphs_keep_their_cuda_arrays_through_any_later_calls(new_stream, monkeypatch):
-    monkeypatch.setattr(cuda_images, "_captured", [])
+    monkeypatch.setattr(textures, "_captured", [])
     kernel, stream, ours = first_texels(), new_stream(), tilegen.Graph()
     line = line_of(5, 4, stream)
     node = ours.call(kernel, line)

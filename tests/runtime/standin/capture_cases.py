@@ -11,9 +11,10 @@ from tests.runtime import programs
 from tests.runtime.standin import driver as standin
 from tests.runtime.standin.fixtures import Foreign, capture, handles, replay, to_device, to_host
 from tilegen import Graph, KernelError
-from tilegen.runtime import Pool, driver
-from tilegen.runtime.arrays import view_of
+from tilegen.runtime import Pool
 from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.call.arrays import view_of
+from tilegen.runtime.cuda import driver
 
 X = np.arange(64, dtype=np.float32)
 

@@ -12,16 +12,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from tilegen.profiler import do_bench
 
 import tilegen
 from tests.runtime import programs
 from tests.runtime.standin import driver as standin
 from tests.runtime.standin.fixtures import Foreign, to_device, to_host
 from tilegen import ArgumentError, KernelError
-from tilegen.profiler import do_bench
-from tilegen.runtime import default_target, driver, encode_tensor_map
-from tilegen.runtime.arrays import Array
+from tilegen.runtime import default_target, encode_tensor_map
 from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.call.arrays import Array
+from tilegen.runtime.cuda import driver
 from tilegen.runtime.program import TensorParameter
 
 X = np.arange(70, dtype=np.float32)

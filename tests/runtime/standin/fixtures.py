@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from tests.runtime.standin import driver as standin
-from tilegen.runtime import cuda_images, driver, pools
-from tilegen.runtime.arrays import view_of
+from tilegen.runtime import pools
 from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.call.arrays import view_of
+from tilegen.runtime.cuda import driver, textures
 
 
 def to_device(array, ordinal=0):
@@ -31,7 +32,7 @@ def handles():
 
 def settle():
     """Run all queued work, and with it the frees."""
-    cuda_images._spares.clear()
+    textures._spares.clear()
     gc.collect()
     for ordinal in list(standin._contexts):
         gpu_at(ordinal).releases.catch_up(everything=True)

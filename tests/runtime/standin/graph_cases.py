@@ -11,7 +11,7 @@ from tests.runtime.standin.fixtures import Foreign, handles, to_device, to_host
 from tilegen import ArgumentError, KernelError
 from tilegen.runtime import Pool, default_pool
 from tilegen.runtime.backend import gpu_at
-from tilegen.runtime.graphs import Graph
+from tilegen.runtime.graph.api import Graph
 
 X = np.arange(64, dtype=np.float32)
 

@@ -34,7 +34,7 @@ def test_a_warm_call_imports_nothing_and_runs_few_functions(torch, monkeypatch):
         sys.setprofile(None)
         assert standin.calls == {"cuCtxGetCurrent": 1, "cuLaunchKernelEx": 1}
     ours = [Path(file).name for event, file in files if event == "call" and "tilegen/run" in file]
-    assert ours == ["kernel.py", "shortcuts.py", "shortcuts.py", "packets.py"]
+    assert ours == ["kernel.py", "fast_path.py", "fast_path.py", "launcher.py"]
 
 
 def forbidding(original):

@@ -27,7 +27,8 @@ _PURE = re.compile(
     r"(_?(abc|bisect|collections|functools|heapq|json|operator|struct|warnings)|builtins|c?math"
     r"|contextlib|copy|dataclasses|enum|fractions|itertools|numbers|re|reprlib|string|textwrap"
     r"|types|typing|ml_dtypes|tvm|tvm_ffi|numpy(?!\.(random|ctypeslib|lib\._?(npyio|format|data)))"
-    r"|tilegen\.(compiler\.configs|emitters|errors|hardware|ir|language|layout|math|mx))(\..*)?"
+    r"|tilegen\.(compat\.math|compiler\.configs|emitters|errors|hardware|integers|ir|language"
+    r"|layout|mx))(\..*)?"
 )
 #: Their members that read files, addresses, the clock or other people's variables.
 _IMPURE = {

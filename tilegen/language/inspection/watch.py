@@ -48,7 +48,11 @@ _BOOKKEEPING = frozenset(
     | {"__annotate_func__", "__annotations_cache__", "__dataclass_fields__", "__slotnames__"}
 )
 #: Our functions that ask about the machine. The answer is asked for again at each check.
-_QUESTIONS = ("tilegen.carver.arch.driver", "tilegen.contrib.nvcc", "tilegen.runtime.backend")
+_QUESTIONS = (
+    "tilegen.compat.carver.arch.driver",
+    "tilegen.compat.contrib.nvcc",
+    "tilegen.runtime.backend",
+)
 _ASKED = (
     *("default_target", "get_target_compute_version"),
     *("get_max_dynamic_shared_size_bytes", "get_num_sms"),

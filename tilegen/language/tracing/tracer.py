@@ -24,7 +24,7 @@ from tilegen.layout import Layout
 
 _PACKAGE = os.path.dirname(tilegen.__file__)
 _OURS = tuple(os.path.join(_PACKAGE, part, "") for part in ("language", "compiler", "layout"))
-_OURS += (os.path.join(_PACKAGE, "math.py"), os.path.join(np.__path__[0], ""))
+_OURS += (os.path.join(_PACKAGE, "integers.py"), os.path.join(np.__path__[0], ""))
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 _WITHOUT_EFFECT = (ir.Let, ir.If, ir.For, ir.While, ir.Parallel)
 

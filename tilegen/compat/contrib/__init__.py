@@ -1,5 +1,5 @@
 """TileLang's home for questions about the toolchain."""
 
-from tilegen.contrib import nvcc
+from tilegen.compat.contrib import nvcc
 
 __all__ = ["nvcc"]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-__all__ = ["cdiv", "next_power_of_2"]
-
 
 def cdiv(a: Any, b: Any) -> Any:
     """Division rounded up, for a positive divisor."""

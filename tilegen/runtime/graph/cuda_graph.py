@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntFlag
 from typing import Any
 
-from tilegen.runtime.driver import Gpu, api, call, failure
-from tilegen.runtime.operations import Copy, Fill, KernelCall, Node, Operation, Subgraph
-from tilegen.runtime.releases import host_node
+from tilegen.runtime.cuda.driver import Gpu, api, call, failure
+from tilegen.runtime.cuda.finalizers import host_node
+from tilegen.runtime.graph.nodes import Copy, Fill, KernelCall, Node, Operation, Subgraph
 
 _HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.runtime.arrays import NO_MEMORY, PACKED_FLOAT4, Array, Format, row_major, view_of
-from tilegen.runtime.descriptors import split
+from tilegen.runtime.call.arrays import NO_MEMORY, PACKED_FLOAT4, Array, Format, row_major, view_of
+from tilegen.runtime.call.descriptors import split
 from tilegen.runtime.formula import SM_COUNT, Formula, compiled, show, show_all, solve, symbols
 from tilegen.runtime.program import Program, ScalarParameter, TensorParameter
 

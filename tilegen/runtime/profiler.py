@@ -1,44 +1,35 @@
-"""Makes inputs for a kernel, checks its results, and times work on a GPU."""
+"""What `kernel.get_profiler()` gives: it makes inputs, checks results, and times the kernel."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-import statistics
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilegen.errors import ArgumentError, Error
+from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.runtime import Kernel, driver
-from tilegen.runtime.arrays import (
+from tilegen.runtime.backend import gpu_at, gpu_for, simulated_sms, why_no_gpu
+from tilegen.runtime.call.arrays import (
     PACKED_FLOAT4,
     Array,
     Format,
     hand_over,
     host_empty,
     torch_empty,
-    torch_stream,
     view_of,
 )
-from tilegen.runtime.backend import forced_backend, gpu_at, gpu_for, simulated_sms, why_no_gpu
+from tilegen.runtime.call.signature import Signature, Sizes
+from tilegen.runtime.cuda import driver
 from tilegen.runtime.program import Program, ScalarParameter
 from tilegen.runtime.runner import Runner, initialise
-from tilegen.runtime.signature import Signature, Sizes
+from tilegen.runtime.timing import cannot_time, do_bench, timed_stream
 
-__all__ = ["Profiler", "TensorSupplyType", "do_bench"]
-
-_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
-    "mean": statistics.fmean,
-    "median": statistics.median,
-    "min": min,
-    "max": max,
-}
-_ESTIMATE_RUNS = 5
+if TYPE_CHECKING:
+    from tilegen.runtime.kernel import Kernel
 
 
 class TensorSupplyType(Enum):
@@ -54,98 +45,6 @@ class TensorSupplyType(Enum):
     Zero = 5
     One = 6
     Auto = 7
-
-
-def do_bench(
-    fn: Callable[[], object],
-    warmup: float = 25,
-    rep: float = 100,
-    _n_warmup: int = 0,
-    _n_repeat: int = 0,
-    quantiles: Sequence[float] | None = None,
-    backend: str = "event",
-    return_mode: str = "mean",
-    device: Any = None,
-    cache_size: int = 256,
-    early_stop_baseline: float | None = None,
-) -> Any:
-    """The milliseconds that `fn` keeps the current stream busy; a list for several `quantiles`.
-
-    `warmup` and `rep` are budgets in milliseconds, which the two counts override. `cache_size` MiB
-    are overwritten before each run, to flush L2. Every `backend` times with CUDA events. If a first
-    estimate is above `early_stop_baseline`, it is the result.
-    """
-    if return_mode not in _SUMMARIES:
-        raise ArgumentError(f"return_mode is {return_mode!r}\nUse {', '.join(_SUMMARIES)}.")
-    if backend not in ("event", "cupti", "cudagraph"):
-        raise ArgumentError(f"backend is {backend!r}\nUse event, cupti or cudagraph.")
-    gpu = _timed_gpu(device)
-    simulated = Runner.simulated_calls
-    fn()
-    if Runner.simulated_calls != simulated:
-        raise _cannot_time("the function ran a kernel in the simulator")
-    flush = gpu.empty(Format("uint8", (cache_size << 20,), (1,), 1))
-    times, total = _measure(fn, _ESTIMATE_RUNS, gpu, flush)
-    if early_stop_baseline is None or min(times) <= early_stop_baseline:
-        # The flush counts towards the budgets, or a short kernel would run for many times as long.
-        each = max(total / _ESTIMATE_RUNS, 1e-3)
-        for _ in range(_n_warmup or int(warmup / each)):
-            fn()
-        times, _ = _measure(fn, _n_repeat or max(1, int(rep / each)), gpu, flush)
-    if quantiles is None:
-        return _SUMMARIES[return_mode](times)
-    found = np.quantile(times, quantiles).tolist()
-    return found[0] if len(found) == 1 else found
-
-
-def _cannot_time(reason: str) -> Error:
-    return Error(
-        f"timing needs a GPU, but {reason}\n"
-        "The simulator's time says nothing of a GPU's; kernel.explain() shows the slow paths."
-    )
-
-
-def _timed_gpu(device: Any) -> driver.Gpu:
-    if forced_backend() == "sim":
-        raise _cannot_time("TILEGEN_BACKEND is sim")
-    if not (gpus := driver.gpus_by_preference()):
-        raise _cannot_time(driver.survey().reason)
-    # An ordinal, "cuda:1" or a torch.device.
-    ordinal = str(device).rpartition(":")[2]
-    return gpu_at(int(ordinal)) if ordinal.isdecimal() else gpus[0]
-
-
-def _stream(gpu: driver.Gpu) -> int:
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return 0
-    return torch_stream(gpu.ordinal)()
-
-
-def _measure(
-    fn: Callable[[], object], runs: int, gpu: driver.Gpu, flush: Array
-) -> tuple[list[float], float]:
-    """The milliseconds of each run, and from the first run's start to the last one's end."""
-    stream = _stream(gpu)
-    with gpu.current(), _events(runs) as starts, _events(runs) as ends:
-        for start, end in zip(starts, ends, strict=True):
-            gpu.fill(flush, 0, stream)
-            driver.call("cuEventRecord", start, stream)
-            fn()
-            driver.call("cuEventRecord", end, stream)
-        gpu.synchronize(stream)
-        times = [driver.call("cuEventElapsedTime", *e) for e in zip(starts, ends, strict=True)]
-        return times, driver.call("cuEventElapsedTime", starts[0], ends[-1])
-
-
-@contextlib.contextmanager
-def _events(count: int) -> Iterator[list[Any]]:
-    with contextlib.ExitStack() as stack:
-        events = []
-        for _ in range(count):
-            events.append(driver.call("cuEventCreate", 0))
-            stack.callback(driver.call, "cuEventDestroy", events[-1])
-        yield events
 
 
 class Profiler:
@@ -239,7 +138,7 @@ class Profiler:
         """The milliseconds of the kernel alone, or of `func` on the same kind of inputs."""
         gpu = gpu_for(self._runner.target)
         if gpu is None:
-            raise _cannot_time(why_no_gpu(self._runner.target))
+            raise cannot_time(why_no_gpu(self._runner.target))
         if input_tensors is None:
             input_tensors = self.make_inputs(dynamic_symbolic_constraints)
         inputs = list(input_tensors)
@@ -250,7 +149,7 @@ class Profiler:
             assert invocation.gpu is not None
             gpu, arrays = invocation.gpu, invocation.arrays
             arrays = arrays if invocation.home else [gpu.copy_of(array) for array in arrays]
-            device, stream = gpu.ordinal, _stream(gpu)
+            device, stream = gpu.ordinal, timed_stream(gpu)
             func, inputs = self._runner.enqueue, [invocation, gpu, arrays, stream]
         return do_bench(
             lambda: func(*inputs),

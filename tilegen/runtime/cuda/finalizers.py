@@ -25,8 +25,8 @@ from functools import cache
 from typing import Any
 
 from tilegen.errors import KernelError
-from tilegen.runtime.arrays import torch_stream
-from tilegen.runtime.calls import api, call, failure
+from tilegen.runtime.call.arrays import torch_stream
+from tilegen.runtime.cuda.bindings import api, call, failure
 
 #: Makes some driver calls and returns True, or returns False if that has to wait.
 Release = Callable[[], bool]

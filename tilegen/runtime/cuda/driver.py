@@ -14,10 +14,10 @@ import numpy as np
 from tilegen.errors import KernelError
 from tilegen.hardware.targets import find_target
 from tilegen.launch import TensorMap
-from tilegen.runtime.arrays import Array, Format, host_empty, view_of
-from tilegen.runtime.calls import api, call, failure
+from tilegen.runtime.call.arrays import Array, Format, host_empty, view_of
+from tilegen.runtime.cuda.bindings import api, call, failure
+from tilegen.runtime.cuda.finalizers import Releases
 from tilegen.runtime.program import Program, Step
-from tilegen.runtime.releases import Releases
 
 __all__ = ["MAP_BYTES", "Gpu", "api", "call", "failure", "gpus_by_preference", "survey"]
 

@@ -10,7 +10,7 @@ from tests.runtime import programs
 from tilegen import ArgumentError
 from tilegen.hardware.targets import find_target
 from tilegen.runtime import Pool
-from tilegen.runtime.graphs import Graph
+from tilegen.runtime.graph.api import Graph
 
 pytestmark = pytest.mark.numeric
 

@@ -9,8 +9,9 @@ from tests.kernels.harness import on_gpu
 from tests.runtime import programs
 from tests.runtime.standin.capture_cases import X, garbage, on_another_thread
 from tests.runtime.standin.fixtures import capture, replay
-from tilegen.runtime import Pool, driver
+from tilegen.runtime import Pool
 from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.cuda import driver
 
 pytestmark = [pytest.mark.numeric, pytest.mark.skipif(not on_gpu(), reason="needs a GPU")]
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilegen.errors import ArgumentError
-from tilegen.runtime.arrays import Array, numpy_dtype, view_of
 from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.call.arrays import Array, numpy_dtype, view_of
 from tilegen.runtime.runner import Invocation, Runner
 
 

@@ -24,7 +24,12 @@ def python(environment, *args, **variables):
     [
         ["standin/cases.py"],
         ["standin/hot_path_cases.py"],
-        ["standin/graph_cases.py", "standin/capture_cases.py", "test_graphs.py", "test_pools.py"],
+        [
+            "standin/graph_cases.py",
+            "standin/capture_cases.py",
+            "graph/test_graphs.py",
+            "test_pools.py",
+        ],
     ],
     ids=lambda files: files[0],
 )

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilegen.runtime.cuda_images import CudaImage
-from tilegen.runtime.descriptors import Described
-from tilegen.runtime.driver import MAP_BYTES, Gpu, api, failure
+from tilegen.runtime.call.descriptors import Described
+from tilegen.runtime.call.plan import Call, Map, Plan, Slot
+from tilegen.runtime.cuda.driver import MAP_BYTES, Gpu, api, failure
+from tilegen.runtime.cuda.textures import CudaImage
 from tilegen.runtime.memo import Memo
-from tilegen.runtime.plan import Call, Map, Plan, Slot
 from tilegen.runtime.program import Program
 
 
@@ -77,7 +77,7 @@ class Launcher:
 
     def _bytes(self, slot: Slot, addresses: Sequence[int], floats: Sequence[np.generic]) -> bytes:
         if isinstance(slot, Described):
-            return self.gpu.encode(slot.at(self.gpu, addresses[slot.tensor]))
+            return self.gpu.encode(slot.at(self.gpu.ordinal, addresses[slot.tensor]))
         if not isinstance(slot, Map):
             return slot.pack(addresses, floats)
         key = (self.gpu, slot, address := addresses[slot.tensor])

@@ -1,5 +1,5 @@
 """Facts about the GPU."""
 
-from tilegen.carver.arch import driver
+from tilegen.compat.carver.arch import driver
 
 __all__ = ["driver"]

@@ -8,9 +8,7 @@ __all__ = ["get_max_dynamic_shared_size_bytes", "get_num_sms"]
 
 
 def get_num_sms(device_id: int = 0) -> int:
-    if backend.forced_backend() == "sim" or not backend.gpu_for(backend.default_target()):
-        return backend.simulated_sms()
-    return backend.gpu_at(device_id).sms
+    return backend.sm_count(device_id)
 
 
 def get_max_dynamic_shared_size_bytes(device_id: int = 0) -> int:

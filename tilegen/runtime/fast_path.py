@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tilegen.runtime.arrays import Array, torch_allocator, torch_stream
+from tilegen.runtime.call.arrays import Array, torch_allocator, torch_stream
+from tilegen.runtime.call.signature import Signature
+from tilegen.runtime.cuda.launcher import Launcher, Packet
 from tilegen.runtime.memo import Memo
-from tilegen.runtime.packets import Launcher, Packet
 from tilegen.runtime.pools import DeviceArray
-from tilegen.runtime.signature import Signature
 
 #: What `Shortcuts.call` returns when the call must go the long way.
 MISS = object()

@@ -11,11 +11,10 @@ from typing import Any
 
 from tilegen.errors import ArgumentError
 from tilegen.runtime import backend
-from tilegen.runtime.arrays import Array, stream_handle
-from tilegen.runtime.cuda_graph import CudaGraph, Flags
-from tilegen.runtime.driver import Gpu
-from tilegen.runtime.kernel import Kernel, recorder
-from tilegen.runtime.operations import (
+from tilegen.runtime.call.arrays import Array, stream_handle
+from tilegen.runtime.cuda.driver import Gpu
+from tilegen.runtime.graph.cuda_graph import CudaGraph, Flags
+from tilegen.runtime.graph.nodes import (
     Copy,
     Fill,
     HostCall,
@@ -26,6 +25,7 @@ from tilegen.runtime.operations import (
     operations_of,
     run_in_order,
 )
+from tilegen.runtime.kernel import Kernel, recorder
 from tilegen.runtime.runner import one_stream
 
 __all__ = ["Executable", "Graph", "Node"]
@@ -130,7 +130,7 @@ class Graph:
 def _only_kernels() -> contextlib.AbstractContextManager[Any]:
     if not hasattr(sys.modules.get("torch"), "ops"):
         return contextlib.nullcontext()
-    from tilegen.runtime.torch_guard import OnlyKernels
+    from tilegen.runtime.graph.torch_guard import OnlyKernels
 
     guard: contextlib.AbstractContextManager[Any] = OnlyKernels()
     return guard

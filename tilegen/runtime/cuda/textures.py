@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any
 
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.runtime.descriptors import Described
-from tilegen.runtime.driver import Gpu, api, call
-from tilegen.runtime.images import BOUNDARIES, FILTERS, Surface, Texture
-from tilegen.runtime.releases import is_capturing, relaxed
+from tilegen.runtime.call.descriptors import Described
+from tilegen.runtime.call.textures import BOUNDARIES, FILTERS, Surface, Texture
+from tilegen.runtime.cuda.driver import Gpu, api, call
+from tilegen.runtime.cuda.finalizers import is_capturing, relaxed
 
 _TEXEL_FORMATS = {
     **{f"int{bits}": f"SIGNED_INT{bits}" for bits in (8, 16, 32)},
@@ -33,7 +33,7 @@ class CudaImage:
     """A CUDA array, and the texture or surface object over it."""
 
     def __init__(self, gpu: Gpu, slot: Described) -> None:
-        cuda, image, form = api(), slot.at(gpu, 0), slot.form
+        cuda, image, form = api(), slot.at(gpu.ordinal, 0), slot.form
         sizes = form.shape[: len(form.shape) - (image.channels > 1)][::-1]
         self._extent = (sizes[0] * image.channels * form.itemsize, *sizes[1:], 1, 1)[:3]
         shape, resource = cuda.CUDA_ARRAY3D_DESCRIPTOR(), cuda.CUDA_RESOURCE_DESC()

@@ -12,8 +12,9 @@ import numpy as np
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.launch import DataType, TensorMap
-from tilegen.runtime.arrays import Array, Format
-from tilegen.runtime.descriptors import Described
+from tilegen.runtime.call.arrays import Array, Format
+from tilegen.runtime.call.descriptors import Described
+from tilegen.runtime.call.signature import Signature, Sizes, integer_range
 from tilegen.runtime.formula import show
 from tilegen.runtime.program import (
     Argument,
@@ -24,7 +25,6 @@ from tilegen.runtime.program import (
     TensorMapArgument,
     TensorParameter,
 )
-from tilegen.runtime.signature import Signature, Sizes, integer_range
 
 #: The most blocks along x, y and z (PTX ISA, "Special Registers: %nctaid").
 _MAX_GRID = (2**31 - 1, 65535, 65535)

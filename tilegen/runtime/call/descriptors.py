@@ -15,9 +15,8 @@ import numpy as np
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.launch import DataType, Interleave, Swizzle, TensorMap
-from tilegen.runtime.arrays import Array, Format, row_major, view_of
-from tilegen.runtime.driver import Gpu
-from tilegen.runtime.images import Surface, Texture
+from tilegen.runtime.call.arrays import Array, Format, row_major, view_of
+from tilegen.runtime.call.textures import Surface, Texture
 from tilegen.runtime.program import TensorParameter
 
 _KINDS = {kind.__name__: kind for kind in (TensorMap, Texture, Surface)}
@@ -119,6 +118,6 @@ class Described:
     def is_image(self) -> bool:
         return self.settings[0] is not TensorMap
 
-    def at(self, gpu: Gpu, address: int) -> Any:
+    def at(self, device: int, address: int) -> Any:
         """The descriptor over the array at a device address."""
-        return self._over(Array(None, "dlpack", address, self.form, gpu.ordinal))
+        return self._over(Array(None, "dlpack", address, self.form, device))

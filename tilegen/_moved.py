@@ -1,0 +1,106 @@
+"""Keeps every module importable under the path at which it was released.
+
+`import tilegen.math` gives the very module object `tilegen.compat.math`, so the two paths share
+their classes and their state, and a pickle that names the old path still loads. Nothing is imported
+until a program asks for it. When you move a released module, add a line to `MOVED`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+#: Old path -> present path, both below `tilegen`.
+MOVED = {
+    # TileLang's paths.
+    "autotuner": "compat.autotuner",
+    "carver": "compat.carver",
+    "carver.arch": "compat.carver.arch",
+    "carver.arch.driver": "compat.carver.arch.driver",
+    "contrib": "compat.contrib",
+    "contrib.nvcc": "compat.contrib.nvcc",
+    "math": "compat.math",
+    "profiler": "compat.profiler",
+    # Our own.
+    "emitters.assembly": "emitters.thread.inline_ptx",
+    "emitters.atomics": "emitters.thread.atomics",
+    "emitters.exchange": "emitters.thread.shuffles",
+    "emitters.explicit": "emitters.copy.tma",
+    "emitters.fma": "emitters.mma.fma",
+    "emitters.grid": "emitters.mma.warp_grid",
+    "emitters.inline": "emitters.asm",
+    "emitters.intrinsics": "emitters.thread.intrinsics",
+    "emitters.mma_sync": "emitters.mma.mma_sync",
+    "emitters.operands": "emitters.mma.operands",
+    "emitters.parallel": "emitters.thread.parallel",
+    "emitters.protocol": "emitters.mma.protocol",
+    "emitters.registry": "emitters.mma.registry",
+    "emitters.statements": "emitters.thread.statements",
+    "emitters.tcgen05": "emitters.mma.tcgen05",
+    "emitters.tma": "emitters.copy.tma",
+    "emitters.tmem": "emitters.copy.tmem",
+    "emitters.vector": "emitters.thread.vectorize",
+    "emitters.wgmma": "emitters.mma.wgmma",
+    "language.allocation": "language.constructs.allocation",
+    "language.assembly": "language.threads.inline_ptx",
+    "language.atomics": "language.tiles.atomics",
+    "language.buffers": "language.constructs.buffers",
+    "language.bulk": "language.threads.async_copies",
+    "language.control": "language.rewriting.control_flow",
+    "language.copies": "language.tiles.copies",
+    "language.debugging": "language.tiles.debugging",
+    "language.descriptors": "language.threads.descriptors",
+    "language.dtypes": "language.tracing.dtypes",
+    "language.extern": "language.threads.extern",
+    "language.hardware": "language.threads.barriers",
+    "language.kernel": "language.constructs.kernel",
+    "language.layouts": "language.constructs.layouts",
+    "language.loops": "language.constructs.loops",
+    "language.matmul": "language.tiles.gemm",
+    "language.names": "language.rewriting.names",
+    "language.native_atomics": "language.threads.ptx_atomics",
+    "language.primitives": "language.threads.cluster",
+    "language.reducers": "language.tiles.reducers",
+    "language.reductions": "language.tiles.reductions",
+    "language.rewrite": "language.rewriting.transformer",
+    "language.scalars": "language.tracing.scalars",
+    "language.scheduler": "language.constructs.tile_scheduler",
+    "language.source": "language.rewriting.source",
+    "language.tracer": "language.tracing.tracer",
+    "language.values": "language.tracing.values",
+    "language.warps": "language.threads.warp",
+    "runtime.arrays": "runtime.call.arrays",
+    "runtime.cuda_graph": "runtime.graph.cuda_graph",
+    "runtime.descriptors": "runtime.call.descriptors",
+    "runtime.dlpack": "dlpack",
+    "runtime.driver": "runtime.cuda.driver",
+    "runtime.graphs": "runtime.graph.api",
+    "runtime.images": "runtime.call.textures",
+    "runtime.listing": "runtime.host_source",
+    "runtime.operations": "runtime.graph.nodes",
+    "runtime.packets": "runtime.cuda.launcher",
+    "runtime.plan": "runtime.call.plan",
+    "runtime.shortcuts": "runtime.fast_path",
+    "runtime.signature": "runtime.call.signature",
+    "runtime.torch_guard": "runtime.graph.torch_guard",
+}
+
+
+class MovedModules:
+    """The finder and loader of the old paths, for `sys.meta_path`."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, old = name.partition(".")
+        if package != "tilegen" or old not in MOVED:
+            return None
+        return ModuleSpec(name, self, loader_state=f"tilegen.{MOVED[old]}")  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python makes an empty module, which `exec_module` replaces."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        # An import gives whatever `sys.modules` holds once the loader has run.
+        assert module.__spec__ is not None
+        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)

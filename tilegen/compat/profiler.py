@@ -1,0 +1,6 @@
+"""Checking and timing kernels, under TileLang's import path."""
+
+from tilegen.runtime.profiler import Profiler, TensorSupplyType
+from tilegen.runtime.timing import do_bench
+
+__all__ = ["Profiler", "TensorSupplyType", "do_bench"]
