@@ -85,6 +85,16 @@ MOVED = {
     "runtime.shortcuts": "runtime.fast_path",
     "runtime.signature": "runtime.call.signature",
     "runtime.torch_guard": "runtime.graph.torch_guard",
+    "sim.check.order": "sim.check.happens_before",
+    "sim.check.tensor": "sim.check.tmem",
+    "sim.check.uninitialised": "sim.uninitialised",
+    "sim.isa.access": "sim.isa.load_store",
+    "sim.isa.images": "sim.isa.textures",
+    "sim.isa.matrices": "sim.isa.ldmatrix",
+    "sim.program": "sim.linker",
+    "sim.special": "sim.special_registers",
+    "sim.straight": "sim.straight_line",
+    "sim.syntax": "sim.parser",
 }
 
 

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from tilegen.errors import ArgumentError, KernelError
-from tilegen.sim import isa  # noqa: F401  (registers the instructions)
-from tilegen.sim.check import uninitialised
+from tilegen.sim import isa, uninitialised  # noqa: F401  (importing isa registers the instructions)
 from tilegen.sim.check.record import Record
 from tilegen.sim.grid import Grid, Options
+from tilegen.sim.linker import link
 from tilegen.sim.memory import undo
 from tilegen.sim.plugin import Warp, instruction
-from tilegen.sim.program import link
 from tilegen.sim.report import Counts, Finding, Report
 from tilegen.sim.scheduler import Scheduler
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilegen.sim.lanes import Array, Registers, storage
-from tilegen.sim.syntax import TYPE_BITS, Address, Operand, Position, Statement
+from tilegen.sim.parser import TYPE_BITS, Address, Operand, Position, Statement
 
 if TYPE_CHECKING:
+    from tilegen.sim.linker import Names
     from tilegen.sim.machine import Warp
-    from tilegen.sim.program import Names
-    from tilegen.sim.straight import Straight
+    from tilegen.sim.straight_line import Straight
 
 Run: TypeAlias = Callable[["Warp", Registers], Any]
 """Executes an instruction for the lanes in `warp.mask`. It may write all lanes of its results."""

@@ -15,10 +15,10 @@ from tilegen.sim import memory
 from tilegen.sim.check.checker import Checker
 from tilegen.sim.decode import Instruction
 from tilegen.sim.lanes import Array, Registers, first_lane
+from tilegen.sim.linker import Program, initial_bytes
 from tilegen.sim.machine import Block, Cluster, Stateful, Warp
 from tilegen.sim.memory import FaultError, Journal, Place, Region, SharedRegion
-from tilegen.sim.program import Program, initial_bytes
-from tilegen.sim.syntax import Variable
+from tilegen.sim.parser import Variable
 from tilegen.sim.tensor_map import TiledTensor
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from tilegen.sim.lanes import (
     storage,
 )
 from tilegen.sim.memory import RANK_SHIFT, FaultError, Region, SharedRegion
-from tilegen.sim.special import special_value
+from tilegen.sim.special_registers import special_value
 
 if TYPE_CHECKING:
     from tilegen.sim.check.checker import Checker

@@ -12,9 +12,9 @@ from tilegen.errors import Error
 from tilegen.sim import machine, memory
 from tilegen.sim.decode import Decoder, Instruction, Pointer, Run, decodes
 from tilegen.sim.lanes import UNIT, Array, Registers, flags_of, storage
+from tilegen.sim.linker import link
 from tilegen.sim.memory import FaultError
-from tilegen.sim.program import link
-from tilegen.sim.syntax import Address
+from tilegen.sim.parser import Address
 
 Semantics = TypeVar("Semantics", bound=Callable[["Warp"], None])
 

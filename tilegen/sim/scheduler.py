@@ -22,7 +22,7 @@ from tilegen.sim.lanes import DivergenceError, flags_of
 from tilegen.sim.lockstep import Lockstep
 from tilegen.sim.machine import Cluster, Path, Wait, Warp
 from tilegen.sim.memory import FaultError
-from tilegen.sim.straight import straighten
+from tilegen.sim.straight_line import straighten
 
 _TURN = 20_000  # Instructions before a looping warp gives way.
 _FRUITLESS_ROUNDS = 500  # Rounds of time-outs with no progress that make a deadlock.

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilegen.sim.check import flags
+from tilegen.sim.check import release_acquire
 from tilegen.sim.check.clocks import COLUMN_MASK, HAPPENED, STRONG, TIME_SHIFT, Clock, Ticket, join
-from tilegen.sim.check.order import Order
+from tilegen.sim.check.happens_before import Order
 from tilegen.sim.check.races import Access, Races
 from tilegen.sim.check.record import Record
-from tilegen.sim.check.tensor import TensorChecker
+from tilegen.sim.check.tmem import TensorChecker
 from tilegen.sim.decode import Instruction
 from tilegen.sim.lanes import Array, DivergenceError, first_lane
 from tilegen.sim.memory import FaultError, Place, Region, SharedRegion
@@ -131,13 +131,13 @@ class Checker(Order):
     def _observe(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
         if site.semantics.strong and self.record.flags:
             for locations, lanes in self._locations(region, place).items():
-                flags.observe(self, warp, site.semantics, locations, lanes)
+                release_acquire.observe(self, warp, site.semantics, locations, lanes)
 
     def _publish(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
         semantics = site.semantics
         if semantics.releases or (semantics.strong and self.knowledge[warp.number].fenced[0]):
             for locations in self._locations(region, place):
-                flags.publish(self, warp, semantics, locations)
+                release_acquire.publish(self, warp, semantics, locations)
 
     def load(self, warp: Warp, site: Instruction, region: Region, place: Place) -> None:
         self._count(warp, site, region, place)

@@ -30,7 +30,7 @@ from tilegen.sim.lanes import Array
 from tilegen.sim.memory import FaultError, Place, Region
 
 if TYPE_CHECKING:
-    from tilegen.sim.check.order import Order
+    from tilegen.sim.check.happens_before import Order
 
 _THREAD = CLUSTER_FIELD | COLUMN_MASK
 _REMEDIES = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tilegen.errors import Span
-from tilegen.sim.check.flags import Flag
+from tilegen.sim.check.release_acquire import Flag
 from tilegen.sim.check.shadow import GlobalShadow
 from tilegen.sim.decode import GRID, Instruction
 from tilegen.sim.memory import Place, Region

@@ -1,7 +1,6 @@
 """The semantics of the instructions, one family to a module. Importing them registers them."""
 
 from tilegen.sim.isa import (  # noqa: F401
-    access,
     atomics,
     barriers,
     bits,
@@ -9,13 +8,14 @@ from tilegen.sim.isa import (  # noqa: F401
     convert,
     copies,
     floating,
-    images,
     integer,
     launch_control,
-    matrices,
+    ldmatrix,
+    load_store,
     mbarrier,
     mma,
     tcgen05,
+    textures,
     tmem,
     warp,
     wgmma,

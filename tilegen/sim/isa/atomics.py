@@ -9,12 +9,12 @@ import numpy as np
 
 from tilegen.sim import memory, numbers
 from tilegen.sim.decode import VIEWS, Decoder, Run, decodes
-from tilegen.sim.isa.access import packer, poll, unpacker, vector_shape
 from tilegen.sim.isa.floating import FLOATS, extremum
+from tilegen.sim.isa.load_store import packer, poll, unpacker, vector_shape
 from tilegen.sim.lanes import Array, Registers, select, storage
 from tilegen.sim.machine import Wait, Warp
 from tilegen.sim.memory import Place, Region
-from tilegen.sim.syntax import TYPE_BITS
+from tilegen.sim.parser import TYPE_BITS
 
 REDUCTIONS: dict[str, Callable[[Array, Array], Any]] = {
     "add": np.add,

@@ -10,7 +10,7 @@ import numpy as np
 from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, decodes
 from tilegen.sim.lanes import Array, Registers, storage
 from tilegen.sim.machine import Warp
-from tilegen.sim.syntax import TYPE_BITS
+from tilegen.sim.parser import TYPE_BITS
 
 _BITS = INTEGERS | {"pred"}
 _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}

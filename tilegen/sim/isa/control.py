@@ -16,8 +16,8 @@ from tilegen.sim.in_flight import InFlight
 from tilegen.sim.lanes import Array, Registers, first_lane, interleave, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.memory import FaultError
-from tilegen.sim.special import CLOCKS
-from tilegen.sim.syntax import TYPE_BITS, Address
+from tilegen.sim.parser import TYPE_BITS, Address
+from tilegen.sim.special_registers import CLOCKS
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(hh|h|ll|l|z)?([diuoxXcspfFeEgGaA%])")
 

@@ -12,7 +12,7 @@ from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, decodes
 from tilegen.sim.isa.floating import clamp_unit
 from tilegen.sim.lanes import Array, Registers, interleave, storage
 from tilegen.sim.machine import Warp
-from tilegen.sim.syntax import TYPE_BITS
+from tilegen.sim.parser import TYPE_BITS
 
 _SMALL_PAIRS = {f"{name}x2": 16 for name in ("e4m3", "e5m2", "e2m3", "e3m2", "ue8m0")}
 _BITS = {**TYPE_BITS, **_SMALL_PAIRS, "e2m1x2": 8}

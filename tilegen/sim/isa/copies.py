@@ -16,8 +16,8 @@ from tilegen.sim import memory
 from tilegen.sim.check.clocks import Ticket
 from tilegen.sim.decode import Decoder, Instruction, Pointer, Run, UnsupportedError, decodes
 from tilegen.sim.isa import mbarrier
-from tilegen.sim.isa.access import packer, vector_shape
 from tilegen.sim.isa.atomics import REDUCTIONS, reduction, update
+from tilegen.sim.isa.load_store import packer, vector_shape
 from tilegen.sim.lanes import UNIT, Array, Registers, select, split
 from tilegen.sim.machine import Groups, Operation, Wait, Warp, wait_for
 from tilegen.sim.memory import FaultError, Place, Region

@@ -17,7 +17,7 @@ from tilegen.sim import numbers
 from tilegen.sim.decode import INTEGERS, Decoder, Run, decodes
 from tilegen.sim.isa.integer import COMPARISONS, compare, compared_type, integer_comparison
 from tilegen.sim.lanes import Array, storage
-from tilegen.sim.syntax import TYPE_BITS
+from tilegen.sim.parser import TYPE_BITS
 
 FLOATS = frozenset({"f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64"})
 _ROUNDINGS = ("rn", "rz", "rm", "rp")

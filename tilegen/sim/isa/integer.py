@@ -10,7 +10,7 @@ import numpy as np
 from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, UnsupportedError, decodes
 from tilegen.sim.lanes import Array, Registers, storage
 from tilegen.sim.machine import Warp
-from tilegen.sim.syntax import TYPE_BITS
+from tilegen.sim.parser import TYPE_BITS
 
 _PACKED = frozenset({"u16x2", "s16x2"})
 _BOOLEAN = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}

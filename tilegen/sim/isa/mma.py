@@ -11,7 +11,7 @@ import numpy as np
 
 from tilegen.sim import numbers
 from tilegen.sim.decode import Decoder, Run, UnsupportedError, Wide, decodes
-from tilegen.sim.isa.short_sums import FP8, short_sum
+from tilegen.sim.isa.fp8_accumulation import FP8, short_sum
 from tilegen.sim.lanes import Array, Registers, by_register, by_warp, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.memory import FaultError

@@ -17,7 +17,7 @@ from tilegen.sim.check.clocks import Ticket
 from tilegen.sim.decode import Decoder, Instruction, Run, UnsupportedError, decodes
 from tilegen.sim.isa import mbarrier, mma
 from tilegen.sim.isa.descriptors import Matrices, SharedMatrix, check_version, shared_matrix
-from tilegen.sim.isa.matrices import PADDED_BITS
+from tilegen.sim.isa.ldmatrix import PADDED_BITS
 from tilegen.sim.isa.tmem import (
     ALL_BANDS,
     COLUMNS,

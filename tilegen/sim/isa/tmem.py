@@ -12,7 +12,7 @@ import numpy as np
 
 from tilegen.sim import memory
 from tilegen.sim.decode import Decoder, Instruction, Run, decodes
-from tilegen.sim.isa.access import fence
+from tilegen.sim.isa.load_store import fence
 from tilegen.sim.lanes import Array, Registers
 from tilegen.sim.machine import Block, Operation, Wait, Warp
 from tilegen.sim.memory import FaultError, Place, Region

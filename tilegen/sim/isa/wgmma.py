@@ -19,7 +19,7 @@ from tilegen.sim.decode import Decoder, Run, UnsupportedError, decodes
 from tilegen.sim.in_flight import InFlight, Source, computed
 from tilegen.sim.isa import mma
 from tilegen.sim.isa.descriptors import Matrices, SharedMatrix, shared_matrix
-from tilegen.sim.isa.short_sums import FP8, short_sum
+from tilegen.sim.isa.fp8_accumulation import FP8, short_sum
 from tilegen.sim.lanes import Array, Registers, by_register, by_warp
 from tilegen.sim.machine import Operation, Wait, Warp
 from tilegen.sim.memory import FaultError

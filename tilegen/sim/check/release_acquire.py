@@ -22,7 +22,7 @@ from tilegen.sim.check.clocks import (
 from tilegen.sim.decode import BLOCK, CLUSTER, GRID, Semantics
 
 if TYPE_CHECKING:
-    from tilegen.sim.check.order import Order
+    from tilegen.sim.check.happens_before import Order
     from tilegen.sim.machine import Warp
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from tilegen.sim.decode import Decoder, Instruction, Run, decodes
-from tilegen.sim.isa.access import packer, unpacker, vector_shape
+from tilegen.sim.isa.load_store import packer, unpacker, vector_shape
 from tilegen.sim.lanes import UNIT, Array, Registers, first_lane, lanes_of
 from tilegen.sim.machine import Warp
 from tilegen.sim.memory import FaultError, Place, Region
-from tilegen.sim.syntax import TYPE_BITS
+from tilegen.sim.parser import TYPE_BITS
 
 _RANKS = {"1d": 1, "2d": 2, "3d": 3}
 #: Interpolation weights have eight fractional bits (CUDA programming guide, "Linear Filtering").

@@ -15,8 +15,7 @@ from tilegen.errors import ArgumentError, Error, KernelError, Span
 from tilegen.sim import memory
 from tilegen.sim.decode import Instruction, Pointer, UnsupportedError, decode, nothing
 from tilegen.sim.lanes import FULL, Array, storage
-from tilegen.sim.special import SPECIAL_NAMES
-from tilegen.sim.syntax import (
+from tilegen.sim.parser import (
     TYPE_BITS,
     Address,
     Function,
@@ -29,6 +28,7 @@ from tilegen.sim.syntax import (
     malformed,
     parse,
 )
+from tilegen.sim.special_registers import SPECIAL_NAMES
 
 MAX_INSTRUCTIONS = 2_000_000
 MAX_DEPTH = 100

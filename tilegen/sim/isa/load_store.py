@@ -12,7 +12,7 @@ from tilegen.sim.decode import VIEWS, Decoder, Instruction, Pointer, Run, decode
 from tilegen.sim.lanes import FULL, UNIT, Array, Registers, interleave, storage
 from tilegen.sim.machine import Wait, Warp
 from tilegen.sim.memory import RANK_SHIFT, WINDOW_BITS, WINDOWS
-from tilegen.sim.syntax import TYPE_BITS
+from tilegen.sim.parser import TYPE_BITS
 
 _CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt")
 _VECTORS = {"": 1, "v2": 2, "v4": 4, "v8": 8}
