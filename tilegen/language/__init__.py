@@ -186,7 +186,6 @@ from tilegen.language.tiles.reductions import (
     reduce_min,
     reduce_sum,
 )
-from tilegen.language.tracing.dtypes import dtype
 from tilegen.language.tracing.scalars import (
     And,
     Cast,
@@ -251,7 +250,7 @@ from tilegen.language.tracing.scalars import (
     truncdiv,
     truncmod,
 )
-from tilegen.language.tracing.values import Value
+from tilegen.language.tracing.values import Value, dtype
 
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 symbolic = dynamic

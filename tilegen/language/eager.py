@@ -23,9 +23,10 @@ from tilegen.language.constructs.buffers import Buffer
 from tilegen.language.functions import PrimFunc, finish, parameter, traced
 from tilegen.language.inspection.syntax import own_nodes
 from tilegen.language.rewriting import source
-from tilegen.language.tracing import dtypes
+from tilegen.language.tracing.dtypes import name_of
+from tilegen.language.tracing.indices import static
 from tilegen.language.tracing.tracer import here, refuse, tracing
-from tilegen.language.tracing.values import Value, convert, scalar, static, type_of
+from tilegen.language.tracing.values import DType, Value, convert, scalar, type_of
 
 #: Something that a trace learnt from an argument: its name, the property, and a dimension.
 Observation = tuple[str, Literal["value", "dtype", "shape", "size", "stride", "given"], int]
@@ -98,8 +99,8 @@ class Argument:
         return self._observe("shape")
 
     @property
-    def dtype(self) -> dtypes.dtype:
-        return dtypes.dtype(self._observe("dtype"))
+    def dtype(self) -> DType:
+        return DType(self._observe("dtype"))
 
     def as_scalar(self, *_: object) -> NoReturn:
         name = self._name
@@ -159,7 +160,7 @@ class Call:
         if isinstance(annotation, TensorType):
             if given is not MISSING:
                 self._learn(name, annotation, given)
-        elif not isinstance(annotation, dtypes.dtype):
+        elif not isinstance(annotation, DType):
             return value
         self.declared[name] = parameter(name, annotation, here())
         return self.declared[name]
@@ -190,7 +191,7 @@ def const(name: str | float, dtype: object = None) -> Any:
     call = tracing("T.const").call
     if call is None:
         refuse("T.const is for functions decorated with @tilegen.jit", "Here, use T.dynamic.")
-    sizes = [call.constant(part, dtypes.name_of(dtype)) for part in split_names(name, "T.const")]
+    sizes = [call.constant(part, name_of(dtype)) for part in split_names(name, "T.const")]
     return sizes[0] if len(sizes) == 1 else tuple(sizes)
 
 
@@ -214,7 +215,7 @@ class EagerFunction:
             except NameError:
                 # Only a name imported for type checkers can be missing.
                 continue
-            if value is Tensor or isinstance(value, TensorType | dtypes.dtype):
+            if value is Tensor or isinstance(value, TensorType | DType):
                 self.annotations[name] = value
         #: The parameters that the body annotates, and whether it has a launch of its own.
         self.declared: set[str] = set()

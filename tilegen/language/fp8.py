@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tilegen.language.tracing.dtypes import dtype
 from tilegen.language.tracing.tracer import refuse
+from tilegen.language.tracing.values import dtype
 
 __all__ = ["determine_fp8_type"]
 

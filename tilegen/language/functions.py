@@ -19,6 +19,7 @@ from tilegen.language.constructs.allocation import Ref, TensorType
 from tilegen.language.constructs.buffers import Buffer, Element, Variable
 from tilegen.language.rewriting import source
 from tilegen.language.rewriting.names import Reference
+from tilegen.language.tiles.copies import assign_slice
 from tilegen.language.tracing import host_sizes
 from tilegen.language.tracing.dtypes import name_of
 from tilegen.language.tracing.tracer import ACTIVE, Tracer, is_authors, refuse
@@ -44,7 +45,7 @@ class PrimFunc(ir.Function):
 @contextmanager
 def traced(name: str) -> Iterator[Tracer]:
     """A new trace, in which the usual slips of Python are reported at the author's line."""
-    tracer = Tracer(name)
+    tracer = Tracer(name, assign_slice)
     token = ACTIVE.set(tracer)
     try:
         try:

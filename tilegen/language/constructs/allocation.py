@@ -11,11 +11,11 @@ from typing import Any
 
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
-from tilegen.language.constructs.buffers import Buffer, Index, Variable, describe, size_node
-from tilegen.language.tracing import dtypes
+from tilegen.language.constructs.buffers import Buffer, Variable, describe, size_node
 from tilegen.language.tracing.dtypes import name_of
+from tilegen.language.tracing.indices import Index, integer, simplified, static
 from tilegen.language.tracing.tracer import here, on_device, refuse, tracing
-from tilegen.language.tracing.values import Value, convert, expression, integer, simplified, static
+from tilegen.language.tracing.values import DType, Value, convert, expression
 
 _SCOPES: dict[str, ir.Scope] = {
     "global": "global",
@@ -46,7 +46,7 @@ class TensorType:
     """The annotation of a tensor parameter."""
 
     shape: tuple[Index, ...]
-    dtype: dtypes.dtype
+    dtype: DType
     strides: tuple[Index, ...] | None = None
 
     def buffer(self, name: str, **fields: Any) -> Buffer:
@@ -76,7 +76,7 @@ class _Annotation:
         steps = None if strides is None else _sizes(strides, "a tensor's stride")
         if steps is not None and len(steps) != len(sizes):
             refuse(f"a tensor of {len(sizes)} dimensions has {len(steps)} strides")
-        return TensorType(sizes, dtypes.dtype(dtype), steps)
+        return TensorType(sizes, DType(dtype), steps)
 
     def __getitem__(self, key: Any) -> Any:
         arguments = key if isinstance(key, tuple) else (key,)
@@ -234,7 +234,7 @@ def view(src: Buffer, shape: Any = None, dtype: object = None, strides: Any = No
         refuse(f"only a whole tensor or tile can be viewed anew, not {src!r}")
     if strides is not None or src.node.strides is not None:
         refuse("a view and its source must both be dense", "Index the source instead.")
-    new = dtypes.dtype(src.dtype if dtype is None else dtype)
+    new = DType(src.dtype if dtype is None else dtype)
     sizes: list[Any] = [integer(s, "a dimension") for s in _sequence(shape or src.shape)]
     bits = prod(src.shape) * src.dtype.bits
     free = [dim for dim, size in enumerate(sizes) if isinstance(size, int) and size == -1]

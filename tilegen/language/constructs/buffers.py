@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, constant
-from tilegen.language.tracing import dtypes, host_sizes
+from tilegen.language.tracing import host_sizes
+from tilegen.language.tracing.indices import Index, integer, shortened
 from tilegen.language.tracing.ranges import length
 from tilegen.language.tracing.tracer import (
     current_kernel,
@@ -19,17 +20,7 @@ from tilegen.language.tracing.tracer import (
     refuse,
     tracing,
 )
-from tilegen.language.tracing.values import (
-    Value,
-    all_of,
-    expression,
-    integer,
-    is_scalar,
-    select,
-    shortened,
-)
-
-Index = Value | int
+from tilegen.language.tracing.values import DType, Value, all_of, expression, is_scalar, select
 
 
 def describe(dtype: str, shape: Sequence[object]) -> str:
@@ -49,7 +40,7 @@ class Buffer:
     def __init__(self, node: ir.Buffer) -> None:
         tracer = tracing("a buffer")
         self.node = tracer.declare(node)
-        self.name, self.dtype = node.name, dtypes.dtype(node.dtype)
+        self.name, self.dtype = node.name, DType(node.dtype)
         self.shape = tuple(size if isinstance(size, int) else Value(size) for size in node.shape)
         self._tracer = tracer
         #: The launch that it belongs to, if it is not a parameter or a workspace.
@@ -167,14 +158,10 @@ class Buffer:
         return where if isinstance(where, Box) else Element(self, where)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        where = self._locate(key)
-        if not isinstance(where, Box):
+        if isinstance(where := self._locate(key), Box):
+            self._tracer.assign_slice(where, value)
+        else:
             self.store(where, value)
-            return
-        # Copies are built on buffers, so this import must wait.
-        from tilegen.language.tiles.copies import copy, fill
-
-        fill(where, value) if is_scalar(value) else copy(value, where)
 
     def __iter__(self) -> NoReturn:
         refuse(f"{self} cannot be iterated over", "Loop over its indices.")
@@ -261,7 +248,7 @@ class Box:
     sliced: tuple[int, ...]
 
     @property
-    def dtype(self) -> dtypes.dtype:
+    def dtype(self) -> DType:
         return self.buffer.dtype
 
     @property

@@ -10,9 +10,10 @@ from typing import Any
 from tilegen.hardware.targets import MAX_BLOCK_THREADS, WARP_THREADS, WARPGROUP_THREADS
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
+from tilegen.language.tracing.indices import integer, static
 from tilegen.language.tracing.scalars import Or
 from tilegen.language.tracing.tracer import KernelState, current_kernel, guarded, refuse, tracing
-from tilegen.language.tracing.values import Value, expression, integer, static
+from tilegen.language.tracing.values import Value, expression
 
 #: The largest grid in each dimension, and the largest cluster (CUDA Programming Guide, limits).
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)

@@ -16,8 +16,9 @@ from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.buffers import Buffer, size_node
+from tilegen.language.tracing.indices import integer, simplified, static
 from tilegen.language.tracing.tracer import current_kernel, here, refuse, tracing
-from tilegen.language.tracing.values import Value, expression, integer, simplified, static
+from tilegen.language.tracing.values import Value, expression
 from tilegen.layout.automatic import Automatic
 from tilegen.layout.core import LANE, OFFSET, REG, WARP
 

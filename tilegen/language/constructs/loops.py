@@ -12,22 +12,13 @@ from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.annotations import annotated
 from tilegen.language.constructs.layouts import thread_layout
+from tilegen.language.tracing.indices import Index, integer, simplified, static
 from tilegen.language.tracing.ranges import saturated, trips_of
 from tilegen.language.tracing.scalars import ceildiv, index_to_coordinates, maximum, minimum
 from tilegen.language.tracing.tracer import Tracer, current_kernel, guarded, on_device, refuse
-from tilegen.language.tracing.values import (
-    Value,
-    convert,
-    expression,
-    integer,
-    named,
-    simplified,
-    static,
-    type_of,
-)
+from tilegen.language.tracing.values import Value, convert, expression, named, type_of
 from tilegen.layout import Layout
 
-Index = Value | int
 #: A parallel loop whose run-time extent cannot exceed this is one masked pass.
 _LARGEST_MASKED_EXTENT = 4096
 

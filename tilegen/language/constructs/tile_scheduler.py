@@ -6,9 +6,10 @@ from typing import Any
 
 from tilegen.language.constructs.allocation import allocate
 from tilegen.language.constructs.loops import panel_order
+from tilegen.language.tracing.indices import integer, static
 from tilegen.language.tracing.scalars import ceildiv
 from tilegen.language.tracing.tracer import current_kernel, refuse
-from tilegen.language.tracing.values import Value, integer, static
+from tilegen.language.tracing.values import Value
 
 _FIELDS = ("linear_idx", "current_iter", "m_idx", "n_idx")
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilegen.errors import Span
+from tilegen.language.tiles.copies import assign_slice
 from tilegen.language.tracing.tracer import ACTIVE, FloatDivisionError, Tracer, forbid, here
 
 #: Nearly any kernel could raise these, so only a handler that names them is after that.
@@ -26,7 +27,8 @@ class Exit:
     """One `try` or `with` statement."""
 
     def __init__(self) -> None:
-        self.tracer = ACTIVE.get() or Tracer("")
+        # A macro may be called outside any trace, where there is nothing to check.
+        self.tracer = ACTIVE.get() or Tracer("", assign_slice)
         self.open = tuple(self.tracer.frames)
         self.jumps = [frame.jump for frame in self.open]
         self.risks = dict(self.tracer.risks)

@@ -24,9 +24,9 @@ from tilegen.language.rewriting.control_flow import Branch, Loop, WhileLoop, is_
 from tilegen.language.rewriting.exceptions import Exit, Managed
 from tilegen.language.rewriting.mutation import GIVEN, Effects, is_inert
 from tilegen.language.tiles.debugging import device_assert
-from tilegen.language.tracing import dtypes, scalars
+from tilegen.language.tracing import scalars
 from tilegen.language.tracing.tracer import ACTIVE, Frame, forbid, here, may_raise
-from tilegen.language.tracing.values import Value, convert, is_scalar, named, number
+from tilegen.language.tracing.values import DType, Value, convert, is_scalar, named, number
 
 _CONTAINERS = (list, dict, set, np.ndarray)
 _REMEDY = "Make it a variable first, `{0} = T.alloc_var(dtype, init=...)`, or use a new name."
@@ -266,7 +266,7 @@ class Names:
         except NameError:
             # Python would not have evaluated it.
             return value
-        return convert(value, dtype) if isinstance(dtype, dtypes.dtype) else value
+        return convert(value, dtype) if isinstance(dtype, DType) else value
 
     @staticmethod
     def update(name: str, old: Any, operand: Any) -> Any:

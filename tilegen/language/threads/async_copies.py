@@ -10,8 +10,9 @@ from tilegen.language.constructs.buffers import as_box
 from tilegen.language.threads.cluster import cluster_rank, one_of
 from tilegen.language.threads.descriptors import Descriptor, described
 from tilegen.language.threads.inline_ptx import Place, barrier, instruction, place, since
+from tilegen.language.tracing.indices import integer
 from tilegen.language.tracing.tracer import current_kernel, refuse
-from tilegen.language.tracing.values import convert, integer
+from tilegen.language.tracing.values import convert
 from tilegen.layout import Layout
 from tilegen.layout.shared import element_swizzle
 

@@ -10,8 +10,9 @@ from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.buffers import as_box, one_barrier, region_in
 from tilegen.language.threads.extern import Pointer
+from tilegen.language.tracing.indices import integer, static
 from tilegen.language.tracing.tracer import cooperative, current_kernel, on_device, refuse
-from tilegen.language.tracing.values import Value, expression, integer, static
+from tilegen.language.tracing.values import Value, expression
 
 #: PTX ISA, "bar" and "setmaxnreg".
 _NAMED_BARRIERS = 16

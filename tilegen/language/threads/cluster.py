@@ -9,8 +9,9 @@ from typing import Any
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.language.constructs.buffers import Box, as_box
 from tilegen.language.threads.inline_ptx import Place, barrier, instruction, place, since
+from tilegen.language.tracing.indices import integer, static
 from tilegen.language.tracing.tracer import cooperative, current_kernel, refuse
-from tilegen.language.tracing.values import Value, convert, integer, scalar, static, type_of
+from tilegen.language.tracing.values import Value, convert, scalar, type_of
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 _ALL_LANES = "0xffffffff"

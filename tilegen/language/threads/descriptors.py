@@ -9,9 +9,10 @@ from tilegen.ir import nodes as ir
 from tilegen.language.constructs.allocation import TensorType
 from tilegen.language.constructs.buffers import Buffer
 from tilegen.language.threads.inline_ptx import Place, instruction
-from tilegen.language.tracing import dtypes
+from tilegen.language.tracing.dtypes import is_float
+from tilegen.language.tracing.indices import integer, static
 from tilegen.language.tracing.tracer import refuse
-from tilegen.language.tracing.values import convert, integer, scalar, static, type_of
+from tilegen.language.tracing.values import DType, convert, scalar, type_of
 
 #: `CUarray_format`.
 _TEXEL_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float16", "float32")
@@ -70,7 +71,7 @@ def TensorMap(box: Any, dtype: object, swizzle: int = 0) -> Any:
         static(size, "a box's size", 1)
         for size in (box if isinstance(box, list | tuple) else [box])
     )
-    kind = dtypes.dtype(dtype)
+    kind = DType(dtype)
     if not 1 <= len(shape) <= 5 or max(shape) > 256 or kind.bits < 8:
         refuse(
             f"no tensor map has a box of {kind}{list(shape)}",
@@ -86,7 +87,7 @@ def TensorMap(box: Any, dtype: object, swizzle: int = 0) -> Any:
 
 
 def _image_type(kind: str, rank: Any, dtype: object, channels: Any) -> Any:
-    texel = dtypes.dtype(dtype)
+    texel = DType(dtype)
     if rank not in (1, 2, 3) or channels not in (1, 2, 4) or texel not in _TEXEL_TYPES:
         refuse(
             f"no T.{kind} has {rank} dimensions and {channels} channels of {texel}",
@@ -114,7 +115,7 @@ def tex(texture: Any, *at: Any) -> Any:
     """Fetch a texel as 32-bit values, one for each channel. An integer means a texel's centre."""
     image = described(texture, "Texture", "T.tex")
     coordinates = [
-        convert(x, "float32") + (0.0 if dtypes.is_float(type_of(scalar(x))) else 0.5)
+        convert(x, "float32") + (0.0 if is_float(type_of(scalar(x))) else 0.5)
         for x in image.coordinates(at, "T.tex")
     ]
     kind, dtype = {"f": ("f32", "float32"), "i": ("s32", "int32"), "u": ("u32", "uint32")}[

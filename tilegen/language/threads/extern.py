@@ -11,9 +11,10 @@ from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.buffers import Box, Buffer, Element, as_box
 from tilegen.language.tracing.dtypes import name_of
+from tilegen.language.tracing.indices import integer, static
 from tilegen.language.tracing.scalars import index_to_coordinates
 from tilegen.language.tracing.tracer import Frame, on_device, refuse, tracing
-from tilegen.language.tracing.values import Value, apply, convert, expression, integer, static
+from tilegen.language.tracing.values import Value, apply, convert, expression
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,16 +9,9 @@ from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.tiles.reductions import COMBINERS, reduce_kind
+from tilegen.language.tracing.indices import integer, static
 from tilegen.language.tracing.tracer import cooperative, refuse
-from tilegen.language.tracing.values import (
-    Value,
-    expression,
-    integer,
-    named,
-    scalar,
-    static,
-    type_of,
-)
+from tilegen.language.tracing.values import Value, expression, named, scalar, type_of
 
 _ALL_LANES = 2**WARP_THREADS - 1
 

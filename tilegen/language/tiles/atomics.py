@@ -9,10 +9,11 @@ from typing import Any
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.annotations import annotated
-from tilegen.language.constructs.buffers import Box, Buffer, Element, Index, as_box
+from tilegen.language.constructs.buffers import Box, Buffer, Element, as_box
 from tilegen.language.constructs.loops import counted
 from tilegen.language.tiles.copies import each_element, each_pair, is_plain, paired
 from tilegen.language.tracing.dtypes import is_float
+from tilegen.language.tracing.indices import Index
 from tilegen.language.tracing.tracer import cooperative, guarded, on_device, refuse
 from tilegen.language.tracing.values import Value, expression, named
 

@@ -11,18 +11,11 @@ from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.allocation import allocate
 from tilegen.language.constructs.annotations import annotated
-from tilegen.language.constructs.buffers import Box, Element, Index, as_box, one_barrier
+from tilegen.language.constructs.buffers import Box, Element, as_box, one_barrier
 from tilegen.language.constructs.loops import counted, laid_out
+from tilegen.language.tracing.indices import Index, integer, static
 from tilegen.language.tracing.tracer import cooperative, current_kernel, guarded, on_device, refuse
-from tilegen.language.tracing.values import (
-    Value,
-    all_of,
-    expression,
-    integer,
-    scalar,
-    select,
-    static,
-)
+from tilegen.language.tracing.values import Value, all_of, expression, is_scalar, scalar, select
 
 
 def _cornered(corner: Element, other: Box) -> Box:
@@ -231,6 +224,11 @@ def fill(buffer: Any, value: Any, *, annotations: Any = None) -> None:
 
 def clear(buffer: Any) -> None:
     fill(buffer, 0)
+
+
+def assign_slice(target: Box, value: Any) -> None:
+    """`A[a:b] = value`, which fills with a scalar and copies a tile."""
+    fill(target, value) if is_scalar(value) else copy(value, target)
 
 
 def transpose(src: Any, dst: Any) -> None:

@@ -13,9 +13,10 @@ from tilegen.language.constructs.annotations import annotated
 from tilegen.language.constructs.buffers import Box, Buffer, as_box, one_barrier, region_in
 from tilegen.language.constructs.loops import parallel
 from tilegen.language.tracing.dtypes import is_float
+from tilegen.language.tracing.indices import integer, static
 from tilegen.language.tracing.scalars import index_to_coordinates, reinterpret
 from tilegen.language.tracing.tracer import cooperative, current_kernel, refuse
-from tilegen.language.tracing.values import convert, expression, integer, static
+from tilegen.language.tracing.values import convert, expression
 
 
 class GemmWarpPolicy(IntEnum):

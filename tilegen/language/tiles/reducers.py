@@ -17,13 +17,14 @@ from tvm import tirx
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.allocation import allocate
-from tilegen.language.constructs.buffers import Buffer, Element, Index, as_box
+from tilegen.language.constructs.buffers import Buffer, Element, as_box
 from tilegen.language.constructs.kernel import get_thread_binding
 from tilegen.language.constructs.loops import parallel
 from tilegen.language.tiles import atomics
 from tilegen.language.tiles.copies import copy, fill
 from tilegen.language.tiles.reductions import COMBINERS, reduce, reduce_kind
 from tilegen.language.tracing.dtypes import is_float
+from tilegen.language.tracing.indices import Index, static
 from tilegen.language.tracing.scalars import infinity, max_value, min_value
 from tilegen.language.tracing.tracer import (
     Frame,
@@ -33,7 +34,7 @@ from tilegen.language.tracing.tracer import (
     on_device,
     refuse,
 )
-from tilegen.language.tracing.values import Value, derived, expression, select, static
+from tilegen.language.tracing.values import Value, derived, expression, select
 
 _NODES: dict[Any, ir.ReduceKind] = {
     tirx.Add: "sum",

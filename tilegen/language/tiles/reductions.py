@@ -13,9 +13,10 @@ from tilegen.language.constructs.buffers import Box, as_box, region_in
 from tilegen.language.constructs.loops import parallel
 from tilegen.language.tiles.copies import copy
 from tilegen.language.tracing.dtypes import is_float
+from tilegen.language.tracing.indices import static
 from tilegen.language.tracing.scalars import maximum, minimum
 from tilegen.language.tracing.tracer import cooperative, refuse
-from tilegen.language.tracing.values import select, static
+from tilegen.language.tracing.values import select
 
 COMBINERS: dict[ir.ReduceKind, Callable[[Any, Any], Any]] = {
     "sum": operator.add,

@@ -3,7 +3,7 @@
 | Module | Holds |
 |---|---|
 | `tracer` | The open blocks of statements, and how errors find the author's line |
-| `dtypes`, `literals` | Type names and promotion; Python numbers as typed constants |
+| `dtypes` | Type names and promotion; Python numbers as typed constants |
 | `values` | `Value`, a run-time scalar with Python's operators, and `T.dtype` |
 | `indices` | Checks for arguments that must be integers, or known at compile time |
 | `scalars` | `T.exp`, `T.max`, `T.cast` and the other functions of scalars |

@@ -1,15 +1,18 @@
-"""Data types as authors write them: strings that know their width and make typed values."""
+"""Scalar types by name: their spellings, ranges and promotion, and constants of them."""
 
 from __future__ import annotations
 
-import importlib
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
 from tilegen.hardware.dtypes import DTYPES
+from tilegen.ir import expr as ex
+from tilegen.ir.expr import Expr
 from tilegen.language.tracing.tracer import refuse
 
+Number = bool | int | float
+_integer = lru_cache(maxsize=4096)(ex.const)
 _ALIASES = {
     "half": "float16",
     "float": "float32",
@@ -29,48 +32,16 @@ _ALIASES = {
 }
 
 
-class dtype(str):
-    """A scalar type, made from its name or from NumPy's, PyTorch's or Python's type."""
-
-    __slots__ = ()
-
-    def __new__(cls, value: object) -> dtype:
-        if isinstance(value, type):
-            name = np.dtype(value).name if issubclass(value, np.generic) else value.__name__
-        else:
-            name = str(value).removeprefix("torch.")
-        name = _ALIASES.get(name, name)
-        if name not in DTYPES:
-            refuse(f"{value!r} is not a data type of tilegen", f"Use one of {', '.join(DTYPES)}.")
-        return super().__new__(cls, name)
-
-    @property
-    def bits(self) -> int:
-        return DTYPES[self].bits
-
-    @property
-    def bytes(self) -> int:
-        return DTYPES[self].bytes
-
-    itemsize = bytes
-
-    def as_numpy(self) -> np.dtype[Any]:
-        return DTYPES[self].numpy
-
-    def as_torch(self) -> Any:
-        name = "float4_e2m1fn_x2" if self == "float4_e2m1fn" else str(self)
-        return getattr(importlib.import_module("torch"), name)
-
-    def __call__(self, value: Any) -> Any:
-        # Values have a dtype and dtypes make values, so one of the two imports must wait.
-        from tilegen.language.tracing.values import convert
-
-        return convert(value, self)
-
-
 def name_of(value: object) -> str:
-    """The plain name that the IR uses."""
-    return str(dtype(value))
+    """The IR's name for a type that is given by name, or as NumPy's, PyTorch's or Python's."""
+    if isinstance(value, type):
+        name = np.dtype(value).name if issubclass(value, np.generic) else value.__name__
+    else:
+        name = str(value).removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in DTYPES:
+        refuse(f"{value!r} is not a data type of tilegen", f"Use one of {', '.join(DTYPES)}.")
+    return name
 
 
 def is_float(name: str) -> bool:
@@ -105,3 +76,22 @@ def widened(name: str) -> str:
     if name == "bool":
         return "int32"
     return "float32" if is_float(name) and DTYPES[name].bits < 16 else name
+
+
+def literal(value: Number, dtype: str) -> Expr:
+    """`value` converted as the device would: floats round to nearest, and integers wrap."""
+    if is_float(dtype):
+        with np.errstate(over="ignore"):
+            return ex.const(float(DTYPES[dtype].numpy.type(float(value))), dtype)
+    if dtype == "bool":
+        return ex.TRUE if value else ex.FALSE
+    if isinstance(value, float) and not np.isfinite(value):
+        refuse(f"{value} has no {dtype} value", f"Use T.min_value or T.max_value of {dtype}.")
+    held = integer_range(dtype)
+    return _integer((int(value) - held.start) % (held.stop - held.start) + held.start, dtype)
+
+
+def holds(dtype: str, value: Number) -> bool:
+    if is_float(dtype):
+        return bool(literal(value, dtype).value == value)
+    return not isinstance(value, float) and int(value) in integer_range(dtype)

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tilegen.language.tracing.dtypes import integer_range
+from tilegen.language.tracing.indices import Index, simplified
 from tilegen.language.tracing.scalars import ceildiv, maximum, minimum
 from tilegen.language.tracing.tracer import tracing
-from tilegen.language.tracing.values import Value, common_type, convert, select, simplified, type_of
-
-Index = Value | int
+from tilegen.language.tracing.values import Value, common_type, convert, select, type_of
 
 
 def saturated(count: Value, dtype: str) -> Value:

@@ -12,8 +12,8 @@ from tvm import tirx
 
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import expr as ex
-from tilegen.language.tracing import dtypes
-from tilegen.language.tracing.dtypes import integer_range, is_float, name_of, widened
+from tilegen.language.tracing.dtypes import integer_range, is_float, name_of, promote, widened
+from tilegen.language.tracing.indices import integer
 from tilegen.language.tracing.tracer import refuse
 from tilegen.language.tracing.values import (
     Value,
@@ -23,7 +23,6 @@ from tilegen.language.tracing.values import (
     convert,
     derived,
     expression,
-    integer,
     is_scalar,
     power,
     scalar,
@@ -130,7 +129,7 @@ def if_then_else(cond: Any, t: Any, f: Any) -> Any:
 def _float_type(*values: Any) -> str:
     operands = [scalar(value) for value in values]
     types = [widened(common_type(operands[0], other, adapt=True)) for other in operands]
-    dtype = reduce(dtypes.promote, types)
+    dtype = reduce(promote, types)
     return dtype if is_float(dtype) else "float32"
 
 

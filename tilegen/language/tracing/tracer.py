@@ -177,8 +177,10 @@ class _LazyFacts(Facts):
 
 
 class Tracer:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, assign_slice: Callable[[Any, Any], None]) -> None:
         self.name = name
+        #: Traces `A[a:b] = x`. It is passed in because copies are built on buffers.
+        self.assign_slice = assign_slice
         self.frames: list[Frame] = []
         #: Advances whenever memory may have changed: at each effect, and at the head of a loop.
         self.clock = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import numbers
 import operator
 import sys
@@ -17,10 +18,19 @@ from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, constant, dtype_of
-from tilegen.language.tracing import dtypes, host_sizes
-from tilegen.language.tracing.dtypes import integer_range, is_float, is_integer, promote, widened
+from tilegen.language.tracing import host_sizes
+from tilegen.language.tracing.dtypes import (
+    Number,
+    holds,
+    integer_range,
+    is_float,
+    is_integer,
+    literal,
+    name_of,
+    promote,
+    widened,
+)
 from tilegen.language.tracing.formatting import text_for
-from tilegen.language.tracing.literals import Number, holds, literal
 from tilegen.language.tracing.tracer import (
     ACTIVE,
     FloatDivisionError,
@@ -37,6 +47,39 @@ from tilegen.language.tracing.tracer import (
 #: one would otherwise grow exponentially, and a long sum deeper than the stack.
 _MOST_NODES = 128
 _CONSTANTS = (tirx.IntImm, tirx.FloatImm)
+
+
+class dtype(str):
+    """A scalar type. It is its own name as a string, and converts: `T.float16(x)`."""
+
+    __slots__ = ()
+
+    def __new__(cls, value: object) -> dtype:
+        return super().__new__(cls, name_of(value))
+
+    @property
+    def bits(self) -> int:
+        return DTYPES[self].bits
+
+    @property
+    def bytes(self) -> int:
+        return DTYPES[self].bytes
+
+    itemsize = bytes
+
+    def as_numpy(self) -> np.dtype[Any]:
+        return DTYPES[self].numpy
+
+    def as_torch(self) -> Any:
+        name = "float4_e2m1fn_x2" if self == "float4_e2m1fn" else str(self)
+        return getattr(importlib.import_module("torch"), name)
+
+    def __call__(self, value: Any) -> Any:
+        return convert(value, self)
+
+
+#: For code in which `dtype` is the name of a variable.
+DType = dtype
 
 
 def _method(name: str, reflected: bool = False) -> Callable[[Value, Any], Any]:
@@ -104,8 +147,8 @@ class Value:
         return self.expr
 
     @property
-    def dtype(self) -> dtypes.dtype:
-        return dtypes.dtype(self.type)
+    def dtype(self) -> DType:
+        return DType(self.type)
 
     @property
     def is_constant(self) -> bool:
@@ -308,46 +351,7 @@ def expression(value: Any, dtype: str | None = None) -> Expr:
 
 def convert(value: Any, dtype: object) -> Value:
     value = scalar(value)
-    return derived(expression(value, dtypes.name_of(dtype)), value)
-
-
-def integer(value: Any, what: str) -> Value | int:
-    """An index, extent or count: a Python int if it is constant, else at least 32 bits wide."""
-    if not (is_scalar(value) or hasattr(value, "as_scalar")) or is_float(type_of(scalar(value))):
-        refuse(f"{what} must be an integer, not {value!r}", "Use // to divide, or T.cast.")
-    value = scalar(value)
-    if (known := number(value)) is not None:
-        return int(known)
-    assert isinstance(value, Value)
-    return value if DTYPES[value.type].bits >= 32 else convert(value, "int32")
-
-
-def shortened(index: Value | int) -> Value | int:
-    """An index that may go into a load, which may be part of the next index, and so on."""
-    if isinstance(index, Value) and index.frame and index.nodes >= _MOST_NODES:
-        return named("index", index)
-    return index
-
-
-def simplified(value: Value | int) -> Value | int:
-    """An integer as a Python int, if it can be proved constant."""
-    tracer = ACTIVE.get()
-    if isinstance(value, Value) and tracer:
-        known = tracer.facts.value(value.use())
-        return value if known is None else known
-    return value
-
-
-def static(value: Any, what: str, least: int = 0) -> int:
-    known = simplified(integer(value, what))
-    if isinstance(known, Value):
-        refuse(
-            f"{what} must be known at compile time, but is {known}",
-            "Use a Python integer or a T.const.",
-        )
-    if known < least:
-        refuse(f"{what} must be at least {least}, but is {known}")
-    return known
+    return derived(expression(value, name_of(dtype)), value)
 
 
 def named(name: str, value: Value) -> Value:

@@ -1,0 +1,61 @@
+"""Checks for arguments that must be integers, or known at compile time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.language.tracing.dtypes import is_float
+from tilegen.language.tracing.tracer import ACTIVE, refuse
+from tilegen.language.tracing.values import (
+    _MOST_NODES,
+    Value,
+    convert,
+    is_scalar,
+    named,
+    number,
+    scalar,
+    type_of,
+)
+
+#: An index, an extent or a count.
+Index = Value | int
+
+
+def integer(value: Any, what: str) -> Index:
+    """An index, extent or count: a Python int if it is constant, else at least 32 bits wide."""
+    if not (is_scalar(value) or hasattr(value, "as_scalar")) or is_float(type_of(scalar(value))):
+        refuse(f"{what} must be an integer, not {value!r}", "Use // to divide, or T.cast.")
+    value = scalar(value)
+    if (known := number(value)) is not None:
+        return int(known)
+    assert isinstance(value, Value)
+    return value if DTYPES[value.type].bits >= 32 else convert(value, "int32")
+
+
+def shortened(index: Index) -> Index:
+    """An index that may go into a load, which may be part of the next index, and so on."""
+    if isinstance(index, Value) and index.frame and index.nodes >= _MOST_NODES:
+        return named("index", index)
+    return index
+
+
+def simplified(value: Index) -> Index:
+    """An integer as a Python int, if it can be proved constant."""
+    tracer = ACTIVE.get()
+    if isinstance(value, Value) and tracer:
+        known = tracer.facts.value(value.use())
+        return value if known is None else known
+    return value
+
+
+def static(value: Any, what: str, least: int = 0) -> int:
+    known = simplified(integer(value, what))
+    if isinstance(known, Value):
+        refuse(
+            f"{what} must be known at compile time, but is {known}",
+            "Use a Python integer or a T.const.",
+        )
+    if known < least:
+        refuse(f"{what} must be at least {least}, but is {known}")
+    return known
