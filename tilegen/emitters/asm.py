@@ -113,8 +113,8 @@ class Wrapper:
         self._inputs.append(f'"{_constraint(dtype)}"({widened})')
         return f"%{number}"
 
-    def source(self, *, pure: bool) -> tuple[str, str]:
-        """The function's return type, and its text from the parameters on."""
+    def source(self, *, pure: bool) -> str:
+        """The function's text, with NAME for its name."""
         constraints = f"{', '.join(self._outputs)} : {', '.join(self._inputs)}"
         asm = (
             f'asm("{self._code}" : {constraints});'
@@ -125,4 +125,5 @@ class Wrapper:
             held = "uint16_t" if DTYPES[self._result].bytes == 1 else c_type(self._result)
             asm = f"{held} result = 0; {asm} return result;"
         returns = c_type(self._result) if self._result else "void"
-        return returns, f"({', '.join(self._parameters)}) {{\n  {asm}\n}}"
+        parameters = ", ".join(self._parameters)
+        return f"__device__ __forceinline__ {returns} NAME({parameters}) {{\n  {asm}\n}}"

@@ -18,7 +18,7 @@ from tilegen.emitters.asm import Address, InOut, Wrapper, storage_dtype
 from tilegen.emitters.scalars import Scalars
 from tilegen.errors import Span
 from tilegen.hardware.descriptors import SwizzleMode
-from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.dtypes import DTYPES, WORD_INTEGERS
 from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Target, Threads
 from tilegen.ir.expr import Expr, Var, as_expr, cast, const, constant, dtype_of, variable
 from tilegen.ir.facts import Facts
@@ -31,7 +31,6 @@ FULL_WARP = "0xffffffff"
 #: NVRTC follows every path through a chain such as `z = z + z // 2` that is used on both sides of
 #: a branch: 16 steps took it minutes. So a value with more paths than this is hidden from it.
 _MOST_PATHS = 512
-_WORDS = ("int32", "uint32", "int64", "uint64")
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,11 @@ def c_name(name: str) -> str:
 
 
 class Builder:
-    """Collects one kernel's statements. Expressions are tile IR's, and are lowered on the way."""
+    """Collects the TIR statements of one kernel.
+
+    Expressions are given as tile IR's, and are lowered as they are emitted. `team` is the range of
+    threads that runs the code being written: the block, one warp role, or an elected thread.
+    """
 
     def __init__(self, target: Target, facts: Facts, threads: int, functions: dict[str, str]):
         self.target, self.facts = target, facts
@@ -107,8 +110,9 @@ class Builder:
 
     def bind(self, var: Var, value: Size) -> None:
         """Give `var` a value to the end of the block, hiding any that it had."""
-        value = as_expr(value, dtype_of(var))
-        if dtype_of(var) in _WORDS and constant(value) is None:
+        dtype = dtype_of(var)
+        value = as_expr(value, dtype)
+        if dtype in WORD_INTEGERS and constant(value) is None:
             self._paths[var] = sum(self._paths.get(used, 1) for used in _occurrences(value))
             if self._paths[var] > _MOST_PATHS:
                 value, self._paths[var] = self.opaque(value), 1
@@ -153,12 +157,18 @@ class Builder:
     def array(self, name: str, count: int, dtype: str) -> list[Expr]:
         """New registers, as places that can be read, assigned and given to `ptx`."""
         buffer = Buffer(name, (count,), dtype, "local")
-        self.keep(buffer)
+        self.private_array(buffer)
         return [buffer.load([index]) for index in range(count)]
 
-    def keep(self, buffer: Buffer) -> None:
-        """Allocate a private array, which also keeps it alive for the loads that name it."""
-        self._array(buffer)
+    def private_array(self, buffer: Buffer) -> Expr:
+        """TIR's buffer for a thread's array. The first call allocates it and keeps it alive."""
+        assert buffer.scope == "local", f"{buffer.name} has no storage"
+        if buffer not in self._arrays:
+            dtype, name = storage_dtype(buffer.dtype), c_name(buffer.name)
+            self._arrays[buffer] = tirx.decl_buffer(
+                (buffer.size,), dtype, name, scope="local", data_alignment=16, layout=None
+            )
+        return self._arrays[buffer]
 
     def assign(self, place: Expr, value: Size) -> None:
         self.store(buffer_of(place), list(place.indices), as_expr(value, dtype_of(place)))
@@ -168,7 +178,8 @@ class Builder:
             self.storage[buffer].store(indices, value)
         else:
             index = self.scalars.lower(flat_index(buffer, indices))
-            self.emit(tirx.BufferStore(self._array(buffer), self.scalars.lower(value), [index]))
+            array = self.private_array(buffer)
+            self.emit(tirx.BufferStore(array, self.scalars.lower(value), [index]))
 
     # Control flow
 
@@ -236,7 +247,7 @@ class Builder:
 
     @contextmanager
     def acting_as(self, team: Threads) -> Iterator[None]:
-        """Number warps within `team`, which the caller has already selected."""
+        """Make `team` the current one. The caller has already branched on `member_of(team)`."""
         outer = self.team, self.warp, self._outside, self._hoisted
         self._outside = None
         warp = self._block_warp - team.start // WARP_THREADS
@@ -275,17 +286,13 @@ class Builder:
         print as it is, a list for `{a, b}`, an `Address`, or `Out` or `InOut` registers. If the
         opcode holds `{0}`, it is a format string for the operands.
         """
-        wrapper = Wrapper(opcode, operands, _unless_true(guard), None)
-        name = self._function(opcode, wrapper, pure=False)
-        self.evaluate(tirx.call_extern("void", name, *wrapper.arguments))
+        self.evaluate(self._call(opcode, None, operands, guard, pure=False))
 
     def value(
         self, opcode: str, dtype: str, *operands: Any, guard: Expr | None = None, pure: bool = True
     ) -> Expr:
         """An instruction's first operand, as an expression. It is 0 where `guard` fails."""
-        wrapper = Wrapper(opcode, operands, _unless_true(guard), dtype)
-        name = self._function(opcode, wrapper, pure=pure)
-        return tirx.call_extern(dtype, name, *wrapper.arguments)
+        return self._call(opcode, dtype, operands, guard, pure=pure)
 
     def opaque(self, value: Expr) -> Expr:
         """The same value, which the CUDA compiler must not take apart and mix with others."""
@@ -310,33 +317,36 @@ class Builder:
         )
         self.ptx(code, Address(address), cast(parity, "int32"))
 
-    def _function(self, opcode: str, wrapper: Wrapper, *, pure: bool) -> str:
-        returns, rest = wrapper.source(pure=pure)
-        text = f"__device__ __forceinline__ {returns} NAME{rest}"
+    def _call(
+        self,
+        opcode: str,
+        dtype: str | None,
+        operands: Sequence[Any],
+        guard: Expr | None,
+        *,
+        pure: bool,
+    ) -> Expr:
+        """A call of the CUDA function that wraps the instruction. Equal instructions share one."""
+        always = guard is None or constant(guard) == 1
+        wrapper = Wrapper(opcode, operands, None if always else guard, dtype)
         found = re.search(r"(?:mbarrier|elect)\.\w+", opcode) or re.match(r"[\w.]*", opcode)
         stem = "_".join((found[0] if found else "").split(".")[:2]) or "pin"
-        return self._functions.setdefault(text, f"tg_{stem}_{len(self._functions)}")
+        name = f"tg_{stem}_{len(self._functions)}"
+        name = self._functions.setdefault(wrapper.source(pure=pure), name)
+        return tirx.call_extern(dtype or "void", name, *wrapper.arguments)
 
     # Lowering
 
     def lookup(self, var: Var) -> Expr:
-        return self._names.get(var, var)
+        # ChainMap.get would search the blocks twice.
+        return next((names[var] for names in self._names.maps if var in names), var)
 
     def lower_load(self, load: Expr) -> Expr:
         buffer, indices = buffer_of(load), list(load.indices)
         if buffer in self.storage:
             return self.scalars.lower(self.storage[buffer].load(indices))
         index = self.scalars.lower(flat_index(buffer, indices))
-        return tirx.BufferLoad(self._array(buffer), [index])
-
-    def _array(self, buffer: Buffer) -> Expr:
-        assert buffer.scope == "local", f"{buffer.name} has no storage"
-        if buffer not in self._arrays:
-            dtype, name = storage_dtype(buffer.dtype), c_name(buffer.name)
-            self._arrays[buffer] = tirx.decl_buffer(
-                (buffer.size,), dtype, name, scope="local", data_alignment=16, layout=None
-            )
-        return self._arrays[buffer]
+        return tirx.BufferLoad(self.private_array(buffer), [index])
 
     def finish(self) -> Any:
         """The kernel's body."""
@@ -354,11 +364,9 @@ def _occurrences(expr: Expr) -> list[Var]:
 
 def flat_index(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     """The row-major position of an element in a buffer with a fixed shape."""
+    if len(indices) == 1:
+        return cast(indices[0], "int32")
     position = const(0)
     for dim, index in enumerate(indices):
         position += cast(index, "int32") * prod(buffer.shape[dim + 1 :])
     return position
-
-
-def _unless_true(guard: Expr | None) -> Expr | None:
-    return None if guard is None or constant(guard) == 1 else guard

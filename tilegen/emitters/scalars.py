@@ -37,9 +37,8 @@ NARROW_FLOATS = frozenset(name for name in DTYPES if storage_dtype(name) != name
 _NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16", "bool"})
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.And, tirx.Or)
 #: Bits of exponent and of mantissa, and the largest finite code.
-_MINIFLOATS = {E4M3: (4, 3, 0x7E), E5M2: (5, 2, 0x7B), E2M3: (2, 3, 31), E3M2: (3, 2, 31)} | {
-    E2M1: (2, 1, 7)
-}
+_MINIFLOATS = {E4M3: (4, 3, 0x7E), E5M2: (5, 2, 0x7B)}
+_MINIFLOATS |= {E2M3: (2, 3, 31), E3M2: (3, 2, 31), E2M1: (2, 1, 7)}
 _BIT_CASTS = {
     (F32, 32): "__float_as_uint",
     (32, F32): "__uint_as_float",
@@ -72,29 +71,30 @@ class Scalars:
         self._out = out
 
     def lower(self, expr: Expr) -> Expr:
-        if isinstance(expr, tirx.Var):
+        kind = type(expr)  # isinstance is slow on TVM's classes, and every node passes here.
+        if kind is tirx.Var:
             return self._out.lookup(expr)
-        if isinstance(expr, tirx.IntImm) and expr.value == -(2**31) and dtype_of(expr) == "int32":
+        if kind is tirx.IntImm and expr.value == -(2**31) and dtype_of(expr) == "int32":
             return tirx.Sub(const(1 - 2**31), const(1))  # In C, -2147483648 is a long.
-        if isinstance(expr, tirx.IntImm | ir.StringImm):
+        if kind in (tirx.IntImm, ir.StringImm):
             return expr
-        if isinstance(expr, Load):
+        if kind is Load:
             return self._out.lower_load(expr)
-        if isinstance(expr, ir.Call) and expr.op.name == "tirx.address_of":
+        if kind is ir.Call and expr.op.name == "tirx.address_of":
             return tirx.address_of(self.lower(expr.args[0]))
         dtype = dtype_of(expr)
-        if isinstance(expr, tirx.FloatImm):
+        if kind is tirx.FloatImm:
             return self._literal(expr.value, dtype)
-        if isinstance(expr, tirx.Cast):
+        if kind is tirx.Cast:
             return self._cast(expr.value, dtype)
-        if isinstance(expr, ir.Call):
+        if kind is ir.Call:
             return self._call(expr, dtype)
-        if isinstance(expr, tirx.Select):
+        if kind is tirx.Select:
             parts = expr.condition, expr.true_value, expr.false_value
             return tirx.Select(*map(self.lower, parts))
-        if isinstance(expr, tirx.Not) or (isinstance(expr, tirx.BitwiseNot) and dtype == "bool"):
+        if kind is tirx.Not or (kind is tirx.BitwiseNot and dtype == "bool"):
             return tirx.Not(self.lower(expr.a))
-        if isinstance(expr, tirx.BitwiseNot):
+        if kind is tirx.BitwiseNot:
             return self._wrap(tirx.BitwiseNot(self._promoted(expr.a)), dtype)
         return self._binary(expr, dtype)
 

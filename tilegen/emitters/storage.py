@@ -40,7 +40,7 @@ class Registers:
         self.per_word = max(32 // self.bits, 1)
         word_dtype = dtype if self.per_word == 1 else "uint32"
         self._words = Buffer(name, (-(-count // self.per_word),), word_dtype, "local")
-        out.keep(self._words)
+        out.private_array(self._words)
 
     def word(self, reg: Size) -> Expr:
         """The place of the word that holds element `reg`."""
@@ -85,7 +85,7 @@ def _from_bits(word: Expr, dtype: str) -> Expr:
 
 
 class Fragment(Registers):
-    """A tile spread over threads."""
+    """This thread's share of a tile that `layout` spreads over the threads' registers."""
 
     def __init__(self, out: Builder, name: str, dtype: str, layout: Layout) -> None:
         super().__init__(out, name, dtype, layout.extent(REG))
@@ -104,7 +104,7 @@ class Fragment(Registers):
 
 
 class Memory(ABC):
-    """A buffer with addresses."""
+    """A buffer in shared or global memory, whose first byte is at the address `base`."""
 
     space: str
     #: Nothing writes it while the kernel runs.
@@ -116,26 +116,22 @@ class Memory(ABC):
 
     @abstractmethod
     def offset(self, indices: Sequence[Expr]) -> Expr:
-        """In elements."""
+        """How many elements lie between `base` and this one."""
 
     @abstractmethod
     def run(self, indices: Sequence[Expr]) -> tuple[int, int]:
-        """The dimension along which elements are adjacent, and how many from `indices` on are
-        known to form an aligned vector."""
+        """The contiguous dimension, and the widest aligned vector that starts at `indices`."""
 
     def guard(self, indices: Sequence[Expr]) -> Expr:
-        """Whether the element exists."""
+        """The condition that the element is inside the buffer."""
         return TRUE
 
     def rely_on_alignment(self, size_bytes: int) -> None:  # noqa: B027
-        """The kernel assumes that `base` is a multiple of this."""
-
-    def address_at(self, offset: Expr) -> Expr:
-        offset = cast(offset, dtype_of(self.base))
-        return self.base + (offset // 2 if self.bits == 4 else offset * (self.bits // 8))
+        """Record that `base` must be a multiple of this, so that each launch can check it."""
 
     def address(self, indices: Sequence[Expr]) -> Expr:
-        return self.address_at(self.offset(indices))
+        offset = cast(self.offset(indices), dtype_of(self.base))
+        return self.base + (offset // 2 if self.bits == 4 else offset * (self.bits // 8))
 
     @property
     def _load_opcode(self) -> str:
@@ -198,18 +194,14 @@ class SharedTile(Memory):
         return as_expr(located.get(OFFSET, 0))
 
     def run(self, indices: Sequence[Expr]) -> tuple[int, int]:
-        dim, longest = shared_run(self.layout, self.bits)
-        return dim, power_dividing(longest, self._out.facts.divisor(indices[dim]))
-
-
-def shared_run(layout: Layout, bits: int) -> tuple[int, int]:
-    """The dimension along which a shared layout keeps aligned vectors, and their greatest width."""
-    for dim, weight, digit in layout.digits():
-        if digit.stride == 1 and weight == 1:
-            others = [d.stride for *_, d in layout.digits() if d is not digit]
-            piece = 1 << layout.swizzle.base if layout.swizzle else 0
-            return dim, power_dividing(VECTOR_BITS // bits, digit.extent, piece, *others)
-    return len(layout.dims) - 1, 1
+        layout = self.layout
+        for dim, weight, digit in layout.digits():
+            if digit.stride == 1 and weight == 1:
+                others = [d.stride for *_, d in layout.digits() if d is not digit]
+                piece = 1 << layout.swizzle.base if layout.swizzle else 0
+                aligned = digit.extent, piece, self._out.facts.divisor(indices[dim]), *others
+                return dim, power_dividing(VECTOR_BITS // self.bits, *aligned)
+        return len(layout.dims) - 1, 1
 
 
 def power_dividing(limit: int, *numbers: int) -> int:
@@ -317,7 +309,11 @@ class LocalView:
         self._out.evaluate(tirx.call_extern("void", function, self._start, position, value))
 
 
-def address_of(out: Builder, region: Region) -> Expr:
+def memory_of(out: Builder, region: Region) -> Memory:
     memory = out.storage[region.buffer]
     assert isinstance(memory, Memory)
-    return memory.address(region.starts)
+    return memory
+
+
+def address_of(out: Builder, region: Region) -> Expr:
+    return memory_of(out, region).address(region.starts)

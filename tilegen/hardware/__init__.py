@@ -1,4 +1,8 @@
-"""Facts about the hardware: targets and their limits, data types, instructions and descriptors."""
+"""Facts about the hardware, as data.
+
+`targets` has the GPU generations and their limits, `dtypes` the scalar types, `atoms` the MMA
+instructions, and `descriptors` the bit fields that wgmma and tcgen05 read.
+"""
 
 from tilegen.hardware.atoms import (
     MmaSyncAtom,

@@ -85,10 +85,6 @@ class MmaSyncAtom(Atom):
         """The room that an element of A or B takes in a register."""
         return KINDS[self.kind].element_bits if self.kind else DTYPES[self.a].bits
 
-    def element_shift(self, dtype: str) -> int:
-        """How far up in its room an element sits: an e2m1 in a byte takes bits 2 to 5."""
-        return 2 if dtype == E2M1 and self.element_bits == 8 else 0
-
     @property
     def scales_per_row(self) -> int:
         return self.k // self.scaling.block if self.scaling else 0
@@ -254,14 +250,12 @@ def mma_sync_atoms() -> tuple[MmaSyncAtom, ...]:
 
 
 def wgmma_n(a: str, b: str, d: str) -> tuple[int, ...]:
-    """Every N that wgmma takes for these types: none, if it does not take the types."""
-    if a in INT8 and b in INT8 and d == S32:
-        return 8, 16, 24, *range(32, MAX_N + 1, 16)
-    if a in FP8 and b in FP8:
-        legal = d in (F32, F16)
-    else:
-        legal = a == b and (a, d) in ((F16, F16), (F16, F32), (BF16, F32), (F32, F32))
-    return tuple(range(8, MAX_N + 1, 8)) if legal else ()
+    """Every N that wgmma takes for these types: none, if it does not take the types.
+
+    Its types and widths are those of one block's unscaled tcgen05.mma, less 6- and 4-bit floats.
+    """
+    kind = next((kind for kind in KINDS.values() if kind.takes(a, b, d)), None)
+    return kind.legal_n() if kind and min(DTYPES[a].bits, DTYPES[b].bits) >= 8 else ()
 
 
 def select_mma_sync(
@@ -286,11 +280,10 @@ def select_mma_sync(
         least = typed[0].least_target
         what = f"{a} x {b}{' with block scales' if scaling else ''}"
         return NoAtom(f"{what} needs {least}", f"Compile for {least}, or convert to float16.")
-    fitting = [x for x in present if _misfit(shape, [x.m], [x.n], x.k) is None]
+    fitting = [x for x in present if _misfit(shape, x.shape) is None]
     if fitting:
         return max(fitting, key=lambda x: x.m * x.k)
-    least_atom = min(present, key=lambda x: x.m * x.k)
-    refusal = _misfit(shape, [least_atom.m], [least_atom.n], least_atom.k)
+    refusal = _misfit(shape, min(present, key=lambda x: x.m * x.k).shape)
     assert refusal
     return refusal
 
@@ -300,7 +293,10 @@ BESIDE_A_WGMMA = 26
 
 
 def wgmma_registers(n: int, d: str) -> int:
-    """The least count at launch with which ptxas 13.0 assembles a wgmma; 4 more if A is held."""
+    """The fewest registers at launch with which ptxas 13.0 assembles a wgmma.
+
+    An A in registers needs 4 more.
+    """
     return n // 2 * DTYPES[d].bits // 32 + BESIDE_A_WGMMA
 
 
@@ -326,7 +322,7 @@ def select_wgmma(
         return _wrong_major(*(("A", a) if a_mn_major else ("B", b)))
     k = K_BITS // bits
     fitting = [n for n in widths if n == widths[0] or wgmma_registers(n, d) <= registers]
-    return _misfit(shape, [WGMMA_M], widths, k) or WgmmaAtom(
+    return _misfit(shape, (WGMMA_M, min(widths), k)) or WgmmaAtom(
         WGMMA_M, _largest_divisor(shape[1], fitting), k, a, b, d
     )
 
@@ -371,7 +367,7 @@ def select_tcgen05(
     form = cta_group, weight_stationary
     for m in reversed(heights):
         widths = found.safe_n(m, *form, b_mn_major)
-        refusal = _misfit(shape, [m], widths, found.k)
+        refusal = _misfit(shape, (m, min(widths), found.k))
         if refusal is None:
             n = _largest_divisor(shape[1], widths)
             majors = a_mn_major, b_mn_major
@@ -384,10 +380,10 @@ def _largest_divisor(extent: int, legal: Sequence[int]) -> int:
     return max(size for size in legal if extent % size == 0)
 
 
-def _misfit(shape: Sequence[int], ms: Sequence[int], ns: Sequence[int], k: int) -> NoAtom | None:
-    """Why a tile is not a whole number of instructions. Each least size divides the others."""
+def _misfit(shape: Sequence[int], least: Sequence[int]) -> NoAtom | None:
+    """Why a tile (M, N, K) is not a whole number of instructions of the `least` shape."""
     reasons, remedies, nearest = [], [], []
-    for name, extent, step in zip("MNK", shape, (min(ms), min(ns), k), strict=True):
+    for name, extent, step in zip("MNK", shape, least, strict=True):
         below = max(extent // step, 1) * step
         if extent != below:
             choices = [below, below + step] if extent > below else [below]

@@ -9,14 +9,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 from tilegen.errors import ArgumentError
 from tilegen.hardware.atoms import E4M3, E8M0, F16, F32, KINDS, S32, Kind, Tcgen05Atom
-
-_Key = TypeVar("_Key")
-#: A descriptor's fields by name: the lowest bit of each, and how many bits it has.
-_Fields = Mapping[str, tuple[int, int]]
 
 
 class SwizzleMode(Enum):
@@ -68,6 +64,31 @@ class SwizzleMode(Enum):
         return 8 * self.width_bytes
 
 
+class _Field(NamedTuple):
+    """`size` bits from bit `low` up. They hold a count of `unit`s, or one of the `codes`."""
+
+    low: int
+    size: int
+    unit: int = 1
+    codes: Mapping[Any, int] | None = None
+    #: What an error about an unknown code calls the field.
+    title: str = ""
+
+    def encode(self, value: Any) -> int:
+        return (self.codes[value] if self.codes else int(value) // self.unit) << self.low
+
+    def decode(self, bits: int) -> Any:
+        code = int(bits) >> self.low & (1 << self.size) - 1
+        if not self.codes:
+            return code * self.unit
+        require_choice(f"the {self.title} code", code, sorted(self.codes.values()))
+        return next(value for value, known in self.codes.items() if known == code)
+
+
+_Fields = Mapping[str, _Field]
+_FLAG = {False: 0, True: 1}
+
+
 @dataclass(frozen=True)
 class _SharedDescriptor:
     #: The unswizzled shared address of the operand's first element.
@@ -80,15 +101,14 @@ class _SharedDescriptor:
     base_offset: int = 0
 
     _FIELDS: ClassVar[_Fields] = {
-        "address": (0, 14),
-        "leading_bytes": (16, 14),
-        "stride_bytes": (32, 14),
-        "base_offset": (49, 3),
+        "address": _Field(0, 14, unit=16),
+        "leading_bytes": _Field(16, 14, unit=16),
+        "stride_bytes": _Field(32, 14, unit=16),
+        "base_offset": _Field(49, 3),
     }
-    _BYTE_COUNTS: ClassVar = ("address", "leading_bytes", "stride_bytes")
 
     def __post_init__(self) -> None:
-        for name in self._BYTE_COUNTS:
+        for name in ("address", "leading_bytes", "stride_bytes"):
             value = getattr(self, name)
             if not isinstance(value, Integral) or int(value) not in range(0, 1 << 18, 16):
                 raise ArgumentError(
@@ -102,10 +122,6 @@ class _SharedDescriptor:
                 f"base_offset is {self.base_offset}, but there is no swizzle\nLeave it at 0."
             )
 
-    def _pack(self, **others: int) -> int:
-        counts = {name: getattr(self, name) >> 4 for name in self._BYTE_COUNTS}
-        return _pack(self._FIELDS, base_offset=self.base_offset, **counts, **others)
-
 
 @dataclass(frozen=True)
 class WgmmaDescriptor(_SharedDescriptor):
@@ -115,22 +131,23 @@ class WgmmaDescriptor(_SharedDescriptor):
     '0x4000004000010080'
     """
 
-    _FIELDS: ClassVar[_Fields] = {**_SharedDescriptor._FIELDS, "swizzle": (62, 2)}
     _CODES: ClassVar = {m: m.wgmma_code for m in SwizzleMode if m.wgmma_code is not None}
+    _FIELDS: ClassVar[_Fields] = {
+        **_SharedDescriptor._FIELDS,
+        "swizzle": _Field(62, 2, codes=_CODES, title="swizzle"),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("the swizzle of a wgmma descriptor", self.swizzle, self._CODES)
 
     def encode(self) -> int:
-        return self._pack(swizzle=self._CODES[self.swizzle])
+        return _encode(self._FIELDS, vars(self))
 
     @classmethod
     def decode(cls, bits: int) -> Self:
-        field = _unpack(cls._FIELDS, bits, "wgmma descriptor")
-        address, leading, stride = (field[name] << 4 for name in cls._BYTE_COUNTS)
-        swizzle = _by_code("swizzle", field["swizzle"], cls._CODES)
-        return cls(address, leading, stride, swizzle, field["base_offset"])
+        _check_reserved(cls._FIELDS, bits, "wgmma descriptor")
+        return cls(**_decode(cls._FIELDS, bits))
 
 
 @dataclass(frozen=True)
@@ -146,10 +163,10 @@ class Tcgen05Descriptor(_SharedDescriptor):
 
     _FIELDS: ClassVar[_Fields] = {
         **_SharedDescriptor._FIELDS,
-        "version": (46, 3),
-        "absolute_leading": (52, 1),
-        "swizzle": (61, 3),
+        "absolute_leading": _Field(52, 1, codes=_FLAG),
+        "swizzle": _Field(61, 3, codes={m: m.tcgen05_code for m in SwizzleMode}, title="swizzle"),
     }
+    _VERSION: ClassVar = _Field(46, 3)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -159,17 +176,14 @@ class Tcgen05Descriptor(_SharedDescriptor):
             require_choice("with absolute_leading, base_offset", self.base_offset, [0])
 
     def encode(self) -> int:
-        swizzle = self.swizzle.tcgen05_code
-        return self._pack(version=1, absolute_leading=self.absolute_leading, swizzle=swizzle)
+        return _encode(self._FIELDS, vars(self)) | self._VERSION.encode(1)
 
     @classmethod
     def decode(cls, bits: int) -> Self:
-        field = _unpack(cls._FIELDS, bits, "tcgen05 descriptor")
-        require_choice("the constant in bits 46-48 of a tcgen05 descriptor", field["version"], [1])
-        address, leading, stride = (field[name] << 4 for name in cls._BYTE_COUNTS)
-        swizzle = _by_code("swizzle", field["swizzle"], {m: m.tcgen05_code for m in SwizzleMode})
-        absolute = bool(field["absolute_leading"])
-        return cls(address, leading, stride, swizzle, field["base_offset"], absolute)
+        _check_reserved({**cls._FIELDS, "version": cls._VERSION}, bits, "tcgen05 descriptor")
+        version = cls._VERSION.decode(bits)
+        require_choice("the constant in bits 46-48 of a tcgen05 descriptor", version, [1])
+        return cls(**_decode(cls._FIELDS, bits))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,17 +201,17 @@ class _InstructionDescriptor:
     sparse: bool = False
 
     _FIELDS: ClassVar[_Fields] = {
-        "sparse": (2, 1),
-        "a": (7, 3),
-        "b": (10, 3),
-        "negate_a": (13, 1),
-        "negate_b": (14, 1),
-        "a_mn_major": (15, 1),
-        "b_mn_major": (16, 1),
-        "n": (17, 6),
-        "m": (24, 5),
+        "a_mn_major": _Field(15, 1, codes=_FLAG),
+        "b_mn_major": _Field(16, 1, codes=_FLAG),
+        "negate_a": _Field(13, 1, codes=_FLAG),
+        "negate_b": _Field(14, 1, codes=_FLAG),
+        "sparse": _Field(2, 1, codes=_FLAG),
+        "a": _Field(7, 3),
+        "b": _Field(10, 3),
+        "n": _Field(17, 6, unit=8),
+        "m": _Field(24, 5, unit=16),
     }
-    _FLAGS: ClassVar = ("a_mn_major", "b_mn_major", "negate_a", "negate_b", "sparse")
+    _TITLE: ClassVar[str]
     _SCALED: ClassVar[bool]
 
     @classmethod
@@ -208,7 +222,7 @@ class _InstructionDescriptor:
 
     def __post_init__(self) -> None:
         kind = self._kind(self.kind)
-        for flag in self._FLAGS:
+        for flag in ("a_mn_major", "b_mn_major", "negate_a", "negate_b", "sparse"):
             require_choice(flag, getattr(self, flag), (False, True))
         for name, dtype in (("a", self.a), ("b", self.b)):
             self._require(name, kind.type_codes)
@@ -226,18 +240,21 @@ class _InstructionDescriptor:
     def _require(self, name: str, legal: Collection[object]) -> None:
         require_choice(f"for kind::{self.kind}, {name}", getattr(self, name), legal)
 
-    def _pack(self, **others: int) -> int:
-        codes = KINDS[self.kind].type_codes
-        flags = {flag: getattr(self, flag) for flag in self._FLAGS}
-        shape = {"m": self.m >> 4, "n": self.n >> 3}
-        return _pack(self._FIELDS, a=codes[self.a], b=codes[self.b], **shape, **flags, **others)
+    @classmethod
+    def _fields(cls, kind: str) -> _Fields:
+        """The fields, with that kind's codes for the types of A and B."""
+        fields, codes = dict(cls._FIELDS), cls._kind(kind).type_codes
+        for name in "ab":
+            fields[name] = fields[name]._replace(codes=codes, title=f"kind::{kind} {name} type")
+        return fields
+
+    def encode(self) -> int:
+        return _encode(self._fields(self.kind), vars(self))
 
     @classmethod
-    def _rebuild(cls, kind: str, field: Mapping[str, int], **others: Any) -> Self:
-        codes = cls._kind(kind).type_codes
-        a, b = (_by_code(f"kind::{kind} {name} type", field[name], codes) for name in "ab")
-        flags = {flag: bool(field[flag]) for flag in cls._FLAGS}
-        return cls(kind=kind, m=field["m"] << 4, n=field["n"] << 3, a=a, b=b, **flags, **others)
+    def decode(cls, bits: int, kind: str) -> Self:
+        _check_reserved(cls._FIELDS, bits, cls._TITLE)
+        return cls(kind=kind, **_decode(cls._fields(kind), bits))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,15 +272,15 @@ class InstructionDescriptor(_InstructionDescriptor):
     #: How far the weight-stationary form may shift B to reuse it.
     max_shift: int = 0
 
+    _SHIFTS: ClassVar = {0: 0, 8: 1, 16: 2, 32: 3}
     _FIELDS: ClassVar[_Fields] = {
+        "sparsity_selector": _Field(0, 2),
+        "saturate": _Field(3, 1, codes=_FLAG),
+        "d": _Field(4, 2, codes={F16: 0, F32: 1, S32: 2}, title="accumulator type"),
+        "max_shift": _Field(30, 2, codes=_SHIFTS),
         **_InstructionDescriptor._FIELDS,
-        "sparsity_selector": (0, 2),
-        "saturate": (3, 1),
-        "d": (4, 2),
-        "max_shift": (30, 2),
     }
-    _ACCUMULATORS: ClassVar = {F16: 0, F32: 1, S32: 2}
-    _SHIFTS: ClassVar = (0, 8, 16, 32)
+    _TITLE = "dense instruction descriptor"
     _SCALED = False
 
     def __post_init__(self) -> None:
@@ -283,26 +300,6 @@ class InstructionDescriptor(_InstructionDescriptor):
         )
         require_choice("max_shift", self.max_shift, self._SHIFTS)
 
-    def encode(self) -> int:
-        return self._pack(
-            d=self._ACCUMULATORS[self.d],
-            saturate=self.saturate,
-            sparsity_selector=self.sparsity_selector,
-            max_shift=self._SHIFTS.index(self.max_shift),
-        )
-
-    @classmethod
-    def decode(cls, bits: int, kind: str) -> Self:
-        field = _unpack(cls._FIELDS, bits, "dense instruction descriptor")
-        return cls._rebuild(
-            kind,
-            field,
-            d=_by_code("accumulator type", field["d"], cls._ACCUMULATORS),
-            saturate=bool(field["saturate"]),
-            sparsity_selector=field["sparsity_selector"],
-            max_shift=cls._SHIFTS[field["max_shift"]],
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
 class BlockScaledDescriptor(_InstructionDescriptor):
@@ -316,13 +313,13 @@ class BlockScaledDescriptor(_InstructionDescriptor):
     k96: bool = False
 
     _FIELDS: ClassVar[_Fields] = {
+        "b_scale_id": _Field(4, 2),
+        "scale": _Field(23, 1, codes={E4M3: 0, E8M0: 1}),
+        "a_scale_id": _Field(29, 2),
+        "k96": _Field(31, 1, codes=_FLAG),
         **_InstructionDescriptor._FIELDS,
-        "b_scale_id": (4, 2),
-        "scale": (23, 1),
-        "a_scale_id": (29, 2),
-        "k96": (31, 1),
     }
-    _SCALES: ClassVar = (E4M3, E8M0)
+    _TITLE = "block-scaled instruction descriptor"
     _SCALED = True
 
     def __post_init__(self) -> None:
@@ -336,17 +333,6 @@ class BlockScaledDescriptor(_InstructionDescriptor):
         for name in ("a_scale_id", "b_scale_id"):
             what = f"for kind::{self.kind} with {self.scale} scales, {name}"
             require_choice(what, getattr(self, name), range(0, 4, step))
-
-    def encode(self) -> int:
-        ids = {"a_scale_id": self.a_scale_id, "b_scale_id": self.b_scale_id}
-        return self._pack(scale=self._SCALES.index(self.scale), k96=self.k96, **ids)
-
-    @classmethod
-    def decode(cls, bits: int, kind: str) -> Self:
-        field = _unpack(cls._FIELDS, bits, "block-scaled instruction descriptor")
-        ids = {name: field[name] for name in ("a_scale_id", "b_scale_id")}
-        scale = cls._SCALES[field["scale"]]
-        return cls._rebuild(kind, field, scale=scale, k96=bool(field["k96"]), **ids)
 
 
 def instruction_descriptor(
@@ -376,22 +362,20 @@ def require_choice(what: str, value: object, legal: Collection[object]) -> None:
     raise ArgumentError(f"{what} cannot be {value!r}\n{remedy}")
 
 
-def _by_code(what: str, code: int, codes: Mapping[_Key, int]) -> _Key:
-    require_choice(f"the {what} code", code, sorted(codes.values()))
-    return next(key for key, value in codes.items() if value == code)
+def _encode(fields: _Fields, values: Mapping[str, Any]) -> int:
+    return sum(field.encode(values[name]) for name, field in fields.items())
 
 
-def _pack(fields: _Fields, **values: int) -> int:
-    return sum(int(values[name]) << low for name, (low, _) in fields.items())
+def _decode(fields: _Fields, bits: int) -> dict[str, Any]:
+    return {name: field.decode(bits) for name, field in fields.items()}
 
 
-def _unpack(fields: _Fields, bits: int, what: str) -> dict[str, int]:
+def _check_reserved(fields: _Fields, bits: int, what: str) -> None:
     if not isinstance(bits, Integral) or bits < 0:
         raise ArgumentError(f"{bits!r} is not a {what}\nGive its bits as an unsigned integer.")
-    values = {name: int(bits) >> low & (1 << size) - 1 for name, (low, size) in fields.items()}
-    if stray := int(bits) ^ _pack(fields, **values):
+    used = sum((1 << field.size) - 1 << field.low for field in fields.values())
+    if stray := int(bits) & ~used:
         raise ArgumentError(
             f"{bits:#x} is not a {what}: the bits {stray:#x} are reserved\n"
             "Clear them, or decode it as another type of descriptor."
         )
-    return values

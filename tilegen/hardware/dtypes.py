@@ -26,6 +26,8 @@ class DType:
         return np.dtype(getattr(ml_dtypes, self.name, self.name))
 
 
+#: The integer types that fill whole registers.
+WORD_INTEGERS = ("int32", "uint32", "int64", "uint64")
 DTYPES = {
     dtype.name: dtype
     for dtype in (

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import prod
 
 from tilegen.layout.core import LANE, REG, TMEM_COLUMN, WARP, Digit, Layout
+from tilegen.layout.tmem import tmem_columns
 
 
 def split(digits: Sequence[Digit], weight: int) -> tuple[list[Digit], list[Digit]] | None:
@@ -50,7 +51,7 @@ def corner(layout: Layout, extents: Sequence[int]) -> Layout:
 
 def side_by_side(layout: Layout, counts: Sequence[int], bits: int) -> Layout:
     """Repeat a tile of `bits`-bit elements along the columns of tensor memory."""
-    step = -(-layout.extent(TMEM_COLUMN) * bits // 32) * 32 // bits
+    step = tmem_columns(layout, bits) * 32 // bits
     dims = [
         [(count, step * prod(counts[i + 1 :]), TMEM_COLUMN), *dim]
         for i, (count, dim) in enumerate(zip(counts, layout.dims, strict=True))
@@ -64,7 +65,7 @@ def replica_count(layout: Layout) -> int:
 
 
 def everywhere(shape: Sequence[int], warps: int) -> Layout:
-    """Every thread holds every element."""
+    """The layout in which every thread holds every element."""
     return Layout(Layout.dense(shape, REG).dims, [(32, 1, LANE), (warps, 1, WARP)])
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -76,6 +75,8 @@ class Layout:
     replicas: tuple[Digit, ...]
     swizzle: Swizzle | None
     shape: tuple[int, ...]
+    #: What Jupyter shows. The package sets it to `picture.draw`, which is built on this class.
+    _repr_svg_: ClassVar[Callable[[Layout], str]]
 
     def __init__(
         self,
@@ -171,10 +172,6 @@ class Layout:
         strides = {d: prod(r.extent for r in registers[:i]) for i, d in enumerate(registers)}
         dims = [[d._replace(stride=strides.get(d, d.stride)) for d in dim] for dim in self.dims]
         return replace(self, dims=tuple(map(tuple, dims)))
-
-    def _repr_svg_(self) -> str:
-        """What Jupyter shows. The pictures' module imports this one."""
-        return str(importlib.import_module("tilegen.layout.picture").draw(self))
 
     def __str__(self) -> str:
         parts = [" ".join(map(str, dim)) or "1" for dim in self.dims]

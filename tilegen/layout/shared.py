@@ -25,6 +25,12 @@ def element_swizzle(mode: SwizzleMode, element_bits: int) -> Swizzle | None:
     return Swizzle(bits, base, _log2(128 // mode.atom_bytes)) if bits else None
 
 
+def swizzle_mode(layout: Layout, element_bits: int) -> SwizzleMode | None:
+    """The hardware's mode that has the layout's swizzle, if there is one."""
+    modes = (mode for mode in SwizzleMode if element_swizzle(mode, element_bits) == layout.swizzle)
+    return next(modes, None)
+
+
 def swizzled_tile(shape: Sequence[int], element_bits: int, mode: SwizzleMode) -> Layout:
     """A tile of TMA boxes, each `mode.width_bytes` wide and as tall as the last dimension but one.
 
@@ -110,16 +116,15 @@ def matrix_view(
     """
     if element_bits not in _ELEMENT_BITS or layout.replicas or len(layout.dims) < 2:
         return None
-    modes = [m for m in SwizzleMode if element_swizzle(m, element_bits) == layout.swizzle]
-    if not modes or any(digit.axis != OFFSET for *_, digit in layout.digits()):
+    mode = swizzle_mode(layout, element_bits)
+    if mode is None or any(digit.axis != OFFSET for *_, digit in layout.digits()):
         return None
-    mode, rank = modes[0], len(layout.dims)
     width = 8 * mode.width_bytes // element_bits
     group = _outer_stride(layout.dims[row_dim], mode.group_rows, width)
     box = _outer_stride(layout.dims[column_dim], min(width, layout.padded_shape[column_dim]), 1)
     if group is None or box is None:
         return None
-    matrix = row_dim % rank, column_dim % rank
+    matrix = row_dim % len(layout.dims), column_dim % len(layout.dims)
     others = [digit.stride for dim, _, digit in layout.digits() if dim not in matrix]
     period = width if mode is SwizzleMode.NONE else width * mode.group_rows
     if any(stride % period for stride in (group, box, *others)):

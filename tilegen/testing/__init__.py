@@ -1,4 +1,4 @@
-"""Helpers for the tests of kernels and emitters."""
+"""Helpers for tests: pytest `marks`, a check of MMA `emitters`, and a kernel's `layouts`."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ _DTYPES = (
     ("int8", "uint8", "int32"),
     ("float64", "float64", "float64"),
 )
-#: Five, so that each meets each of the four transposes.
+#: The cases take these in turn. There are five, so that each meets each of the four transposes.
 _TWISTS = ("plain", "A in registers", "cleared", "negated", "B in registers")
 
 

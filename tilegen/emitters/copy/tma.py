@@ -1,4 +1,7 @@
-"""Copies between a tensor and a shared tile by the tensor memory accelerator."""
+"""Copies between a tensor and a shared tile by TMA (`cp.async.bulk.tensor`).
+
+`plan_tma` finds the tensor map and cuts the tile into boxes, one for each instruction.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,14 @@ from tvm import ir, tirx
 from tilegen.emitters.asm import Address
 from tilegen.emitters.barriers import cluster_rank, expect_bytes, in_block
 from tilegen.emitters.builder import Builder, TensorMapRecipe, c_name
-from tilegen.emitters.storage import SharedTile, address_of, strides_of
+from tilegen.emitters.storage import address_of, memory_of, strides_of
 from tilegen.errors import CompileError
-from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.expr import Expr, as_expr, cast, conjunction, const, constant, widened
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Copy, Region
 from tilegen.layout.core import Layout
-from tilegen.layout.shared import element_swizzle
+from tilegen.layout.shared import swizzle_mode
 
 #: The limits of cuTensorMapEncodeTiled.
 _MOST_DIMS, _LONGEST_BOX, _GRAIN_BITS = 5, 256, 128
@@ -36,7 +38,7 @@ class TmaPlan:
     #: For each instruction, what it adds to the corner in the tensor and in the tile.
     boxes: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
     size_bytes: int
-    #: What must hold of the run-time strides.
+    #: What must hold of the run-time sizes.
     condition: Expr
 
     def __str__(self) -> str:
@@ -44,7 +46,7 @@ class TmaPlan:
 
 
 def plan_tma(tensor: Region, tile: Region, layout: Layout, facts: Facts) -> TmaPlan | str:
-    """How TMA moves a region, found by matching the tile's digits; or why it cannot."""
+    """How TMA moves a region to or from a tile with that layout; or why it cannot."""
     buffer, bits = tensor.buffer, packed_bits(tensor.buffer.dtype)
     if (buffer.base or buffer).address is not None:
         return f"the address of {buffer.name} is computed on the device"
@@ -59,7 +61,7 @@ def plan_tma(tensor: Region, tile: Region, layout: Layout, facts: Facts) -> TmaP
     condition = _addressable(tensor, dims, facts)
     if isinstance(condition, str):
         return condition
-    mode = next((m for m in SwizzleMode if element_swizzle(m, bits) == layout.swizzle), None)
+    mode = swizzle_mode(layout, bits)
     box = _largest_box(tile, layout, [dim for _, dim in pairs], 8 // min(bits, 8), facts)
     row_bits = box[pairs[0][1]] * bits
     if (
@@ -92,6 +94,7 @@ def _moving_dims(region: Region) -> list[int]:
 
 
 def _addressable(tensor: Region, dims: Sequence[int], facts: Facts) -> Expr | str:
+    """The run-time condition under which a tensor map can describe this; or why none can."""
     buffer = tensor.buffer
     strides, bits = strides_of(buffer), packed_bits(buffer.dtype)
     grain = _GRAIN_BITS // bits
@@ -111,7 +114,7 @@ def _addressable(tensor: Region, dims: Sequence[int], facts: Facts) -> Expr | st
 def _largest_box(
     tile: Region, layout: Layout, dims: Sequence[int], per_byte: int, facts: Facts
 ) -> list[int]:
-    """A box is dense in shared memory, so each of `dims` must go on where the last one ended."""
+    """The largest box that is dense in shared memory, along `dims` from the innermost out."""
     box, size = [1] * len(tile.extents), 1
     for place, dim in enumerate(dims):
         extent, stride, _ = layout.dims[dim][-1]
@@ -139,8 +142,7 @@ def _instructions(
     out: Builder, plan: TmaPlan, tensor: Region, tile: Region
 ) -> list[tuple[Address, Address]]:
     """For each box, the tensor map with its coordinates, and the shared address."""
-    recipe, storage = plan.recipe, out.storage[tile.buffer]
-    assert isinstance(storage, SharedTile)
+    recipe, storage = plan.recipe, memory_of(out, tile)
     descriptor = map_address(out, recipe)
     sides = zip(tensor.starts, tensor.extents, strict=True)
     starts = [out.let(_coordinate(start, extent, out.facts), "at") for start, extent in sides]
@@ -155,7 +157,7 @@ def _instructions(
 
 
 def _coordinate(start: Expr, extent: int, facts: Facts) -> Expr:
-    """A corner that is far outside the tensor must not wrap back into it."""
+    """A 32-bit coordinate, clamped so that a start far outside cannot wrap into the tensor."""
     low, high = facts.bounds(start)
     if low >= -(2**31) and high + extent <= 2**31:
         return cast(start, "int32")
@@ -198,7 +200,7 @@ def emit_store(out: Builder, plan: TmaPlan, tensor: Region, tile: Region, *, add
 
 
 def emit_explicit_copy(out: Builder, copy: Copy, plan: TmaPlan) -> None:
-    """Issue the load from the current thread, and make its barrier expect the bytes."""
+    """Issue an author's `T.tma_copy` from this thread, and make its barrier expect the bytes."""
     assert copy.barrier
     barrier = out.let(address_of(out, copy.barrier), "barrier")
     if copy.multicast is not None:

@@ -33,10 +33,10 @@ class TensorTile:
 
 
 def register_layout(layout: Layout, dtype: str, warps: int) -> Layout:
-    """The fragment that transfers make of a tile: a thread for each lane of the memory.
+    """The register layout that `tcgen05.ld` gives a tile, with one thread for each TMEM lane.
 
-    Warpgroups share out the columns, and so do the halves of a warp if it has only 16 lanes to
-    serve. Warps whose lanes the tile leaves empty hold padding.
+    Several warpgroups divide the columns among them, and so do the halves of a warp if the tile
+    fills only 16 of its lanes. Warps whose lanes the tile leaves empty hold padding.
     """
 
     def convert(digit: Digit) -> list[Digit]:

@@ -20,12 +20,18 @@ from tilegen.layout.shared import matrix_view
 
 @dataclass(frozen=True)
 class RegisterOperand:
+    """An operand in registers.
+
+    All threads run the same code, so a register is named by the element that thread 0 holds in it.
+    `get(8, 0)` is that element in thread 0, and in every other thread its own in that register.
+    """
+
     fragment: Fragment
     #: Over rows and columns.
     layout: Layout
 
     def registers(self, row: Size, column: Size, count: int) -> list[Expr]:
-        """The words that hold `count` elements, from the one that the first thread has there."""
+        """The 32- or 64-bit registers that hold `count` elements, from that one on."""
         return self.fragment.words(self._register(row, column), count)
 
     def words(self, row: Size, column: Size, count: int) -> list[Expr]:
@@ -34,7 +40,6 @@ class RegisterOperand:
         return [reinterpret(x, "uint32") if dtype_of(x) == "float32" else x for x in found]
 
     def get(self, row: Size, column: Size) -> Expr:
-        """This thread's element in the register where the first thread has that one."""
         return self.fragment.get(self._register(row, column))
 
     def set(self, row: Size, column: Size, value: Expr) -> None:

@@ -20,6 +20,10 @@ from tilegen.errors import CompileError
 ENTRY_POINT_GROUP = "tilegen.emitters"
 E = TypeVar("E")
 
+_BUILT_IN: dict[str, Any] = {
+    emitter.name: emitter
+    for emitter in (Tcgen05(), Tcgen05(weight_stationary=True), Wgmma(), MmaSync(), Fma())
+}
 #: Each plug-in, with a digest of its code as it was when it registered.
 _PLUG_INS: dict[str, tuple[MmaEmitter, str]] = {}
 
@@ -32,7 +36,7 @@ def register(emitter: E) -> E:
         raise CompileError(
             f"{emitter!r} is not an MMA emitter\nGive it a string `name`, `plan` and `emit`."
         )
-    if name in _built_in():
+    if name in _BUILT_IN:
         raise CompileError(
             f"the emitter name {name!r} is taken by a built-in one\n"
             "Choose another name. The plan with the lowest cost wins, whoever makes it."
@@ -59,18 +63,6 @@ def unregister(name: str) -> None:
 
 
 @cache
-def _built_in() -> dict[str, MmaEmitter]:
-    every: list[MmaEmitter] = [
-        Tcgen05(),
-        Tcgen05(weight_stationary=True),
-        Wgmma(),
-        MmaSync(),
-        Fma(),
-    ]
-    return {emitter.name: emitter for emitter in every}
-
-
-@cache
 def _load_entry_points() -> None:
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
         try:
@@ -85,7 +77,7 @@ def _load_entry_points() -> None:
 def emitters() -> dict[str, MmaEmitter]:
     """Every emitter by name: the built-in ones, fastest first, and then the plug-ins."""
     _load_entry_points()
-    return _built_in() | {name: _PLUG_INS[name][0] for name in sorted(_PLUG_INS)}
+    return _BUILT_IN | {name: _PLUG_INS[name][0] for name in sorted(_PLUG_INS)}
 
 
 def plug_ins() -> list[MmaEmitter]:
@@ -94,7 +86,7 @@ def plug_ins() -> list[MmaEmitter]:
 
 
 def is_built_in(emitter: MmaEmitter) -> bool:
-    return emitter.name in _built_in()
+    return emitter.name in _BUILT_IN
 
 
 def plug_in_fingerprint() -> str:

@@ -14,7 +14,11 @@ def round_up(value: int, step: int) -> int:
 
 @dataclass(frozen=True)
 class WarpGrid:
-    """`rows` x `columns` units each own an `m` x `n` piece of C; `spare` grids repeat the work."""
+    """How C is tiled over warps, as by the atom layout of a CuTe `TiledMMA`.
+
+    `rows` x `columns` units each own an `m` x `n` piece. If the tile is too small for all the
+    warps, `spare` such grids repeat the same work.
+    """
 
     gemm: GemmRequest
     rows: int

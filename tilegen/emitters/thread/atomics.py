@@ -7,13 +7,11 @@ from tvm import tirx
 from tilegen.emitters.asm import Address
 from tilegen.emitters.builder import Builder
 from tilegen.emitters.scalars import reinterpret
-from tilegen.emitters.storage import VECTOR_BITS, Memory, Registers
+from tilegen.emitters.storage import VECTOR_BITS, Memory, Registers, memory_of
 from tilegen.emitters.thread.shuffles import combine
-from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.dtypes import DTYPES, WORD_INTEGERS
 from tilegen.ir.expr import TRUE, Expr, cast, const, dtype_of
 from tilegen.ir.nodes import Region
-
-_WORDS = ("int32", "uint32", "int64", "uint64")
 
 
 def widest_add(memory: Memory, capability: int) -> int:
@@ -34,17 +32,14 @@ def add_vector(out: Builder, registers: Registers, address: Expr, guard: Expr) -
 
 
 class Atomic:
-    """One element, accessed in a memory order of C++'s."""
+    """Atomic access to one element. `order` is a C++ memory order, such as "acquire"."""
 
     def __init__(self, out: Builder, place: Region, order: str) -> None:
-        memory = out.storage[place.buffer]
-        assert isinstance(memory, Memory)
+        memory = memory_of(out, place)
         self._out, self._memory, self._dtype = out, memory, place.buffer.dtype
         indices = [out.let(index, "index") for index in place.starts]
-        self._address, self._guard = (
-            out.let(memory.address(indices), "address"),
-            memory.guard(indices),
-        )
+        self._address = out.let(memory.address(indices), "address")
+        self._guard = memory.guard(indices)
         self._scope = "gpu" if memory.space == "global" else "cta"
         self._order = {"seq_cst": "acq_rel", "consume": "acquire"}.get(order, order)
         if order == "seq_cst":
@@ -69,7 +64,7 @@ class Atomic:
         dtype, info = self._dtype, DTYPES[self._dtype]
         if operation in ("and", "or", "xor", "exch"):
             return f"{operation}.b{info.bits}" if info.bits >= 32 else None
-        if dtype in _WORDS:
+        if dtype in WORD_INTEGERS:
             return f"{operation}.{'u64' if (operation, dtype) == ('add', 'int64') else info.ptx}"
         if operation == "add" and dtype in ("float32", "float64"):
             return f"add.{info.ptx}"
@@ -90,7 +85,7 @@ class Atomic:
         return None
 
     def _by_swapping(self, operation: str, value: Expr) -> Expr:
-        """Compare and swap the word that holds the element until nobody came between."""
+        """A compare-and-swap loop on the element's word, for what PTX has no instruction for."""
         out, bits = self._out, max(self._memory.bits, 8)
         size = max(bits, 16)
         word, narrow = f"uint{size}", f"uint{bits}"
@@ -102,11 +97,8 @@ class Atomic:
         with out.when(self._guard), out.repeat(TRUE):
             assumed = out.let(seen, "assumed")
             old = reinterpret(cast(assumed >> shift, narrow), self._dtype)
-            new = (
-                value
-                if operation == "exch"
-                else combine({"add": "sum"}.get(operation, operation), old, value)
-            )
+            kind = "sum" if operation == "add" else operation
+            new = value if operation == "exch" else combine(kind, old, value)
             change = cast(reinterpret(old, narrow) ^ reinterpret(new, narrow), word) << shift
             opcode = f"atom.{self._qualifiers(self._order)}.cas.b{size}"
             out.assign(seen, out.value(opcode, word, where, assumed, assumed ^ change, pure=False))

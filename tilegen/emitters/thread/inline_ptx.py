@@ -1,4 +1,4 @@
-"""Emits `InlinePtx`."""
+"""Emits an author's inline PTX, and declares the kernel parameters that it may name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tvm import ir, tirx
 from tilegen.emitters.asm import InOut
 from tilegen.emitters.builder import Builder, c_name
 from tilegen.emitters.scalars import reinterpret
-from tilegen.emitters.storage import VECTOR_BITS, Memory, power_dividing
+from tilegen.emitters.storage import VECTOR_BITS, memory_of, power_dividing
 from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir.expr import Expr, Var, cast, conjunction, const, constant, dtype_of, variable
@@ -32,8 +32,7 @@ def _is_map(tensor: Buffer) -> bool:
 
 
 def _address(out: Builder, region: Region) -> Expr:
-    memory = out.storage[region.buffer]
-    assert isinstance(memory, Memory)
+    memory = memory_of(out, region)
     if region.buffer.descriptor:
         return tirx.address_of(memory.base) if _is_map(region.buffer) else memory.base
     memory.rely_on_alignment(

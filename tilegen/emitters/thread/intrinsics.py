@@ -21,7 +21,7 @@ from tilegen.emitters.builder import FULL_WARP, Builder
 from tilegen.emitters.copy.cp_async import copy_async
 from tilegen.emitters.copy.tmem import TensorTile
 from tilegen.emitters.scalars import NARROW_FLOATS, reinterpret
-from tilegen.emitters.storage import GlobalTensor, Memory, SharedTile, address_of
+from tilegen.emitters.storage import GlobalTensor, SharedTile, address_of, memory_of
 from tilegen.emitters.thread.atomics import Atomic
 from tilegen.emitters.thread.shuffles import shuffle
 from tilegen.errors import CompileError
@@ -37,19 +37,40 @@ _CUDA_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16"}
 #: What one `tcgen05.cp.32x128b.warpx4` reads and fills (PTX ISA 9.7.16.9.2).
 _CHUNK_BYTES, _CHUNK_COLUMNS = 512, 4
 
+#: The intrinsics that are one instruction: its opcode, and any operands before the author's.
+_INSTRUCTIONS = {
+    "named_arrive": ["bar.arrive"],
+    "sync_warp": ["bar.warp.sync", FULL_WARP],
+    "mbarrier_arrive_expect": ["mbarrier.arrive.expect_tx.shared::cta.b64", "_"],
+    "cp_async_commit": ["cp.async.commit_group"],
+    "cp_async_arrive": ["cp.async.mbarrier.arrive.noinc.shared::cta.b64"],
+    "clc_try_cancel": [
+        "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
+        ".multicast::cluster::all.b128"
+    ],
+}
+
 Handler = Callable[..., "Expr | None"]
 _HANDLERS: dict[str, Handler] = {}
 
 
 def _handles(function: Handler) -> Handler:
+    """Make `_name` the emitter of the intrinsic `name`."""
     _HANDLERS[function.__name__.removeprefix("_")] = function
     return function
 
 
 def emit_intrinsic(out: Builder, stmt: Intrinsic) -> None:
-    result = _HANDLERS[stmt.name](out, stmt, *stmt.args)
+    result = _HANDLERS.get(stmt.name, _instruction)(out, stmt, *stmt.args)
     if stmt.result is not None:
         out.bind(stmt.result, cast(result, dtype_of(stmt.result)))
+
+
+def _instruction(out: Builder, stmt: Intrinsic, *args: Expr | Region) -> None:
+    given = [
+        Address(address_of(out, x)) if isinstance(x, Region) else cast(x, "int32") for x in args
+    ]
+    out.ptx(*_INSTRUCTIONS[stmt.name], *given)
 
 
 def _literal(stmt: Intrinsic, value: Expr, what: str) -> int:
@@ -59,7 +80,7 @@ def _literal(stmt: Intrinsic, value: Expr, what: str) -> int:
 
 
 def c_string(text: str) -> str:
-    """TVM prints a string between quotes as it is."""
+    """Text with C's escapes, because TVM prints a string between quotes as it is."""
     plain = frozenset(range(32, 127)) - set(b'"\\?')
     return "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode())
 
@@ -101,7 +122,7 @@ def _assert(out: Builder, stmt: Intrinsic, message: str, condition: Expr) -> Non
 
 @_handles
 def _assume(out: Builder, stmt: Intrinsic, condition: Expr) -> None:
-    """What the compiler takes from an assumption, the launch checks; the rest is not used."""
+    """Emits nothing. The compiler uses only assumptions that each launch can check."""
 
 
 def _cuda_argument(out: Builder, arg: Expr | Region | str) -> Expr:
@@ -168,16 +189,6 @@ def _sync_threads(
 
 
 @_handles
-def _named_arrive(out: Builder, stmt: Intrinsic, number: Expr, count: Expr) -> None:
-    out.ptx("bar.arrive", cast(number, "int32"), cast(count, "int32"))
-
-
-@_handles
-def _sync_warp(out: Builder, stmt: Intrinsic) -> None:
-    out.ptx("bar.warp.sync", FULL_WARP)
-
-
-@_handles
 def _sync_cluster(out: Builder, stmt: Intrinsic) -> None:
     sync_cluster(out)
 
@@ -200,12 +211,6 @@ def _mbarrier_arrive(
 
 
 @_handles
-def _mbarrier_arrive_expect(out: Builder, stmt: Intrinsic, barrier: Region, size: Expr) -> None:
-    where = Address(address_of(out, barrier))
-    out.ptx("mbarrier.arrive.expect_tx.shared::cta.b64", "_", where, cast(size, "int32"))
-
-
-@_handles
 def _mbarrier_expect(out: Builder, stmt: Intrinsic, barrier: Region, size: Expr) -> None:
     expect_bytes(out, address_of(out, barrier), cast(size, "int32"))
 
@@ -224,25 +229,14 @@ def _fence_proxy_async(out: Builder, stmt: Intrinsic) -> None:
 def _cp_async(
     out: Builder, stmt: Intrinsic, dst: Region, src: Region, size: Expr, wanted: Expr
 ) -> None:
-    source = out.storage[src.buffer]
-    assert isinstance(source, Memory)
+    source = memory_of(out, src)
     count = 8 * _literal(stmt, size, "the size of a cp.async") // source.bits
     copy_async(out, address_of(out, dst), source, src.starts, count, wanted)
 
 
 @_handles
-def _cp_async_commit(out: Builder, stmt: Intrinsic) -> None:
-    out.ptx("cp.async.commit_group")
-
-
-@_handles
 def _cp_async_wait(out: Builder, stmt: Intrinsic, pending: Expr) -> None:
     out.ptx("cp.async.wait_group", _literal(stmt, pending, "the number of groups"))
-
-
-@_handles
-def _cp_async_arrive(out: Builder, stmt: Intrinsic, barrier: Region) -> None:
-    out.ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64", Address(address_of(out, barrier)))
 
 
 @_handles
@@ -339,17 +333,11 @@ def _transpose_scales(out: Builder, stmt: Intrinsic, words: Region) -> None:
             out.ptx("st.shared.v4.b32", Address(chunk + 16 * out.lane), held)
 
 
-@_handles
-def _clc_try_cancel(out: Builder, stmt: Intrinsic, answer: Region, barrier: Region) -> None:
-    opcode = (
-        "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
-        ".multicast::cluster::all.b128"
-    )
-    out.ptx(opcode, Address(address_of(out, answer)), Address(address_of(out, barrier)))
-
-
 def _query(out: Builder, answer: Region, question: str) -> Expr:
-    """The fence keeps the next answer, which is written asynchronously, behind this read."""
+    """Decode the answer to a `try_cancel`.
+
+    The fence keeps the next answer, which is written asynchronously, behind this read.
+    """
     read = "ld.shared.b128 answer, {1}; fence.proxy.async.shared::cta"
     code = f"{{{{ .reg .b128 answer; .reg .pred p; {read}; {question}; }}}}"
     return out.value(code, "int32", Address(address_of(out, answer)), pure=False)

@@ -57,10 +57,14 @@ Table = np.ndarray[Any, Any]
 def emit_parallel(
     loop: Parallel, out: Builder, emit: Callable[[Block], None], *, asynchronous: bool = False
 ) -> None:
-    """Needs every fragment access to fall on the registers of the thread that makes it."""
+    """Emit a loop over this thread's iterations, a vector's worth (a `Group`) on each trip.
+
+    The layouts must already agree: each fragment element that an iteration uses is in the registers
+    of the thread that runs it. `asynchronous` allows cp.async.
+    """
     placement = _Placement(loop, out)
     layout, size = placement.layout, placement.group_size
-    body = _once(loop.body, first_replica(layout, out))
+    body = _once(loop.body, _is_first_replica(layout, out))
     if contains(body, Continue):
         body = (For(tirx.Var("once", "int32"), const(1), body),)
     # The iterations, with their padding, may be more than 32 bits can count.
@@ -91,7 +95,7 @@ def emit_parallel(
         group.block(body if constant(exists) == 1 else (If(exists, body),))
 
 
-def first_replica(layout: Layout, out: Builder) -> Expr:
+def _is_first_replica(layout: Layout, out: Builder) -> Expr:
     position = {LANE: out.lane, WARP: out.warp}
     return conjunction(
         tirx.EQ(position[axis] // stride % extent, const(0))
@@ -100,7 +104,10 @@ def first_replica(layout: Layout, out: Builder) -> Expr:
 
 
 def _once(body: Block, first: Expr) -> Block:
-    """Of the threads that run one iteration, all fill their registers but one writes memory."""
+    """Guard the stores to memory, so that only the `first` replica of an iteration makes them.
+
+    Every replica still fills its own registers.
+    """
     if constant(first) == 1:
         return body
     if not any(buffer.scope == "fragment" for buffer in writes(*body)):
@@ -117,7 +124,11 @@ def _once(body: Block, first: Expr) -> Block:
 
 
 class _Placement:
-    """Finds, by enumeration, what the loop's layout allows for each access to shared memory."""
+    """Chooses the vector width, ldmatrix and stmatrix, and cheap addresses for one loop.
+
+    It computes with NumPy the shared offset of every warp, lane and register, and looks for the
+    patterns that each needs.
+    """
 
     counter: Expr
 
@@ -161,7 +172,7 @@ class _Placement:
         return size
 
     def _is_additive(self, size: int) -> bool:
-        """Whether the iterations of every group of `size` registers lie alike."""
+        """Whether every group of `size` registers has the same shape in the tile."""
         every, element = self._registers, self.layout.element
         parts = element(reg=every), element(reg=every // size * size), element(reg=every % size)
         return all(np.all(whole == a + b) for whole, a, b in zip(*parts, strict=True))

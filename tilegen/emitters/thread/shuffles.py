@@ -30,7 +30,7 @@ _MOST_CANDIDATES = 4
 
 
 def working_dtype(dtype: str) -> str:
-    """What partial results of a reduction into `dtype` are held in."""
+    """The type that holds the partial results of a reduction into `dtype`."""
     return "float32" if dtype in NARROW_FLOATS else dtype
 
 
@@ -46,7 +46,7 @@ def combine(kind: str, a: Expr, b: Expr, *, propagate_nan: bool = False) -> Expr
 
 
 def neutral(kind: str, dtype: str, *, propagate_nan: bool = False) -> Expr:
-    """The value that leaves a reduction as it is."""
+    """The identity of a reduction, such as 0 for a sum."""
     if "float" in dtype:
         edge = {"max": -np.inf, "min": np.inf}.get(kind, -0.0)
         return const(edge if propagate_nan or kind == "sum" else np.nan, dtype)

@@ -1,7 +1,8 @@
-"""Runs a few independent iterations of a loop side by side, with vector memory accesses.
+"""Vectorises a loop: runs a few independent iterations side by side.
 
-Each statement is emitted for all the iterations before the next. Where that cannot be done, as
-under a condition that differs between them, they run one after another.
+Each statement is emitted for all the iterations before the next, so that their accesses to adjacent
+elements become one vector load or store, cp.async or ldmatrix. Where that cannot be done, as under
+a condition that differs between them, they run one after another.
 """
 
 from __future__ import annotations
@@ -89,6 +90,8 @@ class _Run:
 
 @dataclass(frozen=True)
 class Group:
+    """The iterations that one thread runs side by side. `block` emits a loop body for them."""
+
     out: Builder
     iterations: list[Iteration]
     #: Emits statements that touch no fragment.
@@ -120,6 +123,7 @@ class Group:
         return any(not same(first.values[v], other.values[v]) for v in used for other in others)
 
     def _together(self, stmt: Stmt) -> bool:
+        """Emit a statement once for all the iterations, and say whether that was possible."""
         first, inner = self.iterations[0], replace(self, converged=False)
         if isinstance(stmt, Intrinsic) and stmt.name == "atomic":
             return self._add(*stmt.args)
@@ -153,9 +157,8 @@ class Group:
         steps = self._steps(difference)
         if steps is None or min(steps) < 0:
             return False
-        return self.out.facts.divisor(substitute(difference, self.iterations[0].values)) > max(
-            steps
-        )
+        first = substitute(difference, self.iterations[0].values)
+        return self.out.facts.divisor(first) > max(steps)
 
     def _steps(self, index: Expr) -> list[int] | None:
         """How much an integer exceeds its first value in each iteration, if that is constant."""
@@ -172,6 +175,8 @@ class Group:
         return fragment.register([substitute(index, at.in_first_thread) for index in indices])
 
     def _resolve(self, expr: Expr, at: Iteration, loaded: dict[int, Expr] | None = None) -> Expr:
+        """`expr` in one iteration, with fragments' elements as registers."""
+
         def load(node: Expr) -> Expr:
             storage = self.out.storage.get(buffer_of(node))
             if isinstance(storage, Fragment):
@@ -181,6 +186,8 @@ class Group:
         return substitute(map_loads(expr, load), at.values)
 
     def _alone(self, block: Block, at: Iteration) -> Block:
+        """`block` as plain thread-level statements for one iteration."""
+
         def change(stmt: Stmt) -> list[Stmt]:
             if isinstance(stmt, Store):
                 storage = self.out.storage.get(stmt.buffer)
@@ -211,8 +218,8 @@ class Group:
         loaded: list[dict[int, Expr]] = [{} for _ in self.iterations]
         done: list[tuple[Expr, list[Expr] | None]] = []
         for load in loads_in(expr):
-            twin = next((pair for pair in done if same(pair[0], load)), None)
-            done.append(twin or (load, self._load(load, expr)))
+            earlier = next((pair for pair in done if same(pair[0], load)), None)
+            done.append(earlier or (load, self._load(load, expr)))
             for table, value in zip(loaded, done[-1][1] or (), strict=False):
                 table[load.__chandle__()] = value
         return [self._resolve(expr, *pair) for pair in zip(self.iterations, loaded, strict=True)]
@@ -301,19 +308,36 @@ class Group:
             return False
         return not facts.within(run.indices[run.dim] + (width - 1), size)[1]
 
+    def _move_run(
+        self,
+        memory: Memory,
+        indices: Sequence[Expr],
+        run: _Run,
+        registers: Registers,
+        *,
+        load: bool,
+    ) -> None:
+        """One vector access; or, where the tensor's edge cuts the run, one for each element."""
+        move = memory.load_vector if load else memory.store_vector
+        if not self._straddles(memory, run):
+            move(registers, self._address(memory, indices, run), memory.guard(run.indices))
+            return
+        elements = [run.at(step) for step in range(registers.count)]
+        with self.out.when(memory.guard(elements[-1])):
+            move(registers, memory.address(run.indices), TRUE)
+        with self.out.otherwise():
+            if load:
+                registers.set_words(0, [memory.load(at) for at in elements])
+            else:
+                for step, at in enumerate(elements):
+                    memory.store(at, registers.get(step))
+
     def _load_run(self, memory: Memory, indices: Sequence[Expr], run: _Run) -> list[Expr]:
-        out, width = self.out, len(run.members)
+        width = len(run.members)
         if width * memory.bits < 8:
-            return [out.let(memory.load(run.indices))]
-        registers = Registers(out, memory.buffer.name, memory.buffer.dtype, width)
-        if self._straddles(memory, run):
-            with out.when(memory.guard(run.at(width - 1))):
-                memory.load_vector(registers, memory.address(run.indices), TRUE)
-            with out.otherwise():
-                registers.set_words(0, [memory.load(run.at(step)) for step in range(width)])
-        else:
-            address = self._address(memory, indices, run)
-            memory.load_vector(registers, address, memory.guard(run.indices))
+            return [self.out.let(memory.load(run.indices))]
+        registers = Registers(self.out, memory.buffer.name, memory.buffer.dtype, width)
+        self._move_run(memory, indices, run, registers, load=True)
         return [registers.get(step) for step in range(width)]
 
     def _store(self, stmt: Store) -> None:
@@ -333,22 +357,16 @@ class Group:
         for iteration, value in zip(self.iterations, values, strict=True):
             self.out.store(stmt.buffer, [self._resolve(i, iteration) for i in stmt.indices], value)
 
+    def _packed(self, memory: Memory, values: list[Expr]) -> Registers:
+        registers = Registers(self.out, memory.buffer.name, memory.buffer.dtype, len(values))
+        registers.set_words(0, values)
+        return registers
+
     def _store_run(self, memory: Memory, stmt: Store, run: _Run, values: list[Expr]) -> None:
-        out = self.out
         if len(values) * memory.bits < 8:
             memory.store(run.indices, values[0])
-            return
-        registers = Registers(out, memory.buffer.name, memory.buffer.dtype, len(values))
-        registers.set_words(0, values)
-        if self._straddles(memory, run):
-            with out.when(memory.guard(run.at(len(values) - 1))):
-                memory.store_vector(registers, memory.address(run.indices), TRUE)
-            with out.otherwise():
-                for step in range(len(values)):
-                    memory.store(run.at(step), registers.get(step))
         else:
-            address = self._address(memory, stmt.indices, run)
-            memory.store_vector(registers, address, memory.guard(run.indices))
+            self._move_run(memory, stmt.indices, run, self._packed(memory, values), load=False)
 
     def _add(self, operation: Any, order: Any, place: Any, value: Any) -> bool:
         """Emit atomic additions as vectors, if each iteration has an element of its own."""
@@ -362,8 +380,7 @@ class Group:
         memory.rely_on_alignment(width * memory.bits // 8)
         values = self._values(cast(value, place.buffer.dtype))
         for run in runs:
-            registers = Registers(out, memory.buffer.name, memory.buffer.dtype, width)
-            registers.set_words(0, [values[users[0]] for users in run.members])
+            registers = self._packed(memory, [values[users[0]] for users in run.members])
             whole = memory.guard(run.at(width - 1))
             add_vector(out, registers, memory.address(run.indices), whole)
             if self._straddles(memory, run):
