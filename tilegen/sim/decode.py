@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilegen.sim.lanes import Array, Registers, storage
-from tilegen.sim.parser import TYPE_BITS, Address, Operand, Position, Statement
+from tilegen.sim.parser import TYPE_BITS, Address, Operand, Position, Statement, integer
 
 if TYPE_CHECKING:
     from tilegen.sim.linker import Names
@@ -41,6 +41,11 @@ VIEWS: dict[str, np.dtype[Any]] = {
     "u16x2": np.dtype("u2"),
 }
 """How arithmetic sees a register, for the types that are not plain unsigned integers."""
+
+
+def dtype_of(kind: str) -> np.dtype[Any]:
+    """The NumPy type in which to compute on a register of PTX type `kind`."""
+    return VIEWS.get(kind, storage(TYPE_BITS[kind]))
 
 
 class UnsupportedError(Exception):
@@ -218,7 +223,7 @@ class Decoder:
         return (lambda r: ~r[slot]) if name.startswith("!") else (lambda r: r[slot])
 
     def literal(self, operand: int) -> int:
-        return self.names.literal(self.scalar(operand))
+        return integer(self.scalar(operand))
 
     def bits(self, slot: int) -> int:
         return self.names.program.bits[slot]
@@ -256,7 +261,7 @@ class Decoder:
         d, self.site.pure = self.result(0, result), True
         if all(kind in _UNSIGNED for kind in (result, *kinds)):
             return _unviewed(function, d, slots)
-        dtypes = [VIEWS.get(kind, storage(TYPE_BITS[kind])) for kind in kinds]
+        dtypes = [dtype_of(kind) for kind in kinds]
         unsigned = storage(TYPE_BITS[result])
         self.widen(lambda *raw: function(*map(np.ndarray.view, raw, dtypes)).view(unsigned), slots)
         return _viewed(function, d, slots, dtypes, unsigned)

@@ -7,11 +7,11 @@ import re
 import struct
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tilegen.errors import ArgumentError, Error, KernelError, Span
+from tilegen.errors import ArgumentError, KernelError, Span
 from tilegen.sim import memory
 from tilegen.sim.decode import Instruction, Pointer, UnsupportedError, decode, nothing
 from tilegen.sim.lanes import FULL, Array, storage
@@ -28,8 +28,9 @@ from tilegen.sim.parser import (
     malformed,
     parse,
 )
-from tilegen.sim.special_registers import SPECIAL_NAMES
+from tilegen.sim.special_registers import SPECIAL_REGISTERS
 
+_Value = TypeVar("_Value", int, str)
 MAX_INSTRUCTIONS = 2_000_000
 MAX_DEPTH = 100
 MAX_LOCAL_BYTES = 512 << 10  # Per thread, as in CUDA.
@@ -101,7 +102,7 @@ class Program:
         self.bits.append(bits)
         return len(self.bits) - 1
 
-    def slot_for(self, table: dict[tuple[int, int], int], value: int, bits: int) -> int:
+    def slot_for(self, table: dict[tuple[_Value, int], int], value: _Value, bits: int) -> int:
         if (value, bits) not in table:
             table[value, bits] = self.new_slot(bits)
         return table[value, bits]
@@ -181,10 +182,8 @@ class Names:
         found = self.find(name)
         if isinstance(found, int):
             return self._fit(name, found, bits, wider)
-        if name in SPECIAL_NAMES:
-            if (name, bits) not in program.specials:
-                program.specials[name, bits] = program.new_slot(bits)
-            return program.specials[name, bits]
+        if name in SPECIAL_REGISTERS:
+            return program.slot_for(program.specials, name, bits)
         base, _, offset = name.partition("+")
         symbol = self.find(base)
         if not isinstance(symbol, Symbol) or bits < 32:
@@ -199,9 +198,6 @@ class Names:
         if not isinstance(found, int):
             raise ValueError(f"{name} is not a declared register")
         return self._fit(name, found, TYPE_BITS[kind], wider)
-
-    def literal(self, text: str) -> int:
-        return integer(text)
 
     def label(self, name: str) -> Label:
         found = self.find(name)
@@ -309,16 +305,13 @@ class _Linker:
             else:
                 site.run = decode(item, site, names)
         except UnsupportedError as problem:
-            raise self._unsupported(site, str(problem)) from None
+            raise KernelError(
+                f"the simulator cannot run `{site}`: {problem}\nIt is at PTX line {site.line}. "
+                "If the instruction exists, define it with tilegen.sim.instruction.",
+                self.program.span(site.position, self.sources),
+            ) from None
         except (ValueError, KeyError, OverflowError, struct.error) as problem:
             raise malformed(item.line, f"{site}: {problem}") from None
-
-    def _unsupported(self, site: Instruction, reason: str) -> Error:
-        return KernelError(
-            f"the simulator cannot run `{site}`: {reason}\nIt is at PTX line {site.line}. "
-            "If the instruction exists, define it with tilegen.sim.instruction.",
-            self.program.span(site.position, self.sources),
-        )
 
     def _branch(self, site: Instruction, label: Label) -> None:
         site.run, site.plain = nothing, False

@@ -22,7 +22,7 @@ from tilegen.sim.lanes import (
     storage,
 )
 from tilegen.sim.memory import RANK_SHIFT, FaultError, Region, SharedRegion
-from tilegen.sim.special_registers import special_value
+from tilegen.sim.special_registers import SPECIAL_REGISTERS
 
 if TYPE_CHECKING:
     from tilegen.sim.check.checker import Checker
@@ -191,7 +191,7 @@ class Warp(Stateful):
         self.registers: Registers = self.grid.fresh_registers(self.batch).copy()
         for (name, bits), slot in program.specials.items():
             values = np.empty((self.batch, 32), storage(bits))
-            values[...] = np.asarray(special_value(name, self))
+            values[...] = np.asarray(SPECIAL_REGISTERS[name](self))
             self.registers[slot] = values.ravel()
         for (address, bits), slot in program.shared_slots.items():
             self.registers[slot] = self.filled(block.rank << RANK_SHIFT | address, storage(bits))
@@ -247,6 +247,11 @@ class Warp(Stateful):
         """
         if self.check and (self.unsynchronised or orders_memory):
             self.check.converge(self, orders_memory)
+
+    def warn(self, kind: str, site: Instruction, message: str) -> None:
+        """Adds a warning to the report of a checked run."""
+        if self.grid.record:
+            self.grid.record.warn(kind, site, message)
 
     def require_all_lanes(self, orders: bool = True) -> None:
         if self.mask != FULL:

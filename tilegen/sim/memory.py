@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from itertools import cycle
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -116,7 +117,7 @@ class Region:
         high = pointer + sum(max(r, 0) for r in reach) + array.itemsize if array.size else pointer
         base = low - (low - _alignment_origin(array)) % 256
         size = high - base + (base - high) % 32
-        data = np.asarray(_Bytes(base, size)) if array.size else np.zeros(size, np.uint8)
+        data = _bytes_at(base, size) if array.size else np.zeros(size, np.uint8)
         region = cls("global", name, data, low - base, high - base)
         region.array, region.first_element = array, pointer - base
         region.writable = bool(array.flags.writeable)
@@ -188,16 +189,10 @@ def _alignment_origin(array: Array) -> int:
     return start
 
 
-class _Bytes:
+def _bytes_at(address: int, size: int) -> Array:
     """Shows raw memory to NumPy. The region keeps its owner alive."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
+    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class SharedRegion(Region):
@@ -390,13 +385,25 @@ def _shared_place(
     return place
 
 
+def read(warp: Warp, site: Instruction, region: Region, place: Place) -> Array:
+    """The values at a place, as a read by the lanes that the checker hears of."""
+    if warp.check:
+        warp.check.load(warp, site, region, place)
+    return region.read(place)
+
+
+def write(warp: Warp, site: Instruction, region: Region, place: Place, values: Array) -> None:
+    """Stores values at a place, as a write by the lanes that the checker hears of."""
+    if warp.check:
+        warp.check.store(warp, site, region, place, values)
+    region.write(place, values)
+
+
 def load(warp: Warp, site: Instruction, pointer: Pointer, width: int, mask: int) -> Array:
     """`width` bytes for each lane; lanes outside `mask` get zeros."""
     result = None
     for region, place in locate(warp, pointer, width, mask):
-        if warp.check:
-            warp.check.load(warp, site, region, place)
-        values = region.read(place)
+        values = read(warp, site, region, place)
         if len(values) == 32 * warp.batch:
             return values
         if result is None:
@@ -411,7 +418,4 @@ def store(warp: Warp, site: Instruction, pointer: Pointer, values: Array, mask: 
     warp.grid.progress += 1
     for region, place in locate(warp, pointer, values.itemsize, mask):
         assert place.lanes is not None
-        part = select(values, place.lanes)
-        if warp.check:
-            warp.check.store(warp, site, region, place, part)
-        region.write(place, part)
+        write(warp, site, region, place, select(values, place.lanes))

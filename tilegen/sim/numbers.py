@@ -17,7 +17,6 @@ class Format(NamedTuple):
     exponent_bits: int
     mantissa_bits: int
     largest: float
-    has_infinity: bool
 
     @property
     def least_exponent(self) -> int:
@@ -25,15 +24,15 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "f32": Format(8, 23, (2 - 2**-23) * 2.0**127, True),
-    "tf32": Format(8, 10, (2 - 2**-10) * 2.0**127, True),
-    "bf16": Format(8, 7, (2 - 2**-7) * 2.0**127, True),
-    "f16": Format(5, 10, 65504.0, True),
-    "e5m2": Format(5, 2, 57344.0, True),
-    "e4m3": Format(4, 3, 448.0, False),
-    "e3m2": Format(3, 2, 28.0, False),
-    "e2m3": Format(2, 3, 7.5, False),
-    "e2m1": Format(2, 1, 6.0, False),
+    "f32": Format(8, 23, (2 - 2**-23) * 2.0**127),
+    "tf32": Format(8, 10, (2 - 2**-10) * 2.0**127),
+    "bf16": Format(8, 7, (2 - 2**-7) * 2.0**127),
+    "f16": Format(5, 10, 65504.0),
+    "e5m2": Format(5, 2, 57344.0),
+    "e4m3": Format(4, 3, 448.0),
+    "e3m2": Format(3, 2, 28.0),
+    "e2m3": Format(2, 3, 7.5),
+    "e2m1": Format(2, 1, 6.0),
 }
 TO_INTEGER: dict[str, Callable[[Array], Any]] = {
     "rn": np.rint,
@@ -158,7 +157,7 @@ def fma64(a: Array, b: Array, c: Array, mode: str) -> Array:
     """Boldo and Melquiond's emulation, and rational arithmetic where it does not hold."""
     product = a * b
     if mode != "rn":
-        return exactly(lambda x, y, z: x * y + z, mode, _fma_guess(a, b, c, mode), a, b, c)
+        return _exact_fma(a, b, c, mode)
     a_high, b_high = (x * 134217729.0 - (x * 134217729.0 - x) for x in (a, b))
     a_low, b_low = a - a_high, b - b_high
     error = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
@@ -167,14 +166,14 @@ def fma64(a: Array, b: Array, c: Array, mode: str) -> Array:
     tiny = (np.abs(product) < 1e-270) & (a != 0) & (b != 0)
     odd = np.flatnonzero(tiny | ~np.isfinite(result))
     if len(odd):
-        a, b, c = a[odd], b[odd], c[odd]
-        result[odd] = exactly(lambda x, y, z: x * y + z, mode, _fma_guess(a, b, c, mode), a, b, c)
+        result[odd] = _exact_fma(a[odd], b[odd], c[odd], mode)
     return result
 
 
-def _fma_guess(a: Array, b: Array, c: Array, mode: str) -> Array:
+def _exact_fma(a: Array, b: Array, c: Array, mode: str) -> Array:
     overflow_loses = np.isinf(c) & np.isfinite(a) & np.isfinite(b)
-    return np.where(overflow_loses, c, sum_to_odd(a * b, c, mode))
+    guess = np.where(overflow_loses, c, sum_to_odd(a * b, c, mode))
+    return exactly(lambda x, y, z: x * y + z, mode, guess, a, b, c)
 
 
 def exactly(function: Callable[..., Fraction], mode: str, guess: Array, *inputs: Array) -> Array:

@@ -65,7 +65,7 @@ def test_descriptors_equal_cute(family, shape, bits, code, mn_major):
         mock.patch.object(tcgen05, "_decode_shape", wraps=tcgen05._decode_shape) as shapes,
     ):
         tilegen.sim.run(*kernel.bind(b, c))
-    ours = list(dict.fromkeys(call.args[3] for call in matrices.call_args_list))
+    ours = list(dict.fromkeys(call.args[1] for call in matrices.call_args_list))
     # The simulator decides where dynamic shared memory starts.
     offset = int(re.search(r"memory: b: .* from (\d+)", kernel.explain())[1])
     address = (ours[0] & 0x3FFF) * 16

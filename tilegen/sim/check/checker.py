@@ -213,10 +213,8 @@ class Checker(Order):
         self, ticket: Ticket, region: Region, where: Place | Window
     ) -> Callable[[], Place]:
         """Counts the traffic, and gives the place on demand."""
-        counts, runs = (
-            self.record.counts[ticket.site],
-            where.runs if isinstance(where, Window) else where,
-        )
+        counts = self.record.counts[ticket.site]
+        runs = where.runs if isinstance(where, Window) else where
         size = len(runs.index) * runs.width
         if region.space == "global":
             size //= 1 if isinstance(where, Window) else self.batch

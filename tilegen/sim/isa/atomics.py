@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from tilegen.sim import memory, numbers
-from tilegen.sim.decode import VIEWS, Decoder, Run, decodes
+from tilegen.sim.decode import Decoder, Run, decodes, dtype_of
 from tilegen.sim.isa.floating import FLOATS, extremum
+from tilegen.sim.isa.integer import LOGIC
 from tilegen.sim.isa.load_store import packer, poll, unpacker, vector_shape
 from tilegen.sim.lanes import Array, Registers, select, storage
 from tilegen.sim.machine import Wait, Warp
@@ -20,9 +21,7 @@ REDUCTIONS: dict[str, Callable[[Array, Array], Any]] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **LOGIC,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
@@ -33,7 +32,7 @@ def reduction(name: str, kind: str, flushes: bool = False) -> Callable[[Array, A
     """Combines two contiguous arrays of any one dtype as vectors of `kind`."""
     base = kind.removesuffix("x2")
     codes = storage(TYPE_BITS[base])
-    view, function = VIEWS.get(base, codes), REDUCTIONS[name]
+    view, function = dtype_of(base), REDUCTIONS[name]
 
     def floats(old: Array, new: Array) -> Any:
         a, b = (numbers.decode(base, x.view(codes)) for x in (old, new))

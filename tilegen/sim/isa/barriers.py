@@ -86,9 +86,9 @@ class _Unfinished(dict[int, _Round]):
     def watch(self, warp: Warp, number: int, latest: _Round) -> None:
         def report() -> None:
             for name, last in self.items():
-                if warp.check and not last.done:
+                if not last.done:
                     message = f"the block exits with arrivals pending on barrier {name}"
-                    warp.check.warn("barrier", last.site, message)
+                    warp.warn("barrier", last.site, message)
 
         if not self:
             warp.block.on_exit.append(report)
@@ -267,8 +267,7 @@ def _set_registers(d: Decoder) -> Run:
         warp.require_all_lanes()
         entry, pool = _registers_at_entry(warp), warp.block.state(_RegisterPool)
         if entry is None:
-            if warp.check:
-                warp.check.warn("setmaxnreg", site, "ptxas ignores setmaxnreg: no launch bounds")
+            warp.warn("setmaxnreg", site, "ptxas ignores setmaxnreg: no launch bounds")
             return None
         if (needed := 32 * warp.grid.warps_per_block * entry) > _REGISTER_FILE:
             raise FaultError(

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, decodes
-from tilegen.sim.lanes import Array, Registers, storage
+from tilegen.sim.decode import INTEGERS, Decoder, Run, decodes, dtype_of
+from tilegen.sim.isa.integer import LOGIC
+from tilegen.sim.lanes import Array, Registers
 from tilegen.sim.machine import Warp
 from tilegen.sim.parser import TYPE_BITS
 
 _BITS = INTEGERS | {"pred"}
-_LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _PERMUTATIONS = {
     "f4e": (0x3210, 0x4321, 0x5432, 0x6543),
     "b4e": (0x5670, 0x6701, 0x7012, 0x0123),
@@ -26,9 +26,9 @@ _NIBBLES = np.arange(0, 16, 4, dtype=np.uint32)
 _REVERSED = np.packbits(np.unpackbits(np.arange(256, dtype=np.uint8)), bitorder="little")
 
 
-@decodes(*_LOGIC, types=_BITS)
+@decodes(*LOGIC, types=_BITS)
 def _logic(d: Decoder) -> Run:
-    return d.lanewise(_LOGIC[d.name], *[d.type()] * 3)
+    return d.lanewise(LOGIC[d.name], *[d.type()] * 3)
 
 
 @decodes("not", "cnot", types=_BITS)
@@ -39,7 +39,7 @@ def _not(d: Decoder) -> Run:
 
 @decodes("lop3", types=_BITS)
 def _lop3(d: Decoder) -> Run:
-    kind, table, combine = d.type(), d.literal(4), _LOGIC.get(d.choose(("and", "or"), ""))
+    kind, table, combine = d.type(), d.literal(4), LOGIC.get(d.choose(("and", "or"), ""))
     inputs = [d.source(n) for n in (1, 2, 3)]
     other = d.predicate(5) if combine else None
     result, flag = d.result_pair(0, kind)
@@ -61,8 +61,7 @@ def _lop3(d: Decoder) -> Run:
 def _shift(d: Decoder) -> Run:
     """NumPy, like PTX, shifts everything out when the amount is the width or more."""
     kind, function = d.type(), np.left_shift if d.name == "shl" else np.right_shift
-    bits = TYPE_BITS[kind]
-    dtype = VIEWS.get(kind, storage(bits))
+    bits, dtype = TYPE_BITS[kind], dtype_of(kind)
     if dtype.kind == "u" and bits >= 32:
         return d.lanewise(function, kind, kind, "u32")
     return d.lanewise(
@@ -70,12 +69,18 @@ def _shift(d: Decoder) -> Run:
     )
 
 
+def _limiter(d: Decoder) -> Callable[[Array], Any]:
+    """Takes `.clamp` or `.wrap`, and gives what that does to a count of bits."""
+    clamps = d.choose(("clamp", "wrap")) == "clamp"
+    return lambda n: np.minimum(n, 32) if clamps else n & 31
+
+
 @decodes("shf", types=_BITS)
 def _funnel_shift(d: Decoder) -> Run:
-    left, clamps = d.choose(("l", "r")) == "l", d.choose(("clamp", "wrap")) == "clamp"
+    left, limit = d.choose(("l", "r")) == "l", _limiter(d)
 
     def function(low: Array, high: Array, amount: Array) -> Any:
-        n = np.minimum(amount, 32) if clamps else amount & 31
+        n = limit(amount)
         return high << n | low >> 32 - n if left else high << 32 - n | low >> n
 
     return d.lanewise(function, *[d.type()] * 4)
@@ -150,11 +155,6 @@ def _insert(d: Decoder) -> Run:
         return base & ~ones | field << (start & 255) & ones
 
     return d.lanewise(function, *[d.type()] * 3, "u32", "u32")
-
-
-def _limiter(d: Decoder) -> Callable[[Array], Any]:
-    clamps = d.choose(("clamp", "wrap")) == "clamp"
-    return lambda n: np.minimum(n, 32) if clamps else n & 31
 
 
 @decodes("szext")

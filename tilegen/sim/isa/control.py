@@ -108,17 +108,8 @@ def _trap(d: Decoder) -> Run:
     return run
 
 
-@decodes(
-    *(
-        "nanosleep",
-        "pmevent",
-        "griddepcontrol.launch_dependents",
-        "prefetch",
-        "prefetchu",
-        "applypriority",
-    ),
-    *("discard", "cp.async.bulk.prefetch", "cp.async.bulk.prefetch.tensor"),
-)
+@decodes("nanosleep", "pmevent", "griddepcontrol.launch_dependents", "applypriority", "discard")
+@decodes("prefetch", "prefetchu", "cp.async.bulk.prefetch", "cp.async.bulk.prefetch.tensor")
 def _hint(d: Decoder) -> Run:
     d.ignore("")
     return nothing

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegen.sim import numbers
 from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, decodes
-from tilegen.sim.isa.floating import clamp_unit
+from tilegen.sim.isa.floating import limited
 from tilegen.sim.lanes import Array, Registers, interleave, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.parser import TYPE_BITS
@@ -111,9 +111,7 @@ def _to_float(d: Decoder, to: str, of: str) -> Callable[[Array], Array]:
         values = numbers.flush(read(raw)) if flushes else read(raw)
         if whole:
             values = whole(values)
-        if limit:
-            values = clamp_unit(values) if limit == "sat" else np.where(values <= 0, 0, values)
-        codes = numbers.encode(base, values, mode, finite)
+        codes = numbers.encode(base, limited(values, limit), mode, finite)
         return codes[::2] | codes[1::2] << 4 if base == "e2m1" else codes.view(unsigned)
 
     return function

@@ -52,9 +52,8 @@ def _read_partly(warp: Warp, site: Instruction, source: Pointer, width: int, siz
                 assert place.lanes is not None
                 offsets = np.add.outer(place.offsets, np.arange(size)).ravel()
                 part = Place(offsets, 1, place.lanes.repeat(size))
-                data[:, place.lanes, :size] = region.read(part).reshape(warp.batch, -1, size)
-                if warp.check:
-                    warp.check.load(warp, site, region, part)
+                values = memory.read(warp, site, region, part)
+                data[:, place.lanes, :size] = values.reshape(warp.batch, -1, size)
     return data.ravel().view(UNIT[width])
 
 
@@ -188,6 +187,12 @@ class Delivery:
             ticket = self._start(warp, barrier, place_at(target), data, size)
         return ticket
 
+    def send_value(self, warp: Warp, lane: int, target: Pointer, value: Array) -> None:
+        """Starts the copy of one value for each cluster of the batch to the lane's `target`."""
+        size, address = value.itemsize, warp.address(target, lane)
+        _, offset = memory.shared_offset(warp, address, target.space, size, size)
+        self.send(warp, lane, offset, lambda to: Place(np.array([to]), size), value.copy, size)
+
     def _start(
         self,
         warp: Warp,
@@ -219,7 +224,7 @@ def _send_out(
     lane: int,
     source: Place,
     write: Callable[[Array], None],
-    target: Callable[[], tuple[Region, Place | Window] | None],
+    target: tuple[Region, Place | Window] | None,
     atomic: bool,
 ) -> None:
     """Starts a copy from shared to global memory, in the lane's bulk group."""
@@ -227,8 +232,8 @@ def _send_out(
     if check := warp.check:
         tickets = [check.issue(warp, site, (stage, warp.number)) for stage in ("read", "written")]
         check.engine_read(tickets[0], region, source)
-        if found := target():
-            check.engine_write(tickets[1], *found, atomic=atomic)
+        if target:
+            check.engine_write(tickets[1], *target, atomic=atomic)
         stamps = [ticket.stamp for ticket in tickets]
     reading = Operation(warp, site, lambda: held.append(region.read(source))).start()
     writing = Operation(warp, site, lambda: write(held.pop()), [reading]).start()
@@ -283,20 +288,13 @@ def _bulk(d: Decoder) -> Run:
         (into, start), (origin, at) = (_locate_run(warp, p, lane, size) for p in (target, source))
         read, written = _run_of(at, size), _run_of(start, size)
         if delivery:
-            ticket = delivery.send(
-                warp,
-                lane,
-                start.item(),
-                partial(_run_of, size=size),
-                lambda: origin.read(read),
-                size,
-            )
+            place_at, data = partial(_run_of, size=size), partial(origin.read, read)
+            ticket = delivery.send(warp, lane, start.item(), place_at, data, size)
             if warp.check and ticket:
                 warp.check.engine_read(ticket, origin, read)
             return
-
         write = partial(_write_out, into, written, combine)
-        _send_out(warp, site, lane, read, write, lambda: (into, written), bool(combine))
+        _send_out(warp, site, lane, read, write, (into, written), bool(combine))
 
     def run(warp: Warp, r: Registers) -> None:
         for lane in warp.each_lane():
@@ -356,30 +354,19 @@ def _tensor(d: Decoder) -> Run:
     def store(warp: Warp, lane: int) -> None:
         tensor, coordinates, offset = operands.evaluate(warp, lane)
         window = tensor.window(coordinates, True)
-        if (
-            tensor.type[0] == "b"
-            and tensor.bits < 8
-            and (name or (tensor.padded and tensor.bits < 6))
-        ):
+        if tensor.bits < 8 and (name or (tensor.padded and tensor.bits < 6)):
             raise FaultError("this packed data type cannot be stored or reduced in this way", lane)
         reach = int(coordinates[:, 0].max()) * tensor.bits // 8 // tensor.element_bytes
-        if (
-            window
-            and warp.check
-            and tensor.overruns()
-            and reach + tensor.counts[0] > tensor.extents[0]
-        ):
+        if window and tensor.overruns() and reach + tensor.counts[0] > tensor.extents[0]:
             message = "a tensor store is clipped in units of 16 bytes, so it writes past its rows"
-            warp.check.warn("tensor store", site, message)
+            warp.warn("tensor store", site, message)
         combine = reduction(name, tensor.type) if name else None
 
         def write(chunks: Array) -> None:
             if window:
                 _write_out(tensor.region, window.place(), combine, tensor.inside(chunks, window))
 
-        def target() -> tuple[Region, Place | Window] | None:
-            return (tensor.region, window) if window else None
-
+        target = (tensor.region, window) if window else None
         _send_out(warp, site, lane, tensor.shared_place(offset), write, target, bool(name))
 
     def run(warp: Warp, r: Registers) -> None:
@@ -397,14 +384,9 @@ def _remote_store(d: Decoder) -> Run:
     pack = packer(d, 1, kind, count)
     delivery = _delivery(d, 2, reduction(name, kind) if name else None)
 
-    def send(warp: Warp, lane: int, value: Array) -> None:
-        size, address = value.itemsize, warp.address(pointer, lane)
-        _, offset = memory.shared_offset(warp, address, pointer.space, size, size)
-        delivery.send(warp, lane, offset, lambda to: Place(np.array([to]), size), value.copy, size)
-
     def run(warp: Warp, r: Registers) -> None:
         values = pack(r)
         for lane in warp.each_lane():
-            send(warp, lane, values[lane::32])
+            delivery.send_value(warp, lane, pointer, values[lane::32])
 
     return run

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilegen.sim import numbers
 from tilegen.sim.lanes import Array
+from tilegen.sim.machine import Block
 from tilegen.sim.memory import FaultError, Place, SharedRegion
 from tilegen.sim.tensor_map import SWIZZLE_BYTES, swizzle
 
@@ -41,14 +42,6 @@ class SharedMatrix(NamedTuple):
         return self._rows(region, partial(numbers.decode, kind))
 
 
-def check_version(descriptor: int) -> None:
-    """The bits that tcgen05 adds to wgmma's descriptor."""
-    if descriptor >> 46 & 7 != 1:
-        raise FaultError(f"bits 46 to 48 of the matrix descriptor {descriptor:#018x} must be 001")
-    if descriptor >> 52 & 1:
-        raise FaultError("the simulator has no descriptors with an absolute leading address")
-
-
 @lru_cache(maxsize=1024)
 def _addresses(descriptor: int, rows: int, row_bytes: int, size: int, mn_major: bool) -> Array:
     start, leading, stride = ((descriptor >> at & 0x3FFF) << 4 for at in (0, 16, 32))
@@ -75,10 +68,12 @@ def _addresses(descriptor: int, rows: int, row_bytes: int, size: int, mn_major: 
     return np.asarray(swizzle(np.ravel(start + offsets) - base, mode) + base)
 
 
+class _Matrices(dict[object, SharedMatrix]):
+    """A launch's cache for `shared_matrix`."""
+
+
 def shared_matrix(
-    cache: dict[object, SharedMatrix],
-    region: SharedRegion,
-    rank: int,
+    block: Block,
     descriptor: int,
     rows: int,
     element_bytes: int = 1,
@@ -86,6 +81,7 @@ def shared_matrix(
     row_bytes: int = 32,
 ) -> SharedMatrix:
     """The operand with `rows` indices of M or N that a descriptor names in one block."""
+    cache, region, rank = block.cluster.grid.state(_Matrices), block.cluster.shared, block.rank
     key = rank, descriptor, rows, element_bytes, mn_major, row_bytes
     if key not in cache:
         addresses = _addresses(descriptor, rows, row_bytes, element_bytes, mn_major)
@@ -99,7 +95,3 @@ def shared_matrix(
         place = Place(addresses + rank * region.pitch, 16)
         cache[key] = SharedMatrix(place, rows, element_bytes, mn_major)
     return cache[key]
-
-
-class Matrices(dict[object, SharedMatrix]):
-    """A launch's cache for `shared_matrix`."""

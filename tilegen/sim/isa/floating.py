@@ -78,9 +78,11 @@ def _double(name: str, mode: str) -> Callable[..., Any]:
     return lambda *x: numbers.exactly(exact, mode, guess(*x), *x)
 
 
-def clamp_unit(values: Array) -> Any:
-    """The .sat modifier, which also turns NaN into +0."""
-    return np.where(values > 0, np.minimum(values, 1), 0).astype(values.dtype)
+def limited(values: Array, limit: str) -> Any:
+    """Applies the modifier `.sat`, which also turns NaN into +0, or `.relu`, or neither."""
+    if limit == "sat":
+        return np.where(values > 0, np.minimum(values, 1), 0).astype(values.dtype)
+    return np.where(values <= 0, 0, values) if limit else values
 
 
 def reader(kind: str, ftz: bool) -> Callable[[Array], Any]:
@@ -124,8 +126,7 @@ def _through_float64(
 
     def compute(*raw: Array) -> Array:
         value = function(*[f(x).astype(np.float64) for f, x in zip(readers, raw, strict=True)])
-        if limit:
-            value = clamp_unit(value) if limit == "sat" else np.where(value <= 0, 0.0, value)
+        value = limited(value, limit)
         if ftz:
             value = numbers.flush(value, _SMALLEST[base])
         return numbers.encode(base, value, mode).view(unsigned)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, UnsupportedError, decodes
+from tilegen.sim.decode import INTEGERS, VIEWS, Decoder, Run, UnsupportedError, decodes, dtype_of
 from tilegen.sim.lanes import Array, Registers, storage
 from tilegen.sim.machine import Warp
 from tilegen.sim.parser import TYPE_BITS
 
 _PACKED = frozenset({"u16x2", "s16x2"})
-_BOOLEAN = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
+LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 COMPARISONS: dict[str, Callable[[Array, Array], Any]] = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -64,7 +64,7 @@ def _multiply(d: Decoder) -> Run:
         product, result = _high, kind
     else:
         result = f"{kind[0]}{2 * TYPE_BITS[kind]}"
-        wide = VIEWS.get(result, storage(TYPE_BITS[result]))
+        wide = dtype_of(result)
         product = lambda a, b: a.astype(wide) * b  # noqa: E731
     if d.name == "mul":
         return d.lanewise(product, result, kind, kind)
@@ -135,7 +135,7 @@ def _carry(d: Decoder) -> Run:
     product = _high if multiplies and d.choose(("lo", "hi")) == "hi" else np.multiply
     kind, flag = d.type(), d.names.program.carry
     unsigned = storage(TYPE_BITS[kind])
-    view = VIEWS.get(kind, unsigned)
+    view = dtype_of(kind)
     *first, last = (d.source(n, kind) for n in range(1, 3 + multiplies))
     result = d.result(0, kind)
     d.site.writes.append(flag)
@@ -155,7 +155,7 @@ def _carry(d: Decoder) -> Run:
 
 def compare(d: Decoder, kind: str, test: Callable[[Array, Array], Any], packed: bool) -> Run:
     """setp or set, with `test` on the raw registers. A packed test gives two results a lane."""
-    combine = _BOOLEAN.get(d.choose(_BOOLEAN, ""))
+    combine = LOGIC.get(d.choose(LOGIC, ""))
     other = d.predicate(3) if combine else None
     a, b, d.site.pure = d.source(1, kind), d.source(2, kind), True
 

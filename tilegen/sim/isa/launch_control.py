@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilegen.sim import memory
 from tilegen.sim.decode import Decoder, Run, decodes
 from tilegen.sim.isa.copies import Delivery
 from tilegen.sim.lanes import UNIT, Array, Registers
 from tilegen.sim.machine import Warp
-from tilegen.sim.memory import FaultError, Place
+from tilegen.sim.memory import FaultError
 
 # A request may always fail. Failing after a few lets even a small grid have several thieves.
 _MOST_CANCELLED = 3
@@ -47,17 +46,12 @@ def _cancel(warp: Warp) -> Array:
 def _try_cancel(d: Decoder) -> Run:
     d.alone()
     space, everyone = d.space(), d.take("multicast::cluster::all")
-    pointer, delivery = d.pointer(0, space), Delivery(d.site, d.pointer(1, space), None)
-    delivery.everyone = everyone
+    pointer = d.pointer(0, space)
+    delivery = Delivery(d.site, d.pointer(1, space), None, everyone=everyone)
 
     def run(warp: Warp, r: Registers) -> None:
         for lane in warp.each_lane():
-            _, offset = memory.shared_offset(
-                warp, warp.address(pointer, lane), pointer.space, 16, 16
-            )
-            delivery.send(
-                warp, lane, offset, lambda to: Place(np.array([to]), 16), _cancel(warp).copy, 16
-            )
+            delivery.send_value(warp, lane, pointer, _cancel(warp))
 
     return run
 

@@ -69,11 +69,8 @@ def _load_matrix(d: Decoder) -> Run:
     pointer, results, site = d.pointer(1, d.space()), d.results(0, count), d.site
 
     def run(warp: Warp, r: Registers) -> None:
-        region, place = _rows(warp, pointer, count)
-        if warp.check:
-            warp.check.load(warp, site, region, place)
-            warp.converge()
-        data = region.read(place)
+        data = memory.read(warp, site, *_rows(warp, pointer, count))
+        warp.converge()
         if bits:
             data = numbers.unpad(data.view(np.uint8), bits)
         values = by_register(_permute(data, order).reshape(warp.batch, -1))
@@ -92,10 +89,8 @@ def _store_matrix(d: Decoder) -> Run:
     def run(warp: Warp, r: Registers) -> None:
         region, place = _rows(warp, pointer, count)
         rows = _permute(by_warp([r[slot] for slot in sources]), inverse).view(UNIT[16])
-        if warp.check:
-            warp.check.store(warp, site, region, place, rows)
-            warp.converge()
-        region.write(place, rows)
+        memory.write(warp, site, region, place, rows)
+        warp.converge()
 
     return run
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tilegen.sim import numbers
 from tilegen.sim.check.clocks import Ticket
 from tilegen.sim.decode import Decoder, Instruction, Run, UnsupportedError, decodes
 from tilegen.sim.isa import mbarrier, mma
-from tilegen.sim.isa.descriptors import Matrices, SharedMatrix, check_version, shared_matrix
+from tilegen.sim.isa.descriptors import SharedMatrix, shared_matrix
 from tilegen.sim.isa.ldmatrix import PADDED_BITS
 from tilegen.sim.isa.tmem import (
     ALL_BANDS,
@@ -121,12 +122,13 @@ def _decode_shape(descriptor: int, kind: str, blocks: int, stationary: bool, sca
     )
 
 
-def _matrix(
-    warp: Warp, block: Block, descriptor: int, rows: int, size: int, mn_major: bool, width: int = 32
-) -> SharedMatrix:
-    check_version(descriptor)
-    cache, region = warp.grid.state(Matrices), warp.cluster.shared
-    return shared_matrix(cache, region, block.rank, descriptor, rows, size, mn_major, width)
+def _matrix(block: Block, descriptor: int, *shape: Any) -> SharedMatrix:
+    """`shared_matrix`, after a check of the bits that tcgen05 adds to wgmma's descriptor."""
+    if descriptor >> 46 & 7 != 1:
+        raise FaultError(f"bits 46 to 48 of the matrix descriptor {descriptor:#018x} must be 001")
+    if descriptor >> 52 & 1:
+        raise FaultError("the simulator has no descriptors with an absolute leading address")
+    return shared_matrix(block, descriptor, *shape)
 
 
 def _enqueue(warp: Warp, site: Instruction, blocks: list[Block], work: Callable[[], None]) -> None:
@@ -158,15 +160,13 @@ class _Multiplication:
         self.a: list[SharedMatrix] = []
         if isinstance(form.a, int):
             a = value(form.a)
-            self.a = [_matrix(warp, b, a, shape.rows, size, shape.mn_major[0]) for b in self.blocks]
+            self.a = [_matrix(b, a, shape.rows, size, shape.mn_major[0]) for b in self.blocks]
         elif shape.mn_major[0]:
             raise FaultError("A in tensor memory must be K-major")
         else:
             a_lane, self.a_column = divmod(warp.address(form.a, lane), 1 << 16)
         rows = shape.n // len(self.blocks)
-        self.b = [
-            _matrix(warp, b, value(form.b), rows, size, shape.mn_major[1]) for b in self.blocks
-        ]
+        self.b = [_matrix(b, value(form.b), rows, size, shape.mn_major[1]) for b in self.blocks]
         if self.lane not in (0, 32 - shape.lanes) or a_lane != self.lane:
             raise FaultError(
                 f"D starts at lane {self.lane} of tensor memory, and A at {a_lane}\n"
@@ -325,7 +325,7 @@ def _copy(d: Decoder) -> Run:
     def issue(warp: Warp, column: int, source: int) -> None:
         blocks, region, check = blocks_of(warp, group), warp.cluster.shared, warp.check
         parts = [
-            (block.state(TensorMemory), _matrix(warp, block, source, height, 1, False, width))
+            (block.state(TensorMemory), _matrix(block, source, height, 1, False, width))
             for block in blocks
         ]
         ticket = check.tensor.issue(warp, site) if check else None

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegen.sim.decode import Decoder, Instruction, Run, decodes
+from tilegen.sim import memory
+from tilegen.sim.decode import Decoder, Run, decodes
 from tilegen.sim.isa.load_store import packer, unpacker, vector_shape
 from tilegen.sim.lanes import UNIT, Array, Registers, first_lane, lanes_of
 from tilegen.sim.machine import Warp
@@ -63,12 +64,6 @@ def _taps(image: Any, x: Array, size: int) -> list[tuple[Array, Any]]:
     return [(index, weight * exists) for (index, exists), weight in found]
 
 
-def _read(warp: Warp, site: Instruction, region: Region, place: Place) -> Array:
-    if warp.check:
-        warp.check.load(warp, site, region, place)
-    return region.read(place)
-
-
 @decodes("tex.v4")
 def _fetch(d: Decoder) -> Run:
     rank, site = _RANKS[d.choose(_RANKS)], d.site
@@ -89,11 +84,10 @@ def _fetch(d: Decoder) -> Run:
                 at * step for (at, _), step in zip(taps, array.strides, strict=False)
             )
             place = Place(offsets + region.first_element, array.itemsize * image.channels, lanes)
-            texels = _read(warp, site, region, place).view(array.dtype).reshape(len(lanes), -1)
+            texels = memory.read(warp, site, region, place).view(array.dtype).astype(float)
             weight = np.asarray(math.prod(weight for _, weight in taps))[:, None]
-            total[lanes, : image.channels] += np.where(
-                weight == 0, 0, weight * texels.astype(float)
-            )
+            blended = weight * texels.reshape(len(lanes), -1)
+            total[lanes, : image.channels] += np.where(weight == 0, 0, blended)
         for slot, values in zip(results, total.T.astype(wide, order="C"), strict=True):
             r[slot] = values.view(np.uint32)
 
@@ -138,13 +132,10 @@ def _surface(d: Decoder) -> Run:
         if loads:
             values = np.zeros(32, UNIT[width])
             if len(place.index):
-                values[place.lanes] = _read(warp, site, region, place)
+                values[place.lanes] = memory.read(warp, site, region, place)
             move(r, values)
         elif len(place.index):
-            values = move(r)[place.lanes]
             warp.grid.progress += 1
-            if warp.check:
-                warp.check.store(warp, site, region, place, values)
-            region.write(place, values)
+            memory.write(warp, site, region, place, move(r)[place.lanes])
 
     return run

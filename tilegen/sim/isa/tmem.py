@@ -206,11 +206,8 @@ class _Transfer:
         (lane, column), own = divmod(address, 1 << 16), 32 * (warp.index % 4)
         if lane < 32 <= own:
             lane += own
-            if warp.check:
-                message = (
-                    f"a warp names lanes of tensor memory from 0, though its own start at {own}"
-                )
-                warp.check.warn("tensor lanes", self.site, message)
+            message = f"a warp names lanes of tensor memory from 0, though its own start at {own}"
+            warp.warn("tensor lanes", self.site, message)
         if lane % self.lanes or not own <= lane < own + 32:
             raise FaultError(
                 f"warp {warp.index} accesses {self.lanes} lanes of tensor memory from lane {lane}\n"

@@ -18,7 +18,7 @@ from tilegen.sim.check.clocks import Clock, Ticket
 from tilegen.sim.decode import Decoder, Run, UnsupportedError, decodes
 from tilegen.sim.in_flight import InFlight, Source, computed
 from tilegen.sim.isa import mma
-from tilegen.sim.isa.descriptors import Matrices, SharedMatrix, shared_matrix
+from tilegen.sim.isa.descriptors import SharedMatrix, shared_matrix
 from tilegen.sim.isa.fp8_accumulation import FP8, short_sum
 from tilegen.sim.lanes import Array, Registers, by_register, by_warp
 from tilegen.sim.machine import Operation, Wait, Warp
@@ -122,10 +122,9 @@ class _Form:
         self.mn_major = [bool(flag) for flag in flags[2:]] or [False] * len(self.descriptors)
 
     def matrices(self, warp: Warp, descriptors: tuple[int, ...]) -> list[SharedMatrix]:
-        cache, region, rank = warp.grid.state(Matrices), warp.cluster.shared, warp.block.rank
         rows = (self.n,) if self.fragment else (64, self.n)
         return [
-            shared_matrix(cache, region, rank, value & ~_UNUSED_BITS, count, self.bits // 8, major)
+            shared_matrix(warp.block, value & ~_UNUSED_BITS, count, self.bits // 8, major)
             for value, count, major in zip(descriptors, rows, self.mn_major, strict=True)
         ]
 
@@ -154,14 +153,13 @@ class _Form:
 
 def _check_fence(warp: Warp, form: _Form, slots: list[int]) -> None:
     """Registers that ordinary instructions wrote must have been there at the last fence."""
-    assert warp.check
     fenced, r = warp.state(_Queue).fenced, warp.registers
     if fenced is None:
         raise FaultError("the first wgmma has no wgmma.fence before it")
     changed = [r[s] for s in slots if r[s] is not fenced[s] and type(r[s]) is not InFlight]
     if changed and not set(map(id, changed)) <= set(map(id, fenced)):
         message = "a wgmma's registers were written after the last wgmma.fence; ptxas will add one"
-        warp.check.warn("wgmma fence", form.site, message)
+        warp.warn("wgmma fence", form.site, message)
 
 
 def _accumulator(warp: Warp, form: _Form, keeps: bool) -> _Accumulator:
@@ -179,7 +177,7 @@ def _accumulator(warp: Warp, form: _Form, keeps: bool) -> _Accumulator:
             _check_fence(warp, form, slots if keeps else [])
             if not keeps and not warp.state(_Queue).delivered.isdisjoint(slots):
                 message = "a wgmma overwrites earlier results, with no wgmma.fence after their use"
-                warp.check.warn("wgmma fence", form.site, message)
+                warp.warn("wgmma fence", form.site, message)
         chain = _Accumulator(form, inputs)
         for slot, cell in zip(slots, chain.cells, strict=True):
             r[slot] = cell
