@@ -12,14 +12,13 @@ from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import find_target
 from tilegen.runtime import Kernel, backend
-from tilegen.runtime.call.arrays import PACKED_FLOAT4, torch_dtype
+from tilegen.runtime.call.arrays import FLOAT4, PACKED_FLOAT4, torch_dtype
 from tilegen.runtime.call.signature import Signature
 from tilegen.runtime.formula import SM_COUNT, Formula, compiled, show_all, solve
 from tilegen.runtime.program import Program, ScalarParameter, TensorParameter
 
 __all__ = ["custom_op"]
 
-_FLOAT4 = "float4_e2m1fn"
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _SCALAR_TYPES = {"float": "float", "bool": "bool", "int": "SymInt", "uint": "SymInt"}
 
@@ -89,7 +88,7 @@ def _outputs(program: Program, signature: Signature, args: Sequence[Any]) -> lis
             text = f"it has rank {value.dim()}, but the kernel takes {show_all(parameter.shape)}"
             raise signature.error(parameter, f"{text}\nReshape it.")
         device, shape, strides = value.device, list(value.shape), list(value.stride())
-        if parameter.dtype == _FLOAT4:
+        if parameter.dtype == FLOAT4:
             shape[-1], strides[:-1] = 2 * shape[-1], [2 * stride for stride in strides[:-1]]
         facts += zip(parameter.shape, shape, strict=True)
         facts += zip(parameter.strides or (), strides, strict=False)
@@ -112,7 +111,7 @@ def _empty(parameter: TensorParameter, values: dict[str, Any], device: Any) -> A
             values |= solve(formula, dense, values)
         strides = [compiled(formula)(values) for formula in parameter.strides]
     dtype = parameter.dtype
-    if dtype == _FLOAT4:
+    if dtype == FLOAT4:
         dtype = PACKED_FLOAT4
         shape[-1], strides[:-1] = shape[-1] // 2, [stride // 2 for stride in strides[:-1]]
     return torch.empty_strided(shape, strides, dtype=torch_dtype(dtype), device=device)

@@ -11,7 +11,8 @@ from typing import Any
 from tilegen.errors import ArgumentError, CompileError
 from tilegen.hardware.targets import TARGETS, Target, find_target
 from tilegen.launch import TensorMap
-from tilegen.runtime.call.arrays import view_of
+from tilegen.runtime.call.arrays import Array, view_of
+from tilegen.runtime.cuda.bindings import call
 from tilegen.runtime.cuda.driver import Gpu, gpus_by_preference, survey
 
 #: An H100's.
@@ -71,6 +72,15 @@ def gpu_at(ordinal: int) -> Gpu:
         reason = reason or f"the driver reports {len(gpus)} GPUs"
         raise ArgumentError(f"the arrays are on GPU {ordinal}, but {reason}")
     return gpus[ordinal]
+
+
+def on_host(array: Array) -> Array:
+    """A host array itself, or a copy of a device array once its GPU has finished all its work."""
+    if array.device is None:
+        return array
+    with (gpu := gpu_at(array.device)).current():
+        call("cuCtxSynchronize")
+    return gpu.download(array)
 
 
 def gpu_for(target: Target) -> Gpu | None:

@@ -19,7 +19,6 @@ from tilegen.runtime.program import (
 
 def host_source(program: Program) -> str:
     """Pseudocode in Python's syntax. The runtime interprets the same recipe and compiles none."""
-    passed = [p for index, p in enumerate(program.parameters) if index not in program.outputs]
     body = [f"require({show(formula)}, {message!r})" for formula, message in program.requirements]
     for tensor in (*program.output_parameters, *program.workspaces):
         body.append(f"{tensor.name} = {'zeros' if tensor.zeroed else 'empty'}({_type(tensor)})")
@@ -27,7 +26,9 @@ def host_source(program: Program) -> str:
         lines = _launch(step)
         body += lines if step.condition == 1 else [f"if {show(step.condition)}:", *_indent(lines)]
     body.append(f"return {', '.join(p.name for p in program.output_parameters)}".rstrip())
-    parameters = [f"{parameter.name}: {_type(parameter)}," for parameter in passed]
+    parameters = [
+        f"{parameter.name}: {_type(parameter)}," for parameter in program.passed_parameters
+    ]
     return "\n".join([f"def {program.name}(", *_indent(parameters), "):", *_indent(body), ""])
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.runtime.backend import gpu_at, gpu_for, simulated_sms, why_no_gpu
+from tilegen.runtime.backend import gpu_at, gpu_for, on_host, simulated_sms, why_no_gpu
 from tilegen.runtime.call.arrays import (
     PACKED_FLOAT4,
     Array,
@@ -106,8 +106,8 @@ class Profiler:
         """
         inputs = list(self.make_inputs() if input_tensors is None else input_tensors)
         copies = [_copy(value) for value in inputs]
-        expected = _as_list(reference_program(*copies))
-        actual = _as_list(self.kernel(*inputs))
+        expected = as_list(reference_program(*copies))
+        actual = as_list(self.kernel(*inputs))
         names = [parameter.name for parameter in self.kernel.program.output_parameters]
         if not names:
             passed = self._runner.signature.passed
@@ -193,19 +193,15 @@ def _as_input(array: Array, gpu: driver.Gpu | None) -> Any:
     return tensor.owner.cuda(gpu.ordinal) if gpu and torch.cuda.is_available() else tensor.owner
 
 
-def _as_list(results: Any) -> list[Any]:
+def as_list(results: Any) -> list[Any]:
+    """What a kernel or a reference returned (None, one result or several) as a list."""
     if isinstance(results, list | tuple):
         return list(results)
     return [] if results is None else [results]
 
 
 def _on_host(value: Any) -> Array:
-    array = view_of(value.detach().cpu() if hasattr(value, "detach") else value)
-    if array.device is None:
-        return array
-    with (gpu := gpu_at(array.device)).current():
-        driver.call("cuCtxSynchronize")
-    return gpu.download(array)
+    return on_host(view_of(value.detach().cpu() if hasattr(value, "detach") else value))
 
 
 def _copy(value: Any) -> Any:

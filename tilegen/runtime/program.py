@@ -161,6 +161,11 @@ class Program:
     warnings: tuple[str, ...] = ()
 
     @property
+    def passed_parameters(self) -> list[TensorParameter | ScalarParameter]:
+        """Those that the caller passes: all but the outputs."""
+        return [p for index, p in enumerate(self.parameters) if index not in self.outputs]
+
+    @property
     def output_parameters(self) -> list[TensorParameter]:
         chosen = [self.parameters[index] for index in self.outputs]
         return [parameter for parameter in chosen if isinstance(parameter, TensorParameter)]

@@ -49,6 +49,15 @@ class Invocation:
     #: The caller's, on `home`; None where that is not known.
     stream: int | None
 
+    def wait(self) -> None:
+        """Wait for the work that has been queued on the arrays."""
+        if self.home:
+            self.home.synchronize(self.stream or 0)
+
+    def host_copies(self) -> list[Array]:
+        self.wait()
+        return list(map(self.home.download if self.home else host_copy, self.arrays))
+
 
 class Runner:
     """Safe to use from several threads: its caches hold values that never change."""
@@ -177,10 +186,7 @@ class Runner:
         """Simulate a call on copies of its arrays."""
         invocation = self.prepare(args, simulated=True)
         initialise(invocation)
-        if home := invocation.home:
-            home.synchronize(invocation.stream or 0)
-        copies = list(map(home.download if home else host_copy, invocation.arrays))
-        return self._run_in_simulator(invocation, copies, **options)
+        return self._run_in_simulator(invocation, invocation.host_copies(), **options)
 
     def _run_in_simulator(
         self, invocation: Invocation, arrays: Sequence[Array], **options: Any
@@ -199,10 +205,8 @@ class Runner:
         return reports
 
     def _simulate(self, invocation: Invocation) -> None:
-        home, arrays = invocation.home, invocation.arrays
-        if home:
-            home.synchronize(invocation.stream or 0)
-            arrays = [home.download(array) for array in arrays]
+        home = invocation.home
+        arrays = invocation.host_copies() if home else invocation.arrays
         backend.announce_simulator(self.target)
         Runner.simulated_calls += 1
         self._run_in_simulator(invocation, arrays)

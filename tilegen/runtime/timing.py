@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tilegen.errors import ArgumentError, Error
 from tilegen.runtime.backend import forced_backend, gpu_at
 from tilegen.runtime.call.arrays import Array, Format, torch_stream
 from tilegen.runtime.cuda import driver
+from tilegen.runtime.cuda.bindings import call, temporary
 from tilegen.runtime.runner import Runner
 
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
@@ -96,22 +97,14 @@ def _measure(
 ) -> tuple[list[float], float]:
     """The milliseconds of each run, and from the first run's start to the last one's end."""
     stream = timed_stream(gpu)
-    with gpu.current(), _events(runs) as starts, _events(runs) as ends:
-        for start, end in zip(starts, ends, strict=True):
+    with gpu.current(), contextlib.ExitStack() as stack:
+        events = [stack.enter_context(temporary("Event")) for _ in range(2 * runs)]
+        pairs = list(zip(events[::2], events[1::2], strict=True))
+        for start, end in pairs:
             gpu.fill(flush, 0, stream)
-            driver.call("cuEventRecord", start, stream)
+            call("cuEventRecord", start, stream)
             fn()
-            driver.call("cuEventRecord", end, stream)
+            call("cuEventRecord", end, stream)
         gpu.synchronize(stream)
-        times = [driver.call("cuEventElapsedTime", *e) for e in zip(starts, ends, strict=True)]
-        return times, driver.call("cuEventElapsedTime", starts[0], ends[-1])
-
-
-@contextlib.contextmanager
-def _events(count: int) -> Iterator[list[Any]]:
-    with contextlib.ExitStack() as stack:
-        events = []
-        for _ in range(count):
-            events.append(driver.call("cuEventCreate", 0))
-            stack.callback(driver.call, "cuEventDestroy", events[-1])
-        yield events
+        times = [call("cuEventElapsedTime", *pair) for pair in pairs]
+        return times, call("cuEventElapsedTime", events[0], events[-1])

@@ -16,7 +16,8 @@ from tilegen import dlpack
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 
-PACKED_FLOAT4 = "float4_e2m1fn_x2"
+#: A parameter counts 4-bit elements singly, and its argument holds two of them in each byte.
+FLOAT4, PACKED_FLOAT4 = "float4_e2m1fn", "float4_e2m1fn_x2"
 #: What cuMemAlloc gives, and so what host allocations get too.
 ALLOCATION_ALIGNMENT_BYTES = 256
 #: NaN in every float type that has one.

@@ -42,6 +42,13 @@ def split(parameter: TensorParameter, value: Any) -> tuple[Array, Settings]:
     return array, (type(value), tuple(item for item in vars(value).items() if item[0] != "array"))
 
 
+def reach_bytes(tensor_map: TensorMap) -> int:
+    """From the first element of the map's tensor to the end of its last."""
+    row, *sizes = tensor_map.global_dim
+    axes = zip(sizes, tensor_map.global_strides, strict=True)
+    return row * tensor_map.data_type.bits // 8 + sum((size - 1) * stride for size, stride in axes)
+
+
 def _check_map(parameter: TensorParameter, value: TensorMap, swizzle: int, form: Format) -> None:
     steps = zip(value.box_dim, value.element_strides, strict=True)
     moved = tuple(-(-size // step) for size, step in steps)
@@ -67,8 +74,7 @@ def _check_map(parameter: TensorParameter, value: TensorMap, swizzle: int, form:
             "A TMA store is clipped in units of 16 bytes, and would write past each row's end.\n"
             "Make global_dim[0] a multiple of 16 bytes, or pass a tensor and use T.copy."
         )
-    steps = zip(value.global_dim, (value.data_type.bits // 8, *value.global_strides), strict=True)
-    reach = value.data_type.bits // 8 + sum((size - 1) * stride for size, stride in steps)
+    reach = reach_bytes(value)
     if reach > form.span_bytes or min(form.strides, default=0) < 0:
         raise ArgumentError(
             f"it reaches {reach} bytes, but its array spans {form.span_bytes}\n"

@@ -13,16 +13,23 @@ import numpy as np
 
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.runtime.call.arrays import NO_MEMORY, PACKED_FLOAT4, Array, Format, row_major, view_of
+from tilegen.runtime.call.arrays import (
+    FLOAT4,
+    NO_MEMORY,
+    PACKED_FLOAT4,
+    Array,
+    Format,
+    row_major,
+    view_of,
+)
 from tilegen.runtime.call.descriptors import split
 from tilegen.runtime.formula import SM_COUNT, Formula, compiled, show, show_all, solve, symbols
 from tilegen.runtime.program import Program, ScalarParameter, TensorParameter
 
 _Read = TypeVar("_Read")
-_FLOAT4 = "float4_e2m1fn"
 #: What an argument may be, where that is not just the parameter's dtype.
 _STORAGE = {
-    _FLOAT4: (PACKED_FLOAT4, "uint8", "int8"),
+    FLOAT4: (PACKED_FLOAT4, "uint8", "int8"),
     "float6_e2m3fn": ("float6_e2m3fn", "uint8"),
     "float6_e3m2fn": ("float6_e3m2fn", "uint8"),
 }
@@ -35,7 +42,7 @@ class Signature:
 
     def __init__(self, program: Program) -> None:
         self.name = program.name
-        self.passed = [p for i, p in enumerate(program.parameters) if i not in program.outputs]
+        self.passed = program.passed_parameters
         self.tensors = [p for p in self.passed if isinstance(p, TensorParameter)]
         scalars = [p for p in self.passed if isinstance(p, ScalarParameter)]
         self.integers = [p for p in scalars if DTYPES[p.dtype].kind != "float"]
@@ -208,7 +215,7 @@ class Sizes:
         error = self._signature.error
         if form.dtype not in _STORAGE.get(parameter.dtype, (parameter.dtype,)):
             remedy = "Convert it, or compile the kernel for that dtype."
-            if parameter.dtype == _FLOAT4:
+            if parameter.dtype == FLOAT4:
                 remedy = "Pack two to a byte, low nibble first, as uint8 with half the last size."
             text = f"its dtype is {form.dtype}, but the kernel takes {parameter.dtype}\n{remedy}"
             raise error(parameter, text)
@@ -218,7 +225,7 @@ class Sizes:
                 f"its shape {form.shape} has rank {len(form.shape)}, but the kernel takes shape "
                 f"{show_all(parameter.shape)}\nReshape it.",
             )
-        if parameter.dtype != _FLOAT4 or not form.shape:
+        if parameter.dtype != FLOAT4 or not form.shape:
             return form
         if form.shape[-1] > 1 and form.strides[-1] != 1 and 0 not in form.shape:
             text = f"its last stride is {form.strides[-1]}\nPacked rows must be contiguous."
@@ -230,7 +237,7 @@ class Sizes:
         expected = tuple(map(self.evaluate, parameter.shape))
         wrong = [f for f, a, b in zip(parameter.shape, expected, form.shape, strict=True) if a != b]
         if wrong:
-            note = ", with two elements in each byte" if parameter.dtype == _FLOAT4 else ""
+            note = ", with two elements in each byte" if parameter.dtype == FLOAT4 else ""
             raise self._signature.error(
                 parameter,
                 f"its shape is {form.shape}{note}, but the kernel takes "

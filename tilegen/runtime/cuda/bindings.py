@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -36,6 +38,16 @@ def call(name: str, *args: object) -> Any:
     if results[0]:
         raise failure(name, results[0])
     return results[1] if len(results) > 1 else None
+
+
+@contextlib.contextmanager
+def temporary(kind: str, flags: int = 0) -> Iterator[Any]:
+    """An "Event", a "Stream" or a "Graph" of the driver's, which is destroyed afterwards."""
+    handle = call(f"cu{kind}Create", flags)
+    try:
+        yield handle
+    finally:
+        getattr(api(), f"cu{kind}Destroy")(handle)
 
 
 def failure(action: str, status: int) -> KernelError:

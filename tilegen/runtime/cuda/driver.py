@@ -15,6 +15,7 @@ from tilegen.errors import KernelError
 from tilegen.hardware.targets import find_target
 from tilegen.launch import TensorMap
 from tilegen.runtime.call.arrays import Array, Format, host_empty, view_of
+from tilegen.runtime.call.descriptors import reach_bytes
 from tilegen.runtime.cuda.bindings import api, call, failure
 from tilegen.runtime.cuda.finalizers import Releases
 from tilegen.runtime.program import Program, Step
@@ -199,7 +200,7 @@ class Gpu:
         if status:
             raise failure(f"cuTensorMapEncodeTiled of {tensor_map}", status)
         encoded = bytearray(memory.raw[offset : offset + MAP_BYTES])
-        if self._clears_bit_85 and _span_bytes(tensor_map) < _BIT_85_TENSOR_BYTES:
+        if self._clears_bit_85 and reach_bytes(tensor_map) < _BIT_85_TENSOR_BYTES:
             encoded[85 // 8] &= 0xFF ^ 1 << 85 % 8
         return bytes(encoded)
 
@@ -253,9 +254,3 @@ def _encoder() -> Any:
     function.argtypes = [pointer, code, ctypes.c_uint32, *[pointer] * 5, *[code] * 4]
     function.restype = code
     return function
-
-
-def _span_bytes(tensor_map: TensorMap) -> int:
-    row, *sizes = tensor_map.global_dim
-    axes = zip(sizes, tensor_map.global_strides, strict=True)
-    return row * tensor_map.data_type.bits // 8 + sum((size - 1) * stride for size, stride in axes)

@@ -6,17 +6,18 @@ It calls the driver itself: cuda.core's nodes take neither clusters nor pitched 
 from __future__ import annotations
 
 import collections
-import contextlib
 import ctypes
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntFlag
 from typing import Any
 
-from tilegen.runtime.cuda.driver import Gpu, api, call, failure
+from tilegen.runtime.cuda.bindings import api, call, failure, temporary
+from tilegen.runtime.cuda.driver import Gpu
 from tilegen.runtime.cuda.finalizers import host_node
 from tilegen.runtime.graph.nodes import Copy, Fill, KernelCall, Node, Operation, Subgraph
 
 _HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 
 class Flags(IntFlag):
@@ -26,15 +27,6 @@ class Flags(IntFlag):
     UPLOAD = 2
     DEVICE_LAUNCH = 4
     USE_NODE_PRIORITY = 8
-
-
-@contextlib.contextmanager
-def _temporary(create: str, destroy: str, flags: int) -> Iterator[Any]:
-    handle = call(create, flags)
-    try:
-        yield handle
-    finally:
-        getattr(api(), destroy)(handle)
 
 
 class _Builder:
@@ -60,7 +52,7 @@ class _Builder:
         if isinstance(operation, KernelCall):
             return self._capture(graph, operation, after)
         if isinstance(operation, Subgraph):
-            with _temporary("cuGraphCreate", "cuGraphDestroy", 0) as child:
+            with temporary("Graph") as child:
                 if self.add_all(child, operation.nodes):
                     return [call("cuGraphAddChildGraphNode", *place, child)]
             # A graph that the device may launch cannot hold empty nodes.
@@ -188,8 +180,8 @@ class CudaGraph:
         with (
             self.gpu.releases.paused(),
             self.gpu.current(),
-            _temporary("cuStreamCreate", "cuStreamDestroy", 1) as private,
-            _temporary("cuGraphCreate", "cuGraphDestroy", 0) as graph,
+            temporary("Stream", _NON_BLOCKING) as private,
+            temporary("Graph") as graph,
         ):
             builder = _Builder(self, operations, int(private))
             builder.add_all(graph, nodes)

@@ -34,8 +34,7 @@ class KernelCall:
 
     def run(self) -> None:
         self.runner.run(self.invocation)
-        if self.invocation.home:
-            self.invocation.home.synchronize(self.invocation.stream or 0)
+        self.invocation.wait()
 
     def with_arguments(self, args: Sequence[Any]) -> KernelCall:
         """The same call on other arguments. It keeps its outputs, which later nodes may read."""
