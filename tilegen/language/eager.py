@@ -19,12 +19,13 @@ import numpy as np
 from tilegen.errors import ArgumentError
 from tilegen.ir import expr as ex
 from tilegen.language.constructs.allocation import Tensor, TensorType, split_names
-from tilegen.language.constructs.buffers import Buffer
+from tilegen.language.constructs.buffers import Buffer, dense_strides
 from tilegen.language.functions import PrimFunc, finish, parameter, traced
+from tilegen.language.inspection.source_text import definition
 from tilegen.language.inspection.syntax import own_nodes
 from tilegen.language.rewriting import source
 from tilegen.language.tracing.dtypes import name_of
-from tilegen.language.tracing.indices import static
+from tilegen.language.tracing.indices import one_or_tuple, static
 from tilegen.language.tracing.tracer import here, refuse, tracing
 from tilegen.language.tracing.values import DType, Value, convert, scalar, type_of
 
@@ -54,10 +55,7 @@ def strides_of(tensor: Any) -> tuple[int, ...]:
         return tuple(tensor.stride())
     if getattr(tensor, "strides", None) is not None and hasattr(tensor, "itemsize"):
         return tuple(stride // tensor.itemsize for stride in tensor.strides)
-    strides = [1]
-    for size in tuple(tensor.shape)[:0:-1]:
-        strides.insert(0, strides[0] * size)
-    return tuple(strides)
+    return dense_strides(tuple(tensor.shape))
 
 
 def shape_of(tensor: Any) -> tuple[Any, ...]:
@@ -192,7 +190,7 @@ def const(name: str | float, dtype: object = None) -> Any:
     if call is None:
         refuse("T.const is for functions decorated with @tilegen.jit", "Here, use T.dynamic.")
     sizes = [call.constant(part, name_of(dtype)) for part in split_names(name, "T.const")]
-    return sizes[0] if len(sizes) == 1 else tuple(sizes)
+    return one_or_tuple(sizes)
 
 
 @dataclass(frozen=True)
@@ -220,7 +218,7 @@ class EagerFunction:
         #: The parameters that the body annotates, and whether it has a launch of its own.
         self.declared: set[str] = set()
         self.launches = False
-        node = source.definition(function)
+        node = definition(function)
         for child in own_nodes(node) if node else ():
             match child:
                 case ast.AnnAssign(ast.Name(name), value=None) if name in self.signature.parameters:

@@ -22,8 +22,9 @@ from tilegen.language.rewriting.names import Reference
 from tilegen.language.tiles.copies import assign_slice
 from tilegen.language.tracing import host_sizes
 from tilegen.language.tracing.dtypes import name_of
+from tilegen.language.tracing.indices import as_list, evaluated
 from tilegen.language.tracing.tracer import ACTIVE, Tracer, is_authors, refuse
-from tilegen.language.tracing.values import Value, named
+from tilegen.language.tracing.values import Value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,7 +84,7 @@ def finish(tracer: Tracer, inputs: Sequence[Buffer | Value], result: Any, span: 
     """The function whose body has been traced and has returned `result`."""
     if not tracer.kernels:
         refuse(f"{tracer.name} launches nothing", "Add a `with T.Kernel(...)` block.", span=span)
-    items = result if isinstance(result, tuple | list) else [] if result is None else [result]
+    items = [] if result is None else as_list(result)
     returned = [item.node if isinstance(item, Buffer) else None for item in items]
     if len(returned) != len(tracer.outputs) or set(returned) != set(tracer.outputs):
         made = ", ".join(buffer.name for buffer in tracer.outputs) or "none"
@@ -148,8 +149,7 @@ def _by_reference(name: str, value: Any) -> Reference:
         refuse(
             f"the parameter `{name}` is a T.Ref, so it needs a variable or element, not {value!r}"
         )
-    indices = [named("index", i) if isinstance(i, Value) else i for i in value.indices]
-    return Reference(Variable(value.buffer, indices))
+    return Reference(Variable(value.buffer, evaluated(value.indices)))
 
 
 def macro(func: Callable[..., Any] | None = None) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -13,7 +12,14 @@ from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.buffers import Buffer, Variable, describe, size_node
 from tilegen.language.tracing.dtypes import name_of
-from tilegen.language.tracing.indices import Index, integer, simplified, static
+from tilegen.language.tracing.indices import (
+    Index,
+    as_list,
+    integer,
+    one_or_tuple,
+    simplified,
+    static,
+)
 from tilegen.language.tracing.tracer import here, on_device, refuse, tracing
 from tilegen.language.tracing.values import DType, Value, convert, expression
 
@@ -27,15 +33,11 @@ _SCOPES: dict[str, ir.Scope] = {
     "local.fragment": "fragment",
 }
 #: An mbarrier's count has 20 bits (PTX ISA, "Contents of the mbarrier object").
-_MAX_ARRIVALS = 2**20 - 1
-
-
-def _sequence(shape: Any) -> Sequence[Any]:
-    return shape if isinstance(shape, tuple | list) else (shape,)
+MAX_ARRIVALS = 2**20 - 1
 
 
 def _sizes(shape: Any, what: str) -> tuple[Index, ...]:
-    sizes = tuple(integer(size, what) for size in _sequence(shape))
+    sizes = tuple(integer(size, what) for size in as_list(shape))
     if any(isinstance(size, int) and size < 0 for size in sizes):
         refuse(f"{what} is negative in {list(sizes)}")
     return sizes
@@ -83,7 +85,7 @@ class _Annotation:
         if all(isinstance(item, int | Value) for item in arguments):
             arguments = (arguments,)
         # `T.Tensor[[int, int], dtype]` gives only a rank: the argument supplies the sizes.
-        if any(size is int or size is Ellipsis for size in _sequence(arguments[0])):
+        if any(size is int or size is Ellipsis for size in as_list(arguments[0])):
             return self
         return self(*arguments)
 
@@ -118,7 +120,7 @@ def dynamic(name: str, dtype: object = "int32") -> Any:
     if name_of(dtype) not in ("int32", "int64"):
         refuse(f"a size is int32 or int64, not {dtype}")
     sizes = [Value(_size_variable(n, name_of(dtype))) for n in split_names(name, "T.dynamic")]
-    return sizes[0] if len(sizes) == 1 else tuple(sizes)
+    return one_or_tuple(sizes)
 
 
 def allocate(shape: Any, dtype: object, scope: str, name: str | None = None) -> Buffer:
@@ -127,7 +129,7 @@ def allocate(shape: Any, dtype: object, scope: str, name: str | None = None) -> 
     if scope == "global":
         return alloc_global(shape, dtype)
     name = name or on_device("an allocation").target_name(_SCOPES[scope])
-    sizes = tuple(static(size, f"a dimension of {name}", 1) for size in _sequence(shape))
+    sizes = tuple(static(size, f"a dimension of {name}", 1) for size in as_list(shape))
     return Buffer(ir.Buffer(name, sizes, name_of(dtype), _SCOPES[scope], here()))
 
 
@@ -152,7 +154,7 @@ def alloc_buffer(shape: Any, dtype: object = "float32", scope: str = "global") -
 
 def alloc_tmem(shape: Any, dtype: object) -> Buffer:
     """An uninitialised tile in tensor memory."""
-    if len(_sequence(shape)) < 2:
+    if len(as_list(shape)) < 2:
         refuse("a tile in tensor memory needs two dimensions, lanes and columns")
     return allocate(shape, dtype, "shared.tmem")
 
@@ -175,9 +177,9 @@ def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = N
 
 def _barriers(arrive_count: Any, cluster: bool) -> Buffer:
     name = on_device("T.alloc_barrier").target_name("barrier")
-    counts = tuple(static(count, "a count of arrivals", 1) for count in _sequence(arrive_count))
-    if not counts or max(counts) > _MAX_ARRIVALS:
-        refuse(f"T.alloc_barrier needs counts from 1 to {_MAX_ARRIVALS}, not {list(counts)}")
+    counts = tuple(static(count, "a count of arrivals", 1) for count in as_list(arrive_count))
+    if not counts or max(counts) > MAX_ARRIVALS:
+        refuse(f"T.alloc_barrier needs counts from 1 to {MAX_ARRIVALS}, not {list(counts)}")
     node = ir.Buffer(
         name, (len(counts),), "uint64", "barrier", here(), arrivals=counts, cluster=cluster
     )
@@ -235,7 +237,7 @@ def view(src: Buffer, shape: Any = None, dtype: object = None, strides: Any = No
     if strides is not None or src.node.strides is not None:
         refuse("a view and its source must both be dense", "Index the source instead.")
     new = DType(src.dtype if dtype is None else dtype)
-    sizes: list[Any] = [integer(s, "a dimension") for s in _sequence(shape or src.shape)]
+    sizes: list[Any] = [integer(s, "a dimension") for s in as_list(shape or src.shape)]
     bits = prod(src.shape) * src.dtype.bits
     free = [dim for dim, size in enumerate(sizes) if isinstance(size, int) and size == -1]
     if len(free) == 1 or (shape is None and sizes):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NoReturn
 
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, constant
 from tilegen.language.tracing import host_sizes
-from tilegen.language.tracing.indices import Index, integer, shortened
+from tilegen.language.tracing.indices import Index, as_list, integer, shortened
 from tilegen.language.tracing.ranges import length
 from tilegen.language.tracing.tracer import (
     current_kernel,
@@ -27,6 +29,11 @@ def describe(dtype: str, shape: Sequence[object]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
+def dense_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """The strides of a row-major array, in elements."""
+    return tuple(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1]
+
+
 def _is_negative(index: Index) -> bool:
     """Whether it provably is."""
     if isinstance(index, Value):
@@ -34,7 +41,25 @@ def _is_negative(index: Index) -> bool:
     return index < 0
 
 
-class Buffer:
+class _Tile:
+    """A buffer or a slice, which refuses to be used as a number or iterated over."""
+
+    def as_scalar(self, *_: object) -> NoReturn:
+        refuse(f"{self} is a tile, but one number is needed here", "Index it in a T.Parallel loop.")
+
+    __bool__ = __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __matmul__ = as_scalar
+    __radd__ = __rsub__ = __rmul__ = as_scalar
+
+    def __iter__(self) -> NoReturn:
+        refuse(f"{self} cannot be iterated over", "Loop over its indices.")
+
+    def __eq__(self, other: object) -> bool:
+        return self.as_scalar() if is_scalar(other) else self is other
+
+    __hash__ = object.__hash__
+
+
+class Buffer(_Tile):
     """A global tensor, a tile, a thread's private array, or an array of barriers."""
 
     def __init__(self, node: ir.Buffer) -> None:
@@ -52,10 +77,7 @@ class Buffer:
     def strides(self) -> tuple[Any, ...]:
         if self.node.strides is not None:
             return tuple(s if isinstance(s, int) else Value(s) for s in self.node.strides)
-        strides: list[Any] = [1]
-        for size in self.shape[:0:-1]:
-            strides.insert(0, strides[0] * size)
-        return tuple(strides[: len(self.shape)])
+        return dense_strides(self.shape)[: len(self.shape)]
 
     @property
     def data(self) -> Buffer:
@@ -120,7 +142,7 @@ class Buffer:
         return integer(result + self.shape[dim], "an index") if _is_negative(result) else result
 
     def _items(self, key: Any) -> list[Any]:
-        items = list(key) if isinstance(key, tuple | list) else [key]
+        items = as_list(key)
         for position, item in enumerate(items):
             if item is Ellipsis:
                 missing = len(self.shape) - len(items) + 1
@@ -163,29 +185,11 @@ class Buffer:
         else:
             self.store(where, value)
 
-    def __iter__(self) -> NoReturn:
-        refuse(f"{self} cannot be iterated over", "Loop over its indices.")
-
     def __len__(self) -> int:
         return int(self.shape[0])
 
-    def __bool__(self) -> NoReturn:
-        self.as_scalar()
-
-    def __eq__(self, other: object) -> bool:
-        return self.as_scalar() if is_scalar(other) else self is other
-
-    __hash__ = object.__hash__
-
     def __deepcopy__(self, memo: object) -> Buffer:
         return self
-
-    def as_scalar(self) -> NoReturn:
-        _not_a_scalar(self)
-
-
-def _not_a_scalar(what: object, *_: object) -> NoReturn:
-    refuse(f"{what} is a tile, but one number is needed here", "Index it in a T.Parallel loop.")
 
 
 class Element(Value):
@@ -238,7 +242,7 @@ class Variable(Element):
 
 
 @dataclass(frozen=True, eq=False)
-class Box:
+class Box(_Tile):
     """A slice of a buffer. Unlike the IR's regions, it may have run-time extents."""
 
     buffer: Buffer
@@ -261,6 +265,11 @@ class Box:
         return [d for d, size in enumerate(self.extents) if isinstance(size, Value) or size != 1]
 
     @property
+    def sizes(self) -> list[Index]:
+        """The extents of `dims`."""
+        return [self.extents[dim] for dim in self.dims]
+
+    @property
     def is_static(self) -> bool:
         return all(isinstance(extent, int) for extent in self.extents)
 
@@ -270,6 +279,11 @@ class Box:
         for dim, offset in zip(self.dims if dims is None else dims, offsets, strict=True):
             indices[dim] = indices[dim] + offset
         return indices
+
+    def row(self, count: int) -> Box:
+        """The first element and those after it in its row, `count` in all."""
+        rank = len(self.starts)
+        return Box(self.buffer, self.starts, (*(1,) * (rank - 1), count)[:rank], ())
 
     def __getitem__(self, key: Any) -> Any:
         return self.buffer[self._key(key)]
@@ -332,17 +346,6 @@ class Box:
 
     def __repr__(self) -> str:
         return f"{self.buffer.name} ({describe(self.dtype, self.shape)})"
-
-    __iter__, __bool__ = Buffer.__iter__, Buffer.__bool__
-    __eq__, __hash__ = Buffer.__eq__, object.__hash__
-
-    def as_scalar(self) -> NoReturn:
-        _not_a_scalar(self)
-
-
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "matmul", "radd", "rsub", "rmul"):
-    for _type in (Buffer, Box):
-        setattr(_type, f"__{_name}__", _not_a_scalar)
 
 
 def as_box(operand: Any, what: str) -> Box:

@@ -10,7 +10,7 @@ from typing import Any
 from tilegen.hardware.targets import MAX_BLOCK_THREADS, WARP_THREADS, WARPGROUP_THREADS
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
-from tilegen.language.tracing.indices import integer, static
+from tilegen.language.tracing.indices import as_list, integer, static
 from tilegen.language.tracing.scalars import Or
 from tilegen.language.tracing.tracer import KernelState, current_kernel, guarded, refuse, tracing
 from tilegen.language.tracing.values import Value, expression
@@ -31,7 +31,7 @@ class _OnlyIndex(Value):
 
 
 def _triple(sizes: Any, what: str) -> tuple[int, int, int]:
-    items = list(sizes) if isinstance(sizes, tuple | list) else [sizes]
+    items = as_list(sizes)
     if not 1 <= len(items) <= 3:
         refuse(f"{what} has {len(items)} extents, but takes 1 to 3")
     x, y, z = (static(size, what, 1) for size in [*items, 1, 1][:3])

@@ -16,17 +16,13 @@ from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.buffers import Buffer, size_node
-from tilegen.language.tracing.indices import integer, simplified, static
+from tilegen.language.tracing.indices import as_list, integer, simplified, static
 from tilegen.language.tracing.tracer import current_kernel, here, refuse, tracing
 from tilegen.language.tracing.values import Value, expression
 from tilegen.layout.automatic import Automatic
 from tilegen.layout.core import LANE, OFFSET, REG, WARP
 
 Table = np.ndarray[Any, Any]
-
-
-def _listed(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, tuple | list) else [result]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +33,7 @@ class Layout:
     forward_fn: Callable[..., Any]
 
     def map_forward_index(self, indices: Sequence[Any]) -> list[Any]:
-        return _listed(self.forward_fn(*indices))
+        return as_list(self.forward_fn(*indices))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,16 +57,16 @@ class Fragment:
             register = self.forward_index_fn(*own) if self.forward_index_fn else own
         else:
             refuse("T.Fragment needs `forward_fn` or `forward_thread_fn`")
-        return [thread, *_listed(register)]
+        return [thread, *as_list(register)]
 
 
 def _tables(function: Callable[..., Any], shape: Sequence[int]) -> list[Table]:
     """Each result of `function` at every index."""
     try:
-        results = [np.broadcast_to(r, shape) for r in _listed(function(*np.indices(shape)))]
+        results = [np.broadcast_to(r, shape) for r in as_list(function(*np.indices(shape)))]
     except (ValueError, TypeError, CompileError):
         # It branches on its arguments, or calls a function of scalars.
-        rows = [[int(r) for r in _listed(function(*index))] for index in np.ndindex(*shape)]
+        rows = [[int(r) for r in as_list(function(*index))] for index in np.ndindex(*shape)]
         results = [column.reshape(shape) for column in np.array(rows).T]
     if any(result.dtype.kind not in "iu" or result.min() < 0 for result in results):
         refuse("a layout's function must give integers that are not negative")
@@ -110,7 +106,7 @@ def _check_distinct(positions: Table, what: str) -> None:
 
 
 def _check_shape(layout: Any, shape: Sequence[Any], what: str) -> None:
-    sizes = _listed(layout.shape)
+    sizes = as_list(layout.shape)
     differences = [simplified(integer(a - b, "a size")) for a, b in zip(sizes, shape, strict=False)]
     if len(sizes) != len(shape) or any(isinstance(d, Value) or d for d in differences):
         refuse(f"a layout of shape {sizes} is given for {what}, whose shape is {list(shape)}")
@@ -163,10 +159,9 @@ def thread_layout(layout: Any, shape: Sequence[Any], what: str) -> digits.Layout
     return digits.Layout(dims[:-1], dims[-1], shape=sizes)
 
 
-def _stored_shape(buffer: Buffer, layout: Layout) -> list[Any]:
+def _stored_shape(buffer: Buffer, layout: Layout, indices: Sequence[Value]) -> list[Any]:
     """The extents of the layout's results. One that depends on a size is largest at the end."""
     facts = tracing("a layout").facts
-    indices = [Value(ex.variable("index"), current_kernel("a layout").frame) for _ in buffer.shape]
     for index, size in zip(indices, buffer.shape, strict=True):
         if isinstance(size, int):
             facts.count(index.expr, max(size, 1))
@@ -187,7 +182,7 @@ def _reorder(buffer: Buffer, layout: Layout) -> None:
         return
     if node in kernel.accessed or node.strides is not None:
         refuse(f"a layout for {buffer} must come before its first use, and the tensor be dense")
-    shape = _stored_shape(buffer, layout)
+    shape = _stored_shape(buffer, layout, probes)
     size, room = prod(shape), prod(buffer.shape)
     if isinstance(size, int) and isinstance(room, int) and size != room:
         refuse(

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any
 
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
+from tilegen.ir.facts import Facts
+from tilegen.ir.walk import rewrite
 from tilegen.language.constructs.annotations import annotated
 from tilegen.language.constructs.layouts import thread_layout
 from tilegen.language.tracing.indices import Index, integer, simplified, static
@@ -26,7 +29,7 @@ _LARGEST_MASKED_EXTENT = 4096
 @dataclass(frozen=True)
 class DeviceLoop:
     #: Given the names of the indices, opens the loop and yields their values.
-    trace: Callable[[Sequence[str]], AbstractContextManager[Any]]
+    trace: Callable[[Sequence[str]], AbstractContextManager[list[Value]]]
     #: Start, stop and step, if the loop is that simple.
     bounds: tuple[Index, Index, Index] | None = None
     can_break: bool = True
@@ -56,7 +59,7 @@ def _names(names: Sequence[str], count: int) -> Sequence[str]:
 def _index(tracer: Tracer, name: str, extent: Index) -> ex.Var:
     var = ex.variable(name, type_of(extent))
     if isinstance(extent, int) and extent > 1:
-        tracer.facts.count(var, extent)
+        tracer.learn(Facts.count, var, extent)
     return var
 
 
@@ -73,6 +76,14 @@ def counted(name: str, extent: Index, **fields: Any) -> Iterator[Value]:
     if loop.order is not None:
         _check_schedule(loop)
     tracer.emit(loop)
+
+
+@contextmanager
+def nested(extents: Sequence[Index], names: Sequence[str], **fields: Any) -> Iterator[list[Value]]:
+    """A `counted` loop for each extent, the first outermost."""
+    with ExitStack() as stack:
+        pairs = zip(_names(names, len(extents)), extents, strict=True)
+        yield [stack.enter_context(counted(name, extent, **fields)) for name, extent in pairs]
 
 
 def _check_schedule(loop: ir.For) -> None:
@@ -95,12 +106,12 @@ def _ranged(start: Any, stop: Any, step: Any, **fields: Any) -> DeviceLoop:
         refuse("a loop's step is zero")
 
     @contextmanager
-    def trace(names: Sequence[str]) -> Iterator[Value]:
+    def trace(names: Sequence[str]) -> Iterator[list[Value]]:
         (name,) = _names(names, 1)
         extent, index_at = trips_of(first, last, stride)
         plain = isinstance(first, int) and isinstance(stride, int) and (first, stride) == (0, 1)
         with counted(name if plain else f"{name}_trip", extent, **fields) as trip:
-            yield named(name, index_at(trip))
+            yield [named(name, index_at(trip))]
 
     return DeviceLoop(trace, (first, last, stride))
 
@@ -156,15 +167,7 @@ def Pipelined(
 def grid(*extents: Any) -> DeviceLoop:
     """Nested sequential loops."""
     sizes = [integer(extent, "a loop's extent") for extent in extents]
-
-    @contextmanager
-    def trace(names: Sequence[str]) -> Iterator[Any]:
-        with ExitStack() as stack:
-            loops = map(counted, _names(names, len(sizes)), sizes)
-            indices = [stack.enter_context(loop) for loop in loops]
-            yield indices[0] if len(indices) == 1 else tuple(indices)
-
-    return DeviceLoop(trace, can_break=len(sizes) == 1)
+    return DeviceLoop(partial(nested, sizes), can_break=len(sizes) == 1)
 
 
 def _continues(block: ir.Block) -> bool:
@@ -174,22 +177,14 @@ def _continues(block: ir.Block) -> bool:
     )
 
 
-def _serialized(block: ir.Block) -> ir.Block:
-    """`block` with its parallel loops run by the one thread that reaches them."""
-    result = []
-    for statement in block:
-        if isinstance(statement, ir.Parallel):
-            body = statement.body
-            for var, extent in zip(statement.vars[::-1], statement.extents[::-1], strict=True):
-                body = (ir.For(var, ex.as_expr(extent), body, span=statement.span),)
-            statement = body[0]
-        elif isinstance(statement, ir.If):
-            then, otherwise = _serialized(statement.then), _serialized(statement.otherwise)
-            statement = replace(statement, then=then, otherwise=otherwise)
-        elif isinstance(statement, ir.For | ir.While):
-            statement = replace(statement, body=_serialized(statement.body))
-        result.append(statement)
-    return tuple(result)
+def _serialized(statement: ir.Stmt) -> ir.Block:
+    """A parallel loop inside another one is run by the one thread that reaches it."""
+    if not isinstance(statement, ir.Parallel):
+        return (statement,)
+    body = statement.body
+    for var, extent in zip(statement.vars[::-1], statement.extents[::-1], strict=True):
+        body = (ir.For(var, ex.as_expr(extent), body, span=statement.span),)
+    return body
 
 
 @contextmanager
@@ -210,7 +205,7 @@ def _fixed_parallel(
         loop = replace(loop, vars=loop.vars + inner.vars, extents=loop.extents + inner.extents)
         body = (*body[:-1], *inner.body)
     if min(extents) > 0:
-        tracer.emit(replace(loop, body=_serialized(body)))
+        tracer.emit(replace(loop, body=rewrite(body, _serialized)))
 
 
 @contextmanager
@@ -270,13 +265,7 @@ def Parallel(
     if not sizes:
         refuse("T.Parallel needs at least one extent")
     (loop_layout,) = annotated(annotations, "T.Parallel", parallel_loop_layout=loop_layout)
-
-    @contextmanager
-    def trace(names: Sequence[str]) -> Iterator[Any]:
-        with laid_out(sizes, names, loop_layout) as indices:
-            yield indices[0] if len(indices) == 1 else tuple(indices)
-
-    return DeviceLoop(trace, can_break=False)
+    return DeviceLoop(partial(laid_out, sizes, given=loop_layout), can_break=False)
 
 
 def Persistent(
@@ -293,14 +282,13 @@ def Persistent(
     width, rows = maximum(1, integer(group_size, "group_size")), prod(leading)
 
     @contextmanager
-    def trace(names: Sequence[str]) -> Iterator[Any]:
+    def trace(names: Sequence[str]) -> Iterator[list[Value]]:
         names = _names(names, len(domain))
         waves = ceildiv(rows * last - worker, workers)
         with counted("wave", waves, stages=static(num_stages, "num_stages")) as wave:
             row, column = panel_order(named("tile", wave * workers + worker), rows, last, width)
             place = [*(index_to_coordinates(row, leading) if leading else ()), column]
-            indices = [named(n, convert(i, wave.type)) for n, i in zip(names, place, strict=True)]
-            yield indices[0] if len(indices) == 1 else tuple(indices)
+            yield [named(n, convert(i, wave.type)) for n, i in zip(names, place, strict=True)]
 
     return DeviceLoop(trace)
 

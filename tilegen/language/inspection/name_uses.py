@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 
-from tilegen.language.inspection.source_text import ByCode, nested, text_of
+from tilegen.language.inspection.source_text import ByCode, definition, nested
 from tilegen.language.inspection.syntax import RUNTIME
 
 Path = tuple[str, ...]
@@ -104,9 +104,7 @@ def _with_annotations(function: FunctionType) -> Mentions | None:
     found, codes = _in_code(code), list(nested(code))
     if RUNTIME in code.co_freevars:
         return found
-    text = text_of(code, function.__globals__)
-    node = text and text.definitions.get((code.co_firstlineno, code.co_name))
-    if not node:
+    if not (node := definition(function)):
         return found if all(item.co_name[0] == "<" for item in codes[1:]) else None
     own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     for annotation in _annotations(node):

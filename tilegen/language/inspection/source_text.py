@@ -19,7 +19,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
@@ -182,3 +182,10 @@ def text_of(code: CodeType, names: dict[str, Any] | None = None) -> Text | None:
                 _CONFIRMED.put(item, text)
             return text
     return None
+
+
+def definition(function: FunctionType) -> ast.FunctionDef | None:
+    """The syntax tree of a `def` as it was imported. It is shared, so it must not be changed."""
+    code = function.__code__
+    text = text_of(code, function.__globals__)
+    return text.definitions.get((code.co_firstlineno, code.co_name)) if text else None

@@ -12,6 +12,7 @@ from tvm import tirx
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.loops import DeviceLoop
+from tilegen.language.tracing.indices import one_or_tuple
 from tilegen.language.tracing.tracer import ACTIVE, Frame, Tracer, forbid, here, refuse
 from tilegen.language.tracing.values import (
     Value,
@@ -99,7 +100,7 @@ class Loop:
             return self.iterable.unrolled()
         indices = self.stack.enter_context(self.iterable.trace(self.names))
         self.is_runtime, self.depth = True, len(self.frames)
-        return iter([indices])
+        return iter([one_or_tuple(indices)])
 
     def jump(self, is_break: bool) -> bool:
         """Trace `break` or `continue`, and say whether Python should carry it out too."""

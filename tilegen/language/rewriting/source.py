@@ -12,8 +12,9 @@ from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from tilegen.errors import Span
-from tilegen.language.inspection.source_text import ByCode, text_of
+from tilegen.language.inspection.source_text import ByCode, definition
 from tilegen.language.inspection.syntax import RUNTIME
+from tilegen.language.inspection.watch import closure
 from tilegen.language.rewriting.names import Names
 from tilegen.language.rewriting.transformer import rewrite
 from tilegen.language.tracing.tracer import refuse
@@ -23,13 +24,6 @@ _REWRITTEN: ByCode[CodeType] = ByCode()
 
 def span_of(function: FunctionType) -> Span:
     return Span(function.__code__.co_filename, function.__code__.co_firstlineno)
-
-
-def definition(function: FunctionType) -> ast.FunctionDef | None:
-    """The syntax tree of a `def` as it was imported. It is shared, so it must not be changed."""
-    code = function.__code__
-    text = text_of(code, function.__globals__)
-    return text.definitions.get((code.co_firstlineno, code.co_name)) if text else None
 
 
 def required_definition(function: FunctionType) -> ast.FunctionDef:
@@ -111,10 +105,10 @@ def rewritten(function: FunctionType) -> FunctionType:
             "Split a long expression into several statements, or use a loop.",
             span=span_of(function),
         )
-    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
+    cells = dict(closure(function))
     cells[RUNTIME] = CellType(Names)
-    closure = tuple(cells.get(name, CellType()) for name in code.co_freevars)
-    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    captured = tuple(cells.get(name, CellType()) for name in code.co_freevars)
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, captured)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
 

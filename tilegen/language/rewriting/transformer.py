@@ -18,7 +18,9 @@ from __future__ import annotations
 
 import ast
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from tilegen.errors import Span
@@ -90,14 +92,15 @@ class _Rewriter(syntax.Transformer):
             return self.method(owner, "rebind" if fresh else "bind", name, value)
         return self.runtime("bind_outer" if self.is_outer(name) else "evaluate", name, value)
 
-    def introduce(self, *nodes: ast.AST) -> list[Any]:
-        """Statements that follow Python's own binding of the names of these nodes."""
-        names = filter(None, map(syntax.introduced, nodes))
-        return [self.assign(name, self.bind(name, self.load(name), fresh=True)) for name in names]
+    def set(self, name: str, value: ast.expr) -> Any:
+        return self.assign(name, self.bind(name, value))
 
-    def bind_all(self, target: ast.AST, fresh: bool = False) -> list[Any]:
-        """Statements that follow Python's own unpacking into `target`."""
-        return [self.assign(n, self.bind(n, self.load(n), fresh)) for n in stored(target)]
+    def report(self, names: Iterable[str], fresh: bool = True) -> list[Any]:
+        """Statements that tell `Names` of bindings which Python has just made by itself."""
+        return [self.assign(name, self.bind(name, self.load(name), fresh)) for name in names]
+
+    def introduce(self, *nodes: ast.AST) -> list[Any]:
+        return self.report(filter(None, map(syntax.introduced, nodes)))
 
     def named(self, names: tuple[str, ...], value: ast.expr) -> Any:
         """`value`, with the buffers and indices that it makes called `names`."""
@@ -114,10 +117,8 @@ class _Rewriter(syntax.Transformer):
     def function(self, node: ast.FunctionDef) -> ast.FunctionDef:
         names = self.temporary()
         self.scopes.append(_Scope(names, syntax.bound_names(node)))
-        start = [self.assign(names, self.make(ast.Call, self.load(RUNTIME), [], []))]
-        for name in parameters(node.args):
-            start.append(self.assign(name, self.bind(name, self.load(name), fresh=True)))
-        node.body = [*start, *self.block(node.body)]
+        start = self.assign(names, self.make(ast.Call, self.load(RUNTIME), [], []))
+        node.body = [start, *self.report(parameters(node.args)), *self.block(node.body)]
         self.scopes.pop()
         return node
 
@@ -225,20 +226,20 @@ class _Rewriter(syntax.Transformer):
         first = node.targets[0]
         value = self.named(stored(first), node.value)
         if len(node.targets) == 1 and isinstance(first, ast.Name):
-            return self.assign(first.id, self.bind(first.id, value))
+            return self.set(first.id, value)
         if not all(map(syntax.only_names, node.targets)) and any(map(stored, node.targets)):
             # In `i, A[i] = ...` the second target sees the first.
             whole = self.temporary()
             steps = [step for target in node.targets for step in self.store(target, whole)]
             return [self.assign(whole, value), *steps]
-        bindings = [statement for target in node.targets for statement in self.bind_all(target)]
+        bindings = self.report(chain(*map(stored, node.targets)), fresh=False)
         node.targets, node.value = [self.visit(target) for target in node.targets], value
         return [node, *bindings]
 
     def store(self, target: ast.expr, source: str) -> list[Any]:
         """Statements that assign the variable `source` to `target`, one part after another."""
         if isinstance(target, ast.Name):
-            return [self.assign(target.id, self.bind(target.id, self.load(source)))]
+            return [self.set(target.id, self.load(source))]
         if not isinstance(target, ast.Tuple | ast.List):
             return [self.make(ast.Assign, [self.visit(target)], self.load(source))]
         places, steps = [], []
@@ -256,7 +257,7 @@ class _Rewriter(syntax.Transformer):
         name = node.target.id
         old, operator = self.changed(self.load(name)), _OPERATORS[type(node.op)]
         value = self.runtime("update", operator, old, self.visit(node.value))
-        return self.assign(name, self.bind(name, value))
+        return self.set(name, value)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         if not isinstance(node.target, ast.Name):
@@ -266,7 +267,7 @@ class _Rewriter(syntax.Transformer):
         if node.value:
             value = self.named((name,), node.value)
             typed = self.runtime("typed", self.delayed(node.annotation), value)
-            return self.assign(name, self.bind(name, typed))
+            return self.set(name, typed)
         if not self.owner(name):
             return self.make(ast.Pass)
         declared = self.runtime("declare", name, self.visit(node.annotation))
@@ -282,7 +283,7 @@ class _Rewriter(syntax.Transformer):
             target = item.optional_vars
             manager = self.named(stored(target) if target else (), item.context_expr)
             item.context_expr = self.runtime("managed", manager)
-            bindings = self.bind_all(target, fresh=True) if target else []
+            bindings = self.report(stored(target)) if target else []
             body = [self.make(ast.With, [item], [*bindings, *body])]
         return body
 
@@ -330,7 +331,7 @@ class _Rewriter(syntax.Transformer):
     def loop(self, node: ast.For | ast.While, start: ast.expr, target: ast.expr) -> Any:
         loop, loops = self.temporary(), self.scopes[-1].loops
         loops.append(loop)
-        bindings = self.bind_all(target, fresh=True) if isinstance(node, ast.For) else []
+        bindings = self.report(stored(target)) if isinstance(node, ast.For) else []
         body = [*bindings, *self.block(node.body)]
         loops.pop()
         orelse = self.block(node.orelse)
@@ -406,11 +407,10 @@ class _Rewriter(syntax.Transformer):
                 return node
         elif len(node.ops) == 1 and not isinstance(test, ast.In | ast.NotIn):
             return self.generic_visit(node)
-        if isinstance(node.ops[-1], ast.In | ast.NotIn) and isinstance(
-            node.comparators[-1], ast.Set
-        ):
+        last = node.comparators[-1]
+        if isinstance(node.ops[-1], ast.In | ast.NotIn) and isinstance(last, ast.Set):
             # A run-time value cannot be hashed.
-            node.comparators[-1] = self.make(ast.Tuple, node.comparators[-1].elts, ast.Load())
+            node.comparators[-1] = self.make(ast.Tuple, last.elts, ast.Load())
         operators = tuple(type(operator).__name__ for operator in node.ops)
         first = self.visit(node.left)
         return self.runtime("compare", operators, first, *map(self.delayed, node.comparators))
@@ -424,12 +424,8 @@ class _Rewriter(syntax.Transformer):
             arguments = self.visit(function), self.visit(test), *map(self.delayed, sides)
             return self.runtime("if_then_else", *arguments)
         root = root_of(function, ast.Attribute, ast.Subscript)
-        if (
-            isinstance(function, ast.Attribute)
-            and name in _MUTATORS
-            and root
-            and self.owner(root.id)
-        ):
+        is_local = root and self.owner(root.id)
+        if is_local and isinstance(function, ast.Attribute) and name in _MUTATORS:
             function.value = self.changed(function.value)
         elif isinstance(function, ast.Name) and name != "super":
             node.func = self.runtime("callee", self.visit(function))

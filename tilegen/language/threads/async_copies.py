@@ -1,4 +1,4 @@
-"""Bulk and tensor copies that each thread which runs them issues, and that the author waits for."""
+"""Asynchronous copies that each thread issues for itself, and that the author must wait for."""
 
 from __future__ import annotations
 
@@ -6,27 +6,77 @@ from math import prod
 from typing import Any
 
 from tilegen.hardware.descriptors import SwizzleMode
-from tilegen.language.constructs.buffers import as_box
-from tilegen.language.threads.cluster import cluster_rank, one_of
+from tilegen.ir import expr as ex
+from tilegen.ir import nodes as ir
+from tilegen.language.constructs.buffers import as_box, one_barrier
+from tilegen.language.threads.cluster import cluster_rank
 from tilegen.language.threads.descriptors import Descriptor, described
-from tilegen.language.threads.inline_ptx import Place, barrier, instruction, place, since
-from tilegen.language.tracing.indices import integer
-from tilegen.language.tracing.tracer import current_kernel, refuse
-from tilegen.language.tracing.values import convert
+from tilegen.language.threads.extern import pointed_at
+from tilegen.language.threads.inline_ptx import (
+    Place,
+    barrier,
+    instruction,
+    intrinsic,
+    one_of,
+    place,
+    s32,
+    since,
+)
+from tilegen.language.tiles.atomics import INTEGER_TYPES
+from tilegen.language.tracing.indices import integer, static
+from tilegen.language.tracing.tracer import current_kernel, on_device, refuse
+from tilegen.language.tracing.values import convert, expression
 from tilegen.layout import Layout
 from tilegen.layout.shared import element_swizzle
 
-_INTEGERS = {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"}
 _HALVES = {"float16": "noftz.f16", "bfloat16": "noftz.bf16"}
-_EXTREMA = _INTEGERS | {"float16": "f16", "bfloat16": "bf16"}
+_EXTREMA = INTEGER_TYPES | {"float16": "f16", "bfloat16": "bf16"}
 #: PTX ISA, "cp.reduce.async.bulk": each operation's suffix for each type in global memory.
 _REDUCTIONS = {
-    "add": _INTEGERS | _HALVES | {"int64": "u64", "float32": "f32", "float64": "f64"},
+    "add": INTEGER_TYPES | _HALVES | {"int64": "u64", "float32": "f32", "float64": "f64"},
     **dict.fromkeys(("min", "max"), _EXTREMA),
     **dict.fromkeys(("inc", "dec"), {"uint32": "u32"}),  # noqa: RUF024
-    **{op: {name: f"b{name[-2:]}" for name in _INTEGERS} for op in ("and", "or", "xor")},
+    **{op: {name: f"b{name[-2:]}" for name in INTEGER_TYPES} for op in ("and", "or", "xor")},
 }
 _COMPLETES = "mbarrier::complete_tx::bytes"
+
+
+# cp.async
+
+
+def ptx_cp_async(
+    dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predicate: Any = None
+) -> None:
+    """Start copying 4, 8 or 16 bytes from global to shared memory; zeros if `predicate` fails."""
+    dst, src = pointed_at(dst_access_ptr, "an address"), pointed_at(src_access_ptr, "an address")
+    count = static(num_elems, "num_elems", 1)
+    size = count * dst.dtype.bits // 8
+    spaces = src.buffer.scope(), dst.buffer.scope()
+    if size not in (4, 8, 16) or spaces != ("global", "shared") or src.dtype != dst.dtype:
+        refuse(
+            f"T.ptx_cp_async of {size} bytes from {spaces[0]} {src.dtype} "
+            f"to {spaces[1]} {dst.dtype}",
+            "It moves 4, 8 or 16 bytes of one type from global to shared memory.",
+        )
+    test = expression(True if predicate is None else predicate, "bool")
+    regions = (box.row(count).region("an address") for box in (dst, src))
+    on_device("T.ptx_cp_async").emit(ir.Intrinsic("cp_async", (*regions, ex.const(size), test)))
+
+
+def ptx_commit_group() -> None:
+    intrinsic("cp_async_commit")
+
+
+def ptx_wait_group(num: Any) -> None:
+    intrinsic("cp_async_wait", static(num, "the number of groups left in flight"))
+
+
+def cp_async_barrier_noinc(barrier: Any) -> None:
+    """Arrive when this thread's `T.ptx_cp_async` copies have landed."""
+    intrinsic("cp_async_arrive", one_barrier(barrier, "T.cp_async_barrier_noinc"))
+
+
+# Bulk copies and TMA
 
 
 def _issue(what: str, code: str, *operands: Any) -> None:
@@ -124,7 +174,7 @@ def _tile(descriptor: Descriptor, operand: Any, role: str, what: str) -> Place:
     """The box in shared memory. Its tile gets the map's swizzle, so that indices stay logical."""
     kernel, box = current_kernel(what), as_box(operand, f"the tile of {what}")
     node, width = box.buffer.node, descriptor.facts[1]
-    moving = [box.extents[dim] for dim in box.dims]
+    moving = box.sizes
     if box.dtype != descriptor.dtype or moving != [size for size in descriptor.shape if size != 1]:
         refuse(
             f"{what} moves a box of {descriptor}, not {box}", "Give a tile of that shape and type."
@@ -144,7 +194,7 @@ def _tile(descriptor: Descriptor, operand: Any, role: str, what: str) -> Place:
 
 
 def _corner(descriptor: Descriptor, at: Any, what: str) -> list[Any]:
-    return [convert(integer(x, "a coordinate"), "int32") for x in descriptor.coordinates(at, what)]
+    return [s32(x, "a coordinate") for x in descriptor.coordinates(at, what)]
 
 
 def tensor_load(
@@ -178,6 +228,11 @@ def tensor_store(tensor_map: Any, at: Any, src: Any, *, reduce: str | None = Non
 def bulk_commit() -> None:
     """End this thread's group of bulk stores; `T.tma_store_wait` waits for groups."""
     instruction("T.bulk_commit", "cp.async.bulk.commit_group", targets=since(90))
+
+
+def tma_store_wait(count: Any = 0, read: bool = True) -> None:
+    """Leave at most `count` bulk stores pending; with `read`, wait only for their reads."""
+    intrinsic("bulk_wait", static(count, "the number of stores left in flight"), bool(read))
 
 
 def prefetch_tensor_map(tensor_map: Any) -> None:

@@ -10,12 +10,14 @@ from tilegen.language.constructs.allocation import TensorType
 from tilegen.language.constructs.buffers import Buffer
 from tilegen.language.threads.inline_ptx import Place, instruction
 from tilegen.language.tracing.dtypes import is_float
-from tilegen.language.tracing.indices import integer, static
+from tilegen.language.tracing.indices import as_list, integer, static
 from tilegen.language.tracing.tracer import refuse
 from tilegen.language.tracing.values import DType, convert, scalar, type_of
 
 #: `CUarray_format`.
 _TEXEL_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float16", "float32")
+#: What `tex` gives, as PTX and we name it, by the first letter of the texels' type.
+_FETCHED_TYPES = {"f": ("f32", "float32"), "i": ("s32", "int32"), "u": ("u32", "uint32")}
 _SURFACE_BOUNDARIES = ("trap", "clamp", "zero")
 
 
@@ -38,7 +40,7 @@ class Descriptor(Buffer):
 
     def coordinates(self, indices: Any, what: str) -> list[Any]:
         """In the hardware's order, which is the reverse of an array's."""
-        indices = list(indices) if isinstance(indices, list | tuple) else [indices]
+        indices = as_list(indices)
         if len(indices) != len(self.shape):
             refuse(
                 f"{what} is given {len(indices)} coordinates, but {self.name} has "
@@ -67,10 +69,7 @@ def described(value: Any, kind: str, what: str) -> Descriptor:
 
 def TensorMap(box: Any, dtype: object, swizzle: int = 0) -> Any:
     """Takes a `tilegen.TensorMap` that moves tiles of shape `box`. `swizzle` is in bytes."""
-    shape = tuple(
-        static(size, "a box's size", 1)
-        for size in (box if isinstance(box, list | tuple) else [box])
-    )
+    shape = tuple(static(size, "a box's size", 1) for size in as_list(box))
     kind = DType(dtype)
     if not 1 <= len(shape) <= 5 or max(shape) > 256 or kind.bits < 8:
         refuse(
@@ -118,9 +117,7 @@ def tex(texture: Any, *at: Any) -> Any:
         convert(x, "float32") + (0.0 if is_float(type_of(scalar(x))) else 0.5)
         for x in image.coordinates(at, "T.tex")
     ]
-    kind, dtype = {"f": ("f32", "float32"), "i": ("s32", "int32"), "u": ("u32", "uint32")}[
-        image.dtype[0]
-    ]
+    kind, dtype = _FETCHED_TYPES[image.dtype[0]]
     code = f"tex.{len(at)}d.v4.{kind}.f32 {{$0, $1, $2, $3}}, [$4, $5]"
     operands = image.operand("r"), _padded(coordinates)
     values = instruction("T.tex", code, *operands, returns=[dtype] * 4)[: image.facts[1]]
@@ -152,7 +149,7 @@ def surface_load(surface: Any, at: Any, boundary: str = "trap") -> Any:
 
 def surface_store(surface: Any, at: Any, value: Any, boundary: str = "trap") -> None:
     image, modifiers, coordinates = _texel_access("T.surface_store", surface, at, boundary)
-    values = list(value) if isinstance(value, list | tuple) else [value]
+    values = as_list(value)
     if len(values) != image.facts[1]:
         refuse(
             f"T.surface_store is given {len(values)} values for {image.facts[1]} channels",

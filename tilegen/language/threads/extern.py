@@ -23,11 +23,10 @@ class Pointer:
 
     box: Box
 
-    def region(self, count: int = 1) -> ir.Region:
-        """That element and the ones after it in its row, `count` in all."""
-        buffer, starts = self.box.buffer, self.box.starts
-        extents = (*(1,) * (len(starts) - 1), count)
-        return Box(buffer, starts, extents[: len(starts)], ()).region("an address")
+
+def pointed_at(operand: Any, what: str) -> Box:
+    """`as_box`, for an operand that may also be a `Pointer`."""
+    return operand.box if isinstance(operand, Pointer) else as_box(operand, what)
 
 
 def access_ptr(
@@ -70,12 +69,11 @@ def call_extern(*arguments: Any, dtype: object = None) -> Any:
         refuse("T.call_extern takes the result's dtype, the function's name and its arguments")
     operands: list[Any] = [arguments[0]]
     for argument in arguments[1:]:
-        argument = access_ptr(argument) if isinstance(argument, Buffer | Box) else argument
-        operands.append(
-            argument.region() if isinstance(argument, Pointer) else expression(argument)
-        )
-    statement = ir.Intrinsic("extern", tuple(operands))
-    tracer.emit(statement)
+        if isinstance(argument, Buffer | Box | Pointer):
+            operands.append(pointed_at(argument, "an address").row(1).region("an address"))
+        else:
+            operands.append(expression(argument))
+    tracer.emit(ir.Intrinsic("extern", tuple(operands)))
     return None if dtype in ("handle", "void", "") else _Result(tracer.frames[-1], name_of(dtype))
 
 

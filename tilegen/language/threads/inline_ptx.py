@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -13,12 +13,14 @@ from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.inline import InlinePtx
 from tilegen.language.constructs.allocation import allocate
-from tilegen.language.constructs.buffers import Box, Buffer, as_box, one_barrier, region_in
-from tilegen.language.threads.extern import Pointer
+from tilegen.language.constructs.buffers import Box, Buffer, one_barrier, region_in
+from tilegen.language.threads.extern import Pointer, pointed_at
+from tilegen.language.tracing.indices import as_list, integer
 from tilegen.language.tracing.tracer import current_kernel, on_device, refuse
-from tilegen.language.tracing.values import Value, expression, named
+from tilegen.language.tracing.values import Value, convert, expression, named
 from tilegen.layout import Layout
 
+_SCOPES = ("cta", "cluster", "gpu", "sys")
 _NUMBERED = re.compile(r"\$(\d+)")
 
 
@@ -34,10 +36,25 @@ def since(capability: int) -> tuple[str, ...]:
     return tuple(name for name, target in TARGETS.items() if target.capability >= capability)
 
 
+def one_of(choice: Any, options: Collection[Any], what: str) -> Any:
+    if isinstance(choice, Value | list) or choice not in options:
+        refuse(f"{what} cannot be {choice!r}", f"Use one of {', '.join(map(str, options))}.")
+    return choice
+
+
+def scope_targets(scope: str, what: str) -> tuple[str, ...]:
+    return since(90 if one_of(scope, _SCOPES, f"the scope of {what}") == "cluster" else 80)
+
+
+def s32(value: Any, what: str) -> Value:
+    """An integer argument as a 32-bit operand."""
+    return convert(integer(value, what), "int32")
+
+
 def place(operand: Any, role: str, what: str, *scopes: str) -> Place:
     """A shared tile whose address is taken keeps the author's layout, or else is row-major."""
-    operand = operand.box if isinstance(operand, Pointer) else operand
-    if as_box(operand, what).buffer.scope() == "barrier" and not scopes:
+    operand = pointed_at(operand, what)
+    if operand.buffer.scope() == "barrier" and not scopes:
         return barrier(operand, what)
     region = region_in(operand, what, *(scopes or ("global", "shared", "local")))
     tile = region.buffer.base or region.buffer
@@ -118,17 +135,24 @@ def instruction(
             f"{what} names ${last}, but has {len(texts)} results and operands",
             "They count from $0, and the results come first.",
         )
-    tracer.emit(
-        InlinePtx(
-            kind,
-            tuple(collected.args),
-            code=_NUMBERED.sub(lambda number: texts[int(number[1])], code),
-            roles=collected.roles,
-            what=what,
-            targets=targets,
-        )
-    )
+    code = _NUMBERED.sub(lambda number: texts[int(number[1])], code)
+    args, roles = tuple(collected.args), collected.roles
+    tracer.emit(InlinePtx(kind, args, code=code, roles=roles, what=what, targets=targets))
     return [named("result", result.load([0])) for result in results]
+
+
+def handshake(what: str, code: str, *operands: Any, lowest: int = 90, **options: Any) -> Any:
+    values = instruction(what, code, *operands, kind="handshake", targets=since(lowest), **options)
+    return values[0] if values else None
+
+
+def intrinsic(name: str, *arguments: Any, result: str | None = None) -> Any:
+    """Emit an `ir.Intrinsic`, an operation that the passes understand. `result` is a dtype."""
+    tracer = on_device(name.replace("_", " "))
+    operands = tuple(a if isinstance(a, ir.Region | str) else expression(a) for a in arguments)
+    var = ex.variable(tracer.target_name(name), result) if result else None
+    tracer.emit(ir.Intrinsic(name, operands, var))
+    return Value(var, tracer.frames[-1]) if result else None
 
 
 def ptx(
@@ -152,14 +176,9 @@ def ptx(
         targets = tuple(name for name in TARGETS if name in chosen)
     else:
         targets = since(find_target(target).capability if target else 0)
-    several = isinstance(returns, list | tuple)
     kind = "bulk" if ".async.bulk" in text else "handshake" if signals else "ptx"
+    types = [] if returns is None else as_list(returns)
     values = instruction(
-        "this inline PTX",
-        text,
-        *operands,
-        returns=returns if several else [] if returns is None else [returns],
-        kind=kind,
-        targets=targets,
+        "this inline PTX", text, *operands, returns=types, kind=kind, targets=targets
     )
-    return values if several else values[0] if values else None
+    return values if isinstance(returns, list | tuple) else values[0] if values else None

@@ -6,8 +6,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tilegen.language.constructs.buffers import Box, as_box
-from tilegen.language.threads.cluster import IN_PEER, cluster_rank, one_of, scope_targets
-from tilegen.language.threads.inline_ptx import instruction, place, since
+from tilegen.language.threads.cluster import IN_PEER, cluster_rank
+from tilegen.language.threads.inline_ptx import instruction, one_of, place, scope_targets, since
+from tilegen.language.tiles.atomics import INTEGER_TYPES
+from tilegen.language.tracing.indices import as_list
 from tilegen.language.tracing.tracer import refuse
 from tilegen.language.tracing.values import convert
 
@@ -23,10 +25,9 @@ class _Form(NamedTuple):
 
 def _forms() -> dict[str, dict[tuple[str, int], _Form]]:
     """By operation, then by dtype and number of elements."""
-    integers = {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"}
-    words = [*integers, "float32", "float64"]
-    typed = {(name, 1): _Form(kind) for name, kind in integers.items()}
-    bitwise = {(name, 1): _Form(f"b{name[-2:]}") for name in integers}
+    words = [*INTEGER_TYPES, "float32", "float64"]
+    typed = {(name, 1): _Form(kind) for name, kind in INTEGER_TYPES.items()}
+    bitwise = {(name, 1): _Form(f"b{name[-2:]}") for name in INTEGER_TYPES}
     swaps = {(name, 1): _Form(f"b{name[-2:]}") for name in words}
     swaps |= {(name, 2): _Form("b128", lowest=90) for name in words if name.endswith("64")}
     halves = {(name, 1): _Form("b16") for name in ("int16", "uint16", "float16", "bfloat16")}
@@ -71,7 +72,7 @@ def _update(
     what, box = f"T.{opcode}", as_box(dst, f"the place of T.{opcode}")
     target = place(dst, "a", f"the place of {what}", *("global",) * (rank is None), "shared")
     form, count = _form(what, operation, box), prod(target.region.extents)
-    rows = [list(value) if isinstance(value, list | tuple) else [value] for value in values]
+    rows = list(map(as_list, values))
     if [len(row) for row in rows] != [count] * (1 + (operation == "cas")):
         refuse(
             f"{what} with {operation} of {box} is given {len(rows)} values",

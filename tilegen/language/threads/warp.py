@@ -1,19 +1,24 @@
-"""Exchanges between the lanes of a warp, all of which must take part."""
+"""Shuffles, votes, reductions and `ldmatrix`, in which all the lanes of a warp take part."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
+from tilegen.language.constructs.buffers import as_box
+from tilegen.language.threads.inline_ptx import Place, instruction, intrinsic, one_of, place, since
 from tilegen.language.tiles.reductions import COMBINERS, reduce_kind
 from tilegen.language.tracing.indices import integer, static
-from tilegen.language.tracing.tracer import cooperative, refuse
-from tilegen.language.tracing.values import Value, expression, named, scalar, type_of
+from tilegen.language.tracing.tracer import cooperative, current_kernel, refuse
+from tilegen.language.tracing.values import Value, convert, expression, named, scalar, type_of
 
 _ALL_LANES = 2**WARP_THREADS - 1
+_MEMBER_MASK = hex(_ALL_LANES)
+_MATRIX_ROW_BITS = 128
 
 
 def _shuffle(mode: str) -> Callable[..., Value]:
@@ -52,3 +57,88 @@ def _warp_reduction(name: str) -> Callable[[Any], Any]:
 
 warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warp_reduction, ("sum", "max", "min"))
 warp_reduce_bitand, warp_reduce_bitor = map(_warp_reduction, ("and", "or"))
+
+
+def sync_warp() -> None:
+    intrinsic("sync_warp")
+
+
+def _by_warp(what: str, code: str, *operands: Any, **options: Any) -> list[Value]:
+    cooperative(what)
+    if (threads := prod(current_kernel(what).threads)) % WARP_THREADS:
+        refuse(f"{what} needs whole warps, not {threads} threads", "Launch a multiple of 32.")
+    return instruction(what, code, *operands, **options)
+
+
+def _vote(name: str, mode: str, dtype: str) -> Callable[[Any], Any]:
+    def function(predicate: Any) -> Any:
+        code = f"vote.sync.{mode} $0, $1, {_MEMBER_MASK}"
+        return _by_warp(f"T.{name}", code, convert(predicate, "bool"), returns=[dtype])[0]
+
+    return function
+
+
+any_sync = _vote("any_sync", "any.pred", "bool")
+all_sync = _vote("all_sync", "all.pred", "bool")
+uniform_sync = _vote("uniform_sync", "uni.pred", "bool")
+ballot_sync = _vote("ballot_sync", "ballot.b32", "uint32")
+
+
+def match_any_sync(value: Any) -> Any:
+    """The mask of the lanes that hold the same bits as this one."""
+    value = convert(value, type_of(scalar(value)))
+    bits = one_of(value.dtype.bits, (32, 64), "the width of T.match_any_sync")
+    code = f"match.any.sync.b{bits} $0, $1, {_MEMBER_MASK}"
+    return _by_warp("T.match_any_sync", code, value, returns=["uint32"])[0]
+
+
+def elect_sync() -> Any:
+    """True in one lane of the warp, always the same."""
+    code = f"elect.sync _|$0, {_MEMBER_MASK}"
+    return _by_warp("T.elect_sync", code, returns=["bool"], targets=since(90))[0]
+
+
+def redux(operation: str, value: Any) -> Any:
+    """The reduction of a 32-bit value over the warp, in one instruction."""
+    one_of(operation, ("add", "min", "max", "and", "or", "xor"), "the operation of T.redux")
+    types = {"int32": "s32", "uint32": "u32"}
+    if operation in ("min", "max"):
+        types["float32"] = "f32"
+    dtype = one_of(type_of(scalar(value)), types, f"the type of T.redux with {operation}")
+    kind = "b32" if operation in ("and", "or", "xor") else types[dtype]
+    targets = ("sm_100a", "sm_103a") if kind == "f32" else since(80)
+    code = f"redux.sync.{operation}.{kind} $0, $1, {_MEMBER_MASK}"
+    what = f"T.redux of {dtype}"
+    return _by_warp(what, code, convert(value, dtype), returns=[dtype], targets=targets)[0]
+
+
+def _matrix_row(start: Any, role: str, what: str) -> Place:
+    box = as_box(start, f"the row of {what}")
+    return place(box.row(_MATRIX_ROW_BITS // box.dtype.bits), role, f"the row of {what}", "shared")
+
+
+def _matrix_shape(count: Any, trans: bool, what: str) -> str:
+    one_of(count, (1, 2, 4), f"the number of matrices of {what}")
+    return f"sync.aligned.m8n8.x{count}{'.trans' * bool(trans)}.shared.b16"
+
+
+# Other lanes touch the row that a lane names, which the compiler's barriers do not foresee.
+_MEET = f"bar.warp.sync {_MEMBER_MASK}"
+
+
+def ldmatrix(row: Any, count: int = 4, trans: bool = False) -> list[Any]:
+    """A uint32 of each of `count` 8 x 8 matrices. Lane 8m + r names the start of m's row r."""
+    shape = _matrix_shape(count, trans, "T.ldmatrix")
+    results = ", ".join(f"${n}" for n in range(count))
+    code = f"{_MEET}; ldmatrix.{shape} {{{results}}}, [${count}]; {_MEET}"
+    start = _matrix_row(row, "r", "T.ldmatrix")
+    return _by_warp("T.ldmatrix", code, start, returns=["uint32"] * count)
+
+
+def stmatrix(row: Any, words: list[Any], trans: bool = False) -> None:
+    """The reverse of `ldmatrix`."""
+    code = f"{_MEET}; stmatrix.{_matrix_shape(len(words), trans, 'T.stmatrix')} [$0], $1; {_MEET}"
+    for word in words:
+        one_of(type_of(scalar(word)), ("uint32", "int32"), "the type of a word of T.stmatrix")
+    start, data = _matrix_row(row, "w", "T.stmatrix"), [convert(word, "uint32") for word in words]
+    _by_warp("T.stmatrix", code, start, data, targets=since(90))

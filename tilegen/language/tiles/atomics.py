@@ -13,23 +13,16 @@ from tilegen.language.constructs.buffers import Box, Buffer, Element, as_box
 from tilegen.language.constructs.loops import counted
 from tilegen.language.tiles.copies import each_element, each_pair, is_plain, paired
 from tilegen.language.tracing.dtypes import is_float
-from tilegen.language.tracing.indices import Index
+from tilegen.language.tracing.indices import Index, evaluated
 from tilegen.language.tracing.tracer import cooperative, guarded, on_device, refuse
-from tilegen.language.tracing.values import Value, expression, named
+from tilegen.language.tracing.values import Value, expression
 
 _ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
 #: An annotation gives C++'s `std::memory_order`.
 _NUMBERED_ORDERS = dict(enumerate((_ORDERS[0], "consume", *_ORDERS[1:])))
-_ARITHMETIC_TYPES = (
-    "int32",
-    "uint32",
-    "int64",
-    "uint64",
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-)
+#: The integer types that PTX has atomic operations on, with its names for them.
+INTEGER_TYPES = {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"}
+_ARITHMETIC_TYPES = (*INTEGER_TYPES, "float16", "bfloat16", "float32", "float64")
 
 
 def _order(memory_order: str | None, *illegal: str) -> str:
@@ -74,21 +67,20 @@ def update(
     operation: str, dst: Any, value: Any, order: str = "relaxed", keep: bool = False
 ) -> Value | None:
     what = f"T.atomic_{operation}"
-    buffer = as_box(dst, f"the target of {what}").buffer
-    _check_space(buffer)
+    box = as_box(dst, f"the target of {what}")
+    _check_space(buffer := box.buffer)
     bitwise = operation in ("and", "or", "xor")
     if buffer.dtype not in _ARITHMETIC_TYPES or (bitwise and is_float(buffer.dtype)):
         legal = [name for name in _ARITHMETIC_TYPES if not (bitwise and is_float(name))]
         refuse(f"{what} cannot update {buffer}", f"Use one of {', '.join(legal)}.")
     texts = (operation, order)
     from_tile = isinstance(value, Buffer | Box)
-    if not from_tile and not as_box(dst, what).dims:
-        return _access("atomic", texts, buffer, as_box(dst, what).starts, value, keep=keep)
+    if not from_tile and not box.dims:
+        return _access("atomic", texts, buffer, box.starts, value, keep=keep)
     if keep:
         refuse(f"{what} of a tile cannot return the old values", "Update each element in a loop.")
     if not from_tile and not (isinstance(value, Element) and value.buffer.shape != (1,)):
-        box = as_box(dst, what)
-        with each_element(what, [box.extents[dim] for dim in box.dims], box) as offsets:
+        with each_element(what, box.sizes, box) as offsets:
             _access("atomic", texts, buffer, box.indices(offsets), value, keep=False)
         return None
     source, target = paired(value, dst, what)
@@ -129,10 +121,7 @@ def _add_run(count: int, dst: Any, value: Any, return_prev: bool) -> None:
         refuse(f"{what} cannot return the old values", "Use T.atomic_add for each element.")
     target, source = as_box(dst, f"the target of {what}"), as_box(value, f"the source of {what}")
     # The first update may change what the indices are read from.
-    corners = [
-        [named("index", i) if isinstance(i, Value) else i for i in box.starts]
-        for box in (target, source)
-    ]
+    corners = evaluated(target.starts), evaluated(source.starts)
     with counted("step", count, kind="vectorized") as step:
         to, of = ([*corner[:-1], corner[-1] + step] for corner in corners)
         update("add", Element(target.buffer, to), source.buffer.load(of))

@@ -12,7 +12,7 @@ from tilegen.ir import nodes as ir
 from tilegen.language.constructs.allocation import allocate
 from tilegen.language.constructs.annotations import annotated
 from tilegen.language.constructs.buffers import Box, Element, as_box, one_barrier
-from tilegen.language.constructs.loops import counted, laid_out
+from tilegen.language.constructs.loops import laid_out, nested
 from tilegen.language.tracing.indices import Index, integer, static
 from tilegen.language.tracing.tracer import cooperative, current_kernel, guarded, on_device, refuse
 from tilegen.language.tracing.values import Value, all_of, expression, is_scalar, scalar, select
@@ -22,7 +22,7 @@ def _cornered(corner: Element, other: Box) -> Box:
     """The box that starts at `corner` and has the other side's extents in its last dimensions."""
     rank, extents = len(corner.indices), list(other.extents)
     if other.dims and len(extents) - other.dims[0] > rank:
-        extents = [extents[dim] for dim in other.dims]
+        extents = other.sizes
     if len(other.dims) > rank:
         refuse(
             f"{corner} has {rank} dimensions, too few for {other}",
@@ -39,9 +39,9 @@ def paired(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
         source = _cornered(src, target)
     elif isinstance(dst, Element):
         target = _cornered(dst, source)
-    sizes = [[box.extents[dim] for dim in box.dims] for box in (source, target)]
-    if len(sizes[0]) != len(sizes[1]) or any(
-        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(*sizes, strict=True)
+    if len(source.dims) != len(target.dims) or any(
+        isinstance(a, int) and isinstance(b, int) and a != b
+        for a, b in zip(source.sizes, target.sizes, strict=True)
     ):
         refuse(
             f"{what} from {source} to {target}: the shapes differ",
@@ -61,11 +61,8 @@ def each_element(
     if any(box.buffer.node.scope == "local" for box in boxes):
         if loop_layout is not None:
             refuse(f"{what} of a private array is not shared out", "Leave `loop_layout` out.")
-        with ExitStack() as stack:
-            yield [
-                stack.enter_context(counted(f"i{dim}", extent, kind="unroll"))
-                for dim, extent in enumerate(extents)
-            ]
+        with nested(extents, (), kind="unroll") as offsets:
+            yield offsets
     elif extents:
         cooperative(what)
         with laid_out(extents, (), loop_layout) as offsets:
@@ -83,10 +80,7 @@ def each_pair(
     Past its run-time extent the target is left alone. So it is past the source's, unless `pad` asks
     for zeros there.
     """
-    sizes = [
-        (source.extents[a], target.extents[b])
-        for a, b in zip(source.dims, target.dims, strict=True)
-    ]
+    sizes = list(zip(source.sizes, target.sizes, strict=True))
     extents = [a if isinstance(a, int) else b for a, b in sizes]
     loop = each_element(what, extents, source, target, loop_layout=loop_layout)
     with loop as offsets, ExitStack() as stack:
@@ -145,8 +139,7 @@ def copy(
     storage = {box.buffer.node.base or box.buffer.node for box in (source, target)}
     if is_plain(source, target) and len(storage) == 1:
         # All the source is read before any of the target is written.
-        shape = [source.extents[dim] for dim in source.dims]
-        between = allocate(shape, source.dtype, "local.fragment", source.buffer.name)
+        between = allocate(source.sizes, source.dtype, "local.fragment", source.buffer.name)
         copy(source, between, loop_layout=loop_layout)
         copy(between, target, loop_layout=loop_layout)
         return
@@ -211,14 +204,12 @@ def fill(buffer: Any, value: Any, *, annotations: Any = None) -> None:
     on_device("T.fill")
     box, value = as_box(buffer, "the target of T.fill"), scalar(value)
     box.check_bounds()
-    extents = [box.extents[dim] for dim in box.dims]
     if box.buffer.scope() == "tmem":
-        name = f"{box.buffer.name}_fill"
-        staged = allocate(extents, box.dtype, "local.fragment", name)
+        staged = allocate(box.sizes, box.dtype, "local.fragment", f"{box.buffer.name}_fill")
         fill(staged, value)
         copy(staged, box)
         return
-    with each_element("T.fill", extents, box) as offsets:
+    with each_element("T.fill", box.sizes, box) as offsets:
         box.buffer.store(box.indices(offsets), value)
 
 

@@ -77,7 +77,7 @@ def device_print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id
             box.buffer.check_addressable()
             if not box.dims and box.buffer.scope() != "local":
                 stack.enter_context(guarded((flat_thread() == 0).use()))
-            loop = each_element("T.print", [box.extents[dim] for dim in box.dims], box)
+            loop = each_element("T.print", box.sizes, box)
             indices = box.indices(stack.enter_context(loop))
             listed = [part for index in indices for part in (", ", index)][1:]
             parts += [f": {box.buffer.name}[", *listed, "] = ", box.buffer.load(indices)]

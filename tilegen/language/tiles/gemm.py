@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any
 
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import nodes as ir
@@ -27,11 +27,8 @@ class GemmWarpPolicy(IntEnum):
     FullCol = 2
 
 
-_POLICIES: tuple[Literal["square", "full_row", "full_col"], ...] = (
-    "square",
-    "full_row",
-    "full_col",
-)
+#: The IR's name for each `GemmWarpPolicy`.
+_POLICIES = ("square", "full_row", "full_col")
 _SQUARE = GemmWarpPolicy.Square
 
 
@@ -105,9 +102,8 @@ def _emit(statement: ir.Gemm, policy: Any = _SQUARE, mbar: Any = None, **fields:
             f"Allocate it with T.alloc_{wanted}, or use T.gemm.",
         )
     barrier = None if mbar is None else one_barrier(mbar, "a gemm's mbar")
-    cooperative("a gemm").emit(
-        replace(statement, policy=_POLICIES[policy], barrier=barrier, **fields)
-    )
+    fields |= {"policy": _POLICIES[policy], "barrier": barrier}
+    cooperative("a gemm").emit(replace(statement, **fields))
 
 
 def gemm(

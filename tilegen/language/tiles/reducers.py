@@ -24,7 +24,7 @@ from tilegen.language.tiles import atomics
 from tilegen.language.tiles.copies import copy, fill
 from tilegen.language.tiles.reductions import COMBINERS, reduce, reduce_kind
 from tilegen.language.tracing.dtypes import is_float
-from tilegen.language.tracing.indices import Index, static
+from tilegen.language.tracing.indices import Index, as_list, static
 from tilegen.language.tracing.scalars import infinity, max_value, min_value
 from tilegen.language.tracing.tracer import (
     Frame,
@@ -61,6 +61,12 @@ def _as_extreme(expr: ex.Expr) -> ex.Expr:
         kind = tirx.Max if isinstance(test, tirx.GT) else tirx.Min
         return kind(test.a, test.b) if chooses else expr
     return expr
+
+
+def _axis_of(index: Index, size: Index, axes: Sequence[tuple[Value, int]]) -> int:
+    """Which axis of the parallel loops `index` is, if that covers `size` exactly; else -1."""
+    found = (ex.same(var.expr, expression(index)) and extent == size for var, extent in axes)
+    return next((axis for axis, matches in enumerate(found) if matches), -1)
 
 
 class Reducer(Buffer):
@@ -123,18 +129,7 @@ class Reducer(Buffer):
             super().store(indices, combine(self.load(indices), value))
             return
         axes = [(Value(var, frame), extent) for frame in loops for var, extent in frame.axes]
-        kept = [
-            next(
-                (
-                    d
-                    for d, (v, n) in enumerate(axes)
-                    if ex.same(v.expr, expression(i)) and n == size
-                ),
-                -1,
-            )
-            for i, size in zip(indices, self.shape, strict=True)
-            if size != 1
-        ]
+        kept = [_axis_of(i, n, axes) for i, n in zip(indices, self.shape, strict=True) if n != 1]
         if -1 in kept or kept != sorted(set(kept)):
             shared = self._partial(list(map(int, self.shape)), "shared", [])
             operation = "add" if self.kind == "sum" else self.kind
@@ -146,14 +141,12 @@ class Reducer(Buffer):
         partial.store(place, combine(partial.load(place), value))
 
     def finalize(self) -> None:
-        whole = as_box(self, self.name)
+        whole, combine = as_box(self, self.name), COMBINERS[self.kind]
         for partial, reduced in self.partials:
             total = as_box(_reduced(partial, reduced, self.kind), self.name)
-            with parallel([whole.extents[dim] for dim in whole.dims] or [1]) as offsets:
+            with parallel(whole.sizes or [1]) as offsets:
                 place, part = (box.indices(offsets[: len(whole.dims)]) for box in (whole, total))
-                super().store(
-                    place, COMBINERS[self.kind](self.load(place), total.buffer.load(part))
-                )
+                super().store(place, combine(self.load(place), total.buffer.load(part)))
             # Its clearing stands outside the loop or branch that this may be repeated by.
             if self.start and self.start[0] is not on_device("a reducer").frames[-1]:
                 fill(partial, _identity(self.kind, self.dtype))
@@ -216,9 +209,7 @@ def comm_reducer(combiner: Callable[[Any, Any], Any], identity: Any) -> _Combine
     expr = expression(combiner(a, b))
     if type(expr) not in _NODES or {expr.a, expr.b} != {a.expr, b.expr}:
         refuse(f"threads cannot be reduced by {expr}", "Use +, T.max, T.min, &, | or ^.")
-    return _Combiner(
-        _NODES[type(expr)], identity[0] if isinstance(identity, list | tuple) else identity
-    )
+    return _Combiner(_NODES[type(expr)], as_list(identity)[0])
 
 
 @contextmanager
@@ -248,11 +239,8 @@ def tvm_thread_allreduce(
     place = [get_thread_binding(dim) if shape[2 - dim] > 1 else 0 for dim in (2, 1, 0)]
     dims = []
     for index in over:
-        same = [
-            dim
-            for dim in range(3)
-            if tracer.facts.proves(expression(index == get_thread_binding(2 - dim)))
-        ]
+        tests = (expression(index == get_thread_binding(2 - dim)) for dim in range(3))
+        same = [dim for dim, test in enumerate(tests) if tracer.facts.proves(test)]
         dims += same or refuse(f"{index} is not a thread index", "Pass a T.get_thread_binding.")
     partial = allocate(shape, result.dtype, "local.fragment", "partial")
     partial.store(place, select(condition, value, result.dtype(tracer.combiners[-1].identity)))

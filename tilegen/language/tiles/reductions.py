@@ -110,11 +110,9 @@ def _scan(kind: ir.ReduceKind, src: Any, dst: Any, dim: int, reverse: bool) -> N
     for step in range((shape[axis] - 1).bit_length()):
         with parallel(shape) as indices:
             other: list[Any] = list(indices)
-            other[axis] += (1 << step) if reverse else -(1 << step)
-            inside = other[axis] < shape[axis] if reverse else other[axis] >= 0
-            other[axis] = (
-                minimum(other[axis], shape[axis] - 1) if reverse else maximum(other[axis], 0)
-            )
+            at = indices[axis] + ((1 << step) if reverse else -(1 << step))
+            inside = at < shape[axis] if reverse else at >= 0
+            other[axis] = minimum(at, shape[axis] - 1) if reverse else maximum(at, 0)
             own = current.load(indices)
             following.store(indices, select(inside, COMBINERS[kind](current.load(other), own), own))
         current, following = following, current

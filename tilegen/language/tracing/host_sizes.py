@@ -12,6 +12,7 @@ from tilegen.errors import Span
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, Var
+from tilegen.ir.facts import Facts
 from tilegen.language.tracing.tracer import Tracer, here, refuse
 
 _MOST_HOST_NODES = 20_000
@@ -66,5 +67,5 @@ def require(tracer: Tracer, expr: Expr) -> None:
                 new.append(var)
                 pending.append(_DEFINITIONS[var].value)
     for var in sorted(new, key=lambda var: _DEFINITIONS[var].order):
-        tracer.facts.define(var, _DEFINITIONS[var].value)
+        tracer.learn(Facts.define, var, _DEFINITIONS[var].value)
         tracer.begin_with(ir.Let(var, _DEFINITIONS[var].value, span=here()))

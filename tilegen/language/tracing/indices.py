@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilegen.hardware.dtypes import DTYPES
@@ -59,3 +60,18 @@ def static(value: Any, what: str, least: int = 0) -> int:
     if known < least:
         refuse(f"{what} must be at least {least}, but is {known}")
     return known
+
+
+def evaluated(indices: Iterable[Index]) -> list[Index]:
+    """The indices as they are now, whatever later happens to the memory that they read."""
+    return [named("index", i) if isinstance(i, Value) else i for i in indices]
+
+
+def as_list(given: Any) -> list[Any]:
+    """An argument that may be one item, or a list or tuple of them."""
+    return list(given) if isinstance(given, tuple | list) else [given]
+
+
+def one_or_tuple(items: Sequence[Any]) -> Any:
+    """What `i = ...` or `i, j = ...` expects to be given."""
+    return items[0] if len(items) == 1 else tuple(items)

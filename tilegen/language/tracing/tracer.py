@@ -145,37 +145,6 @@ class KernelState:
     rebalance_registers: bool = True
 
 
-class _LazyFacts(Facts):
-    """Learns only when it is asked something, which many traces never do."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._news: list[Callable[[], None]] = []
-
-    def count(self, var: Var, stop: ir.Size, start: int = 0) -> None:
-        self._news.append(partial(super().count, var, stop, start))
-
-    def define(self, var: Var, value: Expr) -> None:
-        self._news.append(partial(super().define, var, value))
-
-    def _catch_up(self) -> None:
-        news, self._news = self._news, []
-        for learn in news:
-            learn()
-
-    def bounds(self, value: ir.Size) -> tuple[int, int]:
-        self._catch_up()
-        return super().bounds(value)
-
-    def value(self, expr: ir.Size) -> int | None:
-        self._catch_up()
-        return super().value(expr)
-
-    def divisor(self, value: ir.Size) -> int:
-        self._catch_up()
-        return super().divisor(value)
-
-
 class Tracer:
     def __init__(self, name: str, assign_slice: Callable[[Any, Any], None]) -> None:
         self.name = name
@@ -195,8 +164,8 @@ class Tracer:
         #: Assertions and assumptions made outside a kernel, which the next one starts with.
         self.pending: list[ir.Stmt] = []
         self.sources: list[str] = []
-        #: Knows the integer `Let`s and the ranges of loops.
-        self.facts = _LazyFacts()
+        self._facts = Facts()
+        self._unlearnt: list[Callable[[], None]] = []
         #: The names that the running statement assigns to.
         self.targets: tuple[str, ...] = ()
         #: The arguments of an eager function; see `tilegen.language.eager`.
@@ -217,6 +186,18 @@ class Tracer:
         #: Those of `tilegen.language.tracing.host_sizes` that are in `pending`.
         self.abbreviations: set[Var] = set()
         self._pending_at_launch = 0
+
+    def learn(self, method: Callable[..., None], *arguments: Any) -> None:
+        """Queue a call such as `Facts.define`. It is slow, and many traces never ask anything."""
+        self._unlearnt.append(partial(method, self._facts, *arguments))
+
+    @property
+    def facts(self) -> Facts:
+        """Answers questions about integers, from the `Let`s and the loops traced so far."""
+        queued, self._unlearnt = self._unlearnt, []
+        for call in queued:
+            call()
+        return self._facts
 
     def begin_with(self, statement: ir.Stmt) -> None:
         """Put a statement before those of the running launch and of all later ones."""

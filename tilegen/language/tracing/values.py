@@ -18,6 +18,7 @@ from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, constant, dtype_of
+from tilegen.ir.facts import Facts
 from tilegen.language.tracing import host_sizes
 from tilegen.language.tracing.dtypes import (
     Number,
@@ -361,7 +362,7 @@ def named(name: str, value: Value) -> Value:
         return value.standing_as(expr, value.frame)
     var = ex.variable(name, value.type)
     if value.made is None:
-        tracer.facts.define(var, expr)
+        tracer.learn(Facts.define, var, expr)
     tracer.emit(ir.Let(var, expr, span=here()))
     return value.standing_as(var, tracer.frames[-1])
 
