@@ -1,7 +1,8 @@
-"""The hot path: a call on device arrays of formats that an earlier call has been checked with.
+"""Repeats a call on device arrays in a few microseconds, with no check made twice.
 
-Every check of a call depends only on its formats or only on its addresses and floats. So formats
-find a `Shortcut`, and in it addresses find packets, which are ready to send.
+Each check of a call depends either on the arguments' formats (dtypes, shapes, strides and integers)
+or on their addresses and floats. So a call takes two look-ups: the formats find a `Shortcut`, and
+within it the addresses find the driver calls, ready to send. A miss goes through `Runner`.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _ON_GPU = (None, *map(os.environ.encodevalue, ("", "cuda")))
 
 
 def _read(args: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
-    """What decides a call's plan, or None if that is not quickly known; and what else may vary."""
+    """The arguments' formats, or None if one is of a slow kind; and their addresses and floats."""
     formats: list[Any] = []
     places = []
     for value in args:
@@ -76,6 +77,8 @@ class Shortcut:
 
 
 class Shortcuts:
+    """One kernel's shortcuts, by the formats of the arguments."""
+
     def __init__(self, signature: Signature, outputs: int) -> None:
         self._signature, self._outputs = signature, outputs
         self._known: Memo[Shortcut] = Memo()

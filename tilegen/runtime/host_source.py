@@ -18,7 +18,7 @@ from tilegen.runtime.program import (
 
 
 def host_source(program: Program) -> str:
-    """Pseudocode in Python's syntax. The runtime interprets the same recipe and compiles none."""
+    """Pseudocode in Python's syntax, only to be read: the runtime interprets `program` itself."""
     body = [f"require({show(formula)}, {message!r})" for formula, message in program.requirements]
     for tensor in (*program.output_parameters, *program.workspaces):
         body.append(f"{tensor.name} = {'zeros' if tensor.zeroed else 'empty'}({_type(tensor)})")

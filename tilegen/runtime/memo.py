@@ -10,7 +10,7 @@ _ENTRIES = 1024
 
 
 class Memo(dict[object, _Value]):
-    """When full it starts afresh, which unlike dropping the oldest entry costs a hit nothing."""
+    """A dict that is emptied when full. Unlike an LRU cache, it does no work on a hit."""
 
     def keep(self, key: object, value: _Value) -> _Value:
         if len(self) >= _ENTRIES:

@@ -121,7 +121,7 @@ _default_lock = threading.Lock()
 
 
 def default_pool(device: int | None = None) -> Pool:
-    """Where a GPU's outputs and workspaces come from when the arguments' library has no say."""
+    """The pool for a call's outputs and workspaces, unless PyTorch or CuPy allocates them."""
     gpu = _gpu(device)
     ordinal = gpu.ordinal if gpu else None
     with _default_lock:
@@ -196,7 +196,7 @@ def _end_lease(block: weakref.ref[_Block], exiting: Callable[[], bool] = sys.is_
 
 @dataclass(slots=True)
 class _Lease:
-    """What outlives a block until its memory is freed. That includes the stream's object."""
+    """What is needed to free a block once it has died. It keeps the stream's object alive."""
 
     memory: _DeviceMemory
     address: int

@@ -48,7 +48,10 @@ class TensorSupplyType(Enum):
 
 
 class Profiler:
-    """Its inputs are PyTorch tensors where PyTorch is installed, and NumPy arrays otherwise."""
+    """Checks and times one kernel, with the methods of TileLang's profiler.
+
+    The inputs that it makes are PyTorch tensors where PyTorch is installed, and else NumPy arrays.
+    """
 
     def __init__(
         self, kernel: Kernel, supply_type: TensorSupplyType = TensorSupplyType.Auto

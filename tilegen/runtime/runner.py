@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Invocation:
-    """A checked call, with all of its plan's tensors. They are where the caller's arrays are."""
+    """A checked call with all its tensors. Outputs and workspaces lie where the arguments do."""
 
     plan: Plan
     arrays: list[Array]
@@ -60,7 +60,7 @@ class Invocation:
 
 
 class Runner:
-    """Safe to use from several threads: its caches hold values that never change."""
+    """Runs one program's calls. Threads may share it, since what it caches never changes."""
 
     #: How many calls this process has simulated, so that a timer can refuse to report them.
     simulated_calls = 0
@@ -221,7 +221,7 @@ class Runner:
 
 
 def one_stream(arrays: Sequence[Array], gpu: Gpu) -> int | None:
-    """The stream that all the arrays' work is on. After None, use the default one and wait."""
+    """The stream that all the arrays use. None means: run on the default stream, then wait."""
     streams = current_streams(arrays, gpu.ordinal)
     if len(streams) == 1:
         return streams.pop()

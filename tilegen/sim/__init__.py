@@ -1,4 +1,12 @@
-"""Runs a launch's PTX on the CPU with NumPy, and checks it. See docs/simulator.md."""
+"""Runs a launch's PTX on the CPU with NumPy, and checks it. docs/simulator.md is the manual.
+
+`parser` and `linker` turn the PTX into a list of instructions, each decoded into a closure by its
+function in `isa`. `grid` binds the arguments, `scheduler` runs the warps of `machine` against
+`memory`, and `check` hears of every access. `lockstep` and `straight_line` exist only for speed.
+
+Three words recur. A *site* is one instruction of the program. A *slot* is the index of a register,
+or of a literal, in a warp's list of registers. A *batch* is a set of clusters that run as one.
+"""
 
 from __future__ import annotations
 

@@ -53,10 +53,11 @@ class UnsupportedError(Exception):
 
 
 class Wide(NamedTuple):
-    """How any number of pure instructions with the same `key` run as one.
+    """How to run several independent instructions of one kind as a single NumPy call.
 
-    `function` takes one array for each of `operands`: that register of every instruction, end to
-    end. It gives a row of the same length for each result. `note` runs for each instruction.
+    Pure instructions with the same `key` are run together. `function` takes one array for each of
+    `operands`, which holds that register of every instruction, end to end. It gives a row of the
+    same length for each result. `note` is called once for each instruction.
     """
 
     key: Hashable
@@ -85,7 +86,7 @@ class Semantics(NamedTuple):
 
 
 class Instruction:
-    """A decoded statement."""
+    """A decoded statement, or *site*: its closure `run`, and what the scheduler must know of it."""
 
     __slots__ = (
         *("fixed", "flip", "guard", "index", "line", "members", "plain", "position", "pure"),
@@ -102,13 +103,13 @@ class Instruction:
         self.pure = False
         """Whether it does nothing but compute `writes` from `reads`."""
         self.fixed = False
-        """Whether it may touch other registers than those."""
+        """Whether it may touch registers beyond `reads` and `writes`, so nothing moves past it."""
         self.semantics = Semantics()
         self.wide: Wide | None = None
         self.target: int | None = None
         """Where a branch goes."""
         self.plain = True
-        """False if `run` may return a signal for the scheduler."""
+        """False for a branch, and if `run` may return a `Wait` or new pcs to the scheduler."""
         self.members: Callable[[Warp], int] | None = None
         """The lanes that must arrive before it runs."""
         self.straight: Straight | None = None
@@ -128,7 +129,11 @@ class Pointer(NamedTuple):
 
 
 class Decoder:
-    """The modifiers and operands of one statement. Each modifier must be taken by someone."""
+    """Hands one statement's modifiers and operands to the function that decodes it.
+
+    `take`, `choose`, `type` and `space` each remove a modifier. One that is left at the end makes
+    the instruction unsupported, so that no modifier is ever ignored by accident.
+    """
 
     def __init__(self, statement: Statement, site: Instruction, names: Names) -> None:
         self.name, *self.modifiers = statement.opcode.split(".")

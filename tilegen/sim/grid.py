@@ -196,7 +196,7 @@ class Grid(Stateful):
         return self._registers[batch]
 
     def block_position(self, cluster: Any, rank: int) -> tuple[Any, ...]:
-        """For a cluster's number, or for an array of them."""
+        """The blockIdx of a cluster's block of that rank. `cluster` is a number, or an array."""
         position = []
         for blocks, size in zip(self.launch.grid, self.cluster_shape, strict=True):
             cluster, outer = divmod(cluster, blocks // size)
@@ -209,7 +209,7 @@ class Grid(Stateful):
         return math.prod(self.launch.grid) // self.cluster_size
 
     def start(self, members: Array) -> Cluster:
-        """The clusters with these numbers, as one batch."""
+        """Makes the blocks and warps of the clusters with these numbers, as one batch."""
         start, buffers = self.program.dynamic_start, self.options.shared_buffers
         names = {name: range(start + at.start, start + at.stop) for name, at in buffers.items()}
         names |= self.program.shared

@@ -18,7 +18,7 @@ from tilegen.sim.memory import FaultError
 
 
 class Source:
-    """What produces a set of placeholders."""
+    """The MMA, or the `mov` of its results, whose values a set of placeholders stands for."""
 
     def __init__(self, site: Instruction, parents: Sequence[Source] = ()) -> None:
         self.site, self.parents = site, parents
@@ -33,6 +33,8 @@ class Source:
 
 
 class InFlight(NDArrayOperatorsMixin):
+    """Stands in a register for one row of a `Source`. Any NumPy use of it asks for `value`."""
+
     __slots__ = ("row", "source")
 
     def __init__(self, source: Source, row: int) -> None:

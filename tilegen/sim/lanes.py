@@ -26,9 +26,10 @@ UNIT: dict[int, np.dtype[Any]] = {
 
 
 class DivergenceError(Exception):
-    """The clusters of a batch cannot go on together.
+    """The clusters of a batch disagree on something that steers execution, such as a branch.
 
-    Those with equal rows of `keys` could have. Without keys, each must run alone.
+    `keys` has a row for each cluster, and those with equal rows may be tried together again.
+    Without keys, each must run alone.
     """
 
     def __init__(self, keys: Array | None = None) -> None:
@@ -38,7 +39,7 @@ class DivergenceError(Exception):
 
 
 def common(values: Array, batch: int) -> Array:
-    """The first cluster's share of `values`, which must be every cluster's."""
+    """The first cluster's part of `values`. Raises DivergenceError unless all have the same."""
     if batch == 1:
         return values
     data = values.tobytes()

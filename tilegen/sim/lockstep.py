@@ -49,6 +49,8 @@ def _labels(keys: Array) -> Array:
 
 
 class Lockstep:
+    """Deals a grid's clusters into batches. `run` runs one, and tells whether it finished."""
+
     def __init__(self, grid: Grid, run: Callable[[Cluster], bool]) -> None:
         self.grid, self.run, self.size = grid, run, _largest_batch(grid)
         self.wasted = self.longest = 0.0
@@ -107,6 +109,7 @@ class Lockstep:
         return groups
 
     def _part(self, members: Array, divergence: DivergenceError, before: int) -> list[Array]:
+        """Splits a batch that has diverged into the groups that are likely to stay together."""
         labels = np.arange(len(members)) if divergence.keys is None else _labels(divergence.keys)
         if divergence.pc == before:
             # A loop is shedding clusters trip by trip. Part them by the axes that set its length.

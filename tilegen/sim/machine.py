@@ -33,7 +33,7 @@ State = TypeVar("State")
 
 
 class Operation:
-    """Asynchronous work that has been issued. It finishes only once `after` has."""
+    """An issued asynchronous copy or MMA. `action` takes effect after the operations `after`."""
 
     __slots__ = ("action", "after", "serial", "site", "warp")
 
@@ -153,7 +153,7 @@ class Groups:
 
 
 class Stateful:
-    """Holds the state that each family of instructions keeps for itself."""
+    """Lets instructions attach state to a warp, block, cluster or grid: one object per class."""
 
     @cached_property
     def states(self) -> dict[type, Any]:
@@ -167,10 +167,11 @@ class Stateful:
 
 
 class Warp(Stateful):
-    """The same warp of every cluster in a batch.
+    """One warp's registers and program counters. It stands for that warp in every batched cluster.
 
-    Whatever steers execution is read through `control`, `value`, `groups` or `uniform`, which end
-    the batch where its clusters disagree.
+    A value that steers execution, such as a count or a shared address, must be the same in all
+    those clusters. Read it through `control`, `value`, `groups` or `uniform`, which split the batch
+    where it is not.
     """
 
     def __init__(self, block: Block, index: int, threads: int) -> None:
@@ -214,7 +215,7 @@ class Warp(Stateful):
         self.registers[slot] = values
 
     def control(self, values: Array, mask: int | None = None) -> Array:
-        """A register's 32 lanes, once the batch agrees on the active ones, or those of `mask`."""
+        """One cluster's 32 lanes of a register. All must agree in the active lanes, or `mask`."""
         if self.batch == 1:
             return values
         mask = mask or self.mask
@@ -227,6 +228,7 @@ class Warp(Stateful):
         return mask & mask_of(flags if self.batch == 1 else self.control(flags, mask))
 
     def value(self, slot: int, lane: int) -> int:
+        """One lane's value of a register, on which the whole batch must agree."""
         values = self.registers[slot]
         if self.batch == 1:
             return int(values.item(lane))

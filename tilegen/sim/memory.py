@@ -64,8 +64,9 @@ class FaultError(Exception):
 
 
 class Place:
-    """Aligned runs of `width` bytes in a region; `lanes` owns each, unless a copy engine does.
+    """The bytes that one access touches in a region: `width` aligned bytes at each of `offsets`.
 
+    `lanes` names the lane behind each offset, and is None for an access by TMA or a tensor core.
     In shared and tensor memory, the clusters of a batch use the same offsets. Elsewhere `offsets`
     has those of each cluster in turn. Values always come cluster after cluster.
     """

@@ -204,7 +204,7 @@ class Scheduler:
     def _obey(
         self, warp: Warp, path: Path, signal: Wait | list[tuple[int, int]], active: int
     ) -> None:
-        """A signal is a wait, or the pcs that the active lanes go to; the rest of them exit."""
+        """Acts on an instruction's result: a wait, or new pcs for the lanes. No pcs mean exit."""
         if isinstance(signal, Wait):
             path.wait, path.active = signal, active
             return

@@ -25,7 +25,7 @@ _SMALLEST_GROUP = 3
 
 
 class Straight(NamedTuple):
-    """Plain, unguarded instructions, as steps; a fault in a step belongs to its site."""
+    """A run of instructions with no branch, guard or wait. `sites` has each step's, for faults."""
 
     length: int
     steps: list[Run]
@@ -33,7 +33,7 @@ class Straight(NamedTuple):
 
 
 def straighten(code: Sequence[Instruction], start: int) -> Straight:
-    """The longest such run from `start`."""
+    """Regroups the longest run from `start` that has no branch, guard or wait."""
     steps: list[tuple[Run, Instruction]] = []
     end = start
     while code[end].plain and code[end].guard is None:

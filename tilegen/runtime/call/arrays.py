@@ -102,7 +102,7 @@ class Array:
 
 
 def view_of(value: Any) -> Array:
-    """Borrow an argument's memory. The message of an ArgumentError speaks of it as "it"."""
+    """Borrow an argument's memory. An error calls the argument "it"; the caller adds its name."""
     if isinstance(value, np.ndarray):
         return _numpy_view(value)
     torch = sys.modules.get("torch")
@@ -273,7 +273,7 @@ def framework_empty(form: Format, like: Array) -> Array | None:
 
 
 def hand_over(array: Array, like: Array | None) -> Any:
-    """An array that we allocated, as the kind of array that the caller passed `like` as."""
+    """Converts an array that we allocated to the library of the caller's argument `like`."""
     if (source := _source_of(like)) is not None:
         if hasattr(source, "__array_namespace__"):
             library = source.__array_namespace__()

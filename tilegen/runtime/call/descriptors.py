@@ -106,7 +106,7 @@ def _check_image(parameter: TensorParameter, value: Any, channels: int, form: Fo
 
 @dataclass(frozen=True)
 class Described:
-    """The slot of a descriptor over one of the plan's tensors."""
+    """A launch parameter that is the caller's tensor map, texture or surface, less its array."""
 
     tensor: int
     settings: Settings

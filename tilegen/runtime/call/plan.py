@@ -1,4 +1,8 @@
-"""A program's recipe worked out for one set of sizes: all that does not depend on addresses."""
+"""A program's launches, worked out for one set of sizes.
+
+A `Plan` holds the grids, the formats of the outputs and workspaces, and each launch's parameters.
+It holds no address and no float argument, so all calls with the same sizes share it.
+"""
 
 from __future__ import annotations
 
@@ -133,7 +137,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Its tensors are those passed, then the outputs, then workspaces and scratch."""
+    """The launches of a call. `tensors` has the `passed` ones, then outputs, then workspaces."""
 
     tensors: tuple[TensorParameter, ...]
     formats: tuple[Format, ...]

@@ -38,7 +38,7 @@ _OVERLAP_WORK = 100_000
 
 
 class Signature:
-    """The parameters that a caller passes: all but the outputs."""
+    """Checks arguments against the parameters that a caller passes, which are all but outputs."""
 
     def __init__(self, program: Program) -> None:
         self.name = program.name

@@ -63,7 +63,10 @@ def is_capturing(stream: int) -> bool:
 
 
 class Releases:
-    """One GPU's. A finalizer never waits for the lock: whoever holds it does that work next."""
+    """The queue of one GPU's objects that are to be freed.
+
+    A finalizer never waits for the lock: it adds to the queue, and whoever holds the lock runs it.
+    """
 
     def __init__(
         self, ordinal: int, current: Callable[[], contextlib.AbstractContextManager[None]]

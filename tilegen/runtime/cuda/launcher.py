@@ -1,4 +1,4 @@
-"""A plan's launches, laid out for the driver so that repeating them costs next to nothing."""
+"""Turns a call's plan into driver calls with their arguments bound, which are cheap to repeat."""
 
 from __future__ import annotations
 

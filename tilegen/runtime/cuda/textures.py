@@ -81,7 +81,7 @@ _captured: list[CudaImage] = []
 
 @contextlib.contextmanager
 def lend_images(gpu: Gpu, stream: int) -> Iterator[Callable[[Described], CudaImage]]:
-    """Gives a function that finds a slot its image, for the launches that are made within."""
+    """Gives a function that borrows a CUDA array for each texture or surface launched within."""
     lent: list[tuple[tuple[Gpu, int, Described], CudaImage]] = []
 
     def take(slot: Described) -> CudaImage:

@@ -135,7 +135,7 @@ def _memset(fill: Fill) -> Any:
 
 
 class _State:
-    """What a `CudaGraph` must release, apart from it so that its finalizer can hold this."""
+    """The driver objects of a `CudaGraph`, kept apart so that its finalizer can hold them."""
 
     def __init__(self) -> None:
         self.executable: Any = None
@@ -155,7 +155,7 @@ class _State:
 
 
 class CudaGraph:
-    """A `CUgraphExec`, and all that its launches use. The caller keeps threads apart."""
+    """A `CUgraphExec`, and all that its launches use. It is not thread-safe; `Executable` locks."""
 
     def __init__(self, gpu: Gpu, flags: Flags) -> None:
         self.gpu, self.flags = gpu, flags

@@ -39,7 +39,7 @@ def _differ(a: Array, b: Array) -> Array:
 
 
 class Checker(Order):
-    """One batch's. Instructions call it before they touch memory.
+    """The checker of one batch of clusters. Instructions call it before they touch memory.
 
     A batch may yet be undone, so its accesses to global memory are judged once it has finished.
     """
@@ -102,7 +102,7 @@ class Checker(Order):
     def _access(
         self, warp: Warp, site: Instruction, region: Region, place: Place, stamp: int = 0
     ) -> Access:
-        """Each lane gets a stamp of its own, unless there is one for all."""
+        """Describes an access for the race check. Without `stamp`, each lane gets a new one."""
         stamps: Array | int = stamp
         if not stamp:
             assert place.lanes is not None
@@ -202,7 +202,7 @@ class Checker(Order):
             self._publish(warp, site, region, place)
 
     def copy_to_shared(self, warp: Warp, site: Instruction, place: Place, values: Array) -> int:
-        """A cp.async; gives its stamp."""
+        """Checks a cp.async's write, and gives the stamp that its wait will make known."""
         region, stamp = self.cluster.shared, self.tick(site) + self.threads + warp.number
         self._count(warp, site, region, place)
         self._write(warp, self._access(warp, site, region, place, stamp), values, self.copied)
@@ -295,6 +295,7 @@ class Checker(Order):
         self.warn("barrier", site, "some threads exit without reaching this barrier")
 
     def _visit(self, rank: int, stamp: int) -> None:
+        """Notes a use of the shared memory of block `rank`, which must not exit before `stamp`."""
         if not self.cluster.blocks[rank].running:
             raise FaultError(
                 f"block {self.cluster.blocks[rank].position} has exited, but its shared memory is "

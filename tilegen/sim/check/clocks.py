@@ -1,8 +1,9 @@
-"""Vector clocks.
+"""Vector clocks, which say what is known to have happened before a point in a thread.
 
-A stamp packs a time, a cluster, a flag and a column. A column is a thread, or a stream of
-asynchronous operations that complete together or in order. A clock holds, for each column, the
-latest stamp that is known to have happened before.
+A clock has a *column* for each thread, and one for each stream of asynchronous operations that
+complete together or in order. Every access gets a *stamp*: one integer that packs the time, the
+cluster, whether the access is strong, and the column. The access happens before a thread's next
+instruction if that thread's clock holds the stamp, or a later one, in the stamp's column.
 
 One clock serves every cluster of a batch, so only the stamps in global memory name their cluster.
 """
@@ -72,7 +73,10 @@ NOBODY = Foreign()
 
 
 class Clock(NamedTuple):
-    """Never changed once made. `foreign` has the `ORDERED` rows of other clusters."""
+    """An immutable vector clock: `rows` has a stamp for each of the levels above and each column.
+
+    `foreign` has the `ORDERED` rows of other clusters.
+    """
 
     rows: Array
     foreign: tuple[Foreign, ...] = (NOBODY,) * 3

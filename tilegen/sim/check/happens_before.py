@@ -21,7 +21,7 @@ _SPARE_COLUMNS = 96  # For each block's mbarriers and engines; beyond that, colu
 
 
 class Knowledge:
-    """One warp's. A thread always knows its own past, though its clock may not say so."""
+    """The clocks of one warp's lanes. A thread knows its own past even if they do not say so."""
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
@@ -37,7 +37,10 @@ class Knowledge:
 
 
 class Order:
-    """Columns are the cluster's threads, then each warp's cp.async, then other engines."""
+    """The clocks of a cluster's warps, and the operations by which synchronisation joins them.
+
+    The columns are the cluster's threads, then each warp's cp.async, then the other engines.
+    """
 
     def __init__(self, record: Record, cluster: Cluster) -> None:
         self.record, self.cluster, grid = record, cluster, cluster.grid
@@ -76,7 +79,7 @@ class Order:
         return reduce(join, known) if known else mine.clock
 
     def release(self, warp: Warp, mask: int | None = None, levels: int | slice = ORDERED) -> Clock:
-        """What any lane of `mask` knows, and in the rows `levels` what it has done."""
+        """The clock that the lanes of `mask` pass on, with their own accesses in rows `levels`."""
         mine, mask = self.knowledge[warp.number], mask or warp.mask
         if not mine.apart:
             return mine.clock

@@ -65,7 +65,11 @@ class Access(NamedTuple):
 
 
 class Races:
-    """A batch's judge. Arrays of stamps are [run, cell], after a row of the shadow if several."""
+    """Finds the races of one batch, by comparing the stamps in shadow memory with a clock.
+
+    An array of stamps is indexed [run, cell], or [row of the shadow, run, cell]. A run is one
+    offset of a `Place`, and a cell is the part of it that the shadow tracks as a unit.
+    """
 
     def __init__(self, order: Order) -> None:
         self.order, self.record, self.grid = order, order.record, order.cluster.grid
@@ -81,7 +85,7 @@ class Races:
         return shadow, Place(place.offsets + shift, place.width, place.lanes) if shift else place
 
     def _signed(self, region: Region, place: Place, stamps: Array | int) -> Any:
-        """In global memory: the stamps for every run, with their clusters."""
+        """Stamps as the shadow stores them: in global memory, each also names its cluster."""
         if region.space != "global":
             return stamps
         identities = self.identities

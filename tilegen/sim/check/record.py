@@ -51,7 +51,7 @@ class Record:
                 self.shadows.update((r, (shadow, r.data.ctypes.data - base)) for r in group)
 
     def checkpoint(self) -> Callable[[], None]:
-        """Gives a function that forgets all that follows. A batch leaves the shadows for last."""
+        """Gives a function that undoes later counts and warnings. Shadows change at the end."""
         counts = defaultdict(Counts, {site: copy(n) for site, n in self.counts.items()})
         saved = counts, self.warnings.copy(), self.uninitialised.copy(), self.flags.copy()
 

@@ -21,7 +21,10 @@ _WARP = CLUSTER_FIELD | COLUMN_MASK & ~31
 
 
 class Shadow:
-    """Each reader (a warp or an engine) has a row. Cells shrink to the narrowest access seen."""
+    """A table of stamps, with a column for each cell: two rows of writes, and one for each reader.
+
+    A reader is a warp or a copy engine. Cells shrink to the narrowest access seen so far.
+    """
 
     def __init__(self, size: int, cell_bytes: int, rows: int = 8) -> None:
         self.cell_bytes, self.used = cell_bytes, 2

@@ -21,9 +21,10 @@ _STREAMS = ("tcgen05.ld", "tcgen05.st", "tcgen05.mma")
 
 
 class TensorChecker:
-    """A warp's MMAs and copies have two columns: one for their issue, one for their completion.
+    """Checks that tcgen05 operations on the same columns of tensor memory are ordered and fenced.
 
-    They run in order, so each needs to know only that an earlier one was issued.
+    A warp's MMAs and copies have two columns in a clock: one for their issue, one for their
+    completion. They run in order, so each needs to know only that an earlier one was issued.
     """
 
     def __init__(self, check: Checker) -> None:

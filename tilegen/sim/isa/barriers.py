@@ -23,7 +23,7 @@ _RELEASE = Semantics("release")
 
 @dataclass
 class _Round:
-    """One use of a barrier. A warp counts, as 32 threads, once all its live lanes have arrived."""
+    """One phase of a barrier. A warp counts, as 32 threads, once its live lanes have arrived."""
 
     site: Instruction
     expected: Callable[[], int]

@@ -153,7 +153,7 @@ def _arrive_after_copies(d: Decoder) -> Run:
 
 @dataclass
 class Delivery:
-    """The operands of a copy into shared memory that say who hears of it."""
+    """Sends a copy into shared memory: to which blocks, and which mbarrier counts its bytes."""
 
     site: Instruction
     barrier: Pointer

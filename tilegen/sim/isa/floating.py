@@ -57,7 +57,7 @@ _EXACT_IN_FLOAT32 = ("add", "sub", "mul", "div", "fma", "mad", "rcp", "sqrt")
 
 
 def _sticky(name: str, mode: str) -> Callable[..., Any]:
-    """The operation on narrower values held in float64, fit to be rounded once more."""
+    """The operation in float64, rounded to odd so that rounding to a narrower type is right."""
     match name:
         case "add":
             return lambda a, b: numbers.sum_to_odd(a, b, mode)

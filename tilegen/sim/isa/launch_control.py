@@ -10,7 +10,7 @@ from tilegen.sim.lanes import UNIT, Array, Registers
 from tilegen.sim.machine import Warp
 from tilegen.sim.memory import FaultError
 
-# A request may always fail. Failing after a few lets even a small grid have several thieves.
+# A request may always fail. Failing after a few lets several clusters of a small grid take work.
 _MOST_CANCELLED = 3
 
 

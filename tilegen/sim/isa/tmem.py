@@ -25,7 +25,7 @@ CTA_GROUPS = ("cta_group::1", "cta_group::2")
 
 
 class TensorMemory(Region):
-    """One block's. For the checker, offset `band * 512 + column` is a column of 16 lanes."""
+    """A block's tensor memory. For the checker, offset `band * 512 + column` is 16 lanes of it."""
 
     def __init__(self) -> None:
         cells = LANES // _BAND * COLUMNS

@@ -77,11 +77,11 @@ class _Warpgroup:
 
 
 class _Warpgroups(dict[int, _Warpgroup]):
-    """Those of a block."""
+    """A block's warpgroups, by index."""
 
 
 class _Queue:
-    """One warp's view."""
+    """The wgmmas that one warp has issued and not yet waited for, in their commit groups."""
 
     def __init__(self) -> None:
         self.issued = 0
@@ -187,7 +187,7 @@ def _accumulator(warp: Warp, form: _Form, keeps: bool) -> _Accumulator:
 
 
 def _columns(warp: Warp) -> tuple[int, int, int]:
-    """The checker's, for the warpgroup's reads of B and of A, and for this warp's waits."""
+    """The clock columns of the warpgroup's reads of B and of A, and of this warp's waits."""
     assert warp.check
     check, first = warp.check, warp.number - warp.index % 4
     b, a = (check.column((operand, first)) for operand in "BA")
