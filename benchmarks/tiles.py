@@ -22,7 +22,6 @@ import numpy as np
 
 import tilegen
 import tilegen.language as T
-from tilegen.compiler.recipe import symbols_of
 from tilegen.compiler.variants import LaunchCompiler
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM, TARGETS
@@ -120,7 +119,7 @@ def check(choice: Choice, until: str = "product") -> int:
     function = choice.function()
     if until == "passes":
         options = Options(tf32=choice.tf32)
-        compiler = LaunchCompiler(TARGETS[choice.target], options, symbols_of(function), {})
+        compiler = LaunchCompiler(function, TARGETS[choice.target], options)
         compiler.compile(function.kernels[0])
         return 0
     with warnings.catch_warnings(action="ignore", category=tilegen.PerformanceWarning):

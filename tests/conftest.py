@@ -1,4 +1,4 @@
-"""What holds for every test: a private cache, one BLAS thread, and no performance warnings."""
+"""What holds for every test: a private cache, one BLAS thread, verified IR, and no warnings."""
 
 import os
 import shutil
@@ -10,6 +10,7 @@ import pytest
 # BLAS reads these when NumPy is first imported. Its threads only spin on matrices this small.
 for _name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ[_name] = "1"
+os.environ["TILEGEN_VERIFY_IR"] = "1"
 
 KERNELS = Path(__file__).parent / "kernels"
 

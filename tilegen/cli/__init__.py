@@ -93,6 +93,8 @@ def _parser() -> argparse.ArgumentParser:
         add = each.add_argument
         add("function", metavar="FILE.py:KERNEL", help="or MODULE:KERNEL")
         add("arguments", nargs="*", metavar="NAME=VALUE", help="the function's arguments")
+        add("--dump-ir", metavar="FOLDER", help="write the IR after each pass, TIR, CUDA and PTX")
+        add("--time-passes", action="store_true", help="print each pass's CPU time to stderr")
     for each in (explain, check, compile_, demo):
         each.add_argument("--target", help="such as sm_80; by default the GPU's, else sm_90a")
     add = check.add_argument

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import inspect
-from collections.abc import Iterator
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from tilegen.codegen.nvrtc import disassemble
 from tilegen.compiler import api
 from tilegen.compiler.jit import JITFunction
-from tilegen.compiler.recipe import symbols_of
-from tilegen.compiler.variants import LaunchCompiler
+from tilegen.compiler.pipeline import dump_folder
+from tilegen.compiler.variants import LaunchCompiler, tir_text
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
 from tilegen.ir.nodes import Function
@@ -67,8 +67,13 @@ def _trace(options: argparse.Namespace) -> _Traced:
     return traced
 
 
+def _build(traced: _Traced, options: argparse.Namespace) -> Kernel:
+    times_to = sys.stderr if options.time_passes else None
+    return api.build(*traced, dump_to=options.dump_ir, times_to=times_to)
+
+
 def run_explain(options: argparse.Namespace) -> None:
-    print(api.build(*_trace(options)).explain())
+    print(_build(_trace(options), options).explain())
 
 
 def _inputs(kernel: Kernel, options: argparse.Namespace) -> list[Any]:
@@ -85,7 +90,7 @@ def _inputs(kernel: Kernel, options: argparse.Namespace) -> list[Any]:
 
 
 def run_check(options: argparse.Namespace) -> int:
-    kernel = api.build(*_trace(options))
+    kernel = _build(_trace(options), options)
     described = [p.name for p in Signature(kernel.program).tensors if p.descriptor]
     if described:
         raise ArgumentError(
@@ -113,12 +118,9 @@ def run_check(options: argparse.Namespace) -> int:
     return int(options.strict and count > 0)
 
 
-def _tir(traced: _Traced) -> Iterator[str]:
-    compiler = LaunchCompiler(traced.target, traced.options, symbols_of(traced.function), {})
-    for kernel in traced.function.kernels:
-        for variant in compiler.compile(kernel):
-            yield f"# {kernel.name}, launched if {show(variant.condition)}"
-            yield variant.code.body.script()
+def _tir(traced: _Traced) -> str:
+    compiler = LaunchCompiler(traced.function, traced.target, traced.options)
+    return tir_text(each for kernel in traced.function.kernels for each in compiler.compile(kernel))
 
 
 def run_compile(options: argparse.Namespace) -> None:
@@ -128,14 +130,16 @@ def run_compile(options: argparse.Namespace) -> None:
         raise ArgumentError("a saved kernel needs a file\nAdd -o FILE.tgk.")
     traced = _trace(options)
     if stage == "kernel":
-        api.build(*traced).save(path)
+        _build(traced, options).save(path)
         return
+    if stage in ("ir", "tir") and (options.dump_ir or options.time_passes or dump_folder()):
+        _build(traced, options)
     text = {
         "ir": lambda: show(traced.function, spans=True),
-        "tir": lambda: "\n".join(_tir(traced)),
-        "cuda": lambda: api.build(*traced).get_kernel_source(),
-        "ptx": lambda: api.build(*traced).ptx,
-        "sass": lambda: disassemble(api.build(*traced).cubin),
+        "tir": lambda: _tir(traced),
+        "cuda": lambda: _build(traced, options).get_kernel_source(),
+        "ptx": lambda: _build(traced, options).ptx,
+        "sass": lambda: disassemble(_build(traced, options).cubin),
     }[stage]()
     if path:
         path.write_text(text + "\n", encoding="utf-8")

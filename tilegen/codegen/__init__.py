@@ -1,1 +1,5 @@
-"""From thread-level TIR to CUDA by TVM, and on to PTX and a cubin by NVRTC."""
+"""From scheduled tile IR to a cubin.
+
+`tir` writes each thread's code, with `mma` and `rings`. `cuda` has TVM print that, and `nvrtc`
+compiles it.
+"""

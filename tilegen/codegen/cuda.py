@@ -15,6 +15,7 @@ import tvm
 from tvm import ir
 
 from tilegen.codegen import prelude
+from tilegen.emitters.builder import LINE_MARKER
 from tilegen.hardware.targets import Target
 
 _HEADER_HOOK = "tirx.intrinsics.cuda.header_generator"
@@ -66,11 +67,11 @@ def _print(entry: Entry, target: Target) -> str:
     return str(built.inspect_source())
 
 
-def _with_lines(code: str, marker: str, labels: Mapping[str, str]) -> str:
+def _with_lines(code: str, labels: Mapping[str, str]) -> str:
     """Attribute every line that follows a marker to the author's line that it names."""
     lines, directive = [], ""
     for line in code.splitlines():
-        if found := re.fullmatch(rf'\s*{marker}\("(.*):(\d+)"\);', line):
+        if found := re.fullmatch(rf'\s*{LINE_MARKER}\("(.*):(\d+)"\);', line):
             file = unquote(found[1], errors="surrogatepass")
             name = labels.get(file) or re.sub(
                 r"[^\w.-]", "_", os.path.basename(file), flags=re.ASCII
@@ -101,16 +102,13 @@ def module_source(
     target: Target,
     functions: Mapping[str, str],
     authors_text: Sequence[str],
-    line_marker: str,
-    labels: Mapping[str, str] | None = None,
+    labels: Mapping[str, str],
 ) -> str:
     """`functions` maps each text, with NAME for its name, to that name.
 
     `labels` gives the name that line information has for each of the author's files.
     """
-    kernels = "".join(
-        _with_lines(_print(entry, target), line_marker, labels or {}) for entry in entries
-    )
+    kernels = "".join(_with_lines(_print(entry, target), labels) for entry in entries)
     helpers = [text for name, text in prelude.FUNCTIONS.items() if name in kernels]
     used = set(re.findall(r"\btg_\w+", kernels))
     wrappers = [

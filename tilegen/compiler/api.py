@@ -63,9 +63,12 @@ def checked(function: object) -> ir.Function:
     return function
 
 
-def build(function: object, out_idx: OutIdx, target: Target, options: Options) -> Kernel:
+def build(
+    function: object, out_idx: OutIdx, target: Target, options: Options, **reports: Any
+) -> Kernel:
+    """`reports` are the `dump_to` and `times_to` of `pipeline.build`."""
     function = checked(function)
-    return pipeline.build(function, target, options, resolve_outputs(function, out_idx))
+    return pipeline.build(function, target, options, resolve_outputs(function, out_idx), **reports)
 
 
 def compile(

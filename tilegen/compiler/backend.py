@@ -9,18 +9,19 @@ from typing import Any
 from tilegen.codegen import nvrtc
 from tilegen.codegen.cuda import Entry, module_source
 from tilegen.compiler.explain import explain
-from tilegen.compiler.recipe import Recipe, symbols_of
+from tilegen.compiler.recipe import Recipe
 from tilegen.compiler.size import check_size
-from tilegen.compiler.variants import LaunchCompiler, Variant
-from tilegen.emitters.builder import LINE_MARKER, c_name
+from tilegen.compiler.variants import LaunchCompiler, Variant, symbols_of, tir_text
+from tilegen.emitters.builder import c_name
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import Target
 from tilegen.ir.limits import check_source
 from tilegen.ir.nodes import Function, Intrinsic
 from tilegen.ir.printer import file_labels
 from tilegen.ir.walk import walk
+from tilegen.passes.driver import Log
 from tilegen.passes.options import Options
-from tilegen.passes.unit import SLOW
+from tilegen.passes.program import SLOW
 from tilegen.runtime.program import Program, Resources
 
 #: Choices that cost registers. A kernel that is short of only a few may do without them.
@@ -28,26 +29,32 @@ _HUNGRY, _FEW_SPILLED_BYTES = ("persistent", "split_masks", "overlap"), 512
 
 
 def compile_program(
-    function: Function, target: Target, options: Options, outputs: tuple[int, ...]
+    function: Function,
+    target: Target,
+    options: Options,
+    outputs: tuple[int, ...],
+    log: Log | None = None,
 ) -> Program:
-    check_size(function, lambda sample: _to_cuda(sample, target, options)[0])
-    first, made = _compile(function, target, options, outputs)
+    log = log or Log()
+    # A sample of the function need not be a valid program.
+    check_size(function, lambda part: _to_cuda(part, target, options, Log(is_verified=False))[0])
+    first, made = _compile(function, target, options, outputs, log)
     if first.warnings and first.resources.spill_bytes <= _FEW_SPILLED_BYTES:
         for choice in (c for c in _HUNGRY if c in made and getattr(options, c) is None):
             changes: dict[str, Any] = {choice: False}
-            options = replace(options, **changes)
-            program, _ = _compile(function, target, options, outputs)
+            options, again = replace(options, **changes), replace(log, programs={}, texts={})
+            program, _ = _compile(function, target, options, outputs, again)
             if not program.warnings:
+                log.programs, log.texts = again.programs, again.texts
                 note = f"{SLOW}: {function.span}: {choice} is off, since registers would run out\n"
                 return replace(program, explanation=program.explanation + note)
     return first
 
 
 def _to_cuda(
-    function: Function, target: Target, options: Options
+    function: Function, target: Target, options: Options, log: Log
 ) -> tuple[str, dict[str, Variant], LaunchCompiler]:
-    functions: dict[str, str] = {}
-    compiler = LaunchCompiler(target, options, symbols_of(function), functions)
+    compiler = LaunchCompiler(function, target, options, log)
     variants: dict[str, Variant] = {}
     for kernel in function.kernels:
         for variant, suffix in zip(compiler.compile(kernel), ("", "_general"), strict=False):
@@ -55,17 +62,23 @@ def _to_cuda(
             variants[f"{name}_{len(variants)}" if name in variants else name] = variant
     entries = [_entry(name, variant) for name, variant in variants.items()]
     texts, labels = _authors_text(function), file_labels(function)
-    return module_source(entries, target, functions, texts, LINE_MARKER, labels), variants, compiler
+    if log.is_kept:
+        log.texts["tir"] = tir_text(variants.values())
+    with log.timing("printing CUDA"):
+        source = log.texts["cu"] = module_source(entries, target, compiler.functions, texts, labels)
+    return source, variants, compiler
 
 
 def _compile(
-    function: Function, target: Target, options: Options, outputs: tuple[int, ...]
+    function: Function, target: Target, options: Options, outputs: tuple[int, ...], log: Log
 ) -> tuple[Program, set[str]]:
     """The program, and the options whose rewrites were applied."""
-    source, variants, compiler = _to_cuda(function, target, options)
+    source, variants, compiler = _to_cuda(function, target, options, log)
     check_source(source, function.span)
     flags = [*options.nvrtc_flags, *(["--use_fast_math"] if options.fast_math else [])]
-    assembly = nvrtc.assemble(source, target, flags)
+    with log.timing("NVRTC and ptxas"):
+        assembly = nvrtc.assemble(source, target, flags)
+    log.texts["ptx"] = assembly.ptx
     usages = [assembly.entries[name] for name in variants]
     for variant, usage in zip(variants.values(), usages, strict=True):
         _check_registers(variant, usage, assembly)
@@ -85,14 +98,14 @@ def _compile(
         Resources(
             max((usage.registers for usage in usages), default=0),
             max((usage.spill_bytes for usage in usages), default=0),
-            max((variant.arena.shared_bytes for variant in every), default=0),
-            max((variant.arena.tmem_columns for variant in every), default=0),
+            max((variant.code.arena.shared_bytes for variant in every), default=0),
+            max((variant.code.arena.tmem_columns for variant in every), default=0),
             max((variant.code.roles.threads for variant in every), default=0),
         ),
         "\n".join(line for n, v in variants.items() for line in explain(n, v, assembly.entries[n])),
         tuple(_warnings(function, variants, assembly)),
     )
-    return program, {choice for variant in every for choice in variant.unit.applied}
+    return program, {choice for variant in every for choice in variant.program.applied}
 
 
 def _entry(name: str, variant: Variant) -> Entry:
@@ -118,7 +131,7 @@ def _check_registers(variant: Variant, usage: nvrtc.Usage, assembly: nvrtc.Assem
             f"ptxas gave each thread {usage.registers} registers, and the warp roles need "
             f"{roles.entry_registers}\nRemove any flag that limits registers, or call "
             "T.disable_warp_group_reg_alloc().",
-            variant.unit.kernel.span,
+            variant.program.kernel.span,
         )
 
 
@@ -128,7 +141,7 @@ def _warnings(
     for name, variant in variants.items():
         if spilled := assembly.entries[name].spill_bytes:
             yield (
-                f"{variant.unit.kernel.span}: {name} spills {spilled} bytes of registers in each "
-                "thread. Use smaller tiles or more threads."
+                f"{variant.program.kernel.span}: {name} spills {spilled} bytes of registers in "
+                "each thread. Use smaller tiles or more threads."
             )
     yield from (f"{function.span}: {note}" for note in assembly.notes)

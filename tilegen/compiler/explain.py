@@ -8,14 +8,14 @@ from tilegen.codegen.nvrtc import Usage
 from tilegen.compiler.variants import Variant
 from tilegen.ir.expr import constant
 from tilegen.ir.printer import show
-from tilegen.passes.unit import SLOW
+from tilegen.passes.program import SLOW
 
 _TOPICS = ("gemm", "schedule", "layout")
 
 
 def explain(entry: str, variant: Variant, usage: Usage) -> Iterator[str]:
-    unit, arena = variant.unit, variant.arena
-    yield f"{entry} for {unit.target}"
+    program, arena = variant.program, variant.code.arena
+    yield f"{entry} for {program.target}"
     if constant(variant.condition) != 1:
         yield f"runs if: {show(variant.condition)}"
     tensor = f", {arena.tmem_columns} columns of tensor memory" if arena.tmem_columns else ""
@@ -28,9 +28,9 @@ def explain(entry: str, variant: Variant, usage: Usage) -> Iterator[str]:
             *registers
         )
     for topic in _TOPICS:
-        yield from (f"{topic}: {n.span}: {n.text}" for n in unit.notes if n.topic == topic)
+        yield from (f"{topic}: {n.span}: {n.text}" for n in program.notes if n.topic == topic)
     for tile, size in arena.sizes.items():
         space = "bytes of shared memory" if tile.scope == "shared" else "columns of tensor memory"
         yield f"memory: {tile.name}: {size} {space} from {arena.starts[tile]}"
-    yield from (f"{SLOW}: {n.span}: {n.text}" for n in unit.notes if n.topic == SLOW)
+    yield from (f"{SLOW}: {n.span}: {n.text}" for n in program.notes if n.topic == SLOW)
     yield ""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tilegen.codegen.headers import Headers
 from tilegen.compiler import api, pipeline
 from tilegen.compiler.configs import options_from
+from tilegen.compiler.pipeline import dump_folder
 from tilegen.compiler.reuse import Key, Memo
 from tilegen.emitters.mma.registry import plug_in_fingerprint, plug_ins
 from tilegen.errors import ArgumentError
@@ -138,7 +139,7 @@ class JITFunction:
 
     def _kernel(self, arguments: dict[str, Any], sizes: Mapping[str, Any]) -> _Found:
         target: Target = api.resolve_target(self.target, *filter(is_tensor, arguments.values()))
-        setting = target.name, plug_in_fingerprint(), repr(self.out_idx), repr(sizes)
+        setting = target.name, plug_in_fingerprint(), repr(self.out_idx), repr(sizes), dump_folder()
         for observations, memo in tuple(self._memos.items()):
             key, spelling = self._spell(observations, arguments)
             found = memo.find(key, (setting, spelling))
@@ -164,7 +165,7 @@ class JITFunction:
         function = api.checked(trace.function)
         request = function, target, self.options, api.resolve_outputs(function, self.out_idx)
         text, headers = pipeline.identify(*request)
-        kernel = self._kernels.get(text) if headers.are_known else None
+        kernel = self._kernels.get(text) if headers.are_known and not dump_folder() else None
         if kernel is None:
             kernel = pipeline.build(*request)
             if headers.are_current():

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
+import os
+import re
 import warnings
 from functools import cache as once
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import tvm
 
@@ -54,13 +55,36 @@ def identify(
     return Identity(f"{parts!r} {helpers}\n{show(function, spans=True)}", headers)
 
 
-def build(function: Function, target: Target, options: Options, outputs: tuple[int, ...]) -> Kernel:
+def dump_folder() -> str | None:
+    return os.environ.get("TILEGEN_DUMP_IR")
+
+
+def build(
+    function: Function,
+    target: Target,
+    options: Options,
+    outputs: tuple[int, ...],
+    *,
+    dump_to: str | None = None,
+    times_to: TextIO | None = None,
+) -> Kernel:
+    """The passes run even for a cached program if their results or their times are wanted."""
     key, headers = identify(function, target, options, outputs)
-    program = cache.fetch(key) if headers.are_known else None
+    dump_to = dump_to or dump_folder()
+    program = cache.fetch(key) if headers.are_known and not (dump_to or times_to) else None
     if program is None:
         # A process that only finds its kernels in the cache never loads the passes.
-        backend = importlib.import_module("tilegen.compiler.backend")
-        program = backend.compile_program(function, target, options, outputs)
+        from tilegen.compiler import backend, dump
+        from tilegen.passes.driver import Log
+
+        log = Log(is_kept=bool(dump_to))
+        try:
+            program = backend.compile_program(function, target, options, outputs, log)
+        finally:
+            if dump_to:
+                dump.write_dump(log, Path(dump_to, _folder_name(function, target, key)))
+        if times_to:
+            print(dump.time_table(log), file=times_to)
         # A header may have been saved while NVRTC ran.
         if headers.are_current():
             cache.store(key, program)
@@ -68,3 +92,9 @@ def build(function: Function, target: Target, options: Options, outputs: tuple[i
         warnings.warn(message, PerformanceWarning, stacklevel=4)
     sources = {label: file for file, label in file_labels(function).items()}
     return Kernel(program, sources, rebuild=lambda other: build(function, other, options, outputs))
+
+
+def _folder_name(function: Function, target: Target, key: str) -> str:
+    """Each kernel has a folder of its own in a dump, even if only a size tells two apart."""
+    name = re.sub(r"\W", "_", function.name)[:48]
+    return f"{name}-{target.name}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:8]}"

@@ -11,7 +11,7 @@ from tilegen.emitters.builder import TensorMapRecipe
 from tilegen.emitters.storage import strides_of
 from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import packed_bits
-from tilegen.ir.expr import Expr, Var, as_expr, constant, dtype_of, variables_in
+from tilegen.ir.expr import Expr, Var, constant, dtype_of
 from tilegen.ir.inline import is_dependent
 from tilegen.ir.nodes import Buffer, Function
 from tilegen.ir.printer import show
@@ -64,16 +64,6 @@ _MAP_TYPES = {
 }
 
 
-def symbols_of(function: Function) -> Symbols:
-    tensors = [param for param in function.params if isinstance(param, Buffer)]
-    scalars = [param for param in function.params if not isinstance(param, Buffer)]
-    sizes: dict[Var, None] = {}
-    for tensor in tensors:
-        for size in (*tensor.shape, *(tensor.strides or ())):
-            sizes |= dict.fromkeys(sorted(variables_in(as_expr(size)), key=lambda var: var.name))
-    return Symbols(list(sizes), scalars)
-
-
 class Recipe:
     def __init__(self, function: Function, symbols: Symbols) -> None:
         self._function = function
@@ -122,7 +112,7 @@ class Recipe:
             buffer.dtype,
             tuple(map(self.formula, buffer.shape)),
             buffer.strides and tuple(map(self.formula, buffer.strides)),
-            written=any(buffer in variant.unit.written for variant in variants),
+            written=any(buffer in variant.program.written for variant in variants),
             alignment_bytes=max(needs, default=1),
             zeroed=zeroed,
             descriptor=buffer.descriptor,
@@ -137,7 +127,7 @@ class Recipe:
         )
 
     def workspaces(self, variants: list[Variant]) -> tuple[TensorParameter, ...]:
-        added = [pair for variant in variants for pair in variant.unit.workspaces]
+        added = [pair for variant in variants for pair in variant.program.workspaces]
         return (
             *(self.tensor(buffer, variants) for buffer in self._function.workspaces),
             *(self.tensor(buffer, variants, zeroed=zeroed) for buffer, zeroed in added),
@@ -159,14 +149,14 @@ class Recipe:
         )
 
     def step(self, entry: str, variant: Variant) -> Step:
-        code, kernel = variant.code, variant.unit.kernel
+        code, kernel = variant.code, variant.program.kernel
         arguments: list[Argument] = [PointerArgument(self.name(tensor)) for tensor in code.tensors]
         arguments += map(self._tensor_map, code.tensor_maps)
         arguments += [ScalarArgument(self.name(var), dtype_of(var)) for var in code.scalars]
         x, y, z = map(self.formula, kernel.grid)
-        arena = variant.arena
-        if variant.unit.workers is not None:
-            resident, blocks = code.roles.resident_blocks(variant.unit, arena), kernel.cluster[0]
+        arena = variant.code.arena
+        if variant.program.workers is not None:
+            resident, blocks = code.roles.resident_blocks(variant.program, arena), kernel.cluster[0]
             x = "min", x, ("*", ("max", ("//", ("*", SM_COUNT, resident), blocks), 1), blocks)
         sizes = {b: arena.sizes.get(b, 8 * b.size) for b in arena.starts if b.scope != "tmem"}
         return Step(
@@ -175,9 +165,9 @@ class Recipe:
             (x, y, z),
             code.roles.threads,
             kernel.cluster,
-            variant.arena.shared_bytes,
+            variant.code.arena.shared_bytes,
             cooperative=code.cooperative,
-            programmatic=is_dependent(kernel.body),
+            programmatic=is_dependent(variant.program.source.body),
             shared_buffers=tuple(
                 (b.name, arena.starts[b], arena.starts[b] + size) for b, size in sizes.items()
             ),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import lcm
 from typing import Any
 
 from tvm import tirx
 
+from tilegen.codegen.tir import DeviceCode, write_tir
 from tilegen.emitters.storage import VECTOR_BITS
 from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import packed_bits
@@ -26,12 +27,12 @@ from tilegen.ir.expr import (
     variables_in,
 )
 from tilegen.ir.facts import Facts
-from tilegen.ir.nodes import Intrinsic, Kernel
-from tilegen.passes.allocate import Arena, OutOfSharedMemory
-from tilegen.passes.emit import DeviceCode, emit_kernel
-from tilegen.passes.lower import lower
+from tilegen.ir.nodes import Buffer, Function, Intrinsic, Kernel
+from tilegen.ir.printer import show
+from tilegen.passes.analysis.packing import OutOfSharedMemory
+from tilegen.passes.driver import Log, run_passes
 from tilegen.passes.options import Options
-from tilegen.passes.unit import SLOW, Unit
+from tilegen.passes.program import SLOW, Draft, TileProgram
 
 #: The options to turn off when shared memory runs out, the cheapest loss first.
 _ECONOMIES = (
@@ -47,11 +48,13 @@ _FRUGAL_EMITTERS = (("tcgen05", "wgmma"), ("mma.sync",))
 
 @dataclass(frozen=True)
 class Variant:
-    unit: Unit
-    arena: Arena
     code: DeviceCode
     #: When it runs.
-    condition: Expr
+    condition: Expr = TRUE
+
+    @property
+    def program(self) -> TileProgram:
+        return self.code.program
 
 
 @dataclass(frozen=True)
@@ -62,16 +65,30 @@ class Symbols:
     scalars: list[Var]
 
 
+def symbols_of(function: Function) -> Symbols:
+    tensors = [param for param in function.params if isinstance(param, Buffer)]
+    scalars = [param for param in function.params if not isinstance(param, Buffer)]
+    sizes: dict[Var, None] = {}
+    for tensor in tensors:
+        for size in (*tensor.shape, *(tensor.strides or ())):
+            sizes |= dict.fromkeys(sorted(variables_in(as_expr(size)), key=lambda var: var.name))
+    return Symbols(list(sizes), scalars)
+
+
 def _is_multiple(var: Var, factor: int) -> Expr:
     return tirx.EQ(var % factor, const(0, dtype_of(var)))
 
 
 class LaunchCompiler:
+    """Takes the launches of one function through the passes, and writes their TIR."""
+
     def __init__(
-        self, target: Target, options: Options, symbols: Symbols, functions: dict[str, str]
+        self, function: Function, target: Target, options: Options, log: Log | None = None
     ) -> None:
-        self._target, self._options = target, options
-        self._symbols, self._functions = symbols, functions
+        self._target, self._options, self._log = target, options, log or Log()
+        self._symbols = symbols_of(function)
+        #: The CUDA functions that the module needs: each one's text, and its name.
+        self.functions: dict[str, str] = {}
         #: What must hold at every launch, and why.
         self.requirements: list[tuple[Expr, str]] = []
 
@@ -81,10 +98,10 @@ class LaunchCompiler:
         wished = {v: f for v, f in wished.items() if assumed.get(v, 1) % f and v not in ones}
         both = {var: lcm(wished.get(var, 1), assumed.get(var, 1)) for var in wished | assumed}
         fast = self._variant(kernel, both, ones, speculative=True, has_other=bool(wished or ones))
-        self.requirements += fast.unit.requirements
+        self.requirements += fast.program.requirements
         tests = [_is_multiple(var, factor) for var, factor in wished.items()]
         tests += [tirx.EQ(var, const(1, dtype_of(var))) for var in ones]
-        condition = conjunction([*tests, *fast.unit.conditions])
+        condition = conjunction([*tests, *fast.program.conditions])
         if constant(condition) == 1:
             return [fast]
         try:
@@ -118,20 +135,19 @@ class LaunchCompiler:
     ) -> Variant:
         """The first schedule that fits shared memory, from the fastest to the most frugal."""
         symbols = list(dict.fromkeys([*self._symbols.scalars, *self._symbols.sizes]))
-        failures: list[OutOfSharedMemory] = []
+        facts, failures = self._facts(multiples, ones), list[OutOfSharedMemory]()
+        variant = {"symbols": symbols, "speculative": speculative, "has_other_variant": has_other}
         for options, loss in _economies(self._options, failures):
-            unit = Unit(
-                kernel, self._target, options, self._facts(multiples, ones), symbols=symbols
-            )
-            unit.speculative, unit.has_other_variant = speculative, has_other
+            traced = TileProgram.traced(kernel, self._target, options, facts, **variant)
             try:
-                body, arena = lower(unit)
+                draft = Draft.of(run_passes(traced, self._log))
             except OutOfSharedMemory as error:
                 failures.append(error)
                 continue
             if loss:
-                unit.note(SLOW, f"to fit shared memory, {loss}", kernel.span)
-            return Variant(unit, arena, emit_kernel(unit, body, arena, self._functions), TRUE)
+                draft.note(SLOW, f"to fit shared memory, {loss}", kernel.span)
+            with self._log.timing("writing TIR"):
+                return Variant(write_tir(draft, self.functions))
         failure = failures[len(_ECONOMIES) - 1]
         raise CompileError(failure.message, failure.span)
 
@@ -189,3 +205,11 @@ def _wishes(kernel: Kernel) -> tuple[dict[Var, int], list[Var]]:
                 for var in sorted(variables_in(step), key=lambda var: var.name):
                     factors[var] = lcm(factors.get(var, 1), factor)
     return factors, list(ones)
+
+
+def tir_text(variants: Iterable[Variant]) -> str:
+    lines = []
+    for variant in variants:
+        lines.append(f"# {variant.program.kernel.name}, launched if {show(variant.condition)}")
+        lines.append(variant.code.body.script())
+    return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import singledispatch
 from typing import NamedTuple
@@ -36,7 +37,7 @@ class Access(NamedTuple):
     @property
     def buffer(self) -> Buffer:
         """The storage that is touched: the base, for a view."""
-        return self.region.buffer.base or self.region.buffer
+        return self.region.buffer.root
 
 
 def element(buffer: Buffer, indices: Iterable[Expr]) -> Region:
@@ -113,6 +114,10 @@ def accesses(*stmts: Stmt) -> list[Access]:
             _ALL[stmt] = found = [*own_accesses(stmt), *inner]
         result += found
     return result
+
+
+def access_counts(*stmts: Stmt) -> Counter[Buffer]:
+    return Counter(access.buffer for access in accesses(*stmts))
 
 
 def touched(*stmts: Stmt) -> dict[Buffer, None]:

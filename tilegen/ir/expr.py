@@ -95,14 +95,19 @@ def is_ceildiv(expr: Expr) -> bool:
     return same(excess, divisor - 1)
 
 
+def nodes_in(expr: Expr, kind: type | tuple[type, ...] = ir.Expr) -> list[Expr]:
+    """The nodes of a kind, innermost first. A shared one is listed each time that it occurs."""
+    found: list[Expr] = []
+    tvm_ffi.structural_walk(expr, (kind, found.append))
+    return found
+
+
 def divisors_in(expr: Expr) -> list[Expr]:
     """What `expr` divides by and is no positive literal, innermost first.
 
     To divide by zero is undefined in CUDA, so such an expression must stay behind its guards.
     """
-    found: list[Expr] = []
-    tvm_ffi.structural_walk(expr, (DIVISIONS, found.append))
-    integers = (node.b for node in found if "float" not in dtype_of(node))
+    integers = (node.b for node in nodes_in(expr, DIVISIONS) if "float" not in dtype_of(node))
     return [divisor for divisor in integers if (constant(divisor) or 0) <= 0]
 
 
@@ -168,10 +173,7 @@ def variables_in(expr: Expr) -> set[Var]:
 
 
 def size_of(expr: Expr) -> int:
-    """The number of nodes, counting a shared one each time."""
-    found: list[Expr] = []
-    tvm_ffi.structural_walk(expr, (ir.Expr, found.append))
-    return len(found)
+    return len(nodes_in(expr))
 
 
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:

@@ -27,6 +27,7 @@ from tilegen.ir.expr import (
     as_expr,
     constant,
     dtype_of,
+    nodes_in,
     size_of,
     variable,
     widened,
@@ -94,6 +95,13 @@ class Facts:
         #: By the structural hash of what they stand for, so that equal parts still cancel.
         self._unknowns: dict[tuple[str, int], tuple[Expr, _Model]] = {}
         self._momentary: dict[tuple[str, int], tuple[Expr, _Model]] = {}
+
+    def __copy__(self) -> Facts:
+        """A table that starts from what this one knows, and goes on by itself."""
+        new = Facts.__new__(Facts)
+        new._analyzer, new._known = self._analyzer.clone(), set(self._known)
+        new._models, new._unknowns, new._momentary = dict(self._models), dict(self._unknowns), {}
+        return new
 
     def _is_news(self, var: Var) -> bool:
         if var in self._known or dtype_of(var) not in SIGNED:
@@ -300,8 +308,7 @@ class Facts:
 
     def _unknown(self, node: Expr, dtype: str, low: int, high: int, divisor: int = 1) -> _Model:
         """The same unknown for equal expressions, for as long as their value cannot change."""
-        changing: list[Expr] = []
-        tvm_ffi.structural_walk(node, ((Load, ir.Call), changing.append))
+        changing = nodes_in(node, (Load, ir.Call))
         if any(isinstance(part, ir.Call) and part.op.name != _PURE for part in changing):
             return self._fresh(dtype, low, high, divisor)._replace(stable=False)
         known = self._momentary if changing else self._unknowns

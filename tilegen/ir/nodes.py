@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import prod
 from typing import Literal, TypeAlias
@@ -26,6 +27,9 @@ from tilegen.layout import Layout
 #: A `local` buffer is private to each thread; a mutable scalar is one of shape (1,).
 Scope: TypeAlias = Literal["global", "shared", "fragment", "local", "tmem", "barrier"]
 Size: TypeAlias = int | Expr
+
+#: The name of the pass that is running. Each new statement records it, for dumps.
+MAKER: ContextVar[str] = ContextVar("maker", default="")
 
 _BUFFERS: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
@@ -66,6 +70,11 @@ class Buffer:
         """The number of elements of a buffer with a fixed shape."""
         return prod(int(extent) for extent in self.shape)
 
+    @property
+    def root(self) -> Buffer:
+        """The buffer that owns the storage: itself, or the base of a view."""
+        return self.base or self
+
     def load(self, indices: Sequence[Size]) -> Expr:
         return tirx.BufferLoad(self.handle, [as_expr(index) for index in indices])
 
@@ -104,6 +113,8 @@ class Region:
 @dataclass(frozen=True, eq=False)
 class Stmt:
     span: Span | None = field(default=None, kw_only=True)
+    #: The pass that added the statement; empty if the author wrote it.
+    made_by: str = field(default_factory=MAKER.get, kw_only=True)
 
 
 Block: TypeAlias = tuple[Stmt, ...]

@@ -55,7 +55,8 @@ _PREFIX = {
 
 def _fields(node: Any) -> list[tuple[str, Any]]:
     """The names of a dataclass's fields with their defaults."""
-    return [(f.name, f.default) for f in dataclasses.fields(node) if f.init and f.name != "span"]
+    fields = dataclasses.fields(node)
+    return [(f.name, f.default) for f in fields if f.init and f.name not in ("span", "made_by")]
 
 
 def _is_block(value: Any) -> bool:
@@ -82,7 +83,9 @@ def file_labels(function: ir.Function) -> dict[str, str]:
     return labels
 
 
-class _Printer:
+class Printer:
+    """`tilegen.passes.printer` extends this to the statements that the passes add."""
+
     def __init__(self, spans: bool, labels: dict[str, str]) -> None:
         self.spans, self.labels = spans, labels
         self.lines: list[str] = []
@@ -198,12 +201,16 @@ class _Printer:
             return f"function {node.name}{self.value(node.params)}", ("name", "params", "buffers")
         return kind.__name__.lower(), ()
 
-    def line(self, depth: int, text: str, span: Span | None = None) -> None:
-        if span and self.spans:
-            text += f"  # {span}"
-            if (label := self.labels.get(span.file)) and label != os.path.basename(span.file):
-                text += f" as {label}"
-        self.lines.append("  " * depth + text)
+    def comment(self, node: Any) -> str:
+        """What follows a statement or a buffer's declaration on its line."""
+        span: Span | None = node.span if self.spans else None
+        if span and (label := self.labels.get(span.file)) and label != os.path.basename(span.file):
+            return f"{span} as {label}"
+        return str(span or "")
+
+    def line(self, depth: int, text: str, node: Any = None) -> None:
+        comment = node and self.comment(node)
+        self.lines.append("  " * depth + text + (f"  # {comment}" if comment else ""))
 
     def declare(self, depth: int) -> None:
         while self.undeclared:
@@ -212,7 +219,7 @@ class _Printer:
                 f"{buffer.scope} {self.names[buffer]}: {buffer.dtype}[{self.listed(buffer.shape)}]"
             )
             rest = self.fields(buffer, "name", "scope", "dtype", "shape")
-            self.line(depth, f"{text} {rest}".rstrip(), buffer.span)
+            self.line(depth, f"{text} {rest}".rstrip(), buffer)
 
     def statement(self, node: Any, depth: int) -> None:
         head, shown = self.head(node)
@@ -220,7 +227,7 @@ class _Printer:
         text = f"{head} {self.fields(node, *shown, *blocks)}".rstrip()
         if not isinstance(node, ir.Function):
             self.declare(depth)
-        self.line(depth, text, node.span)
+        self.line(depth, text, node)
         self.declare(depth + 1)
         for name in blocks:
             if name not in ("body", "then", "kernels"):
@@ -231,7 +238,7 @@ class _Printer:
 
 def show(node: Any, spans: bool = False) -> str:
     """The text of a function, kernel, statement, block, region or expression."""
-    printer = _Printer(spans, file_labels(node) if spans and isinstance(node, ir.Function) else {})
+    printer = Printer(spans, file_labels(node) if spans and isinstance(node, ir.Function) else {})
     statements = node if _is_block(node) else [node]
     if not isinstance(statements[0], ir.Function | ir.Kernel | ir.Stmt):
         return printer.value(node)

@@ -14,14 +14,14 @@ from tilegen.ir.nodes import Block, Buffer, Region, Scales, Stmt, buffer_of
 S = TypeVar("S", bound=Stmt)
 
 _BLOCK_FIELDS = ("body", "then", "otherwise")
-_BINDER_FIELDS = ("var", "vars", "result")
+_NO_OPERANDS = ("var", "vars", "result", "span", "made_by")
 _FIELD_NAMES: dict[type[Stmt], tuple[list[str], list[str]]] = {}
 
 
 def _field_names(kind: type[Stmt]) -> tuple[list[str], list[str]]:
     """The fields that hold blocks, and those that may hold operands."""
     if kind not in _FIELD_NAMES:
-        names = [f.name for f in fields(kind) if f.name not in (*_BINDER_FIELDS, "span")]
+        names = [f.name for f in fields(kind) if f.name not in _NO_OPERANDS]
         _FIELD_NAMES[kind] = (
             [name for name in names if name in _BLOCK_FIELDS],
             [name for name in names if name not in _BLOCK_FIELDS],
@@ -47,6 +47,11 @@ def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
         yield stmt
         for inner in reversed(blocks(stmt)):
             stack.extend(reversed(inner))
+
+
+def find(block: Iterable[Stmt], kind: type[S]) -> list[S]:
+    """The statements of one kind at any depth, in program order."""
+    return [stmt for stmt in walk(block) if isinstance(stmt, kind)]
 
 
 def contains(block: Iterable[Stmt], *kinds: type[Stmt]) -> bool:

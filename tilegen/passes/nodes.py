@@ -1,22 +1,21 @@
-"""The statements that the passes add to tile IR on its way to threads."""
+"""The statements that the passes add to tile IR. `printer` shows each of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from tilegen.emitters.copy.tma import TmaPlan
 from tilegen.emitters.mma.protocol import MmaEmitter, MmaPlan
+from tilegen.errors import Span
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import Access, operands, read, write
-from tilegen.ir.intrinsics import INTRINSICS
+from tilegen.ir.expr import Expr, variable
 from tilegen.ir.nodes import (
     Block,
-    Break,
     Buffer,
-    Continue,
     Copy,
     For,
     Gemm,
@@ -26,25 +25,35 @@ from tilegen.ir.nodes import (
     ReduceKind,
     Region,
     Stmt,
-    While,
+    Store,
 )
-from tilegen.ir.walk import blocks, walk
+from tilegen.layout.core import Layout
 
 S = TypeVar("S", bound=Stmt)
 Step: TypeAlias = Literal["acquire", "commit", "wait", "release", "skip"]
 
 
 @dataclass(frozen=True, eq=False)
-class Team(Stmt):
-    """Some of the enclosing threads run the body, and share its tile operations."""
+class ThreadGroup(Stmt):
+    """A range of the enclosing threads runs the body, and shares its tile operations."""
 
     threads: Threads
     body: Block
 
 
 @dataclass(frozen=True, eq=False)
+class Concurrent(ThreadGroup):
+    """Groups that wait for each other, so that no barrier of them all may stand between two."""
+
+
+@dataclass(frozen=True, eq=False)
+class RoleBarrier(Intrinsic):
+    """A `sync_threads` at which several thread groups meet, each from its own code."""
+
+
+@dataclass(frozen=True, eq=False)
 class Barrier(Stmt):
-    """The enclosing threads meet."""
+    """All the enclosing threads wait for each other: `bar.sync`, or `bar.warp.sync` in one warp."""
 
     #: First make this thread's writes visible to TMA and tensor cores.
     proxy_fence: bool = False
@@ -109,7 +118,7 @@ class Transfer(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Ring:
-    """Versions of some tiles that pass from their loader to their readers.
+    """A circular buffer: `depth` versions of some tiles, which pass from a loader to its readers.
 
     The loader acquires a slot, fills it and commits it. The readers wait for it, use it and release
     it. Each of the four keeps its own place in the ring, and none is ever reset. A reader skips
@@ -131,7 +140,8 @@ class Ring:
     scope: Literal["block", "multicast", "pair"] = "block"
 
 
-def barriers(tile: Buffer, name: str, depth: int, arrivals: int) -> Buffer:
+def mbarriers(tile: Buffer, name: str, depth: int, arrivals: int) -> Buffer:
+    """One mbarrier for each slot of the ring that holds `tile`."""
     counts = (arrivals,) * depth
     return Buffer(f"{tile.name}_{name}", (depth,), "uint64", "barrier", arrivals=counts)
 
@@ -159,7 +169,7 @@ class AsyncLoop(Parallel):
 
 @dataclass(frozen=True, eq=False)
 class Producer(Stmt):
-    """What a thread that the compiler added runs, beside all the author's threads."""
+    """A warp role that the compiler added. One thread runs the body, beside the author's."""
 
     body: Block
 
@@ -169,55 +179,26 @@ class TileLoop(For):
     """A persistent block's loop over the grid's tiles, whose global accesses are independent."""
 
 
+def fields_of(stmt: Stmt) -> dict[str, Any]:
+    """What it takes to make a statement like this one."""
+    return {f.name: getattr(stmt, f.name) for f in fields(stmt) if f.name != "made_by"}
+
+
 def recast(stmt: Stmt, kind: type[S], **more: Any) -> S:
     """The same statement as one of a subclass."""
-    return kind(**{field.name: getattr(stmt, field.name) for field in fields(stmt)} | more)
+    return kind(**fields_of(stmt) | more)
 
 
-def split_roles(body: Block) -> tuple[tuple[Producer, ...], Block]:
-    """The roles that the compiler added, which stand first, and what the author's threads run."""
-    added = tuple(stmt for stmt in body if isinstance(stmt, Producer))
-    return added, body[len(added) :]
-
-
-def rings_in(body: Block) -> list[Ring]:
-    return list(dict.fromkeys(stmt.ring for stmt in walk(body) if isinstance(stmt, RingStep)))
-
-
-def is_opaque(stmt: Stmt) -> bool:
-    """Whether the statement may do more than the passes can see."""
-    return isinstance(stmt, Intrinsic) and INTRINSICS[stmt.name].opaque
-
-
-def orders_memory(stmt: Stmt) -> bool:
-    """Whether the statement is an atomic that acquires or releases."""
-    if not isinstance(stmt, Intrinsic) or not stmt.name.startswith("atomic"):
-        return False
-    return not any(isinstance(arg, str) and arg == "relaxed" for arg in stmt.args)
+def fill(
+    buffer: Buffer, element: Callable[..., Expr], span: Span | None, layout: Layout | None = None
+) -> Parallel:
+    """A parallel loop that sets each element of a tile to a function of its indices."""
+    steps = tuple(variable("ijkl"[dim % 4]) for dim in range(len(buffer.shape)))
+    store = Store(buffer, steps, element(*steps), span=span)
+    return Parallel(steps, buffer.whole().extents, (store,), layout, span=span)
 
 
 TILE_OPERATIONS = (Parallel, Copy, Gemm, Reduce, Fold, Rearrange, Transfer)
-
-
-def is_thread_level(stmt: Stmt) -> bool:
-    """Whether the statement holds nothing that threads do together."""
-    return not any(isinstance(s, (*TILE_OPERATIONS, Team, Barrier, RingStep)) for s in walk([stmt]))
-
-
-def signals(stmt: Stmt) -> bool:
-    """Whether the statement itself is part of a schedule that the author wrote by hand."""
-    if isinstance(stmt, Intrinsic):
-        return INTRINSICS[stmt.name].signals or (stmt.name == "sync_threads" and bool(stmt.args))
-    return isinstance(stmt, Copy | Gemm) and (stmt.asynchronous or stmt.barrier is not None)
-
-
-def jumps_out(block: Block) -> bool:
-    """Whether the block holds a `break` or `continue` of a loop around it."""
-    return any(
-        isinstance(stmt, Break | Continue)
-        or (not isinstance(stmt, For | While | Parallel) and any(map(jumps_out, blocks(stmt))))
-        for stmt in block
-    )
 
 
 @operands.register

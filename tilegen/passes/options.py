@@ -45,3 +45,8 @@ class Options:
     split_k: int | None = None
     #: On Ada and Hopper, add FP8 products to a float32 sum at least every 128 of K.
     promote: bool | None = None
+
+
+def wanted(choice: bool | None, pays: bool) -> bool:
+    """The author's choice; or if there is none, whether the compiler thinks that it pays."""
+    return pays if choice is None else choice

@@ -18,7 +18,7 @@ from tilegen.emitters import emitters, register, unregister
 from tilegen.emitters.mma.registry import is_built_in
 from tilegen.errors import ArgumentError, PerformanceWarning
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.passes.choose import NoEmitterError
+from tilegen.passes.mma.selection import NoEmitterError
 from tilegen.runtime.backend import forced_backend
 
 _SHAPES = ((128, 64, 64), (64, 128, 32), (48, 24, 40))

@@ -8,7 +8,6 @@ from typing import Any
 
 from tilegen.compiler.api import resolve_target
 from tilegen.compiler.configs import options_from
-from tilegen.compiler.recipe import symbols_of
 from tilegen.compiler.variants import LaunchCompiler
 from tilegen.errors import ArgumentError
 from tilegen.ir.nodes import Function
@@ -38,10 +37,10 @@ def inferred_layouts(
             "Pass a @T.prim_func, or what get_tir() of a @tilegen.jit function returns."
         )
     options = options_from(pass_configs, None)
-    compiler = LaunchCompiler(resolve_target(target), options, symbols_of(func), {})
+    compiler = LaunchCompiler(func, resolve_target(target), options)
     found = Layouts()
     for kernel in func.kernels:
-        for tile, layout in compiler.compile(kernel)[0].unit.layouts.items():
+        for tile, layout in compiler.compile(kernel)[0].program.layouts.items():
             if tile.scope in _PLACES:
                 name = f"{tile.name} in {_PLACES[tile.scope]}"
                 keys = (f"{name} ({number})" if number > 1 else name for number in count(1))

@@ -1,0 +1,376 @@
+"""Turns a scheduled, allocated and synchronised kernel into thread-level TIR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from tvm import tirx
+
+from tilegen.codegen.mma import MmaCode
+from tilegen.codegen.rings import RingCode
+from tilegen.emitters.asm import Address
+from tilegen.emitters.barriers import fence_proxy, sync_cluster
+from tilegen.emitters.builder import FULL_WARP, Builder, TensorMapRecipe
+from tilegen.emitters.copy import tma
+from tilegen.emitters.copy.tma import emit_explicit_copy
+from tilegen.emitters.copy.tmem import TensorTile, transfer
+from tilegen.emitters.storage import Fragment, GlobalTensor, LocalView, SharedTile
+from tilegen.emitters.thread import shuffles
+from tilegen.emitters.thread.inline_ptx import emit_inline, parameter_for
+from tilegen.emitters.thread.intrinsics import set_registers
+from tilegen.emitters.thread.parallel import emit_parallel
+from tilegen.emitters.thread.statements import ThreadCode
+from tilegen.errors import CompileError
+from tilegen.hardware.targets import WARP_THREADS, Threads
+from tilegen.ir.effects import accesses
+from tilegen.ir.expr import Var, cast, const, dtype_of, variable
+from tilegen.ir.inline import InlinePtx, is_dependent
+from tilegen.ir.nodes import Block, Buffer, For, Intrinsic, Parallel, Stmt
+from tilegen.ir.walk import contains, walk
+from tilegen.layout.core import Layout
+from tilegen.passes.analysis.occupancy import Roles, plan_roles
+from tilegen.passes.analysis.sites import sites
+from tilegen.passes.analysis.statements import (
+    NAMED_BARRIERS,
+    free_barrier_numbers,
+    mbarriers_in,
+    rings_in,
+    signals,
+    split_roles,
+)
+from tilegen.passes.nodes import (
+    AsyncLoop,
+    Barrier,
+    BulkCopy,
+    Fold,
+    Mma,
+    MmaWait,
+    Rearrange,
+    RingStep,
+    ThreadGroup,
+    Transfer,
+)
+from tilegen.passes.plans import Arena
+from tilegen.passes.program import Draft, TileProgram
+
+_MOST_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    """One kernel's TIR, and what its parameters are, in order."""
+
+    #: The program that it was written from, with any workspace that the code itself needs.
+    program: TileProgram
+    arena: Arena
+    body: Any
+    tensors: dict[Buffer, tuple[Var, int]]
+    tensor_maps: dict[TensorMapRecipe, Var]
+    scalars: dict[Var, Var]
+    roles: Roles
+    cooperative: bool
+
+
+def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
+    """`functions` collects the CUDA functions that the module needs: each one's text and name."""
+    draft, body, arena = Draft.of(program), program.body, program.arena
+    assert arena
+    roles = plan_roles(draft, body)
+    out = Builder(draft.target, draft.facts, roles.threads, functions)
+    scalars = {symbol: out.declare(symbol) for symbol in draft.symbols}
+    code = _KernelCode(out, draft, body, arena)
+    code.run(body, roles)
+    tensors = {
+        buffer: (pointer, max(view.alignment_bytes for view in code.views[buffer]))
+        for buffer, pointer in code.pointers.items()
+    }
+    program, cooperative = draft.finish(body), bool(code.grid_counter)
+    return DeviceCode(
+        program, arena, out.finish(), tensors, out.tensor_maps, scalars, roles, cooperative
+    )
+
+
+class _KernelCode(ThreadCode):
+    def __init__(self, out: Builder, draft: Draft, body: Block, arena: Arena) -> None:
+        super().__init__(out)
+        self._draft, self._arena, kernel = draft, arena, draft.kernel
+        out.mark(kernel.span)
+        out.bind(kernel.thread, out.thread)
+        for var, axis in zip(kernel.blocks, "xyz", strict=True):
+            out.bind(var, cast(out.axis(f"blockIdx.{axis}", _MOST_BLOCKS), dtype_of(var)))
+        if draft.workers is not None:
+            out.bind(
+                draft.workers, out.value("mov.u32", "int32", "%%nctaid.x") // kernel.cluster[0]
+            )
+        every = list(walk(body))
+        out.cta_group = 2 if any(isinstance(s, Mma) and s.pair for s in every) else 1
+        self._shared = out.shared
+        self._tmem = variable("tmem")
+        self._dependent = is_dependent(body)
+        self._by_hand = any(map(signals, every))
+        self.pointers: dict[Buffer, Var] = {}
+        self.views: dict[Buffer, list[GlobalTensor]] = {}
+        self._barriers = mbarriers_in(body)
+        for buffer in dict.fromkeys([*(a.region.buffer for a in accesses(*body)), *self._barriers]):
+            self._house(buffer)
+        self._rings = {ring: RingCode(out, ring, arena, self._shared) for ring in rings_in(body)}
+        self._mma = MmaCode(out, self.block, self._shared + arena.scratch)
+        #: The accumulators of the author's asynchronous MMAs, and who issues them.
+        self._explicit = [
+            (stmt.c.buffer, threads)
+            for stmt, threads, _ in sites(body, draft.block)
+            if isinstance(stmt, Mma) and stmt.asynchronous
+        ]
+        self._stores_in_bulk = any(
+            isinstance(s, BulkCopy) and s.dst.buffer.scope == "global" for s in every
+        )
+        self._maps = dict.fromkeys(s.plan.recipe for s in every if isinstance(s, BulkCopy))
+        self._free_numbers = free_barrier_numbers(body, draft.facts)
+        self._numbers = {draft.block: self._free_numbers.pop(0) if self._free_numbers else 0}
+        self.grid_counter: Buffer | None = None
+
+    def _house(self, buffer: Buffer) -> None:
+        out, root, layouts = self.out, buffer.root, self._draft.layouts
+        if buffer.scope == "global":
+            if root.address is None and root not in self.pointers:
+                self.pointers[root] = parameter_for(root)
+            base = self.pointers[root] if root.address is None else cast(root.address, "int64")
+            # An earlier grid may still be writing, and read-only loads can move above the wait.
+            written = self._dependent or root in self._draft.written
+            out.storage[buffer] = view = GlobalTensor(out, buffer, base, written=written)
+            self.views.setdefault(root, []).append(view)
+        elif buffer.scope in ("shared", "barrier"):
+            layout = layouts.get(buffer) or Layout.dense(buffer.whole().extents)
+            out.storage[buffer] = SharedTile(
+                out, buffer, self._shared + self._arena.starts[root], layout
+            )
+        elif buffer.scope == "fragment":
+            out.storage[buffer] = Fragment(out, buffer.name, buffer.dtype, layouts[buffer])
+        elif buffer.scope == "tmem":
+            out.storage[buffer] = TensorTile(
+                self._tmem + self._arena.starts[root], buffer.dtype, layouts[buffer]
+            )
+        elif buffer.base:
+            out.storage[buffer] = LocalView(out, buffer)
+
+    # The kernel's beginning and end
+
+    def run(self, body: Block, roles: Roles) -> None:
+        out, block = self.out, self._draft.block
+        self._set_up()
+        added, consumer = split_roles(body)
+        if not added:
+            self._consume(body)
+            return
+        helpers = Threads(block.count, roles.threads - block.count)
+        with out.when(out.member_of(helpers)), out.acting_as(helpers):
+            if roles.registers:
+                set_registers(out, roles.registers[0], more=False)
+            if self._dependent:
+                out.ptx("griddepcontrol.wait")
+            for number, role in enumerate(added):
+                warp = Threads(block.count + number * WARP_THREADS, WARP_THREADS)
+                with out.when(out.member_of(warp)), out.acting_as(warp), out.elected():
+                    self.block(role.body)
+            self._leave()
+        with out.otherwise(), out.acting_as(block):
+            if roles.registers:
+                set_registers(out, roles.registers[1], more=True)
+            self._consume(consumer)
+
+    @property
+    def _in_cluster(self) -> bool:
+        return self._draft.kernel.cluster != (1, 1, 1)
+
+    def _set_up(self) -> None:
+        out, arena = self.out, self._arena
+        counts = [
+            (arena.starts[barrier] + 8 * index, count)
+            for barrier in self._barriers
+            for index, count in enumerate(barrier.arrivals)
+        ]
+        counts += [(arena.scratch, 1)] if arena.tmem_columns else []
+        if not counts:
+            return
+        with out.elected():
+            for recipe in self._maps:
+                out.ptx("prefetch.tensormap", Address(tma.map_address(out, recipe)))
+            for offset, count in counts:
+                out.ptx("mbarrier.init.shared::cta.b64", Address(self._shared + offset), count)
+            if out.target.has_tma:
+                out.ptx("fence.mbarrier_init.release.cluster")
+        slot, group = Address(self._shared + arena.scratch + 8), f"cta_group::{out.cta_group}"
+        if arena.tmem_columns:
+            if out.cta_group == 2:
+                sync_cluster(out)
+            with out.when(out.member_of(Threads(0, WARP_THREADS))):
+                out.ptx(
+                    f"tcgen05.alloc.{group}.sync.aligned.shared::cta.b32", slot, arena.tmem_columns
+                )
+                out.ptx(f"tcgen05.relinquish_alloc_permit.{group}.sync.aligned")
+        with self._ordering_tensor_memory():
+            sync_cluster(out) if self._in_cluster else out.ptx("bar.sync", 0)
+        if arena.tmem_columns:
+            out.bind(self._tmem, out.value("ld.shared.b32", "int32", slot, pure=False))
+
+    def _consume(self, body: Block) -> None:
+        out, columns = self.out, self._arena.tmem_columns
+        self.block(body)
+        if self._stores_in_bulk:
+            out.ptx("cp.async.bulk.wait_group.read", 0)
+        self._leave()
+        if columns:
+            with out.when(tirx.EQ(out.warp, const(0))):
+                out.ptx(
+                    f"tcgen05.dealloc.cta_group::{out.cta_group}.sync.aligned.b32",
+                    self._tmem,
+                    columns,
+                )
+
+    def _leave(self) -> None:
+        """A block must outlive its peers' accesses to its shared and tensor memory."""
+        if self._in_cluster and (self._barriers or self._arena.tmem_columns):
+            with self._ordering_tensor_memory():
+                sync_cluster(self.out)
+
+    @contextmanager
+    def _ordering_tensor_memory(self) -> Iterator[None]:
+        """`place_tmem_fences` serves our own operations; the author's may still be running."""
+        if fenced := self._arena.tmem_columns and self._by_hand:
+            self.out.ptx("tcgen05.fence::before_thread_sync")
+        yield
+        if fenced:
+            self.out.ptx("tcgen05.fence::after_thread_sync")
+
+    # Statements
+
+    def block(self, block: Block) -> None:
+        """Groups in a row that share no thread are branches of one `if`, as setmaxnreg needs."""
+        out = self.out
+        done: list[Threads] = []
+        with ExitStack() as branches:
+            for stmt in block:
+                if not isinstance(stmt, ThreadGroup) or any(map(stmt.threads.meets, done)):
+                    branches.close()
+                    done.clear()
+                elif done:
+                    branches.enter_context(out.otherwise())
+                out.mark(stmt.span)
+                self.statement(stmt)
+                done += [stmt.threads] if isinstance(stmt, ThreadGroup) else []
+
+    def statement(self, stmt: Stmt) -> None:
+        out, storage = self.out, self.out.storage
+        match stmt:
+            case ThreadGroup():
+                with out.when(out.member_of(stmt.threads)), out.acting_as(stmt.threads):
+                    self.block(stmt.body)
+            case AsyncLoop() if stmt.ring:
+                with self._rings[stmt.ring].filling():
+                    emit_parallel(stmt, out, self.block, asynchronous=True)
+            case Parallel():
+                emit_parallel(stmt, out, self.block, asynchronous=isinstance(stmt, AsyncLoop))
+            case For(kind="serial") if contains(stmt.body, RingStep, BulkCopy):
+                # Unrolled, a producer's loop would need more registers than its role keeps.
+                with out.loop(stmt.extent, stmt.var, unroll=False):
+                    self.block(stmt.body)
+            case Mma():
+                self._mma.issue(stmt)
+            case MmaWait():
+                self._mma.wait(stmt)
+            case Barrier():
+                self._barrier(stmt)
+            case RingStep():
+                getattr(self._rings[stmt.ring], stmt.step)()
+            case BulkCopy() if stmt.leaders and stmt.leaders < out.team.count:
+                with out.when(tirx.EQ((out.thread - out.team.start) % stmt.leaders, const(0))):
+                    self._bulk_copy(stmt)
+            case BulkCopy():
+                with out.elected():
+                    self._bulk_copy(stmt)
+            case Fold():
+                flags = {
+                    name: getattr(stmt, name)
+                    for name in ("absolute", "propagate_nan", "across_lanes")
+                }
+                shuffles.fold(
+                    out, storage[stmt.src], storage[stmt.dst], stmt.dim, stmt.kind, **flags
+                )
+            case Rearrange():
+                shuffles.rearrange(out, storage[stmt.src], storage[stmt.dst])
+            case Transfer():
+                tile = storage[stmt.tile.buffer]
+                transfer(out, tile, stmt.tile.starts, storage[stmt.fragment], load=stmt.load)
+            case InlinePtx():
+                with self._ordering_tensor_memory() if signals(stmt) else ExitStack():
+                    emit_inline(out, stmt)
+            case Intrinsic():
+                self._intrinsic(stmt)
+            case _:
+                super().statement(stmt)
+
+    def _intrinsic(self, stmt: Intrinsic) -> None:
+        if stmt.name == "sync_grid":
+            self._sync_grid()
+        elif signals(stmt) or stmt.name == "sync_cluster":
+            with self._ordering_tensor_memory():
+                super().statement(stmt)
+        else:
+            super().statement(stmt)
+        if stmt.name == "wgmma_wait":
+            mine = (c for c, threads in self._explicit if threads.meets(self.out.team))
+            self._mma.pin(*dict.fromkeys(mine))
+
+    def _barrier(self, barrier: Barrier) -> None:
+        out, threads = self.out, self.out.team
+        if barrier.drain:
+            out.ptx("cp.async.bulk.wait_group" + ".read" * (barrier.drain == "read"), 0)
+        if barrier.proxy_fence:
+            fence_proxy(out)
+        if threads.warps > 1 and threads not in self._numbers:
+            if not self._free_numbers:
+                raise CompileError(
+                    f"this kernel needs more than {NAMED_BARRIERS} named barriers\n"
+                    "Use fewer different ranges of threads.",
+                    barrier.span,
+                )
+            self._numbers[threads] = self._free_numbers.pop()
+        with self._ordering_tensor_memory():
+            if threads.warps == 1:
+                out.ptx("bar.warp.sync", FULL_WARP)
+            else:
+                out.ptx("bar.sync", self._numbers[threads], threads.count)
+
+    def _bulk_copy(self, copy: BulkCopy) -> None:
+        out, plan = self.out, copy.plan
+        tensor = copy.dst if copy.dst.buffer.scope == "global" else copy.src
+        out.storage[tensor.buffer].rely_on_alignment(16)
+        if tensor is copy.dst:
+            tma.emit_store(out, plan, copy.dst, copy.src, add=copy.add)
+        elif copy.ring:
+            self._rings[copy.ring].load(copy)
+        else:
+            emit_explicit_copy(out, copy, plan)
+
+    def _sync_grid(self) -> None:
+        """Each block counts itself in, and waits for the count to reach the next multiple."""
+        out = self.out
+        if self.grid_counter is None:
+            self.grid_counter = self._draft.workspace("grid_counter", (1,), "uint32", zeroed=True)
+            self._house(self.grid_counter)
+        where = Address(self.pointers[self.grid_counter])
+        blocks = cast(prod(cast(extent, "int32") for extent in self._draft.kernel.grid), "uint32")
+        self._barrier(Barrier())
+        with out.elected():
+            one = const(1, "uint32")
+            before = out.value("atom.acq_rel.gpu.global.add.u32", "uint32", where, one, pure=False)
+            goal = out.let((before // blocks + one) * blocks, "goal")
+            with out.repeat(
+                out.value("ld.acquire.gpu.global.u32", "uint32", where, pure=False) < goal
+            ):
+                pass
+        self._barrier(Barrier())

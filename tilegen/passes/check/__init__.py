@@ -1,0 +1,1 @@
+"""Passes that refuse a program which could not keep its meaning. They change nothing."""

@@ -1,0 +1,1 @@
+"""Passes that choose the instructions for the copies which no ring took."""

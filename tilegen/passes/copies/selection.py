@@ -1,0 +1,155 @@
+"""Instruction selection for the copies that no ring took."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tvm import tirx
+
+from tilegen.emitters.copy.tma import TmaPlan
+from tilegen.errors import CompileError
+from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.targets import Threads
+from tilegen.ir.effects import access_counts, independent, writes
+from tilegen.ir.expr import as_expr, conjunction, const, constant, dtype_of
+from tilegen.ir.nodes import Block, Copy, Intrinsic, Parallel, Stmt
+from tilegen.ir.printer import show
+from tilegen.ir.walk import find, map_blocks, walk
+from tilegen.passes.analysis.sites import threads_inside
+from tilegen.passes.analysis.statements import is_opaque, orders_memory, rings_in
+from tilegen.passes.analysis.tma import tma_plan
+from tilegen.passes.layout.decomposition import copy_loop
+from tilegen.passes.nodes import AsyncLoop, BulkCopy, Ring, RingStep, recast
+from tilegen.passes.program import Draft, TileProgram
+
+#: Types that a TMA reduction can add (PTX ISA 9.7.9.25.5.3).
+_BULK_ADDS = ("float16", "bfloat16", "float32", "int32", "uint32", "uint64")
+#: Each load is compared with those that it joins in flight.
+_MOST_LOADS = 32
+
+
+def choose_copies(program: TileProgram) -> TileProgram:
+    """Give a store to TMA where that is safe, a load to cp.async, and any other copy to a loop.
+
+    Needs `stage_stores`, and the rings, whose tiles are about to be refilled.
+    Guarantees that every copy that remains is a `BulkCopy`.
+
+        copy Q[...] -> q                 async parallel i, j: q[i, j] = Q[...]
+        ...                        =>    commit ring(q); wait ring(q)
+        copy C_staged -> C[...]          ...
+                                         tma C_staged -> C[...]
+    """
+    draft = Draft.of(program)
+    return draft.finish(_Copies(draft, program.body).block(program.body, program.block))
+
+
+def _may_signal_other_blocks(stmt: Stmt) -> bool:
+    if not isinstance(stmt, Intrinsic):
+        return False
+    counts = stmt.name == "atomic" and stmt.result is not None
+    return (
+        counts
+        or orders_memory(stmt)
+        or is_opaque(stmt)
+        or stmt.name in ("sync_grid", "sync_cluster")
+    )
+
+
+class _Copies:
+    def __init__(self, draft: Draft, body: Block) -> None:
+        self._draft = draft
+        self._uses = access_counts(*body)
+        self._stores = Counter((s.dst.buffer, s.add) for s in find(body, Copy))
+        self._signals = any(map(_may_signal_other_blocks, walk(body)))
+        self._in_rings = {tile for ring in rings_in(body) for tile in ring.tiles}
+
+    def block(self, block: Block, threads: Threads) -> Block:
+        """Loads in a row are in flight together, through a ring of one slot."""
+        result: list[Stmt] = []
+        loading: list[Stmt] = []
+
+        def finish_loads() -> Iterator[Stmt]:
+            if loading:
+                ring = Ring(tuple(dict.fromkeys(tile for s in loading for tile in writes(s))), 1)
+                yield RingStep("commit", ring, span=loading[-1].span)
+                yield RingStep("wait", ring, span=loading[-1].span)
+                loading.clear()
+
+        for stmt in block:
+            new = self._statement(stmt, threads)
+            is_load = isinstance(new, AsyncLoop) and new is not stmt
+            joins = is_load and len(loading) < _MOST_LOADS
+            if not joins or not all(independent(earlier, new) for earlier in loading):
+                result += finish_loads()
+            loading += [new] if is_load else []
+            result.append(new)
+        return (*result, *finish_loads())
+
+    def _statement(self, stmt: Stmt, threads: Threads) -> Stmt:
+        if isinstance(stmt, BulkCopy | Parallel):
+            return stmt
+        if not isinstance(stmt, Copy):
+            inner = threads_inside(stmt, threads)
+            return map_blocks(stmt, lambda block: self.block(block, inner))
+        if bulk := self._by_tma(stmt, threads):
+            return bulk
+        loop = copy_loop(self._draft, stmt, threads)
+        is_load = stmt.dst.buffer.scope == "shared" and not stmt.add
+        return recast(loop, AsyncLoop) if is_load else loop
+
+    def _by_tma(self, copy: Copy, threads: Threads) -> BulkCopy | None:
+        draft, loading = self._draft, copy.dst.buffer.scope == "shared"
+        tensor, tile = (copy.src, copy.dst) if loading else (copy.dst, copy.src)
+        allowed = draft.target.has_tma and draft.options.tma and copy.allow_tma
+        if not copy.asynchronous and (loading or not allowed):
+            return None
+        unsafe = "" if copy.asynchronous else self._why_unsafe(copy, threads)
+        plan = unsafe or tma_plan(draft, tensor, tile)
+        if not loading and not isinstance(plan, str):
+            plan = self._within_rows(copy, plan)
+        if not isinstance(plan, str):
+            draft.conditions.append(plan.condition)
+            draft.note("schedule", f"{tile.buffer.name}: {plan}", copy.span)
+            return recast(copy, BulkCopy, plan=plan)
+        if copy.asynchronous:
+            raise CompileError(f"TMA cannot do this copy: {plan}\nUse T.copy instead.", copy.span)
+        draft.note("schedule", f"{tile.buffer.name}: by plain stores, since {plan}", copy.span)
+        return None
+
+    def _within_rows(self, store: Copy, plan: TmaPlan) -> TmaPlan | str:
+        """A TMA store is clipped in units of 16 bytes, so it overruns any other end of a row."""
+        facts, tensor, dim = self._draft.facts, store.dst.buffer, plan.recipe.dims[0]
+        length, grain = as_expr(tensor.shape[dim]), 128 // packed_bits(tensor.dtype)
+        if facts.divides(grain, length):
+            return plan
+        # An author who names the instruction may also stop short of the end, or vouch at each call.
+        reach = facts.bounds(store.dst.starts[dim])[1] + store.dst.extents[dim]
+        if store.asynchronous and reach <= facts.bounds(length)[0]:
+            return plan
+        if store.asynchronous and self._draft.speculative and constant(length) is None:
+            whole = tirx.EQ(length % grain, const(0, dtype_of(length)))
+            safe = tirx.Or(whole, length >= reach) if reach < 2**31 else whole
+            return replace(plan, condition=conjunction([plan.condition, safe]))
+        return (
+            f"the rows of {tensor.name} have {show(length)} elements, and a TMA store writes past "
+            f"their end unless that is a multiple of {grain} (16 bytes)"
+        )
+
+    def _why_unsafe(self, copy: Copy, threads: Threads) -> str:
+        """Why a store must not be left to finish in its own time, or nothing."""
+        tensor, facts = copy.dst.buffer, self._draft.facts
+        if threads != self._draft.block:
+            return "only some warps run it"
+        if copy.src.buffer.root in self._in_rings:
+            return "its tile is about to be refilled"
+        if self._uses[tensor.root] != self._stores[tensor, copy.add]:
+            return f"the kernel has other kinds of access to {tensor.name}"
+        if any(facts.bounds(start)[0] < 0 for start in copy.dst.starts):
+            return "it may start before the tensor does"
+        if self._signals:
+            return "other blocks may be told that it is done"
+        if copy.add and tensor.dtype not in _BULK_ADDS:
+            return f"TMA cannot add {tensor.dtype}"
+        return ""

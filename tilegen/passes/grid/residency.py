@@ -1,0 +1,48 @@
+"""Decides what to do with the shared memory that a block's rings leave over."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilegen.ir.effects import touched
+from tilegen.passes.analysis.occupancy import plan_roles, shared_share
+from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
+from tilegen.passes.analysis.statements import split_roles
+from tilegen.passes.options import wanted
+from tilegen.passes.program import TileProgram
+from tilegen.passes.schedule.tile_ping_pong import PING_PONG_GROUPS, can_ping_pong
+
+
+def plan_residency(program: TileProgram) -> TileProgram:
+    """Pack the tiles on trial, to choose tile ping-pong and the room for staging stores.
+
+    Needs `plan_grid`.
+    Guarantees that the tiles so far fit shared memory, and that `grid.spare_bytes` more would cost
+    no resident block. No statement changes.
+
+        grid persistent=True    =>    grid persistent=True, tile_ping_pong=True, spare_bytes=67560
+    """
+    grid, body = program.grid, program.body
+    assert grid
+    roles, consumer = split_roles(body)
+    try:
+        arena = pack_tiles(program)
+    except OutOfSharedMemory as error:
+        error.untouched = (
+            "staged_stores",
+            "ping_pong",
+            "persistent",
+            *["warp_roles"] * (not roles),
+        )
+        raise
+    blocks = plan_roles(program, body).resident_blocks(program, arena)
+    ping_pong = grid.persistent and wanted(program.options.ping_pong, blocks == 1)
+    ping_pong = ping_pong and can_ping_pong(program, body)
+    spare = shared_share(program, 1 if ping_pong else blocks) - arena.shared_bytes
+    if ping_pong:
+        spare //= PING_PONG_GROUPS
+    elif not grid.persistent:
+        # After a block's only tile, its rings are free.
+        tiles = (tile for tile in touched(*consumer) if tile.scope == "shared")
+        spare = max(spare, sum(arena.sizes[tile] for tile in tiles))
+    return replace(program, grid=replace(grid, tile_ping_pong=ping_pong, spare_bytes=spare))

@@ -1,0 +1,1 @@
+"""Passes that decide which thread, register or shared address holds each element."""

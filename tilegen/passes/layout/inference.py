@@ -1,0 +1,211 @@
+"""Layout inference: which thread runs each iteration, and holds each element of a fragment.
+
+Annotations and MMA plans are the seeds, the most deeply nested first. Layouts then spread through
+loops and reductions in both directions. Nothing can conflict here: a fragment that some statement
+needs in another layout gets a second placement (`placement`), and is converted (`conversions`).
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from dataclasses import replace
+from math import prod
+
+from tilegen.emitters.copy.tmem import register_layout
+from tilegen.emitters.mma.protocol import InRegisters, InShared
+from tilegen.errors import CompileError
+from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.targets import Threads
+from tilegen.ir.effects import Access, accesses, touched
+from tilegen.ir.expr import Var, constant
+from tilegen.ir.nodes import Block, Buffer, For, Parallel, Reduce, Stmt
+from tilegen.ir.walk import walk
+from tilegen.layout.algebra import covers_threads
+from tilegen.layout.core import LANE, WARP, Layout
+from tilegen.passes.analysis.coalescing import coalesced, spread
+from tilegen.passes.analysis.sites import Site, rewrite_sites, sites
+from tilegen.passes.layout.propagation import is_local, pull, push
+from tilegen.passes.layout.tensor_memory import transfer_layout
+from tilegen.passes.mma.matrices import mma_operands, placements_of
+from tilegen.passes.nodes import Mma, ThreadGroup, Transfer
+from tilegen.passes.plans import Home
+from tilegen.passes.program import Draft, TileProgram
+
+
+def infer_layouts(program: TileProgram) -> TileProgram:
+    """Choose a layout for every parallel loop, and a home layout for the fragments.
+
+    Needs `split_live_ranges` and `lay_out_tensor_memory`.
+    Guarantees that every `Parallel` has a layout. `homes` has the fragments' layouts.
+
+        mma s += q @ k by wgmma              mma s += q @ k by wgmma
+        parallel i, j < (64, 64)       =>    parallel i, j < (64, 64) layout=<wgmma's, from s>
+          s[i, j] = s[i, j] * c[i]             s[i, j] = s[i, j] * c[i]
+    """
+    draft = Draft.of(program)
+    inference = _Inference(draft, program.body)
+    inference.run()
+
+    def apply(stmt: Stmt, threads: Threads) -> list[Stmt] | None:
+        if (home := inference.decided.get(stmt)) is None:
+            return None
+        new = replace(stmt, layout=home.layout) if isinstance(stmt, Parallel) else stmt
+        # Work on a fragment that only some warps hold is theirs alone.
+        if home.threads != threads:
+            new = ThreadGroup(home.threads, (new,), span=stmt.span)
+        return [new]
+
+    return draft.finish(rewrite_sites(program.body, program.block, apply), homes=inference.homes)
+
+
+def unrolled_loops(body: Block) -> dict[Var, int]:
+    """The trips of each loop whose counter is known when registers are named."""
+    loops = (stmt for stmt in walk(body) if isinstance(stmt, For) and stmt.kind != "serial")
+    return {loop.var: trips for loop in loops if (trips := constant(loop.extent))}
+
+
+def _in_fragments(stmt: Stmt) -> list[Access]:
+    return [access for access in accesses(stmt) if access.buffer.scope == "fragment"]
+
+
+def reduced(layout: Layout, dim: int) -> Layout:
+    """The layout of what is left when a dimension is reduced."""
+    return layout.select([d for d in range(len(layout.dims)) if d != dim] or [None])
+
+
+def _completed(layout: Layout, threads: Threads, owner: Buffer | Stmt) -> Layout:
+    """An author's layout, repeated in the lanes and warps that it leaves out."""
+    lanes, warps = layout.extent(LANE), layout.extent(WARP)
+    extra = [(32 // lanes, lanes, LANE), (threads.warps // warps, warps, WARP)]
+    result = Layout(layout.dims, [*layout.replicas, *extra], shape=layout.shape).compact()
+    if not covers_threads(result, threads.warps):
+        raise CompileError(
+            f"the layout {layout} does not fit {threads}\n"
+            "Number lanes and warps from 0 without gaps, in counts that divide the block's.",
+            owner.span,
+        )
+    return result
+
+
+class _Inference:
+    def __init__(self, draft: Draft, body: Block) -> None:
+        self._draft, self._unrolled = draft, unrolled_loops(body)
+        self._sites = sorted(sites(body, draft.block), key=lambda site: -site.depth)
+        self.homes: dict[Buffer, Home] = {}
+        self.decided: dict[Stmt, Home] = {}
+        self._users: dict[Buffer, list[int]] = defaultdict(list)
+        self._queue: list[int] = []
+        for number, site in enumerate(self._sites):
+            if isinstance(site.stmt, Parallel | Reduce):
+                for buffer in touched(site.stmt):
+                    self._users[buffer].append(number)
+
+    def _settle(self, buffer: Buffer, home: Home, cause: str, stmt: Stmt | Buffer) -> None:
+        if buffer not in self.homes:
+            self.homes[buffer] = home
+            self._draft.note("layout", f"{buffer.name} {home.layout}, {cause}", stmt.span)
+            for number in self._users[buffer]:
+                heapq.heappush(self._queue, number)
+
+    def run(self) -> None:
+        for site in self._sites:
+            for buffer in (
+                touched(site.stmt) if isinstance(site.stmt, Parallel | Reduce | Mma) else ()
+            ):
+                if buffer.scope == "fragment" and (given := self._draft.layouts.pop(buffer, None)):
+                    home = Home(_completed(given, site.threads, buffer), site.threads)
+                    self._settle(buffer, home, "as annotated", buffer)
+        for site in self._sites:
+            self._seed(site)
+
+        def size(site: Site) -> int:
+            stmt = site.stmt
+            assert isinstance(stmt, Parallel | Reduce)
+            return prod(stmt.extents if isinstance(stmt, Parallel) else stmt.src.extents)
+
+        def priority(site: Site) -> tuple[int, bool]:
+            return -size(site), not any(b.scope == "global" for b in touched(site.stmt))
+
+        open_sites = [site for site in self._sites if isinstance(site.stmt, Parallel | Reduce)]
+        for site in sorted(open_sites, key=priority):
+            while self._queue:
+                self._follow(self._sites[heapq.heappop(self._queue)])
+            if site.stmt not in self.decided:
+                self._default(site)
+
+    def _seed(self, site: Site) -> None:
+        stmt, threads = site.stmt, site.threads
+        if isinstance(stmt, Mma):
+            for operand, place in zip(mma_operands(stmt), placements_of(stmt.plan), strict=True):
+                buffer = operand.region.buffer
+                if buffer.scope == "fragment" and not isinstance(place, InShared):
+                    layout = operand.in_buffer_order(place.layout)
+                    if not isinstance(place, InRegisters):
+                        layout = register_layout(layout, buffer.dtype, threads.warps)
+                    self._settle(buffer, Home(layout, threads), f"for {stmt.by.name}", stmt)
+        elif isinstance(stmt, Transfer):
+            home = Home(transfer_layout(self._draft, stmt, threads), threads)
+            self._settle(stmt.fragment, home, "for tensor memory", stmt)
+        elif isinstance(stmt, Parallel) and stmt.layout:
+            self._decide(stmt, Home(_completed(stmt.layout, threads, stmt), threads), gaps=True)
+
+    def _follow(self, site: Site) -> None:
+        stmt = site.stmt
+        if stmt in self.decided:
+            return
+        if isinstance(stmt, Reduce):
+            home = self.homes.get(stmt.src.buffer)
+            if home and site.threads.covers(home.threads):
+                self._decide_reduction(stmt, home)
+            return
+        assert isinstance(stmt, Parallel)
+        housed = [(a, self.homes[a.buffer]) for a in _in_fragments(stmt) if a.buffer in self.homes]
+        guesses = dict.fromkeys(
+            Home(layout, home.threads)
+            for access, home in housed
+            if site.threads.covers(home.threads)
+            and (layout := pull(stmt, access.region.starts, home.layout))
+        )
+
+        def kept_in_place(guess: Home) -> int:
+            """Elements that need no conversion, counting those written twice."""
+            return sum(
+                access.buffer.size * (1 + access.writes)
+                for access, home in housed
+                if home.threads == guess.threads
+                and is_local(stmt, guess.layout, access, home.layout, self._unrolled)
+            )
+
+        scores = {guess: kept_in_place(guess) for guess in guesses}
+        if any(scores.values()):
+            self._decide(stmt, max(scores, key=scores.__getitem__), gaps=False)
+
+    def _default(self, site: Site) -> None:
+        stmt, threads = site.stmt, site.threads
+        if isinstance(stmt, Reduce):
+            src = stmt.src
+            bits = packed_bits(src.buffer.dtype)
+            home = Home(spread(src.extents, threads.warps, len(src.extents) - 1, 4, bits), threads)
+            self._settle(src.buffer, home, "by default", stmt)
+            self._decide_reduction(stmt, home)
+        else:
+            assert isinstance(stmt, Parallel)
+            self._decide(
+                stmt, Home(coalesced(stmt, threads.warps, self._draft.facts), threads), gaps=True
+            )
+
+    def _decide_reduction(self, stmt: Reduce, home: Home) -> None:
+        self.decided[stmt] = home
+        result = Home(reduced(home.layout, stmt.dim), home.threads)
+        self._settle(stmt.dst.buffer, result, f"from {stmt.src.buffer.name}", stmt)
+
+    def _decide(self, loop: Parallel, home: Home, *, gaps: bool) -> None:
+        self.decided[loop] = home
+        for access in _in_fragments(loop):
+            buffer, indices = access.buffer, access.region.starts
+            if buffer in self.homes or access.atomic:
+                continue
+            layout = push(loop, home.layout, indices, buffer.whole().extents, gaps=gaps)
+            if layout and is_local(loop, home.layout, access, layout, self._unrolled):
+                self._settle(buffer, Home(layout, home.threads), "from this loop", loop)

@@ -1,0 +1,135 @@
+"""Chooses the swizzle or the padding of each shared tile."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tilegen.emitters.mma.protocol import InShared
+from tilegen.emitters.storage import VECTOR_BITS
+from tilegen.hardware.descriptors import SwizzleMode
+from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.targets import WARP_THREADS
+from tilegen.ir.effects import accesses, own_accesses, touched
+from tilegen.ir.evaluate import evaluate
+from tilegen.ir.nodes import Buffer, Copy, Intrinsic, Parallel, Region
+from tilegen.ir.walk import walk
+from tilegen.layout.core import OFFSET, REG, Layout, Swizzle
+from tilegen.layout.shared import swizzled_tile
+from tilegen.passes.nodes import Mma
+from tilegen.passes.program import Draft, TileProgram
+
+_BANKS, _BANK_BITS = 32, 32
+#: The indices of one access by a warp, each as an array by lane and by the first few registers.
+Pattern = list[np.ndarray[Any, Any]]
+
+
+def lay_out_shared(program: TileProgram) -> TileProgram:
+    """Lay out each shared tile as its MMAs need, or else with the fewest bank conflicts.
+
+    Needs `insert_conversions`, so that every access to shared memory is there to be costed.
+    Guarantees that every shared tile has a layout. A tile that a copy fills gets one that TMA can.
+
+        shared a: float16[128, 64]    =>    shared a: float16[128, 64]  <rows, 128-byte swizzle>
+    """
+    draft, body = Draft.of(program), program.body
+    described: dict[Buffer, list[SwizzleMode]] = {}
+    fetched, copied, dense = set(), set(), set()
+    patterns: dict[Buffer, list[Pattern]] = defaultdict(list)
+    owner = {inner: s for s in walk(body) if isinstance(s, Parallel) for inner in walk(s.body)}
+    for stmt in walk(body):
+        if isinstance(stmt, Mma):
+            places = stmt.plan.a, stmt.plan.b
+            for region, modes, place in zip((stmt.a, stmt.b), stmt.swizzles, places, strict=True):
+                if modes:
+                    earlier = described.get(region.buffer, modes)
+                    described[region.buffer] = [mode for mode in earlier if mode in modes]
+                elif isinstance(place, InShared):
+                    fetched.add(region.buffer)
+            continue
+        for access in (a for a in own_accesses(stmt) if a.buffer.scope == "shared"):
+            if access.region.buffer.base or _needs_plain_addresses(stmt, access.atomic):
+                dense.add(access.buffer)
+            elif isinstance(stmt, Copy | Intrinsic) and not access.atomic:
+                copied.add(access.buffer)
+            else:
+                patterns[access.buffer].append(_pattern(draft, access.region, owner.get(stmt)))
+    dense.update(access.buffer for access in accesses(*body) if access.region.buffer.base)
+    for tile in touched(*body):
+        if tile.scope != "shared" or tile in draft.layouts:
+            continue
+        shape, bits = tile.whole().extents, packed_bits(tile.dtype)
+        if tile in described:
+            layout = swizzled_tile(shape, bits, described[tile][0])
+        elif tile in dense:
+            layout = Layout.dense(shape)
+        elif tile in fetched:
+            layout = list(_boxed(shape, bits))[-1]
+        else:
+            options = [*_boxed(shape, bits), *(() if tile in copied else _scrambled(shape, bits))]
+            layout = _least_conflicts(options, patterns[tile], bits)
+        draft.layouts[tile] = layout
+        draft.note("layout", f"{tile.name} {layout}", tile.span)
+    return draft.finish(body)
+
+
+def _needs_plain_addresses(stmt: object, atomic: bool) -> bool:
+    """Code that we do not see walks on from an address."""
+    return isinstance(stmt, Intrinsic) and not atomic and stmt.name != "cp_async"
+
+
+def _boxed(shape: tuple[int, ...], bits: int) -> Iterator[Layout]:
+    """What TMA and 16-byte copies can fill. Rows of an odd number of 16 bytes need no swizzle."""
+    yield Layout.dense(shape)
+    mode = SwizzleMode.widest(shape[-1] * bits // 8) if shape[-1] * bits % 8 == 0 else None
+    if len(shape) > 1 and shape[-2] >= 8 and mode not in (None, SwizzleMode.NONE):
+        yield swizzled_tile(shape, bits, mode)
+
+
+def _scrambled(shape: tuple[int, ...], bits: int) -> Iterator[Layout]:
+    """XOR the row number into the pieces of a line of banks, or else pad the rows."""
+    if len(shape) < 2:
+        return
+    line = (_BANKS * _BANK_BITS // bits).bit_length() - 1
+    row = (shape[-1] & -shape[-1]).bit_length() - 1
+    dense = Layout.dense(shape)
+    for piece_bits in (128, 256, 64, 32, 512):
+        if piece_bits < bits:
+            continue
+        base = (piece_bits // bits).bit_length() - 1
+        if row > base and (count := min(line, row) - base):
+            yield Layout(dense.dims, swizzle=Swizzle(count, base, max(row, line) - base))
+        if shape[-1] * bits >= 4 * piece_bits:
+            padded = Layout.dense((*shape[:-1], shape[-1] + piece_bits // bits))
+            yield Layout([*padded.dims[:-1], dense.dims[-1]])
+
+
+def _pattern(draft: Draft, region: Region, loop: Parallel | None) -> Pattern:
+    lanes = np.arange(WARP_THREADS)[:, None]
+    values = {draft.kernel.thread: lanes}
+    registers = np.arange(min(loop.layout.extent(REG), 64) if loop and loop.layout else 1)
+    if loop and loop.layout:
+        values |= dict(zip(loop.vars, loop.layout.element(lane=lanes, reg=registers), strict=True))
+    return [evaluate(index, values, 0) + 0 * (lanes + registers) for index in region.starts]
+
+
+def _least_conflicts(options: list[Layout], patterns: list[Pattern], bits: int) -> Layout:
+    return min(options, key=lambda layout: sum(_cycles(layout, p, bits) for p in patterns))
+
+
+def _cycles(layout: Layout, pattern: Pattern, bits: int) -> float:
+    """Passes through the banks for each element of a thread, with a little for each instruction."""
+    offsets = layout.locate(*pattern).get(OFFSET, 0) + 0 * pattern[0]
+    offsets = offsets[:, np.unique(offsets[0], return_index=True)[1]]
+    width = min(VECTOR_BITS // bits, offsets.shape[1] & -offsets.shape[1])
+    while (offsets[:, :width] != offsets[:, :1] // width * width + np.arange(width)).any():
+        width //= 2
+    # Accesses wider than a bank are served a half or a quarter of the warp at a time.
+    words = max(width * bits // _BANK_BITS, 1)
+    passes = 0
+    for phase in (offsets[:, 0] * bits // _BANK_BITS).reshape(words, -1):
+        passes += np.bincount(np.unique(phase[:, None] + np.arange(words)) % _BANKS).max()
+    return float(passes + 0.25) / width

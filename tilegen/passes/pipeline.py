@@ -1,0 +1,127 @@
+"""The passes, in the order in which they run. Each lives in the folder of its stage.
+
+A comment marks the few that run outside their own stage, and says why.
+"""
+
+from __future__ import annotations
+
+from tilegen.passes.check.accumulators import check_accumulators
+from tilegen.passes.check.bounds import check_bounds
+from tilegen.passes.check.convergence import check_convergence
+from tilegen.passes.check.limits import check_limits
+from tilegen.passes.check.races import check_races
+from tilegen.passes.check.target import check_target
+from tilegen.passes.copies.epilogue import stage_stores
+from tilegen.passes.copies.selection import choose_copies
+from tilegen.passes.grid.plan import plan_grid
+from tilegen.passes.grid.residency import plan_residency
+from tilegen.passes.grid.tile_scheduler import schedule_tiles
+from tilegen.passes.layout.conversions import insert_conversions
+from tilegen.passes.layout.decomposition import decompose_tile_operations
+from tilegen.passes.layout.inference import infer_layouts
+from tilegen.passes.layout.live_ranges import split_live_ranges
+from tilegen.passes.layout.placement import place_fragments
+from tilegen.passes.layout.row_sums import defer_row_sums
+from tilegen.passes.layout.swizzles import lay_out_shared
+from tilegen.passes.layout.tensor_memory import lay_out_tensor_memory
+from tilegen.passes.memory.allocation import allocate
+from tilegen.passes.memory.barriers import insert_barriers
+from tilegen.passes.memory.cp_async_waits import merge_cp_async_waits
+from tilegen.passes.memory.register_budgets import check_register_budgets
+from tilegen.passes.memory.tmem_fences import place_tmem_fences
+from tilegen.passes.memory.wgmma_waits import complete_wgmma_waits, expose_wgmma_reads
+from tilegen.passes.mma.explicit import check_cta_groups, fence_authors_copies
+from tilegen.passes.mma.selection import choose_emitters
+from tilegen.passes.normalize.exponents import fuse_exponents
+from tilegen.passes.normalize.predication import predicate_divergent_code
+from tilegen.passes.normalize.reinterpretation import place_reinterpreted_fragments
+from tilegen.passes.normalize.role_barriers import join_role_barriers
+from tilegen.passes.normalize.simplify import simplify
+from tilegen.passes.normalize.split_k import split_k
+from tilegen.passes.normalize.thread_groups import form_thread_groups
+from tilegen.passes.program import Pass
+from tilegen.passes.schedule.clears import fold_clears
+from tilegen.passes.schedule.loads import plan_loads
+from tilegen.passes.schedule.loop_rotation import split_and_rotate_loops
+from tilegen.passes.schedule.mma_waits import place_mma_waits
+from tilegen.passes.schedule.mma_warp import add_mma_warp
+from tilegen.passes.schedule.ping_pong import ping_pong_warpgroups
+from tilegen.passes.schedule.register_prefetch import prefetch_operands
+from tilegen.passes.schedule.rings import merge_rings
+from tilegen.passes.schedule.software_pipelining import pipeline_loads
+from tilegen.passes.schedule.tile_ping_pong import ping_pong_tiles
+from tilegen.passes.schedule.warp_specialization import specialize_warps
+
+STAGES: dict[str, tuple[Pass, ...]] = {
+    "check": (
+        # From normalize: the checks must know which code is dead, and which threads run the rest.
+        simplify,
+        form_thread_groups,
+        check_limits,
+        check_target,
+        check_convergence,
+        check_races,
+        check_bounds,
+    ),
+    "normalize": (
+        join_role_barriers,
+        predicate_divergent_code,
+        place_reinterpreted_fragments,
+        split_k,
+        fuse_exponents,
+    ),
+    "mma": (
+        choose_emitters,
+        check_cta_groups,
+        fence_authors_copies,
+    ),
+    "layout": (
+        decompose_tile_operations,
+        split_live_ranges,
+        lay_out_tensor_memory,
+        infer_layouts,
+        place_fragments,
+        insert_conversions,
+        lay_out_shared,
+        defer_row_sums,
+    ),
+    "schedule": (
+        plan_loads,
+        specialize_warps,
+        pipeline_loads,
+        merge_rings,
+        split_and_rotate_loops,
+        fold_clears,
+        prefetch_operands,
+        add_mma_warp,
+    ),
+    "copies": (
+        # From grid: clusters and persistence decide how much shared memory is left for staging.
+        plan_grid,
+        plan_residency,
+        stage_stores,
+        choose_copies,
+    ),
+    "grid": (
+        schedule_tiles,
+        # From schedule: these two work on the loop over tiles.
+        place_mma_waits,
+        ping_pong_tiles,
+    ),
+    "memory": (
+        merge_cp_async_waits,
+        expose_wgmma_reads,
+        allocate,
+        # From check: an author whose tiles do not fit should hear of that first.
+        check_accumulators,
+        insert_barriers,
+        # From schedule: a turn must hold no barrier.
+        ping_pong_warpgroups,
+        complete_wgmma_waits,
+        check_register_budgets,
+        place_tmem_fences,
+    ),
+}
+
+
+PASSES = [each for stage in STAGES.values() for each in stage]

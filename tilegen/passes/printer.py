@@ -1,0 +1,167 @@
+"""A `TileProgram` as text, for dumps: its statements, and what the passes have learned.
+
+Each statement's comment has the author's line, and the pass that added it. Each buffer's has its
+layout and its address, once it has them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from tilegen.ir.expr import Var, constant, dtype_of
+from tilegen.ir.inline import InlinePtx
+from tilegen.ir.nodes import Buffer, Intrinsic, Stmt
+from tilegen.ir.printer import Printer
+from tilegen.ir.walk import blocks
+from tilegen.passes.nodes import (
+    AsyncLoop,
+    BulkCopy,
+    Concurrent,
+    Fold,
+    Mma,
+    MmaWait,
+    Rearrange,
+    Ring,
+    RingStep,
+    ThreadGroup,
+    TileLoop,
+    Transfer,
+)
+from tilegen.passes.program import TileProgram
+
+
+class ProgramPrinter(Printer):
+    """Prints one launch after each pass. A buffer has the same name in all those texts."""
+
+    def __init__(self) -> None:
+        super().__init__(spans=True, labels={})
+        self._declared: set[Buffer | Ring] = set()
+        self._new_rings: list[Ring] = []
+        #: The variables in scope, in the order in which they came into it, and their names.
+        self._variables: dict[Var, str] = {}
+        self._taken: set[str] = set()
+
+    def text(self, program: TileProgram) -> str:
+        self._program, self.lines = program, []
+        self._declared.clear()
+        self.statement(replace(program.kernel, layouts=(), prelude=""), 0)
+        self.lines += self._learned(program)
+        self.declare(0)
+        self._leave_scope(0)
+        return "\n".join(self.lines) + "\n"
+
+    def first_line(self, program: TileProgram, stmt: Stmt) -> str:
+        self._program = program
+        return f"{self.head(stmt)[0]}  # {self.comment(stmt)}"
+
+    def _learned(self, program: TileProgram) -> Iterator[str]:
+        for fragment, home in program.homes.items() if not program.placements else ():
+            yield f"home of {self.name(fragment)}: {self.value(home.layout)} in {home.threads}"
+        yield from (f"load {load}" for load in program.loads)
+        if program.grid:
+            yield f"grid {self.fields(program.grid)}"
+        if arena := program.arena:
+            yield f"memory shared_bytes={arena.shared_bytes}, tmem_columns={arena.tmem_columns}"
+        for buffer, zeroed in program.workspaces:
+            yield f"workspace {self.name(buffer)} zeroed={zeroed}"
+        yield from (f"assumes {self.expr(c)}" for c in program.conditions if constant(c) != 1)
+        yield from (f"requires {self.expr(test)}" for test, _ in program.requirements)
+        yield from (f"note on {note.topic}: {note.span}: {note.text}" for note in program.notes)
+
+    # Names
+
+    def name(self, thing: Any) -> str:
+        """A variable needs a suffix only while another of its name is in scope."""
+        if isinstance(thing, Buffer):
+            if thing in self.names and thing not in self._declared:
+                self.undeclared.append(thing)
+            self._declared.add(thing)
+            return super().name(thing)
+        if thing in self._variables:
+            return self._variables[thing]
+        spellings = (f"{thing.name}.{n}" if n > 1 else str(thing.name) for n in count(1))
+        name = self._variables[thing] = next(s for s in spellings if s not in self._taken)
+        self._taken.add(name)
+        return name if (dtype := dtype_of(thing)) == "int32" else f"{name}:{dtype}"
+
+    def _leave_scope(self, outer_variables: int) -> None:
+        while len(self._variables) > outer_variables:
+            self._taken.remove(self._variables.popitem()[1])
+
+    def value(self, value: Any) -> str:
+        if not isinstance(value, Ring):
+            return super().value(value)
+        if value not in self._declared:
+            self._declared.add(value)
+            self._new_rings.append(value)
+        return f"ring({self.listed(value.tiles)})"
+
+    # Lines
+
+    def statement(self, node: Any, depth: int) -> None:
+        outer_variables = len(self._variables)
+        super().statement(node, depth)
+        if isinstance(node, Stmt) and blocks(node):
+            self._leave_scope(outer_variables)
+
+    def declare(self, depth: int) -> None:
+        rings = [f"{self.value(ring)} {self.fields(ring, 'tiles')}" for ring in self._new_rings]
+        self._new_rings.clear()
+        super().declare(depth)
+        for text in rings:
+            self.line(depth, text)
+
+    def comment(self, node: Any) -> str:
+        parts = [str(node.span)] if node.span else []
+        if isinstance(node, Stmt) and node.made_by:
+            parts.append(f"added by {node.made_by}")
+        if isinstance(node, Buffer):
+            layout, arena = self._program.layouts.get(node), self._program.arena
+            parts += [f"layout {layout}"] if layout else []
+            if arena and node in arena.starts:
+                unit = "column" if node.scope == "tmem" else "byte"
+                parts.append(f"at {unit} {arena.starts[node]}")
+        return ", ".join(parts)
+
+    def head(self, node: Any) -> tuple[str, tuple[str, ...]]:
+        name, value = self.name, self.value
+        match node:
+            case ThreadGroup():
+                return "concurrent " * isinstance(node, Concurrent) + str(node.threads), (
+                    "threads",
+                )
+            case RingStep():
+                return f"{node.step} {value(node.ring)}", ("step", "ring")
+            case Mma():
+                text = f"mma {value(node.c)} += {value(node.a)} @ {value(node.b)} by {node.by.name}"
+                hidden = "dims", "transpose_a", "transpose_b", "plan", "by", "swizzles"
+                return f"{text} ({node.plan.instruction})", ("a", "b", "c", *hidden)
+            case MmaWait():
+                sums = dict.fromkeys(mma.c.buffer for mma in node.retired)
+                return f"mma_wait {self.listed(sums)}", ("retired",)
+            case Fold():
+                text = f"fold {node.kind} of {name(node.src)} -> {name(node.dst)}"
+                return text, ("kind", "src", "dst")
+            case Rearrange():
+                return f"shuffle {name(node.src)} -> {name(node.dst)}", ("src", "dst")
+            case Transfer():
+                tile, fragment = value(node.tile), name(node.fragment)
+                text = f"load {tile} -> {fragment}" if node.load else f"store {fragment} -> {tile}"
+                return text, ("tile", "fragment", "load")
+            case BulkCopy():
+                text = f"tma {value(node.src)} -> {value(node.dst)} box={node.plan.recipe.box}"
+                return text, ("src", "dst", "plan")
+            case AsyncLoop():
+                text = f"async parallel {self.listed(node.vars)} < {node.extents}"
+                return text, ("vars", "extents")
+            case TileLoop():
+                return f"tile_loop {name(node.var)} < {value(node.extent)}", ("var", "extent")
+            case InlinePtx():
+                text = f"ptx {node.code!r} ({self.listed(node.args)})"
+                return text, ("name", "args", "code", "roles", "what", "targets")
+            case Intrinsic():
+                return f"{node.name}({self.listed(node.args)})", ("name", "args")
+        return super().head(node)

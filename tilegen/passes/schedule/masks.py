@@ -1,0 +1,220 @@
+"""Finds the trips of a loop in which its masks hide nothing, and the body for those trips.
+
+A mask is a comparison that is linear in the loop's counter and in the variables of a parallel
+loop, and that chooses between a value and a constant which hides it, or guards a store of one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import tvm_ffi
+from tvm import tirx
+
+from tilegen.ir.expr import (
+    FALSE,
+    SIGNED,
+    TRUE,
+    Expr,
+    Var,
+    cast,
+    conjunction,
+    const,
+    constant,
+    divisors_in,
+    dtype_of,
+    loads_in,
+    same,
+    size_of,
+    substitute,
+    terms,
+    variables_in,
+)
+from tilegen.ir.facts import Facts
+from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt, Store
+from tilegen.ir.walk import blocks, bound_by, map_operands, rewrite, walk
+from tilegen.passes.nodes import AsyncLoop
+
+#: A constant this large hides a score as well as infinity does.
+_HUGE = 1e4
+#: Spelling out larger names could make an exponentially long condition.
+_MOST_NODES = 128
+#: Any further masks are tested on every trip.
+_MOST_MASKS = 32
+#: No term of a comparison may exceed this, so that 64 bits hold the sum of them all.
+_LARGEST_TERM = 2**54
+
+
+@dataclass(frozen=True)
+class Unmasked:
+    """`body` serves the trips from the greatest of `starts` to the least of `stops`."""
+
+    body: Block
+    starts: list[Expr]
+    stops: list[Expr]
+
+
+def unmasked(loop: For, facts: Facts, diverges: Callable[[Expr], bool]) -> Unmasked:
+    """`diverges` says whether a value may differ between threads, which a loop's trips must not."""
+    finder = _Finder(loop, facts, diverges)
+
+    def change(stmt: Stmt) -> list[Stmt]:
+        # In a load that runs ahead, the counter stands for a later trip.
+        ahead = isinstance(stmt, AsyncLoop) and stmt.ring
+        return [finder.parallel(stmt) if isinstance(stmt, Parallel) and not ahead else stmt]
+
+    body = rewrite(loop.body, change)
+    return Unmasked(body, finder.starts, finder.stops)
+
+
+def _literal(expr: Expr) -> float | None:
+    while isinstance(expr, tirx.Cast):
+        expr = expr.value
+    return float(expr.value) if isinstance(expr, tirx.FloatImm | tirx.IntImm) else None
+
+
+def _hides(value: Expr, other: Expr) -> bool:
+    known, kept = _literal(value), _literal(other)
+    if known is None or "float" not in dtype_of(value):
+        return False
+    return kept is None or (abs(known) >= _HUGE > abs(kept))
+
+
+def _stored_constant(block: Block) -> Expr | None:
+    """The literal, if all that the block does is to store one."""
+    store = block[0] if len(block) == 1 else None
+    return store.value if isinstance(store, Store) and _literal(store.value) is not None else None
+
+
+def _meanings(loop: For) -> dict[Var, Expr]:
+    """What the loop's names for arithmetic stand for. A load that runs ahead rebinds a counter."""
+    values: dict[Var, Expr | None] = {loop.var: None}
+    for stmt in walk(loop.body):
+        for var in bound_by(stmt):
+            value = stmt.value if isinstance(stmt, Let) and not loads_in(stmt.value) else None
+            values[var] = value if same(values.get(var, value), value) else None
+    meanings: dict[Var, Expr] = {}
+    for var, value in values.items():
+        if value is not None and size_of(spelled := substitute(value, meanings)) <= _MOST_NODES:
+            meanings[var] = spelled
+    return meanings
+
+
+def _terms(expr: Expr, sign: int) -> Iterator[tuple[int, Expr]]:
+    for factor, term in terms(expr):
+        if isinstance(term, tirx.Cast) and (dtype_of(term.value), dtype_of(term)) == SIGNED:
+            yield from _terms(term.value, sign * factor)
+        else:
+            yield sign * factor, term
+
+
+class _Finder:
+    def __init__(self, loop: For, facts: Facts, diverges: Callable[[Expr], bool]) -> None:
+        self._counter, self._facts, self._diverges = loop.var, facts, diverges
+        self._changing = {loop.var, *(var for stmt in walk(loop.body) for var in bound_by(stmt))}
+        self._meanings = _meanings(loop)
+        self.starts: list[Expr] = []
+        self.stops: list[Expr] = []
+
+    def parallel(self, loop: Parallel) -> Stmt:
+        def select(node: Expr) -> Expr:
+            sides = node.true_value, node.false_value
+            if not (_hides(*sides) or _hides(*sides[::-1])):
+                return node
+            condition = self._settled(node.condition, not _hides(*sides), loop)
+            known = constant(condition)
+            return tirx.Select(condition, *sides) if known is None else sides[not known]
+
+        def change(stmt: Stmt) -> Iterator[Stmt]:
+            stmt = map_operands(stmt, lambda e: tvm_ffi.structural_map(e, (tirx.Select, select)))
+            if isinstance(stmt, If) and any(_stored_constant(b) is not None for b in blocks(stmt)):
+                sides = stmt.then, stmt.otherwise
+                then, otherwise = map(_stored_constant, sides)
+                wanted = then is None or (otherwise is not None and _hides(otherwise, then))
+                stmt = replace(stmt, condition=self._settled(stmt.condition, wanted, loop))
+                if (known := constant(stmt.condition)) is not None:
+                    yield from sides[not known]
+                    return
+            if not _copies_itself(stmt):
+                yield stmt
+
+        return replace(loop, body=rewrite(loop.body, change))
+
+    def _settled(self, condition: Expr, wanted: bool, loop: Parallel) -> Expr:
+        """The condition without the comparisons that are `wanted` throughout the steady trips."""
+        condition = substitute(condition, self._meanings)
+        if isinstance(condition, tirx.Not):
+            inner = self._settled(condition.a, not wanted, loop)
+            return (
+                tirx.Not(inner) if constant(inner) is None else FALSE if constant(inner) else TRUE
+            )
+        if isinstance(condition, tirx.And if wanted else tirx.Or):
+            a, b = (self._settled(part, wanted, loop) for part in (condition.a, condition.b))
+            if constant(a) == wanted:
+                return b
+            return a if constant(b) == wanted else type(condition)(a, b)
+        if not isinstance(condition, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
+            return condition
+        if dtype_of(condition.a) not in SIGNED or loads_in(condition):
+            return condition
+        # The condition has the wanted value when the slack is not negative.
+        sign = 1 if isinstance(condition, tirx.GT | tirx.GE) == wanted else -1
+        strict = isinstance(condition, tirx.LT | tirx.GT) == wanted
+        slack = [*_terms(condition.a, sign), *_terms(condition.b, -sign), (-strict, const(1))]
+        return (TRUE if wanted else FALSE) if self._bound(slack, loop) else condition
+
+    def _bound(self, slack: list[tuple[int, Expr]], loop: Parallel) -> bool:
+        """Record the trips in which a sum of terms is not negative in any iteration of `loop`."""
+        extents = dict(zip(loop.vars, loop.extents, strict=True))
+        factors, fixed, least = dict.fromkeys([self._counter, *extents], 0), [], 0
+        for factor, term in slack:
+            if (known := constant(term)) is not None:
+                least += factor * known
+            elif term in factors:
+                factors[term] += factor
+            elif variables_in(term) & self._changing or self._diverges(term):
+                return False
+            elif factor:
+                fixed.append((factor, term))
+        least += sum(min(factors[var], 0) * (extent - 1) for var, extent in extents.items())
+        step = factors[self._counter]
+        if len(self.starts) + len(self.stops) == _MOST_MASKS:
+            return False
+        if not step or max(abs(n) for n in (least, step, *(f for f, _ in fixed))) > _LARGEST_TERM:
+            return False
+        if step < 0:
+            self.stops.append(self._trip(fixed, least - step, -step, never=0))
+        else:
+            negated = [(-factor, term) for factor, term in fixed]
+            last = 2 ** (int(dtype_of(self._counter)[3:]) - 1) - 1
+            self.starts.append(self._trip(negated, step - 1 - least, step, never=last))
+        return True
+
+    def _trip(self, fixed: list[tuple[int, Expr]], offset: int, step: int, never: int) -> Expr:
+        """`(sum of terms + offset) // step`, or `never` where it is not safe to work that out.
+
+        The author only compares these terms, perhaps behind guards, so any may be INT_MAX.
+        """
+        safe = [divisor > 0 for _, term in fixed for divisor in divisors_in(term)]
+        reach = abs(offset) + step
+        for factor, term in fixed:
+            low, high = self._facts.bounds(term)
+            largest = min(max(-low, high, 1), 2 ** (int(dtype_of(term)[3:]) - 1))
+            if largest > (limit := _LARGEST_TERM // abs(factor)):
+                safe += [term <= limit, term >= -limit]
+            reach += largest * abs(factor)
+        dtype = dtype_of(self._counter)
+        wide = "int32" if reach < 2**31 else "int64"
+        total = const(0, wide)
+        for factor, term in fixed:
+            total += cast(term, wide) * const(factor, wide)
+        trip = (total + const(offset, wide)) // const(step, wide)
+        if (wide, dtype) == ("int64", "int32"):  # A trip out of this range is out of the loop's.
+            trip = tirx.max(tirx.min(trip, const(2**31 - 1, wide)), const(0, wide))
+        trip = cast(trip, dtype)
+        return tirx.Select(conjunction(safe), trip, const(never, dtype)) if safe else trip
+
+
+def _copies_itself(stmt: Stmt) -> bool:
+    return isinstance(stmt, Store) and same(stmt.value, stmt.buffer.load(stmt.indices))

@@ -1,0 +1,77 @@
+"""Software pipelining: a loop issues the loads of a later trip, as in a multistage GEMM."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from tilegen.ir.expr import Expr, Var, cast, const, dtype_of, variable
+from tilegen.ir.nodes import Block, For, If, Let, Stmt
+from tilegen.ir.walk import blocks, map_blocks
+from tilegen.passes.analysis.slicing import slice_for
+from tilegen.passes.nodes import Barrier, Ring, RingStep, Step
+from tilegen.passes.plans import PlannedLoad
+from tilegen.passes.program import Draft, TileProgram
+from tilegen.passes.schedule.rings import into_ring, rings_for
+
+
+def pipeline_loads(program: TileProgram) -> TileProgram:
+    """Run the consumers' own loads `depth - 1` trips early, with a prologue for the first trips.
+
+    Needs `plan_loads`.
+    Guarantees that each planned load now goes through a ring, and so empties `loads`. The one
+    barrier in each trip shows both that this trip's slot is full, and that the last one's is free.
+
+                                    acquire ring(a)
+                                    for first < 2 kind='unroll'
+                                      async copy of A[first] to a; commit ring(a)
+        for k < 8 stages=3          for k < 8
+          copy A[k] -> a      =>      wait ring(a)
+          mma c += a @ b              barrier
+                                      async copy of A[k + 2] to a, if k + 2 < 8; commit ring(a)
+                                      mma c += a @ b
+    """
+    draft, rings = Draft.of(program), rings_for(program, "consumer")
+    moved = {load.stmt for loads in rings.values() for load in loads}
+    #: The rings that each loop fills for itself, by the loop's counter.
+    by_loop: dict[Var, dict[Ring, list[PlannedLoad]]] = defaultdict(dict)
+    for ring, loads in rings.items():
+        assert loads[0].loop
+        by_loop[loads[0].loop.var][ring] = loads
+
+    def visit(block: Block) -> Iterator[Stmt]:
+        for stmt in (stmt for stmt in block if stmt not in moved):
+            rest = map_blocks(stmt, visit)
+            if isinstance(stmt, For) and stmt.var in by_loop and rest is not stmt:
+                yield from _run_ahead(draft, stmt, blocks(rest)[0], by_loop[stmt.var])
+            else:
+                yield rest
+
+    return draft.finish(visit(program.body), loads=())
+
+
+def _run_ahead(
+    draft: Draft, loop: For, rest: Block, rings: dict[Ring, list[PlannedLoad]]
+) -> Iterator[Stmt]:
+    """`rest` is the loop's body without the loads."""
+    fetches = {load.stmt: (into_ring(draft, load, ring),) for ring in rings for load in rings[ring]}
+    loads = slice_for(loop.body, fetches, private_arrays=False)
+    dtype, lead, span = dtype_of(loop.var), next(iter(rings)).depth - 1, loop.span
+    trips, first = variable("trips", dtype), variable("first", dtype)
+
+    def steps(step: Step, chosen: Iterable[Ring] = rings) -> Block:
+        return tuple(RingStep(step, ring, span=span) for ring in chosen)
+
+    def issue(trip: Expr) -> Block:
+        """cp.async groups are counted, so the trips past the end commit empty ones."""
+        signalled = steps("commit", [ring for ring in rings if ring.full])
+        real = If(trip < trips, (Let(loop.var, trip), *loads, *signalled), span=span)
+        return real, *steps("commit", [ring for ring in rings if not ring.full])
+
+    draft.facts.define(trips, cast(loop.extent, dtype))
+    yield Let(trips, cast(loop.extent, dtype), span=span)
+    yield from steps("acquire")
+    yield For(first, const(lead), issue(first), "unroll", span=span)
+    head = *steps("wait"), Barrier(span=span), *issue(loop.var + lead)
+    yield replace(loop, extent=trips, body=(*head, *rest))
