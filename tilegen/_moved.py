@@ -71,6 +71,10 @@ MOVED = {
     "language.tracer": "language.tracing.tracer",
     "language.values": "language.tracing.values",
     "language.warps": "language.threads.warp",
+    "ops.backward": "ops.attention_bwd",
+    "ops.forward": "ops.attention_fwd",
+    "ops.softmax": "ops.attention_common",
+    "ops.tiles": "ops.gemm_tiles",
     "runtime.arrays": "runtime.call.arrays",
     "runtime.cuda_graph": "runtime.graph.cuda_graph",
     "runtime.descriptors": "runtime.call.descriptors",
@@ -95,6 +99,8 @@ MOVED = {
     "sim.special": "sim.special_registers",
     "sim.straight": "sim.straight_line",
     "sim.syntax": "sim.parser",
+    "tune.cluster": "tune.ray_cluster",
+    "tune.estimate": "tune.solving",
 }
 
 

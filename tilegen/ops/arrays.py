@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilegen.errors import ArgumentError
-from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.backend import gpu_at, on_host
 from tilegen.runtime.call.arrays import Array, hand_over, host_empty, row_major, view_of
-from tilegen.runtime.cuda import driver
 from tilegen.runtime.kernel import recorder
 
 #: What vector loads and TMA need of an address and of a row's stride.
@@ -100,10 +99,8 @@ class Tensor(NamedTuple):
                 f"a device array has the strides {self.strides}\nPass a dense copy."
             )
         else:
-            with (gpu := gpu_at(array.device)).current():
-                driver.call("cuCtxSynchronize")
-            np.copyto(copy.raw(), gpu.download(array).raw())
-            copy = gpu.copy_of(copy)
+            np.copyto(copy.raw(), on_host(array).raw())
+            copy = gpu_at(array.device).copy_of(copy)
         return Tensor.of("", hand_over(copy, array))
 
     def broadcast(self, name: str, shape: tuple[int, ...]) -> Tensor:

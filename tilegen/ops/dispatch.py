@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilegen.errors import ArgumentError
-from tilegen.ops import forward, matmul
+from tilegen.ops import matmul
+from tilegen.ops.attention_fwd import attention_forward
 from tilegen.runtime.kernel import recorder
 
 
@@ -26,23 +27,18 @@ def gemm(
     out_dtype: Any = None,
     tune: bool = False,
 ) -> Any:
+    """A new array that holds `activation(alpha * a @ b + beta * c + bias)`.
+
+    Leading axes are batches, and broadcast as in NumPy; `c` and `bias` broadcast to the result.
+    With `beta=0`, `c` is not read.
+    """
     tensors = [a, b, *(term for term in (c, bias) if term is not None)]
     if _is_for_pytorch(tensors) and activation in (None, "relu", "gelu") and _numbers(alpha, beta):
         from tilegen.ops import pytorch
 
         dtype = pytorch.dtype_of(out_dtype)
         return pytorch.gemm(a, b, c, bias, alpha, beta, activation, dtype, bool(tune))
-    result = matmul.gemm(
-        a,
-        b,
-        c,
-        alpha=alpha,
-        beta=beta,
-        bias=bias,
-        activation=activation,
-        out_dtype=out_dtype,
-        tune=tune,
-    )
+    result = matmul.gemm(a, b, c, bias, alpha, beta, activation, out_dtype, tune)
     _refuse_gradients("gemm", tensors, ', Python numbers, and "relu", "gelu" or no activation')
     return result
 
@@ -57,17 +53,19 @@ def attention(
     window: int | None = None,
     tune: bool = False,
 ) -> Any:
+    """`softmax(scale * q @ k.T) @ v` on [batch, heads, tokens, dim]; k and v may have fewer heads.
+
+    The last query is aligned with the last key. `causal` hides the keys after a query, and `window`
+    those that many places from it or more. A query that sees no key gives zeros.
+    """
     plain = (scale is None or _numbers(scale)) and (window is None or isinstance(window, int))
     if _is_for_pytorch([q, k, v]) and plain:
         from tilegen.ops import pytorch
 
         return pytorch.attention(q, k, v, bool(causal), scale, window, bool(tune))[0]
-    result = forward.attention(q, k, v, causal=causal, scale=scale, window=window, tune=tune)
+    result = attention_forward(q, k, v, causal=causal, scale=scale, window=window, tune=tune)[0]
     _refuse_gradients("attention", [q, k, v], " and Python numbers")
     return result
-
-
-gemm.__doc__, attention.__doc__ = matmul.gemm.__doc__, forward.attention.__doc__
 
 
 def _numbers(*values: object) -> bool:
@@ -75,10 +73,7 @@ def _numbers(*values: object) -> bool:
 
 
 def _is_for_pytorch(tensors: Sequence[Any]) -> bool:
-    if (
-        not all(hasattr(tensor, "requires_grad") for tensor in tensors)
-        or "torch" not in sys.modules
-    ):
+    if not all(hasattr(each, "requires_grad") for each in tensors) or "torch" not in sys.modules:
         return False
     import torch
 

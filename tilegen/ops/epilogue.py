@@ -73,8 +73,9 @@ def _traced(function: Callable[[Any], Any], dtype: str) -> str:
     return str(probe)
 
 
-def dtype_named(name: str, given: object) -> str:
-    """Of a string, or a type of NumPy, PyTorch or tilegen.language."""
+def dtype_named(name: str, given: object, default: str | None = None) -> str:
+    """The argument `name` as a dtype's name. It may be a string, or a type of NumPy or PyTorch."""
+    given = default if given is None else given
     spelling = str(getattr(given, "__name__", given)).removeprefix("torch.")
     if spelling not in DTYPES or DTYPES[spelling].bits < 8:
         raise ArgumentError(f'{name} is {given!r}\nPass a dtype such as "float32".')

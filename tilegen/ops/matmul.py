@@ -16,7 +16,7 @@ import tilegen
 import tilegen.language as T
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.ops import choice, tiles
+from tilegen.ops import choice, gemm_tiles
 from tilegen.ops.arrays import Tensor
 from tilegen.ops.epilogue import Activation, dtype_named
 from tilegen.runtime import Kernel
@@ -94,7 +94,7 @@ def product(A, B, alpha, C, beta, Bias, problem, block_M, block_N, block_K, warp
         Bias: p.bias.declared()
     Out = T.empty(p.out.sizes(), p.out.dtype)
 
-    threads, policy = tiles.warps(block_M, block_N, warp_M, warp_N)
+    threads, policy = gemm_tiles.warps(block_M, block_N, warp_M, warp_N)
     emitter = None if p.tensor_cores else "fma"
     name = (
         f"gemm_{p.a.dtype}_block{block_M}x{block_N}x{block_K}_warp{warp_M}x{warp_N}_stages{stages}"
@@ -128,22 +128,9 @@ def product(A, B, alpha, C, beta, Bias, problem, block_M, block_N, block_K, warp
 
 
 def gemm(
-    a: Any,
-    b: Any,
-    c: Any = None,
-    *,
-    alpha: float = 1,
-    beta: float = 0,
-    bias: Any = None,
-    activation: str | Callable[[Any], Any] | None = None,
-    out_dtype: Any = None,
-    tune: bool = False,
+    a: Any, b: Any, c: Any, bias: Any, alpha: Any, beta: Any, activation: Any, dtype: Any, tune: Any
 ) -> Any:
-    """A new array that holds `activation(alpha * a @ b + beta * c + bias)`.
-
-    Leading axes are batches, and broadcast as in NumPy; `c` and `bias` broadcast to the result.
-    With `beta=0`, `c` is not read.
-    """
+    """`ops.gemm` without gradients. The arguments are in the order of the PyTorch operator's."""
     left, right = Tensor.of("a", a), Tensor.of("b", b)
     shape = _result_shape(left.shape, right.shape)
     for name, factor in (("alpha", alpha), ("beta", beta)):
@@ -155,7 +142,7 @@ def gemm(
     offset = None if bias is None else Tensor.of("bias", bias).broadcast("bias", shape)
     terms = [term.dtype for term in (addend, offset) if term]
     *types, default = call_types(left.dtype, right.dtype, terms, alpha, beta, activation)
-    dtype = dtype_named("out_dtype", default if out_dtype is None else out_dtype)
+    dtype = dtype_named("out_dtype", dtype, default)
 
     # Batches that share b are one tall matrix, whose tiles are full even if each has one row.
     tall = [term and term.folded() for term in (left, addend, offset)] if len(shape) > 2 else []
@@ -195,7 +182,7 @@ def _run(problem: Problem, inputs: list[Any], tune: bool) -> Any:
             problem, sizes = general, {"M": M}
 
     def space(problem: Problem, target: object) -> list[dict[str, int]]:
-        return tiles.space(math.prod(batch), M, N, problem.depth, DTYPES[problem.a.dtype].bits)
+        return gemm_tiles.space(math.prod(batch), M, N, problem.depth, DTYPES[problem.a.dtype].bits)
 
     return choice.run(product, problem, space, inputs, tune=tune, sizes=sizes)
 
@@ -227,9 +214,9 @@ def gemm_kernel(
     problem = Problem(
         Operand((K, M) if transpose_A else (M, K), None, dtype, transpose_A),
         Operand((N, K) if transpose_B else (K, N), None, dtype, transpose_B),
-        Operand((M, N), None, dtype_named("out_dtype", out if out_dtype is None else out_dtype)),
+        Operand((M, N), None, dtype_named("out_dtype", out_dtype, out)),
         K,
-        dtype_named("accum_dtype", accum if accum_dtype is None else accum_dtype),
+        dtype_named("accum_dtype", accum_dtype, accum),
         math_dtype,
         activation=Activation.of(activation),
         tensor_cores=tensor_cores,

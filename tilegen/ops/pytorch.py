@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilegen.errors import ArgumentError
-from tilegen.ops import backward, forward, matmul
+from tilegen.ops import attention_bwd, attention_fwd, matmul
 from tilegen.ops.epilogue import dtype_named
 
 _MASK = "bool causal, float? scale, int? window, bool tune"
@@ -23,11 +23,6 @@ def dtype_of(given: Any) -> Any:
     if given is None or isinstance(given, torch.dtype):
         return given
     return getattr(torch, dtype_named("out_dtype", given))
-
-
-def _gemm(a: Any, b: Any, c: Any, bias: Any, *options: Any) -> Any:
-    names = ("alpha", "beta", "activation", "out_dtype", "tune")
-    return matmul.gemm(a, b, c, bias=bias, **dict(zip(names, options, strict=True)))
 
 
 def _gemm_like(a: Any, b: Any, c: Any, bias: Any, *options: Any) -> Any:
@@ -48,7 +43,7 @@ gemm = _operator(
     "gemm",
     "(Tensor a, Tensor b, Tensor? c, Tensor? bias, Scalar alpha, Scalar beta, str? activation, "
     "ScalarType? out_dtype, bool tune) -> Tensor",
-    _gemm,
+    matmul.gemm,
     _gemm_like,
 )
 
@@ -111,14 +106,14 @@ def _attention_like(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
 attention = _operator(
     "attention",
     f"(Tensor q, Tensor k, Tensor v, {_MASK}) -> (Tensor, Tensor)",
-    lambda *args: forward.attention_forward(*args[:3], **_mask(args[3:])),
+    lambda *args: attention_fwd.attention_forward(*args[:3], **_mask(args[3:])),
     _attention_like,
 )
 attention_backward = _operator(
     "attention_backward",
     f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, {_MASK}) "
     "-> (Tensor, Tensor, Tensor)",
-    lambda *args: backward.attention_backward(*args[:6], **_mask(args[6:])),
+    lambda *args: attention_bwd.attention_backward(*args[:6], **_mask(args[6:])),
     lambda *args: tuple(tensor.new_empty(tensor.shape) for tensor in args[:3]),
 )
 

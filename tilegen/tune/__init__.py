@@ -1,4 +1,14 @@
-"""The autotuner. Names load on first use, so that a timing worker never imports TVM."""
+"""The autotuner. Names load on first use, so that a timing worker never imports TVM.
+
+| Step | Modules |
+|---|---|
+| The entry points and their options | `api`, `command`, `settings`, `space` |
+| Trace each candidate, and rank it by a model | `problem`, `traces`, `model`, `cards` |
+| Choose the winner | `solving`, `search`, `trials` |
+| Compile, check and time a candidate | `compiling`, `workload`, `bench` |
+| Run that work in other processes | `workers`, `machines`, `ray_cluster` |
+| Keep and show the results | `records`, `report` |
+"""
 
 from __future__ import annotations
 

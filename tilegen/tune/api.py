@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -21,10 +20,11 @@ from tilegen.runtime import Kernel
 from tilegen.runtime.backend import gpu_for
 from tilegen.runtime.call.arrays import view_of
 from tilegen.tune import machines, space
-from tilegen.tune.problem import Axis, Problem, bucket, call_with, read_sizes, summary
+from tilegen.tune.problem import Problem, bucket, call_with, read_sizes, summary
 from tilegen.tune.report import Tuning
 from tilegen.tune.settings import Settings
 from tilegen.tune.solving import solve
+from tilegen.tune.traces import Axis
 from tilegen.tune.workload import is_array
 
 _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=None)
@@ -101,7 +101,8 @@ class TunedFunction:
         functools.update_wrapper(self, function.func)
         self.function, self.settings = function, settings
         self.configs = list(configs) if isinstance(configs, Iterator) else configs
-        self._parameters = function.signature.parameters
+        self._parameters = parameters = function.signature.parameters
+        self._defaults = {n: p.default for n, p in parameters.items() if p.default is not p.empty}
         space.check_names(settings.do_not_specialize or (), self._parameters, "do_not_specialize")
         self._variants: dict[str, JITFunction] = {}
         #: The latest choice for calls with the same arguments, whatever their tensors' sizes.
@@ -116,10 +117,7 @@ class TunedFunction:
         choice = self._choose(call)
         if not self.function.is_eager:
             return choice.kernel
-        values = {
-            name: p.default for name, p in self._parameters.items() if p.default is not p.empty
-        }
-        values |= choice.kernel.config | call.arguments
+        values = self._defaults | choice.kernel.config | call.arguments
         if missing := [name for name in choice.names if name not in values]:
             raise ArgumentError(f"{self.function.func.__name__} needs `{missing[0]}`\nPass it.")
         return Kernel.__call__(choice.kernel, *(values[name] for name in choice.names))
@@ -161,7 +159,7 @@ class TunedFunction:
         if choice and choice.space.holds():
             # The jit function knows when a global or an argument calls for another kernel.
             config, tuning = choice.kernel.config, choice.kernel.tuning
-            compiled = self._compile(choice.function, call, config if tuning else {})
+            compiled = _compile(choice.function, call, config if tuning else {})
             if compiled is choice.compiled:
                 return choice
             if tuning and len(fixed) < len(call.arguments):
@@ -184,12 +182,6 @@ class TunedFunction:
                 shapes[index][axis or 0 : (axis or 0) + 1] = [size]
         return repr((values, shapes))
 
-    def _compile(self, function: JITFunction, call: _Call, config: space.Config) -> Kernel:
-        kernel: Kernel = call_with(
-            function, "compile", call.arguments | space.parameters_of(config)
-        )
-        return kernel
-
     def _variant(self, config: space.Config, target: object) -> JITFunction:
         base, options = self.function, config.get(space.PASS_CONFIGS, {})
         if (key := repr((options, target))) not in self._variants:
@@ -199,12 +191,9 @@ class TunedFunction:
 
     def _space(self, call: _Call) -> list[space.Config]:
         listed = self.configs(*call.args, **call.kwargs) if callable(self.configs) else self.configs
-        defaults = {n: p.default for n, p in self._parameters.items() if p.default is not p.empty}
-        configs = space.expand(listed, defaults | call.arguments)
+        configs = space.expand(listed, self._defaults | call.arguments)
         if not any(p.kind is p.VAR_KEYWORD for p in self._parameters.values()):
-            names = dict.fromkeys(
-                name for config in configs for name in space.parameters_of(config)
-            )
+            names = (name for config in configs for name in space.parameters_of(config))
             space.check_names(names, self._parameters, "a configuration")
         return configs
 
@@ -213,14 +202,14 @@ class TunedFunction:
         (watch := Watch()).add(self.configs)
         tuned = {name for config in configs for name in config}
         if given := {name: value for name, value in call.arguments.items() if name in tuned}:
-            compiled = self._compile(self.function, call, {})
-            passed = enumerate(compiled.program.parameters)
-            names = [p.name for index, p in passed if index not in compiled.program.outputs]
+            compiled = _compile(self.function, call, {})
+            names = [parameter.name for parameter in compiled.program.passed_parameters]
             kernel = _annotated(TunedKernel, compiled, given, None)
             return _Choice(kernel, self.function, compiled, names, (), watch)
         if settings.cluster and settings.budget:
-            cluster = importlib.import_module("tilegen.tune.cluster")
-            where = cluster.machines(self.function.target, settings)
+            from tilegen.tune import ray_cluster  # Ray is optional.
+
+            where = ray_cluster.machines(self.function.target, settings)
         else:
             inputs = call.inputs or list(call.arguments.values())
             where = machines.local(target, _on_one_gpu(settings, target, inputs), inputs)
@@ -229,15 +218,17 @@ class TunedFunction:
         best, trials, gpu, reference_ms = solve(problem, run=bool(settings.budget) and not defers)
         config = space.with_options(best.config, best.schedule)
         function = self._variant(config, where.target)
-        compiled = self._compile(function, call, config)
+        compiled = _compile(function, call, config)
         tuning = Tuning(problem.name, compiled, config, trials, gpu, reference_ms)
         kernel = _annotated(_Deferred if defers else TunedKernel, compiled, config, tuning)
         if isinstance(kernel, _Deferred):
             kernel.awaits = problem.lacks
-            kernel.choose = lambda inputs: (
-                self._choose(_Call(call.args, call.kwargs, call.arguments, inputs)).kernel
-            )
+            kernel.choose = lambda inputs: self._choose(replace(call, inputs=inputs)).kernel
         return _Choice(kernel, function, compiled, best.parameters.names, problem.axes, watch)
+
+
+def _compile(function: JITFunction, call: _Call, config: space.Config) -> Any:
+    return call_with(function, "compile", call.arguments | space.parameters_of(config))
 
 
 def _on_one_gpu(settings: Settings, target: Target, inputs: Sequence[Any]) -> Settings:

@@ -17,6 +17,7 @@ from tilegen.runtime import Kernel
 from tilegen.runtime.backend import gpu_at
 from tilegen.runtime.call.arrays import POISON, Array, Format, host_empty, view_of
 from tilegen.runtime.cuda.driver import Gpu
+from tilegen.runtime.profiler import as_list
 from tilegen.tune.trials import WRONG
 from tilegen.tune.workers import Failure
 
@@ -103,7 +104,7 @@ class Bench:
         names = [parameter.name for parameter in program.output_parameters]
         results = dict(zip(names, returned, strict=True))
         for index in written_arguments(kernel):
-            results[passed(kernel)[index].name] = arguments[index]
+            results[program.passed_parameters[index].name] = arguments[index]
         if self.checking == "compare":
             assert self.expected is not None
             for (name, actual), expected in zip(results.items(), self.expected, strict=True):
@@ -154,19 +155,9 @@ def _sketch(result: np.ndarray) -> tuple[int, tuple[float, ...]]:
     return int(holes.sum()), tuple(float(f"{value:.6g}") for value in sums)
 
 
-def as_list(results: Any) -> list[Any]:
-    if results is None:
-        return []
-    return list(results) if isinstance(results, list | tuple) else [results]
-
-
-def passed(kernel: Kernel) -> list[Any]:
-    program = kernel.program
-    return [p for index, p in enumerate(program.parameters) if index not in program.outputs]
-
-
 def written_arguments(kernel: Kernel) -> Sequence[int]:
-    return [i for i, parameter in enumerate(passed(kernel)) if getattr(parameter, "written", False)]
+    passed = enumerate(kernel.program.passed_parameters)
+    return [index for index, parameter in passed if getattr(parameter, "written", False)]
 
 
 def name_of(gpu: Gpu) -> str:

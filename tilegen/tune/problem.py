@@ -14,6 +14,8 @@ from tilegen.compiler.configs import options_from
 from tilegen.compiler.jit import JITFunction
 from tilegen.compiler.reuse import Key
 from tilegen.errors import ArgumentError, CompileError
+from tilegen.ir.nodes import Function
+from tilegen.ir.printer import show
 from tilegen.language.eager import is_tensor
 from tilegen.passes.options import Options
 from tilegen.tune import model, traces
@@ -22,19 +24,10 @@ from tilegen.tune.compiling import Build, compiler_digest
 from tilegen.tune.machines import Machines
 from tilegen.tune.settings import Settings, source_of
 from tilegen.tune.space import PASS_CONFIGS, Config, parameters_of, with_options
-from tilegen.tune.trials import (
-    NOT_COMPILED,
-    TOO_LARGE,
-    UNTRIED,
-    Trial,
-    all_failed,
-    describe,
-    digest,
-)
+from tilegen.tune.traces import Axis
+from tilegen.tune.trials import NOT_COMPILED, TOO_LARGE, Trial, all_failed, describe, digest
 from tilegen.tune.workers import reason_of
 
-#: An argument, its axis unless it is a scalar, and the name of the size that it gives.
-Axis = tuple[int, int | None, str]
 #: A fifth of the space is timed, but at least this many.
 _FEWEST_TRIALS = 24
 
@@ -75,7 +68,8 @@ class Candidate:
         """Equal for candidates that compile alike, and changed by any edit that matters."""
         preludes = [kernel.prelude for kernel in self.build.function.kernels]
         headers = headers_of(preludes, self.build.options.nvrtc_flags)
-        return traces.fingerprint(*self.build, *([headers.digest()] if headers.files else []))
+        rest = (*self.build[1:], *([headers.digest()] if headers.files else []))
+        return digest([show(self.build.function), repr(rest)])
 
     @cached_property
     def parameters(self) -> traces.Parameters:
@@ -104,7 +98,7 @@ class Problem:
         self.function, self.arguments, self.configs = function, arguments, configs
         self.settings, self.machines, self.name = settings, machines, function.func.__name__
         self._card = card_for(machines.target, machines.sms)
-        self._traces: dict[Hashable, traces.Function | Exception] = {}
+        self._traces: dict[Hashable, Function | Exception] = {}
         self._options: dict[str, Options] = {}
         for config in configs:
             self.options(config)
@@ -163,21 +157,21 @@ class Problem:
             self._options[key] = options_from(base | own, self.function.compile_flags)
         return self._options[key]
 
-    def _trace(self, config: Config) -> traces.Function | Exception:
+    def _trace(self, config: Config) -> Function | Exception:
         parameters = parameters_of(config)
         # `configs` keeps alive whatever this names by its address.
         key = Key().spell(parameters)
         if key not in self._traces:
             try:
                 traced = call_with(self.function, "get_tir", {**self.arguments, **parameters})
-                if not isinstance(traced, traces.Function):
+                if not isinstance(traced, Function):
                     raise CompileError(f"{self.name} returned {traced!r}, not a @T.prim_func")
                 self._traces[key] = traced
             except Exception as error:
                 self._traces[key] = error
         return self._traces[key]
 
-    def _first_trace(self) -> traces.Function:
+    def _first_trace(self) -> Function:
         for config in self.configs:
             if not isinstance(traced := self._trace(config), Exception):
                 return traced
@@ -243,10 +237,6 @@ class Problem:
                 if found.name == name:
                     return found
         return None
-
-
-def untried(candidates: Iterable[Candidate]) -> list[Trial]:
-    return [candidate.trial(UNTRIED) for candidate in candidates]
 
 
 def call_with(function: JITFunction, method: str, arguments: Mapping[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tilegen.runtime import Kernel
 from tilegen.tune.bench import Job, Outcome
 from tilegen.tune.compiling import Compiler, compiler_digest
-from tilegen.tune.problem import Candidate, Problem, untried
+from tilegen.tune.problem import Candidate, Problem
 from tilegen.tune.records import NO_GPU, Record, Records
 from tilegen.tune.report import Progress
 from tilegen.tune.trials import (
@@ -23,6 +23,7 @@ from tilegen.tune.trials import (
     TIMED,
     TIMED_OUT,
     TOO_LARGE,
+    UNTRIED,
     Trial,
     all_failed,
     vote,
@@ -103,7 +104,7 @@ class Ledger:
         if keep:
             searches = {self.problem.search: [best.name, *judged]}
             self._records.add(Record(self.problem.key, self.gpu, {}, searches, reference_ms))
-        rest = [*judged.values(), *untried(c for c in self.ranked if id(c) not in seen)]
+        rest = [*judged.values(), *(c.trial(UNTRIED) for c in self.ranked if id(c) not in seen)]
         trials = [winner, *sorted([*rest, *self._dropped], key=lambda trial: trial.rank)]
         return Solution(best, trials, self.gpu if winner.status == TIMED else None, reference_ms)
 
@@ -150,12 +151,10 @@ class Search:
 
     def _field(self, round: int) -> list[tuple[float, Candidate]]:
         """Those timed in a round, from the fastest down."""
-        judged = self._ledger.judged().items()
+        judged, candidates = self._ledger.judged().items(), self._ledger.candidates
         timed = [(t.times_ms[round], name) for name, t in judged if len(t.times_ms) > round]
-        timed.sort(
-            key=lambda pair: (pair[0], self._ledger.candidates[pair[1]].estimate_ms, pair[1])
-        )
-        return [(ms, self._ledger.candidates[name]) for ms, name in timed]
+        timed.sort(key=lambda pair: (pair[0], candidates[pair[1]].estimate_ms, pair[1]))
+        return [(ms, candidates[name]) for ms, name in timed]
 
     def _vary_schedules(self) -> None:
         """Change one option at a time, and then all those together that helped."""

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 
-from tilegen.tune.estimate import estimate
-from tilegen.tune.problem import Problem
+from tilegen.runtime import Kernel
+from tilegen.tune import model
+from tilegen.tune.bench import Job, Outcome
+from tilegen.tune.problem import Candidate, Problem
 from tilegen.tune.records import NO_GPU, Record, Records
-from tilegen.tune.search import Search, Solution
-from tilegen.tune.trials import GOOD, vote
+from tilegen.tune.search import Ledger, Search, Solution
+from tilegen.tune.trials import COMPILED, GOOD, vote
+from tilegen.tune.workers import Failure, Pool, Process
+
+#: A candidate that ptxas warns of, or that leaves holes in its results, wins only if this many do.
+_PATIENCE = 3
 
 
 def solve(problem: Problem, *, run: bool) -> Solution:
@@ -21,7 +28,7 @@ def solve(problem: Problem, *, run: bool) -> Solution:
             return solution
     if gpu and run:
         return Search(problem, records, found[0].trials if found else {}).run()
-    solution = estimate(problem, records, check=run)
+    solution = _estimate(problem, records, check=run)
     if run:
         logging.getLogger("tilegen").warning(
             "tilegen: with no GPU to time it on, %s gets the model's choice, and its latency is an "
@@ -34,10 +41,9 @@ def solve(problem: Problem, *, run: bool) -> Solution:
 
 def _recall(problem: Problem, record: Record, *, any_search: bool) -> Solution | None:
     """The winner of this very search; or of any, where it cannot be run."""
+    tolerances = problem.key["tolerances"]
     searches = [
-        list(
-            vote({name: record.trials[name] for name in names}, *problem.key["tolerances"]).items()
-        )
+        list(vote({name: record.trials[name] for name in names}, *tolerances).items())
         for search, names in record.searches.items()
         if (any_search or search == problem.search) and record.trials.keys() >= set(names)
     ]
@@ -46,3 +52,30 @@ def _recall(problem: Problem, record: Record, *, any_search: bool) -> Solution |
             listed = [winner, *sorted((trial for _, trial in others), key=lambda trial: trial.rank)]
             return Solution(best, listed, record.gpu or None, record.reference_ms)
     return None
+
+
+def _estimate(problem: Problem, records: Records, *, check: bool) -> Solution:
+    """Without `check`, nothing is run and nothing is recorded."""
+    ledger, patience = Ledger(problem, records), _PATIENCE
+    flaws: dict[Candidate, tuple[int, int]] = {}
+    with contextlib.closing(Pool([Process()])) as simulator:
+        for candidate in ledger.ranked:
+            if candidate.name in ledger.trials:
+                continue
+            kernel = candidate.build.run()
+            verdict: Outcome | Failure = Failure(COMPILED, "")
+            if not isinstance(kernel, Kernel):
+                verdict = kernel
+            elif check and model.is_small(candidate.launches):
+                workload, job = ledger.workload(candidate, kernel), Job(kernel, True, None)
+                result = simulator.submit(workload.bench, job, problem.settings.timeout).result()
+                verdict = workload.judge(result) if isinstance(result, Outcome) else result
+            ledger.enter(candidate, verdict, keep=check)
+            trial = ledger.trials[candidate.name]
+            if isinstance(kernel, Kernel) and trial.status in GOOD:
+                flaws[candidate] = kernel.resources.spill_bytes, len(kernel.program.warnings)
+                patience -= 1
+                if not (any(flaws[candidate]) or trial.holes) or not patience:
+                    break
+    best = min(ledger.standings(), key=flaws.__getitem__, default=None)
+    return ledger.conclude(best, keep=check)

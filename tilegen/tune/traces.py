@@ -22,9 +22,9 @@ from tilegen.ir.expr import Expr, Var, constant, dtype_of, variables_in
 from tilegen.ir.printer import show
 from tilegen.ir.walk import blocks, expressions, walk
 from tilegen.tune.model import Launch, Phase, Product
-from tilegen.tune.trials import digest
 
-Function = ir.Function
+#: An argument, its axis unless it is a scalar, and the name of the size that it gives.
+Axis = tuple[int, int | None, str]
 #: Stands for a size that nothing gives, and for a bound that is loaded from memory.
 NOMINAL_SIZE = 1024
 #: Trip counts may differ between blocks, so they are averaged over these points of the grid.
@@ -32,15 +32,10 @@ _SAMPLES = (np.arange(8) + 0.5) / 8
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max, tirx.Select, tirx.Cast)
 
 
-def fingerprint(function: Function, *rest: object) -> str:
-    """Changes with the program, but not with its place in a file."""
-    return digest([show(function), repr(rest)])
-
-
 class Parameters:
     """What a call passes: all the parameters but `outputs`."""
 
-    def __init__(self, function: Function, outputs: Sequence[int]) -> None:
+    def __init__(self, function: ir.Function, outputs: Sequence[int]) -> None:
         self._function = function
         self._passed = [p for index, p in enumerate(function.params) if index not in outputs]
         self._tensors = [p for p in self._passed if isinstance(p, ir.Buffer)]
@@ -54,9 +49,9 @@ class Parameters:
             for p in self._function.params
         ]
 
-    def dynamic_axes(self) -> list[tuple[int, int | None, str]]:
+    def dynamic_axes(self) -> list[Axis]:
         """Where a call gives a run-time size: the argument, its axis if it has one, and a name."""
-        found: list[tuple[int, int | None, str]] = []
+        found: list[Axis] = []
         for index, parameter in enumerate(self._passed):
             if isinstance(parameter, ir.Buffer):
                 sizes = enumerate(parameter.shape)
@@ -260,7 +255,7 @@ def _product(gemm: ir.Gemm, times: float) -> Product:
     return Product(m, n, k, dtype, times, in_registers, gemm.policy, gemm.emitter)
 
 
-def launches(function: Function, sizes: Mapping[str, float]) -> list[Launch]:
+def launches(function: ir.Function, sizes: Mapping[str, float]) -> list[Launch]:
     """The work of each launch, with `sizes` for what is known only at run time."""
     found = []
     for kernel in function.kernels:
@@ -279,7 +274,7 @@ def launches(function: Function, sizes: Mapping[str, float]) -> list[Launch]:
     return found
 
 
-def pipelined_products(function: Function) -> int:
+def pipelined_products(function: ir.Function) -> int:
     """The most products in any one pipelined loop that loads from global memory."""
     statements = (stmt for kernel in function.kernels for stmt in walk(kernel.body))
     loops = [stmt for stmt in statements if isinstance(stmt, ir.For) and stmt.stages]

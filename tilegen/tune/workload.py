@@ -13,11 +13,11 @@ import numpy as np
 
 from tilegen.errors import ArgumentError
 from tilegen.runtime import Kernel
-from tilegen.runtime.backend import gpu_at
+from tilegen.runtime.backend import gpu_at, on_host
 from tilegen.runtime.call.arrays import POISON, hand_over, torch_empty, view_of
-from tilegen.runtime.cuda import driver
+from tilegen.runtime.profiler import as_list
 from tilegen.runtime.timing import do_bench
-from tilegen.tune.bench import Bench, Outcome, Tensor, as_list, passed, written_arguments
+from tilegen.tune.bench import Bench, Outcome, Tensor, written_arguments
 from tilegen.tune.settings import Settings
 from tilegen.tune.trials import WRONG, digest
 from tilegen.tune.workers import Failure, reason_of
@@ -30,9 +30,7 @@ def is_array(value: object) -> bool:
 def snapshot(value: Any) -> Tensor:
     array = view_of(value.detach() if hasattr(value, "detach") else value)
     if array.device is not None:
-        with (gpu := gpu_at(array.device)).current():
-            driver.call("cuCtxSynchronize")
-        array = gpu.download(array)
+        array = on_host(array)
     elif min(array.format.strides, default=0) < 0:
         array = view_of(array.numpy().copy())
     return Tensor(array.format, array.span().copy())
@@ -63,16 +61,16 @@ class Workload:
         settings: Settings,
         gpu: str | None,
     ) -> None:
-        self._settings = settings
+        self._settings, passed = settings, list(kernel.program.passed_parameters)
         if inputs is None and settings.supply_prog:
-            inputs = settings.supply_prog(passed(kernel))
+            inputs = settings.supply_prog(passed)
         elif inputs is None:
             inputs = kernel.get_profiler(settings.supply_type).make_inputs(sizes)
         self._originals = list(inputs)
-        if len(self._originals) != len(passed(kernel)):
+        if len(self._originals) != len(passed):
             raise ArgumentError(
-                f"{kernel.program.name} takes {len(passed(kernel))} arguments, and the tuner was "
-                f"given {len(self._originals)}\nPass {', '.join(p.name for p in passed(kernel))}."
+                f"{kernel.program.name} takes {len(passed)} arguments, and the tuner was "
+                f"given {len(self._originals)}\nPass {', '.join(p.name for p in passed)}."
             )
         self._arguments = [snapshot(v) if is_array(v) else v for v in self._originals]
         for index in overwritten:

@@ -22,8 +22,8 @@ from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target
 from tilegen.ops import choice
 from tilegen.ops.arrays import Tensor
-from tilegen.ops.forward import sizes_for
-from tilegen.ops.softmax import FAST_MATH, ROWS, Problem, problem_of
+from tilegen.ops.attention_common import FAST_MATH, ROWS, Problem, problem_of
+from tilegen.ops.attention_fwd import sizes_for
 from tilegen.tune.space import Space
 
 _ROWS_PER_BLOCK = 32

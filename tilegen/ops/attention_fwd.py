@@ -13,7 +13,7 @@ from tilegen.hardware.targets import Target
 from tilegen.integers import cdiv, next_power_of_2
 from tilegen.ops import choice
 from tilegen.ops.arrays import Tensor
-from tilegen.ops.softmax import FAST_MATH, LOWEST, Problem, attend, problem_of
+from tilegen.ops.attention_common import FAST_MATH, LOWEST, Problem, attend, problem_of
 from tilegen.runtime.backend import sm_count
 from tilegen.tune.space import Space
 
@@ -46,20 +46,12 @@ def prefill(Q, K, V, problem, block_M, block_N, stages, threads):
         stop = T.ceildiv(p.reach(level + block_M - 1, keys)[1], block_N)
         q = T.alloc_shared((block_M, p.widths[0]), p.dtype)
         T.copy(Q[b, head, row, 0], q)
-        out, log_sum = attend(
-            p,
-            q,
-            K,
-            V,
-            b,
-            head // p.group,
-            lambda i: level + i,
-            start,
-            stop,
-            block_N,
-            stages,
-            threads,
-        )
+        kv = head // p.group
+
+        def position(i):
+            return level + i
+
+        out, log_sum = attend(p, q, K, V, b, kv, position, start, stop, block_N, stages, threads)
         T.copy(out, Out[b, head, row, 0])
         T.copy(log_sum, LogSum[b, head, row : row + block_M, 0])
     return Out, LogSum
@@ -91,20 +83,11 @@ def decode(Q, K, V, splits, problem, block_N, stages):
         q = T.alloc_shared((block_M, p.widths[0]), p.dtype)
         for i, j in T.Parallel(*q.shape):
             q[i, j] = Q[b, kv * p.group + (row + i) // p.queries, (row + i) % p.queries, j]
-        out, log_sum = attend(
-            p,
-            q,
-            K,
-            V,
-            b,
-            kv,
-            lambda i: level + (row + i) % p.queries,
-            start,
-            stop,
-            block_N,
-            stages,
-            128,
-        )
+
+        def position(i):
+            return level + (row + i) % p.queries
+
+        out, log_sum = attend(p, q, K, V, b, kv, position, start, stop, block_N, stages, 128)
         T.copy(out, Parts[b, kv, split, row, 0])
         T.copy(log_sum, Shares[b, kv, split, row])
 
@@ -123,24 +106,6 @@ def decode(Q, K, V, splits, problem, block_N, stages):
             if j == 0:
                 LogSum[b, head, query, 0] = peak + T.log(below)
     return Out, LogSum
-
-
-def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    window: int | None = None,
-    tune: bool = False,
-) -> Any:
-    """`softmax(scale * q @ k.T) @ v` on [batch, heads, tokens, dim]; k and v may have fewer heads.
-
-    The last query stands level with the last key. `causal` hides the keys after a query, and
-    `window` those that many places from it or more. A query that sees no key gives zeros.
-    """
-    return attention_forward(q, k, v, causal=causal, scale=scale, window=window, tune=tune)[0]
 
 
 def attention_forward(
