@@ -1,4 +1,18 @@
-"""The tile language, imported as `T`. docs/language.md describes it."""
+"""The tile language, imported as `T`. docs/language.md describes it.
+
+A kernel function's source is rewritten, and then run once with symbolic arguments. Each `T.*` call
+adds statements to the trace, which becomes tile IR. A package imports only those above it here.
+
+| Package | Holds |
+|---|---|
+| `inspection` | Reading Python source and objects, for the rewrite and for `jit`'s reuse |
+| `tracing` | The trace in progress, run-time scalars and their arithmetic |
+| `constructs` | Launches, buffers, layouts and loops |
+| `tiles` | Operations on whole tiles: copy, gemm, reduce |
+| `threads` | Thread-level primitives: barriers, shuffles, TMA, inline PTX |
+| `rewriting` | Python's own `if`, `for` and assignment, on the device |
+| `functions`, `eager` | `@T.prim_func` and `@T.macro`; kernels that are traced at each call |
+"""
 
 from tilegen.language.constructs.allocation import (
     Ref,

@@ -1,7 +1,7 @@
-"""The eager style: a function that declares its tensors in its body, traced for one call.
+"""Eager kernels: `@tilegen.jit` functions that declare their tensors in their own body.
 
-`T.const` sizes are named before the tensors that give their values. So a trace starts with them
-as symbols, and starts again whenever a declaration has shown what one of them is.
+In `n = T.const("n"); A: T.Tensor((n,), "float32")`, `n` is used before `A` gives its value. So a
+trace starts with `n` as a symbol, and starts again when a declaration reveals its value.
 """
 
 from __future__ import annotations

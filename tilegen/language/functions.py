@@ -45,7 +45,7 @@ class PrimFunc(ir.Function):
 
 @contextmanager
 def traced(name: str) -> Iterator[Tracer]:
-    """A new trace, in which the usual slips of Python are reported at the author's line."""
+    """A new trace, in which a `TypeError` or the like is reported at the author's line."""
     tracer = Tracer(name, assign_slice)
     token = ACTIVE.set(tracer)
     try:
@@ -81,7 +81,7 @@ def parameter(name: str, annotation: Any, span: Span | None) -> Buffer | Value:
 
 
 def finish(tracer: Tracer, inputs: Sequence[Buffer | Value], result: Any, span: Span) -> PrimFunc:
-    """The function whose body has been traced and has returned `result`."""
+    """Check a finished trace, whose function returned `result`, and make it a `PrimFunc`."""
     if not tracer.kernels:
         refuse(f"{tracer.name} launches nothing", "Add a `with T.Kernel(...)` block.", span=span)
     items = [] if result is None else as_list(result)

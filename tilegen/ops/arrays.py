@@ -52,7 +52,7 @@ class Tensor(NamedTuple):
         return self.array.address % ALIGNMENT_BYTES == 0 and min(self.strides, default=0) >= 0
 
     def view(self, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-        """Other elements from the same first one, with no copy."""
+        """A view with another shape and other strides, from the same first element."""
         array, shape, strides = self.array, tuple(shape), tuple(strides)
         if (shape, strides) == (self.shape, self.strides):
             return self

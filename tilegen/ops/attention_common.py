@@ -1,4 +1,4 @@
-"""What the attention kernels share: the problem, its mask, and the running softmax."""
+"""What the attention kernels share: the problem, its mask, and the online softmax."""
 
 from __future__ import annotations
 
@@ -40,11 +40,11 @@ class Problem(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Of the tiles of keys and values. The padding reads as zeros, and adds nothing."""
+        """The head dims of K's and V's tiles, padded to 16. The padding reads as zeros."""
         return T.ceildiv(self.dim, 16) * 16, T.ceildiv(self.v_dim, 16) * 16
 
     def step(self, dim: int) -> int:
-        """What the strides of a tensor with such rows are multiples of."""
+        """The alignment, in elements, that is assumed of the strides of rows of length `dim`."""
         elements = ALIGNMENT_BYTES // DTYPES[self.dtype].bytes
         return 1 if dim % elements else elements
 
@@ -53,7 +53,7 @@ class Problem(NamedTuple):
         return T.StridedTensor((batch, heads, tokens, dim), (*strides, 1), self.dtype)
 
     def per_query(self, batch: Any, queries: Any) -> tuple[Any, ...]:
-        """With `queries` last, odd lengths would misalign its rows and need a second kernel."""
+        """The shape of LSE. With `queries` last, odd lengths would need an unaligned kernel."""
         return batch, self.heads, queries, 1
 
     def assume_aligned(self, *tensors: Any) -> None:
@@ -76,7 +76,7 @@ class Problem(NamedTuple):
         return first, T.min(position + ahead, keys) if ahead else keys
 
     def sees(self, position: Any, key: Any, keys: Any) -> Any:
-        """Keys past the end are masked too: they read as zeros, and a zero score has weight."""
+        """The mask. It hides keys past the end too: they read as zero, which has weight."""
         seen = key <= position if self.causal else key < keys
         if self.window:
             seen = seen & (key > position - self.window)
@@ -116,10 +116,10 @@ def problem_of(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: Any, window
 @T.macro
 @no_type_check
 def attend(p, q, K, V, b, kv_head, position, start, stop, block_N, stages, threads):
-    """The attention of a tile of queries to the tiles of keys from `start` to `stop`.
+    """Flash attention of the query tile `q` over the key tiles from `start` to `stop`.
 
-    `position(i)` is the key that row i stands level with. Gives the result, and each row's log of
-    its sum of exp(score).
+    `position(i)` is row i's place in the key sequence, for the mask. Returns the output tile and
+    each row's log-sum-exp (LSE).
     """
     rows, keys, (width, v_width) = q.shape[0], K.shape[2], p.widths
     # Where each warp owns whole rows, the weights go from one product to the next in registers.

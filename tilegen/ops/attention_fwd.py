@@ -118,7 +118,7 @@ def attention_forward(
     window: int | None = None,
     tune: bool = False,
 ) -> tuple[Any, Any]:
-    """`attention`, and each query's log of its sum of exp(score), for `attention_backward`."""
+    """`attention`, and each query's log-sum-exp of its scores, for `attention_backward`."""
     query, key, value = Tensor.of("q", q), Tensor.of("k", k), Tensor.of("v", v)
     problem = problem_of(query, key, value, causal, scale, window)
     inputs = [problem.usable(tensor) for tensor in (query, key, value)]

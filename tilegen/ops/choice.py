@@ -23,9 +23,9 @@ def run(
     tune: bool,
     sizes: Mapping[str, int] | None = None,
 ) -> Any:
-    """Call `function`, an eager kernel that compiles in its `problem` and a point of `space`.
+    """Run `function`, an eager kernel, with the best configuration in `space(problem, target)`.
 
-    `sizes` stand for its dynamic sizes. Calls that agree in them share one choice.
+    `sizes` are typical values of its dynamic sizes. Calls that agree in them share one choice.
     """
     target = default_target(*(value for value in inputs if hasattr(value, "__dlpack__")))
     key = function, problem, target.name, tune, tuple((sizes or {}).values())

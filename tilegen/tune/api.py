@@ -62,7 +62,7 @@ class TunedKernel(Kernel):
 
 
 class _Deferred(TunedKernel):
-    """The model's choice, which stands in until a call shows the arguments to tune on."""
+    """The model's choice. Its first call gives real arguments, and starts the search on them."""
 
     choose: Callable[[Sequence[Any]], TunedKernel]
 
@@ -81,7 +81,7 @@ class _Choice(NamedTuple):
     #: The parameters that the kernel takes, and those of their axes that are dynamic.
     names: Sequence[str]
     axes: Sequence[Axis]
-    #: On the space that the choice was made from.
+    #: Notices if the search space is changed afterwards.
     space: Watch
 
 

@@ -53,7 +53,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Bench:
-    """A worker's duty. Its jobs are `Job`s."""
+    """The `Duty` of a worker that checks and times kernels. Its jobs are `Job`s."""
 
     arguments: tuple[Any, ...]
     #: The reference's results, with None for any that it leaves open.
@@ -143,7 +143,11 @@ def _is_poison(array: np.ndarray) -> np.ndarray:
 
 
 def _sketch(result: np.ndarray) -> tuple[int, tuple[float, ...]]:
-    """The holes, and sums with random signs whose norm estimates the root mean square."""
+    """Summarise a result: how many elements are holes (unwritten or not finite), and a sketch.
+
+    The sketch is 16 sums with random signs. The distance between two sketches estimates the root
+    mean square difference of the results, so candidates can be compared without keeping those.
+    """
     with np.errstate(all="ignore"):
         values = result.astype(np.float64).reshape(-1)
     holes = ~np.isfinite(values) | (np.abs(values) > 1e150)

@@ -61,7 +61,7 @@ class Build(NamedTuple):
 
 @dataclass(frozen=True)
 class Compiler:
-    """A worker's duty. Its jobs are packed `Build`s."""
+    """The `Duty` of a worker that compiles. Its jobs are packed `Build`s."""
 
     key: str
 

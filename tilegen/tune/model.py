@@ -83,7 +83,7 @@ class Launch:
 
 
 def misfit(launches: Sequence[Launch], target: Target) -> str:
-    """Why no schedule could hold the tiles; nothing if one might."""
+    """Why the tiles cannot fit on the target under any schedule, or "" if they might."""
     for launch in launches:
         if launch.shared_bytes > target.shared_bytes:
             return (

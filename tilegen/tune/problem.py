@@ -65,7 +65,7 @@ class Candidate:
 
     @cached_property
     def name(self) -> str:
-        """Equal for candidates that compile alike, and changed by any edit that matters."""
+        """A digest of the traced program and its options, which identifies it in the records."""
         preludes = [kernel.prelude for kernel in self.build.function.kernels]
         headers = headers_of(preludes, self.build.options.nvrtc_flags)
         rest = (*self.build[1:], *([headers.digest()] if headers.files else []))
@@ -115,7 +115,7 @@ class Problem:
 
     @property
     def lacks(self) -> list[str]:
-        """What would have to be made up in order to run the kernel, and must not be."""
+        """The sizes, scalars and index tensors that only a caller can give, if none has yet."""
         given = self.inputs is not None or self.settings.supply_prog
         return [] if given else self.parameters.cannot_make_up(self.sizes)
 

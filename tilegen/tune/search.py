@@ -1,4 +1,8 @@
-"""The search on GPUs: time the model's favourites, vary their schedules, and halve the field."""
+"""The search on GPUs, in three steps.
+
+Time the candidates that the model ranks highest. Try each schedule option on the fastest two. Then
+run successive halving: keep the faster half, and time it for twice as long.
+"""
 
 from __future__ import annotations
 
@@ -150,7 +154,7 @@ class Search:
         return late and any(trial.status == TIMED for trial in self._ledger.trials.values())
 
     def _field(self, round: int) -> list[tuple[float, Candidate]]:
-        """Those timed in a round, from the fastest down."""
+        """The candidates that were timed in a round, with their times, fastest first."""
         judged, candidates = self._ledger.judged().items(), self._ledger.candidates
         timed = [(t.times_ms[round], name) for name, t in judged if len(t.times_ms) > round]
         timed.sort(key=lambda pair: (pair[0], candidates[pair[1]].estimate_ms, pair[1]))

@@ -1,4 +1,4 @@
-"""Settles a problem: from the records if they hold it, else on a GPU, else by the model."""
+"""Chooses the winner: from the records if they have it, else on a GPU, else by the model."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def solve(problem: Problem, *, run: bool) -> Solution:
 
 
 def _recall(problem: Problem, record: Record, *, any_search: bool) -> Solution | None:
-    """The winner of this very search; or of any, where it cannot be run."""
+    """The recorded winner of this same search; or with `any_search`, the best of any search."""
     tolerances = problem.key["tolerances"]
     searches = [
         list(vote({name: record.trials[name] for name in names}, *tolerances).items())
@@ -55,7 +55,10 @@ def _recall(problem: Problem, record: Record, *, any_search: bool) -> Solution |
 
 
 def _estimate(problem: Problem, records: Records, *, check: bool) -> Solution:
-    """Without `check`, nothing is run and nothing is recorded."""
+    """The choice without a GPU: the best-ranked candidate that compiles.
+
+    With `check`, a small one must also be right in the simulator, and the result is recorded.
+    """
     ledger, patience = Ledger(problem, records), _PATIENCE
     flaws: dict[Candidate, tuple[int, int]] = {}
     with contextlib.closing(Pool([Process()])) as simulator:

@@ -80,9 +80,9 @@ def all_failed(name: str, trials: Iterable[Trial]) -> TuningError:
 
 
 def vote(trials: Mapping[str, Trial], rtol: float, atol: float) -> dict[str, Trial]:
-    """With no reference, the candidates judge each other.
+    """Without a reference, mark as wrong the candidates that disagree with the others.
 
-    Those with more holes than the fewest are wrong, and so are those that a majority outvotes.
+    Those are the ones that leave more holes than another, or differ from a majority's result.
     """
     judged = dict(trials)
     for signature in {trial.signature for trial in trials.values() if trial.sketches}:

@@ -35,7 +35,7 @@ class WorkerLostError(Exception):
 
 
 class Duty(Protocol):
-    """What many jobs have in common. A worker is sent it once, and again when `key` changes."""
+    """The set-up that many jobs share. A worker is sent it once, and again when `key` changes."""
 
     @property
     def key(self) -> str: ...

@@ -192,7 +192,7 @@ def alloc_barrier(arrive_count: Any) -> Buffer:
 
 
 def alloc_cluster_barrier(arrive_count: Any) -> Buffer:
-    """Barriers on which both blocks of a pair count their bulk loads, in the first one's copy."""
+    """mbarriers for a pair of blocks: the TMA loads of both signal the first block's barrier."""
     return _barriers(arrive_count, cluster=True)
 
 
@@ -231,7 +231,7 @@ def make_tensor(ptr: Any, shape: Any, dtype: object = "float32", strides: Any = 
 
 
 def view(src: Buffer, shape: Any = None, dtype: object = None, strides: Any = None) -> Buffer:
-    """The same row-major bits in another shape or type."""
+    """Reinterpret a buffer's row-major bits with another shape or dtype, without a copy."""
     if not isinstance(src, Buffer) or src.node.scope == "barrier":
         refuse(f"only a whole tensor or tile can be viewed anew, not {src!r}")
     if strides is not None or src.node.strides is not None:

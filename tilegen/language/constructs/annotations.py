@@ -1,7 +1,7 @@
-"""TileLang's `annotations=`, a dict in which some keys are other spellings of arguments.
+"""The `annotations=` dict that many of TileLang's functions accept.
 
-Those take effect, keys that ask for another operation are refused, and the rest are hints that
-change no result.
+A key that names an argument sets that argument. One that asks for a different operation is refused.
+All others are hints that change no result, and are ignored.
 """
 
 from __future__ import annotations

@@ -14,6 +14,7 @@ from tilegen.ir.expr import Expr, constant
 from tilegen.language.tracing import host_sizes
 from tilegen.language.tracing.indices import Index, as_list, integer, shortened
 from tilegen.language.tracing.ranges import length
+from tilegen.language.tracing.scalars import all_of
 from tilegen.language.tracing.tracer import (
     current_kernel,
     guarded,
@@ -22,7 +23,7 @@ from tilegen.language.tracing.tracer import (
     refuse,
     tracing,
 )
-from tilegen.language.tracing.values import DType, Value, all_of, expression, is_scalar, select
+from tilegen.language.tracing.values import DType, Value, expression, is_scalar, select
 
 
 def describe(dtype: str, shape: Sequence[object]) -> str:
@@ -57,6 +58,11 @@ class _Tile:
         return self.as_scalar() if is_scalar(other) else self is other
 
     __hash__ = object.__hash__
+
+    def _padded(self, items: list[Any], rank: int) -> list[Any]:
+        if len(items) > rank:
+            refuse(f"{self} has {rank} dimensions, but is given {len(items)} indices")
+        return items + [slice(None)] * (rank - len(items))
 
 
 class Buffer(_Tile):
@@ -108,7 +114,10 @@ class Buffer(_Tile):
         return self.node in current_kernel(f"the buffer {self.name}").reordered
 
     def place(self, indices: Sequence[Index]) -> tuple[ir.Buffer, Sequence[Index], Value | None]:
-        """Where an element is stored, and when it exists if the IR cannot tell from there."""
+        """The IR buffer and the indices at which an element is stored, and a bounds check or None.
+
+        Only a global tensor with a `T.annotate_layout` is stored elsewhere and needs that check.
+        """
         node = self.access()
         if not self.is_reordered:
             return node, indices, None
@@ -148,9 +157,7 @@ class Buffer(_Tile):
                 missing = len(self.shape) - len(items) + 1
                 items[position : position + 1] = [slice(None)] * missing
                 break
-        if len(items) > len(self.shape):
-            refuse(f"{self} has {len(self.shape)} dimensions, but is given {len(items)} indices")
-        return items + [slice(None)] * (len(self.shape) - len(items))
+        return self._padded(items, len(self.shape))
 
     def _locate(self, key: Any) -> list[Index] | Box:
         starts: list[Index] = []
@@ -209,7 +216,7 @@ class Element(Value):
 
 
 class Variable(Element):
-    """A mutable scalar. Assigning to its name stores, and each mention of that name loads."""
+    """A mutable scalar, from `T.alloc_var`. Assigning to its name stores, and reading it loads."""
 
     def __init__(
         self, buffer: Buffer, indices: Sequence[Index] = (0,), made_for: Sequence[str] | None = None
@@ -261,7 +268,7 @@ class Box(_Tile):
 
     @property
     def dims(self) -> list[int]:
-        """The dimensions that pair up with another box's: those whose extent is not 1."""
+        """The dimensions whose extent is not 1. A copy pairs these up with the other side's."""
         return [d for d, size in enumerate(self.extents) if isinstance(size, Value) or size != 1]
 
     @property
@@ -292,10 +299,7 @@ class Box(_Tile):
         self.buffer[self._key(key)] = value
 
     def _key(self, key: Any) -> tuple[Any, ...]:
-        items = list(key) if isinstance(key, tuple) else [key]
-        if len(items) > len(self.sliced):
-            refuse(f"{self} has {len(self.sliced)} dimensions, but is given {len(items)} indices")
-        items += [slice(None)] * (len(self.sliced) - len(items))
+        items = self._padded(list(key) if isinstance(key, tuple) else [key], len(self.sliced))
         result: list[Any] = list(self.starts)
         for dim, item in zip(self.sliced, items, strict=True):
             start, extent = self.starts[dim], self.extents[dim]
@@ -333,6 +337,7 @@ class Box(_Tile):
                 )
 
     def region(self, what: str) -> ir.Region:
+        """The slice as an IR region, which needs constant extents."""
         if not self.is_static:
             refuse(
                 f"{what} needs extents known at compile time, but {self} has run-time ones",
@@ -364,6 +369,7 @@ def as_box(operand: Any, what: str) -> Box:
 
 
 def region_in(operand: Any, what: str, *scopes: str) -> ir.Region:
+    """An operand as an IR region, which must be in one of these memory spaces."""
     box = as_box(operand, what)
     if scopes and box.buffer.node.scope not in scopes:
         refuse(

@@ -192,7 +192,7 @@ def thread_binding(start: Any, stop: Any = None, thread: str | None = None) -> A
 
 
 def ws(*warp_group_idx: int) -> AbstractContextManager[None]:
-    """A block that only the listed groups of 128 threads run."""
+    """Warp specialisation: a `with` block that only the listed warpgroups run."""
     threads = prod(current_kernel("T.ws").threads)
     groups = sorted({static(group, "a warp group") for group in warp_group_idx})
     if not groups or groups[-1] * WARPGROUP_THREADS >= threads:
@@ -208,7 +208,7 @@ def ws(*warp_group_idx: int) -> AbstractContextManager[None]:
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
-    """Visit the grid's blocks in panels, so that neighbours share what they read through L2."""
+    """Rasterise the grid in panels, so that blocks that run together share their loads in L2."""
     if order not in ("row", "column", "col"):
         refuse(f"unknown order {order!r}", 'Use "row" or "column".')
     if enable and (size := static(panel_size, "panel_size")):

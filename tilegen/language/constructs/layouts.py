@@ -1,4 +1,8 @@
-"""Layouts as authors write them, functions of indices, and their fitting to digits."""
+"""`T.Layout` and `T.Fragment`, which give a layout as a Python function of the indices.
+
+The compiler's layouts are lists of digits `(extent, stride, axis)`, like CuTe's modes; see
+docs/layouts.md. So the function is evaluated at every index, and digits are fitted to that table.
+"""
 
 from __future__ import annotations
 
@@ -160,7 +164,7 @@ def thread_layout(layout: Any, shape: Sequence[Any], what: str) -> digits.Layout
 
 
 def _stored_shape(buffer: Buffer, layout: Layout, indices: Sequence[Value]) -> list[Any]:
-    """The extents of the layout's results. One that depends on a size is largest at the end."""
+    """The shape that the layout maps to. A dynamic extent is taken at the last index."""
     facts = tracing("a layout").facts
     for index, size in zip(indices, buffer.shape, strict=True):
         if isinstance(size, int):

@@ -28,6 +28,8 @@ _LARGEST_MASKED_EXTENT = 4096
 
 @dataclass(frozen=True)
 class DeviceLoop:
+    """What `T.serial` and the like return. The rewritten `for` statement traces its body once."""
+
     #: Given the names of the indices, opens the loop and yields their values.
     trace: Callable[[Sequence[str]], AbstractContextManager[list[Value]]]
     #: Start, stop and step, if the loop is that simple.
@@ -271,9 +273,9 @@ def Parallel(
 def Persistent(
     domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8, num_stages: int = 0
 ) -> DeviceLoop:
-    """The coordinates in `domain` that fall to worker `index` of `wave_size`.
+    """A persistent loop: the tiles of `domain` that worker `index` of `wave_size` workers gets.
 
-    They are visited in panels of `group_size` along the last dimension.
+    Tiles are visited in panels of `group_size` along the last dimension, for reuse in L2.
     """
     if not domain:
         refuse("T.Persistent needs at least one extent")

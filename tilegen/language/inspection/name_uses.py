@@ -128,7 +128,7 @@ def mentions(code: CodeType) -> Mentions:
 
 
 def traced_mentions(function: FunctionType) -> Mentions | None:
-    """What it uses when it is traced too. None if that would take a text which is lost."""
+    """`mentions`, with the annotations that tracing evaluates. None if the source is lost."""
     if found := _ANNOTATED.get(function.__code__):
         return found
     found = _with_annotations(function)

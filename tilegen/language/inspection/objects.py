@@ -1,6 +1,7 @@
-"""What can be known of a Python object: that it never changes, all that it holds, or nothing.
+"""Classifies Python objects for `Watch`: immutable, made of parts that can be read, or opaque.
 
-Whatever this module does not recognise is unknown, so a gap here costs time and never a result.
+Anything unrecognised is opaque, which makes `jit` trace again. So a gap here costs time, and never
+gives a stale kernel.
 """
 
 from __future__ import annotations
@@ -121,7 +122,7 @@ def attributes(value: object) -> dict[str, Any] | None:
 
 
 def immutable(value: Any) -> Hashable | None:
-    """For a number, a dtype or the like: what tells it from any other, even 0.0 from -0.0."""
+    """A key for a number, a dtype or the like, which tells even 0.0 from -0.0; else None."""
     kind: Any = type(value)
     if kind is float:
         return float, struct.pack("d", value)
@@ -138,7 +139,7 @@ def immutable(value: Any) -> Hashable | None:
 
 
 def is_constant(value: Any) -> bool:
-    """Whether an object does the same for as long as it lives, and holds nothing of an author's."""
+    """Whether it is a library's object that always behaves the same and holds no user state."""
     kind: Any = type(value)
     if issubclass(kind, type):
         # A class that a library makes for an author, such as a named tuple, is not in its module.

@@ -31,7 +31,7 @@ _GLUE = ("NOP", "EXTENDED_ARG", "JUMP_", "RETURN_", "RERAISE", "POP_", "COPY", "
 
 
 class ByCode(Generic[V]):
-    """A table by the identity of code objects. Equal ones may differ in file or in annotations."""
+    """A weak cache by a code object's identity. Equal ones may differ in file or annotations."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[object, V]] = {}
@@ -76,8 +76,8 @@ class Text:
             for node in found
         }
 
-    def _twins(self, code: CodeType, statement: int) -> list[CodeType]:
-        """What stands in the place of `code` when one statement is compiled, or all for -1."""
+    def _recompiled(self, code: CodeType, statement: int) -> list[CodeType]:
+        """The code at `code`'s line when one top-level statement is compiled; -1 compiles all."""
         key = statement, code.co_flags & _POSTPONED
         if key not in self._compiled:
             part = self.source if statement < 0 else ast.Module([self.tree.body[statement]], [])
@@ -94,22 +94,24 @@ class Text:
         node = self.definitions.get((code.co_firstlineno, code.co_name))
         if node is None:
             return False
-        if code in (twins := self._twins(code, -1)):
+        if code in (candidates := self._recompiled(code, -1)):
             return True
         # A notebook compiles each statement apart, and then Python cannot see the imports.
         ends = [statement.end_lineno or 0 for statement in self.tree.body]
-        if code in self._twins(code, next(i for i, end in enumerate(ends) if end >= node.lineno)):
+        if code in self._recompiled(
+            code, next(i for i, end in enumerate(ends) if end >= node.lineno)
+        ):
             return True
         # pytest replaces the `assert` statements.
         if not any("@pytest_ar" in item.co_names for item in nested(code)):
             return False
         checks = [child for child in ast.walk(node) if isinstance(child, ast.Assert)]
         lines = {n for check in checks for n in range(check.lineno, (check.end_lineno or 0) + 1)}
-        return any(_outside(twin, lines) == _outside(code, lines) for twin in twins)
+        return any(_outside(other, lines) == _outside(code, lines) for other in candidates)
 
 
 def _quietly() -> Any:
-    """Python gave a text's warnings when it imported it."""
+    """Python showed this text's warnings when it was imported, so they are not repeated."""
     return warnings.catch_warnings(action="ignore")
 
 

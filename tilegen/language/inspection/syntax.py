@@ -87,7 +87,7 @@ def position(node: ast.stmt | ast.expr | ast.pattern) -> dict[str, int]:
 
 
 class Transformer(ast.NodeTransformer):
-    """What it makes lies on the line of the node being visited."""
+    """Helps to build nodes. Each gets the line of the node being visited, for error messages."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -124,6 +124,7 @@ class Transformer(ast.NodeTransformer):
         return self.make(ast.Expr, self.method(owner, name, *arguments))
 
     def delayed(self, node: ast.expr) -> Any:
+        """`lambda: node`, so that the callee decides whether and where it is evaluated."""
         nothing = ast.arguments([], [], None, [], [], None, [])
         return self.make(ast.Lambda, nothing, self.visit(node))
 

@@ -1,8 +1,15 @@
-"""A record of everything that some Python code could read, which can tell if any has changed.
+"""A snapshot of everything that a function could read, which can tell if any of it has changed.
 
-From a function it follows the globals, closure and defaults that the code mentions, and from those
+`jit` uses it to decide whether a kernel can be reused without tracing again:
+
+    watch = Watch()
+    watch.add(function)
+    ...
+    reusable = watch.is_complete and watch.holds()
+
+From a function it follows the globals, closure and defaults that the code uses, and from those
 their attributes, contents, methods and helpers. It runs none of the author's code. Anything whose
-state cannot be seen, such as a file, a clock or an iterator, is noted in `unknown`.
+state cannot be seen, such as a file, a clock or an iterator, makes the watch incomplete.
 """
 
 from __future__ import annotations

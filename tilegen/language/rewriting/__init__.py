@@ -5,7 +5,7 @@ rewritten to call this package at each of them, and the rewritten function is wh
 
 | Module | Holds |
 |---|---|
-| `source` | From a function to its rewritten twin |
+| `source` | From a function to the rewritten function |
 | `transformer` | The rewrite of the syntax tree |
 | `names` | What rewritten code calls; it tracks the run-time block in which each name was bound |
 | `control_flow` | `if`, `for`, `while`, `and`, `or` and conditional expressions |

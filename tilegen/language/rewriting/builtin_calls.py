@@ -54,7 +54,7 @@ def _truth(value: Any) -> Any:
 
 
 def _search(items: Iterator[Any], wanted: bool) -> Any:
-    """`any` or `all`, which take an item only while the answer is open."""
+    """`any` or `all` of an iterator, with Python's short circuit."""
     found: Any = not wanted
     ended = False
 

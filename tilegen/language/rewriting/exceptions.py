@@ -13,7 +13,7 @@ from tilegen.errors import Span
 from tilegen.language.tiles.copies import assign_slice
 from tilegen.language.tracing.tracer import ACTIVE, FloatDivisionError, Tracer, forbid, here
 
-#: Nearly any kernel could raise these, so only a handler that names them is after that.
+#: Nearly any kernel could raise these, so `except Exception` is not taken to be meant for them.
 _ONLY_BY_NAME = (IndexError, FloatDivisionError)
 _CAUSES = {
     ZeroDivisionError: "a run-time division",
@@ -24,7 +24,7 @@ _CAUSES = {
 
 
 class Exit:
-    """One `try` or `with` statement."""
+    """The checks on one `try` or `with` statement. Rewritten code calls a method at each part."""
 
     def __init__(self) -> None:
         # A macro may be called outside any trace, where there is nothing to check.
@@ -35,7 +35,7 @@ class Exit:
         self.span = here()
 
     def tried(self, *handlers: Callable[[], Any]) -> None:
-        """The body is over. Each of `handlers` gives the exceptions that it catches."""
+        """After the body: refuse a handler for an exception that only run-time values raise."""
         risks = [kind for kind, n in self.tracer.risks.items() if n != self.risks.get(kind)]
         for handler in handlers if risks else ():
             caught = handler()

@@ -1,8 +1,9 @@
-"""Python objects that change under a run-time branch or loop.
+"""Refuses Python objects that change under a run-time branch or loop.
 
-Such a block is traced once, so the object changes once, whatever the device does. That is refused
-if the change could be seen: by the loop's next trip, or by any code after the block. An object is
-watched from its first mention in a block, so it does not matter which helper or alias changes it.
+Such a block is traced once, so `counts.append(1)` in it happens once, whatever the device does.
+That is refused if the loop's next trip, or any code after the block, could see the change. Each
+object is snapshotted when a block first uses it and compared when the block ends, so it does not
+matter which helper or alias changes it.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ def _progress(source: Any) -> object:
 
 
 class _Reach(Watch):
-    """What one mention can reach. Rewritten code is left out, since it reports its own mentions."""
+    """A snapshot of all that one use of a name can reach. Rewritten code reports its own uses."""
 
     most_objects = 2000
 
@@ -170,8 +171,8 @@ def _overlap(a: str | None, b: str | None) -> bool:
     return a is None or b is None or a == b
 
 
-class Effects:
-    """One trace's watch on Python's objects."""
+class Mutations:
+    """For one trace: which objects each open block uses, and which were changed by ended ones."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._frames = tracer.frames
@@ -183,7 +184,7 @@ class Effects:
         self._cleared: set[tuple[int, Path]] = set()
 
     def mention(self, name: str, value: object, path: Path, born: Frame | None) -> None:
-        """The code is about to use `path` of `value`, which it has had since the block `born`."""
+        """The code is about to use `path` of `value`, which was bound in the block `born`."""
         if path == INDEXED and type(value) not in _PLAIN:
             path = ()
         if self._changed and (id(value), path) not in self._cleared:

@@ -1,13 +1,18 @@
-"""What rewritten code calls: one `Names` for each running call of a rewritten function.
+"""The calls that rewritten code makes. Each running call of a rewritten function has a `Names`.
 
-A run-time branch or loop is traced once, whatever the device will do. So a name assigned inside
-one has no single value afterwards, nor on the loop's next trip. `Names` remembers in which block
-each name was bound, and refuses exactly the reads that would differ from Python's.
+A run-time branch or loop is traced once, whatever the device will do. So a name assigned inside one
+has no single value afterwards, nor on the loop's next trip:
+
+    x = 0
+    if A[i] > 0:
+        x = 1
+    B[i] = x    # Refused: tracing would store 1 in every thread.
+
+`Names` remembers in which block each name was bound, and refuses exactly such reads.
 """
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +27,7 @@ from tilegen.language.inspection.name_uses import Path
 from tilegen.language.rewriting import builtin_calls, control_flow
 from tilegen.language.rewriting.control_flow import Branch, Loop, WhileLoop, is_runtime
 from tilegen.language.rewriting.exceptions import Exit, Managed
-from tilegen.language.rewriting.mutation import GIVEN, Effects, is_inert
+from tilegen.language.rewriting.mutation import GIVEN, Mutations, is_inert
 from tilegen.language.tiles.debugging import device_assert
 from tilegen.language.tracing import scalars
 from tilegen.language.tracing.tracer import ACTIVE, Frame, forbid, here, may_raise
@@ -71,9 +76,9 @@ def _has_ended(binding: _Binding | None) -> TypeGuard[_Binding]:
 
 
 def _condense(latest: _Binding | None) -> None:
-    """Of the bindings in ended blocks of one open block, keep two that differ, or else one.
+    """Shorten a name's history, since it may be bound in thousands of blocks that have ended.
 
-    That is all that a later read asks of them, and a name may be bound thousands of times.
+    A later read asks only whether those bindings agree, so two that differ are enough to keep.
     """
     if not _has_ended(latest) or latest.frame is None or latest.frame.is_other_side():
         return
@@ -134,20 +139,20 @@ class Names:
             self.read(name)
 
     def outer(self, name: str, value: Any, path: Path) -> Any:
-        """`value` is that of a global or the like."""
+        """A read of a global, or of a variable of an enclosing function that is not rewritten."""
         if path != GIVEN:
             self._mention(name, value, path, None)
         return value
 
     def item(self, name: str, value: Any) -> Any:
-        """`value` is an item of `name`, and as old as that."""
+        """A read of `name[...]`. The item counts as being as old as its container."""
         if not is_inert(value) and (binding := self._visible(name)):
             self._mention(name, value, (), binding.frame)
         return value
 
     def _mention(self, name: str, value: Any, path: Path, born: Frame | None) -> None:
         if not is_inert(value) and (tracer := ACTIVE.get()):
-            tracer.objects = tracer.objects or Effects(tracer)
+            tracer.objects = tracer.objects or Mutations(tracer)
             own = born.innermost_open() if born and tracer is self.tracer else None
             tracer.objects.mention(name, value, path, own)
 
@@ -238,6 +243,7 @@ class Names:
         return value
 
     def naming(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Tell the tracer the assignment's targets, so `a = T.alloc_shared(...)` is called a."""
         if self.tracer is None:
             return ()
         outer, self.tracer.targets = self.tracer.targets, names
@@ -268,10 +274,6 @@ class Names:
             return value
         return convert(value, dtype) if isinstance(dtype, DType) else value
 
-    @staticmethod
-    def update(name: str, old: Any, operand: Any) -> Any:
-        return getattr(operator, name)(old, operand)
-
     def _controlling(self) -> Frame | None:
         return next((frame for frame in self.frames if _is_within(frame, self.entered)), None)
 
@@ -284,7 +286,7 @@ class Names:
         return value
 
     def yielding(self, value: Any) -> Any:
-        """A `for` or a `with` goes on inside the generator's block; `list` and `sum` would not."""
+        """Under run-time control, only a generator run by `for` or `with` may yield."""
         if self.tracer and (frame := self._controlling()):
             generator = sys._getframe(1)
             caller = generator.f_back
@@ -297,7 +299,7 @@ class Names:
         return value
 
     def raising(self) -> None:
-        """Only the side of a branch that Python chose may raise."""
+        """Refuse `raise` in a run-time branch: both sides are traced, so it would always fire."""
         if self.frames and self.frames[-1].kind == "branch" and self._controlling():
             forbid("`raise` is reached while tracing a run-time branch", "Use T.device_assert.")
 

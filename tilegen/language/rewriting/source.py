@@ -1,4 +1,4 @@
-"""Finding a function's source, and making a function of its rewritten text."""
+"""From a Python function to the rewritten function that is traced, and to its annotations."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def check_function(function: object, decorator: str) -> FunctionType:
 
 
 def rewritten(function: FunctionType) -> FunctionType:
-    """The function, with its control flow and assignments handed to `Names`."""
+    """The function, with its control flow and assignments turned into calls of `Names`."""
     original = function.__code__
     if RUNTIME in original.co_freevars:
         return function

@@ -39,21 +39,6 @@ from tilegen.language.tracing.tracer import refuse
 _MUTATORS = frozenset(
     {"add", "append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort", "update"}
 )
-_OPERATORS = {
-    ast.Add: "iadd",
-    ast.Sub: "isub",
-    ast.Mult: "imul",
-    ast.Div: "itruediv",
-    ast.FloorDiv: "ifloordiv",
-    ast.Mod: "imod",
-    ast.Pow: "ipow",
-    ast.MatMult: "imatmul",
-    ast.LShift: "ilshift",
-    ast.RShift: "irshift",
-    ast.BitAnd: "iand",
-    ast.BitOr: "ior",
-    ast.BitXor: "ixor",
-}
 
 
 @dataclass
@@ -254,10 +239,11 @@ class _Rewriter(syntax.Transformer):
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         if not isinstance(node.target, ast.Name):
             return self.generic_visit(node)
-        name = node.target.id
-        old, operator = self.changed(self.load(name)), _OPERATORS[type(node.op)]
-        value = self.runtime("update", operator, old, self.visit(node.value))
-        return self.set(name, value)
+        # `x += e` becomes `t = x; t += e; x = t`.
+        name, result = node.target.id, self.temporary()
+        start = self.assign(result, self.changed(self.load(name)))
+        node.target, node.value = self.make(ast.Name, result, ast.Store()), self.visit(node.value)
+        return [start, node, self.set(name, self.load(result))]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         if not isinstance(node.target, ast.Name):

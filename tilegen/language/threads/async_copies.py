@@ -89,7 +89,7 @@ def _reduction(what: str, operation: str, dtype: str) -> str:
 
 
 def _run(operand: Any, role: str, what: str) -> tuple[Place, int]:
-    """One run of bytes, and their number."""
+    """An operand that must be contiguous, and its size in bytes."""
     box, found = as_box(operand, what), place(operand, role, what, "global", "shared")
     node, extents = found.region.buffer, found.region.extents
     first = next((dim for dim, extent in enumerate(extents) if extent > 1), len(extents) - 1)
@@ -112,7 +112,7 @@ def _require_row_major(tile: Place, what: str) -> None:
 
 
 def _multicast(mask: Any, position: int) -> tuple[str, str, list[Any]]:
-    """The destination's space, the opcode's suffix with the last operand, and that operand."""
+    """The destination's state space, the text for the mask operand, and that operand if any."""
     if mask is None:
         return "shared::cta", "", []
     return "shared::cluster", f", ${position}", [convert(integer(mask, "`multicast`"), "uint16")]

@@ -56,7 +56,7 @@ def _remote_element(element: Any, role: str, what: str) -> tuple[Place, Box]:
 
 
 def cluster_load(element: Any, rank: Any) -> Any:
-    """An element of a shared tile, from block `rank` of the cluster."""
+    """Read an element of a shared tile in block `rank` of the cluster."""
     where, box = _remote_element(element, "r", "T.cluster_load")
     code = IN_PEER.format(1, 2) + f"ld.shared::cluster.b{box.dtype.bits} $0, [peer]"
     return handshake("T.cluster_load", code, where, cluster_rank(rank), returns=[box.dtype])

@@ -22,7 +22,7 @@ _SURFACE_BOUNDARIES = ("trap", "clamp", "zero")
 
 
 class Descriptor(Buffer):
-    """Only the instructions made for it can reach its elements."""
+    """A tensor map, a texture or a surface. It cannot be indexed like a tensor."""
 
     def access(self) -> NoReturn:
         refuse(
@@ -32,6 +32,7 @@ class Descriptor(Buffer):
 
     @property
     def facts(self) -> tuple[str, int]:
+        """Its kind, such as "TensorMap", and its swizzle in bytes or its number of channels."""
         assert self.node.descriptor is not None
         return self.node.descriptor
 
@@ -68,7 +69,7 @@ def described(value: Any, kind: str, what: str) -> Descriptor:
 
 
 def TensorMap(box: Any, dtype: object, swizzle: int = 0) -> Any:
-    """Takes a `tilegen.TensorMap` that moves tiles of shape `box`. `swizzle` is in bytes."""
+    """Annotates a `tilegen.TensorMap` parameter with tiles of shape `box`; `swizzle` is bytes."""
     shape = tuple(static(size, "a box's size", 1) for size in as_list(box))
     kind = DType(dtype)
     if not 1 <= len(shape) <= 5 or max(shape) > 256 or kind.bits < 8:
@@ -96,17 +97,17 @@ def _image_type(kind: str, rank: Any, dtype: object, channels: Any) -> Any:
 
 
 def Texture(rank: int, dtype: object = "float32", channels: int = 1) -> Any:
-    """Takes a `tilegen.Texture`."""
+    """Annotates a parameter that takes a `tilegen.Texture`."""
     return _image_type("Texture", rank, dtype, channels)
 
 
 def Surface(rank: int, dtype: object = "float32", channels: int = 1) -> Any:
-    """Takes a `tilegen.Surface`."""
+    """Annotates a parameter that takes a `tilegen.Surface`."""
     return _image_type("Surface", rank, dtype, channels)
 
 
 def _padded(coordinates: list[Any]) -> list[Any]:
-    """Three coordinates travel as four."""
+    """PTX takes three coordinates as a vector of four."""
     return [*coordinates, coordinates[-1]] if len(coordinates) == 3 else coordinates
 
 

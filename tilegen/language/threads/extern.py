@@ -78,7 +78,10 @@ def call_extern(*arguments: Any, dtype: object = None) -> Any:
 
 
 class _Result(Value):
-    """What the call just emitted returns. TileLang's programs give void functions a dtype too."""
+    """The result of an extern call, which the call asks for only if the value is used.
+
+    TileLang's programs give a dtype to void functions too.
+    """
 
     def __init__(self, frame: Frame, dtype: str) -> None:
         super().__init__(ex.variable("returned", dtype), frame)

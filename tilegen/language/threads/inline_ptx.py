@@ -26,13 +26,15 @@ _NUMBERED = re.compile(r"\$(\d+)")
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """An operand that is accessed rather than evaluated. `role` is one of `Signature.roles`."""
+    """An operand that is memory rather than a value. `role` says whether it is read or written."""
 
     region: ir.Region
+    #: "r" read, "w" written, "x" both, "a" atomic, "b" an mbarrier; see `Signature.roles`.
     role: str
 
 
 def since(capability: int) -> tuple[str, ...]:
+    """The targets from a compute capability on: `since(90)` is Hopper and later."""
     return tuple(name for name, target in TARGETS.items() if target.capability >= capability)
 
 
@@ -52,7 +54,7 @@ def s32(value: Any, what: str) -> Value:
 
 
 def place(operand: Any, role: str, what: str, *scopes: str) -> Place:
-    """A shared tile whose address is taken keeps the author's layout, or else is row-major."""
+    """A memory operand. A shared tile whose address is taken is row-major, unless annotated."""
     operand = pointed_at(operand, what)
     if operand.buffer.scope() == "barrier" and not scopes:
         return barrier(operand, what)
@@ -142,6 +144,7 @@ def instruction(
 
 
 def handshake(what: str, code: str, *operands: Any, lowest: int = 90, **options: Any) -> Any:
+    """An instruction that signals or waits for other threads, as `T.ptx(signals=True)`."""
     values = instruction(what, code, *operands, kind="handshake", targets=since(lowest), **options)
     return values[0] if values else None
 
@@ -160,8 +163,8 @@ def ptx(
 ) -> Any:
     """Run PTX text in each thread. It gives a value of the dtype `returns`, or a list of them.
 
-    `target` is the lowest one that has the instructions, or a list of all that do. With `signals`
-    it is part of a schedule by hand, which the compiler leaves as it is.
+    `target` is the lowest one that has the instructions, or a list of all that do. Pass `signals`
+    if the text signals or waits for other threads: the compiler then keeps your schedule as it is.
     """
     if not isinstance(code, str):
         refuse(f"T.ptx takes PTX text, not {code!r}", 'Write T.ptx("brev.b32 $0, $1", x, ...).')

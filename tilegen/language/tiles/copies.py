@@ -14,8 +14,9 @@ from tilegen.language.constructs.annotations import annotated
 from tilegen.language.constructs.buffers import Box, Element, as_box, one_barrier
 from tilegen.language.constructs.loops import laid_out, nested
 from tilegen.language.tracing.indices import Index, integer, static
+from tilegen.language.tracing.scalars import all_of
 from tilegen.language.tracing.tracer import cooperative, current_kernel, guarded, on_device, refuse
-from tilegen.language.tracing.values import Value, all_of, expression, is_scalar, scalar, select
+from tilegen.language.tracing.values import Value, expression, is_scalar, scalar, select
 
 
 def _cornered(corner: Element, other: Box) -> Box:
@@ -33,7 +34,7 @@ def _cornered(corner: Element, other: Box) -> Box:
 
 
 def paired(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
-    """The two sides of an element-wise operation, with corners given their extents."""
+    """Both sides as boxes of one shape. An element, as in `T.copy(A[r, c], tile)`, is a corner."""
     source, target = as_box(src, f"the source of {what}"), as_box(dst, f"the target of {what}")
     if isinstance(src, Element):
         source = _cornered(src, target)
@@ -57,7 +58,7 @@ def paired(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
 def each_element(
     what: str, extents: Sequence[Index], *boxes: Box, loop_layout: Any = None
 ) -> Iterator[list[Value]]:
-    """A loop over `extents`: each thread's own if a private array takes part, else shared out."""
+    """Trace a parallel loop over `extents`; or an unrolled one, if a box is a private array."""
     if any(box.buffer.node.scope == "local" for box in boxes):
         if loop_layout is not None:
             refuse(f"{what} of a private array is not shared out", "Leave `loop_layout` out.")
@@ -75,10 +76,10 @@ def each_element(
 def each_pair(
     what: str, source: Box, target: Box, pad: bool = True, loop_layout: Any = None
 ) -> Iterator[tuple[Value, list[Index]]]:
-    """Yields each source element and the indices that it goes to.
+    """Trace a loop that yields each source element and the target indices that it goes to.
 
-    Past its run-time extent the target is left alone. So it is past the source's, unless `pad` asks
-    for zeros there.
+    Indices past a run-time extent of the target are skipped. Those past a run-time extent of the
+    source give zero with `pad`, and are skipped without it.
     """
     sizes = list(zip(source.sizes, target.sizes, strict=True))
     extents = [a if isinstance(a, int) else b for a, b in sizes]
@@ -97,7 +98,7 @@ def each_pair(
 
 
 def is_plain(source: Box, target: Box) -> bool:
-    """Whether the IR's `Copy` can stand for a move between these boxes."""
+    """Whether a copy can be one `ir.Copy`. Otherwise it is traced as a loop over elements."""
     return bool(target.dims) and all(
         box.is_static
         and prod(box.extents) > 0

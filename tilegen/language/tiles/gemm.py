@@ -20,7 +20,7 @@ from tilegen.language.tracing.values import convert, expression
 
 
 class GemmWarpPolicy(IntEnum):
-    """How warps share the result: in a balanced grid, by rows, or by columns."""
+    """How the accumulator is split among warps: in a balanced grid, by rows, or by columns."""
 
     Square = 0
     FullRow = 1

@@ -1,8 +1,8 @@
-"""Reductions that are written as updates, and TVM's reduction across threads.
+"""Reductions written as `r[i] += x` in a parallel loop, and TVM's reduction across threads.
 
-Updates in a parallel loop go to a fragment of partial results with one element for each iteration,
-so that no two threads meet before `T.finalize_reducer` reduces it. Where the index is not simply
-some of the loop's variables, they go to a shared array by atomics instead.
+Each iteration updates its own element of a fragment of partial results, so threads never conflict,
+and `T.finalize_reducer` reduces that fragment. This needs the index to be made of the loop's own
+variables. Any other index updates a shared array with atomics instead.
 """
 
 from __future__ import annotations

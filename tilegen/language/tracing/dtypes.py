@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from functools import lru_cache
+from typing import Any, Self
 
 import numpy as np
 
@@ -42,6 +44,32 @@ def name_of(value: object) -> str:
     if name not in DTYPES:
         refuse(f"{value!r} is not a data type of tilegen", f"Use one of {', '.join(DTYPES)}.")
     return name
+
+
+class TypeName(str):
+    """All of `T.dtype` but calling it, which makes a `Value` and so is in `values`."""
+
+    __slots__ = ()
+
+    def __new__(cls, value: object) -> Self:
+        return super().__new__(cls, name_of(value))
+
+    @property
+    def bits(self) -> int:
+        return DTYPES[self].bits
+
+    @property
+    def bytes(self) -> int:
+        return DTYPES[self].bytes
+
+    itemsize = bytes
+
+    def as_numpy(self) -> np.dtype[Any]:
+        return DTYPES[self].numpy
+
+    def as_torch(self) -> Any:
+        name = "float4_e2m1fn_x2" if self == "float4_e2m1fn" else str(self)
+        return getattr(importlib.import_module("torch"), name)
 
 
 def is_float(name: str) -> bool:

@@ -1,4 +1,8 @@
-"""A run-time value that is made into a string, which would hold its name and not its number."""
+"""What a run-time value becomes in `str(x)` or an f-string.
+
+While tracing it has only a name, and no number. That will do for a log or an error message, and
+`T.print(f"{x}")` prints the number on the device. Any other use of the text is refused.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +49,7 @@ def _is_test_runner(caller: FrameType) -> bool:
 
 
 def unquoted(text: str) -> list[Any]:
-    """The pieces of a string, with the values that were formatted into it in their places."""
+    """Split a string for `T.print` into its text and the values that were formatted into it."""
     tracer, pieces = ACTIVE.get(), _MARK.split(text)
     quoted = tracer.quoted if tracer else []
     if any(int(number) >= len(quoted) for number in pieces[1::2]):

@@ -1,7 +1,7 @@
-"""Long arithmetic on sizes and scalar parameters outside a launch, where no `Let` can stand.
+"""Arithmetic on sizes and scalar parameters outside `T.Kernel`, where no `Let` can be emitted.
 
-`n = n + n // 2` doubles an expression at each step. So a long one is replaced by a variable, which
-each launch defines before its first statement. Only grids and shapes spell it out again.
+Repeating `n = n + n // 2` doubles the expression each time. So a long one is abbreviated to a
+variable, which each launch defines first. The host needs grids and shapes, so those are expanded.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def abbreviated(expr: Expr) -> Var:
 
 
 def spelt_out(expr: Expr, span: Span | None = None) -> Expr:
-    """A grid's or a shape's extent, as the host works it out."""
+    """`expr` with its abbreviations expanded, for a grid or a shape that the host computes."""
     if (whole := _spelt(expr)) is None:
         refuse(
             f"spelt out, this extent takes more than {_MOST_HOST_NODES} operations",

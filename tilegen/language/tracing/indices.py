@@ -35,7 +35,7 @@ def integer(value: Any, what: str) -> Index:
 
 
 def shortened(index: Index) -> Index:
-    """An index that may go into a load, which may be part of the next index, and so on."""
+    """Bind a long index to a variable, so that a chain such as `A[B[C[i]]]` stays small."""
     if isinstance(index, Value) and index.frame and index.nodes >= _MOST_NODES:
         return named("index", index)
     return index
@@ -51,6 +51,7 @@ def simplified(value: Index) -> Index:
 
 
 def static(value: Any, what: str, least: int = 0) -> int:
+    """An integer argument that must be known at compile time, and be at least `least`."""
     known = simplified(integer(value, what))
     if isinstance(known, Value):
         refuse(

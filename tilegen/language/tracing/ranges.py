@@ -16,7 +16,7 @@ from tilegen.language.tracing.values import Value, common_type, convert, select,
 
 
 def saturated(count: Value, dtype: str) -> Value:
-    """A number that is not far below zero as a narrower or a signed type, or else its largest."""
+    """Convert a count to a narrower or a signed type, clamping it to that type's largest value."""
     return convert(minimum(count, integer_range(dtype)[-1]), dtype)
 
 

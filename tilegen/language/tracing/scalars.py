@@ -102,6 +102,12 @@ def And(*conditions: Any) -> Any:
     return reduce(bitwise_and, [convert(condition, "bool") for condition in conditions])
 
 
+def all_of(conditions: list[Any]) -> Value:
+    """`And` of any number of conditions, without those that are known to hold."""
+    values = [scalar(condition) for condition in conditions]
+    return derived(ex.conjunction([expression(value, "bool") for value in values]), *values)
+
+
 def Or(*conditions: Any) -> Any:
     return reduce(bitwise_or, [convert(condition, "bool") for condition in conditions])
 

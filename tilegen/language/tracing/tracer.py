@@ -31,7 +31,7 @@ _WITHOUT_EFFECT = (ir.Let, ir.If, ir.For, ir.While, ir.Parallel)
 
 @cache
 def is_authors(file: str) -> bool:
-    """False for our own files, NumPy's, and Python's with the code that it generates."""
+    """Whether a file is the kernel author's, rather than ours, NumPy's or Python's own."""
     if file.startswith(_STANDARD):
         return "-packages" in file and not file.startswith(_OURS)
     return not file.startswith((*_OURS, "<frozen ", "<string>"))
@@ -49,11 +49,15 @@ def here() -> Span | None:
 
 
 def refuse(*lines: str, span: Span | None = None) -> NoReturn:
+    """Raise a `CompileError` at the author's line: first what is wrong, then a remedy."""
     raise CompileError("\n".join(lines), span or here())
 
 
 def forbid(*lines: str, span: Span | None = None) -> NoReturn:
-    """Refuse what Python would have run. No `except` of the author's can take that back."""
+    """`refuse`, for code that is valid Python but would mean something else on the device.
+
+    The error is remembered, so the trace fails even if the author's `except` swallows it.
+    """
     error = CompileError("\n".join(lines), span or here())
     if tracer := ACTIVE.get():
         tracer.forbidden = tracer.forbidden or error
@@ -65,7 +69,7 @@ class FloatDivisionError(ZeroDivisionError):
 
 
 def may_raise(kind: type[Exception]) -> None:
-    """Note that Python could raise this here, for some run-time values."""
+    """Note that Python could raise this here, so that a `try` that relies on it is refused."""
     if tracer := ACTIVE.get():
         tracer.risks[kind] = tracer.risks.get(kind, 0) + 1
 
@@ -75,7 +79,7 @@ FrameKind = Literal["kernel", "branch", "loop", "parallel"]
 
 @dataclass(eq=False)
 class Frame:
-    """A block of statements being traced."""
+    """A block of statements being traced: a kernel's body, a loop's, or one side of a branch."""
 
     kind: FrameKind
     parent: Frame | None
@@ -146,6 +150,8 @@ class KernelState:
 
 
 class Tracer:
+    """Collects the statements of one function while it runs. `ACTIVE` holds the current one."""
+
     def __init__(self, name: str, assign_slice: Callable[[Any, Any], None]) -> None:
         self.name = name
         #: Traces `A[a:b] = x`. It is passed in because copies are built on buffers.
@@ -177,13 +183,13 @@ class Tracer:
         #: How many statements do something themselves, and how many could raise each exception.
         self.effects = 0
         self.risks: dict[type[Exception], int] = {}
-        #: The watch on Python's objects; see `tilegen.language.rewriting.mutation`.
+        #: Finds changes to Python objects; see `rewriting.mutation`.
         self.objects: Any = None
         #: The generators that a `for` statement runs.
         self.looped: set[FrameType | None] = set()
-        #: The values in strings; see `tilegen.language.tracing.formatting`.
+        #: Run-time values that were formatted into strings; see `formatting`.
         self.quoted: list[Any] = []
-        #: Those of `tilegen.language.tracing.host_sizes` that are in `pending`.
+        #: The variables for long host expressions that `pending` defines; see `host_sizes`.
         self.abbreviations: set[Var] = set()
         self._pending_at_launch = 0
 
@@ -251,6 +257,7 @@ ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
 def tracing(what: str) -> Tracer:
+    """The active tracer. `what` names the caller for the error if there is none, as "T.copy"."""
     return ACTIVE.get() or refuse(
         f"{what} is used outside a kernel function",
         "Use it in a function decorated with @T.prim_func or @tilegen.jit.",
@@ -258,6 +265,7 @@ def tracing(what: str) -> Tracer:
 
 
 def on_device(what: str) -> Tracer:
+    """The tracer, for an operation that must be inside `T.Kernel`."""
     tracer = tracing(what)
     if not tracer.frames:
         refuse(f"{what} is used outside a launch", "Move it into a `with T.Kernel(...)` block.")

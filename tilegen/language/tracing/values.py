@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import numbers
 import operator
 import sys
@@ -22,6 +21,7 @@ from tilegen.ir.facts import Facts
 from tilegen.language.tracing import host_sizes
 from tilegen.language.tracing.dtypes import (
     Number,
+    TypeName,
     holds,
     integer_range,
     is_float,
@@ -50,30 +50,10 @@ _MOST_NODES = 128
 _CONSTANTS = (tirx.IntImm, tirx.FloatImm)
 
 
-class dtype(str):
+class dtype(TypeName):
     """A scalar type. It is its own name as a string, and converts: `T.float16(x)`."""
 
     __slots__ = ()
-
-    def __new__(cls, value: object) -> dtype:
-        return super().__new__(cls, name_of(value))
-
-    @property
-    def bits(self) -> int:
-        return DTYPES[self].bits
-
-    @property
-    def bytes(self) -> int:
-        return DTYPES[self].bytes
-
-    itemsize = bytes
-
-    def as_numpy(self) -> np.dtype[Any]:
-        return DTYPES[self].numpy
-
-    def as_torch(self) -> Any:
-        name = "float4_e2m1fn_x2" if self == "float4_e2m1fn" else str(self)
-        return getattr(importlib.import_module("torch"), name)
 
     def __call__(self, value: Any) -> Any:
         return convert(value, self)
@@ -102,8 +82,9 @@ def _methods(name: str) -> tuple[Callable[[Value, Any], Any], Callable[[Value, A
 class Value:
     """A scalar that is known only when the kernel runs, or a constant with a dtype.
 
-    A value that reads memory stays an expression while nothing could have changed that memory. If
-    it is used later than that, `use` goes back and puts a `Let` where the value was made.
+    It wraps a TVM expression. One that reads memory needs care: after `x = [A[0]]; A[0] = 1`,
+    `x[0]` must still be the old element. So if memory may have changed since the value was made,
+    `use` goes back and inserts a `Let` at that earlier point.
     """
 
     # NumPy scalars on the left defer to our reflected operators.
@@ -118,7 +99,7 @@ class Value:
         self.nodes = 1
         #: Whether a minus went into it. Without one, it is never provably negative.
         self.has_minus = isinstance(expr, tirx.IntImm) and expr.value < 0
-        #: For a launch-time value: the `sizes` of the trace that has noted its own.
+        #: For a launch-time value: the `Tracer.sizes` that already lists the sizes it needs.
         self.known_to: object = None
         #: For one that reads memory: the clock, and the position in `frame`, when it was made.
         self.made: tuple[int, int, Span | None] | None = None
@@ -162,7 +143,7 @@ class Value:
         return self._unknown("a Python number") if known is None else known
 
     def standing_as(self, expr: Expr, frame: Frame | None, reads: bool = False) -> Value:
-        """The same number, as its own expression or as a variable that holds it."""
+        """A value like this one, whose expression is `expr`: its own, or a variable bound to it."""
         result = Value(expr, frame, reads)
         result.nodes, result.has_minus = self.nodes if expr is self.expr else 1, self.has_minus
         return result
@@ -300,7 +281,7 @@ def number(value: Value | Number) -> Number | None:
 
 
 def derived(expr: Expr, *operands: object) -> Value:
-    """`expr` as a value, given the values that it was just built from."""
+    """Wrap `expr`, built from `operands`. It lasts only as long as the shortest-lived of them."""
     if isinstance(expr, _CONSTANTS):
         return Value(expr)
     frame, reads, nodes = None, False, 1
@@ -356,7 +337,7 @@ def convert(value: Any, dtype: object) -> Value:
 
 
 def named(name: str, value: Value) -> Value:
-    """Evaluate `value` here, once."""
+    """Evaluate `value` here, once, by binding it to a variable with a `Let`."""
     expr, tracer = value.use(), ACTIVE.get()
     if not (tracer and tracer.frames) or isinstance(expr, tirx.IntImm | tirx.FloatImm | tirx.Var):
         return value.standing_as(expr, value.frame)
@@ -405,7 +386,7 @@ _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "lshift": 0, "rs
 
 
 def binary(name: str, a: Any, b: Any) -> Value:
-    """`a` and `b` combined by the `operator` function, or the like, of that name."""
+    """`a` and `b` combined by the operator `name`, such as "add", "lt" or "min"."""
     a, b = scalar(a), scalar(b)
     dtype = common_type(a, b, adapt=name in _BITWISE or name in ("min", "max"))
     if name == "lshift" and is_integer(dtype) and _outgrows(a, b, dtype):
@@ -508,8 +489,3 @@ def select(condition: Any, a: Any, b: Any) -> Value:
     if constant(test) is not None:
         return convert(a if constant(test) else b, dtype)
     return derived(tirx.Select(test, expression(a, dtype), expression(b, dtype)), condition, a, b)
-
-
-def all_of(conditions: list[Any]) -> Value:
-    values = [scalar(condition) for condition in conditions]
-    return derived(ex.conjunction([expression(value, "bool") for value in values]), *values)
