@@ -1,7 +1,8 @@
 """Every module of the first release still imports under its old path, with what it exported.
 
-released_modules.txt lists them, each followed by its `__all__`. It leaves out the compiler's
-passes, which no program can use.
+released_modules.txt lists them, each followed by its `__all__` and by the public classes that it
+defined, since a pickle names those by their module. It leaves out the compiler's passes, which no
+program can use.
 """
 
 import importlib.util
@@ -43,7 +44,7 @@ for path, names in {chosen}.items():
     # An old module must not take the place of a function of the same name.
     assert before is None or getattr(sys.modules[parent], child) is before, path
     assert sys.modules[module.__name__] is module, path
-    assert set(names) <= set(getattr(module, "__all__", ())), path
+    assert set(names) <= set(getattr(module, "__all__", names)), path
     for name in names:
         getattr(module, name)
 

@@ -52,7 +52,7 @@ MOVED = {
     "language.copies": "language.tiles.copies",
     "language.debugging": "language.tiles.debugging",
     "language.descriptors": "language.threads.descriptors",
-    "language.dtypes": "language.tracing.dtypes",
+    "language.dtypes": "language.tracing.values",  # Where the class `dtype` is.
     "language.extern": "language.threads.extern",
     "language.hardware": "language.threads.barriers",
     "language.kernel": "language.constructs.kernel",
