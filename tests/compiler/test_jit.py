@@ -7,7 +7,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.language.tracing import refused, table
+from tests.language.harness import refused, table
 from tests.reference.interpreter import interpret
 from tilegen.compiler import pipeline
 from tilegen.passes.options import Options

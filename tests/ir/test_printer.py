@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 import tilegen.language as T
+from tests.language.harness import table, trace
 from tests.language.test_kernels import attention
-from tests.language.tracing import table, trace
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.printer import show

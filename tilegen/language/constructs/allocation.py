@@ -251,7 +251,7 @@ def view(src: Buffer, shape: Any = None, dtype: object = None, strides: Any = No
         )
     name, node = tracing("T.view").target_name(f"{src.name}_view"), src.node
     extents = tuple(size_node(size) for size in _sizes(sizes, "a dimension"))
-    result = Buffer(ir.Buffer(name, extents, str(new), node.scope, here(), base=node.base or node))
+    result = Buffer(ir.Buffer(name, extents, str(new), node.scope, here(), base=node.root))
     result.address = src.address
     return result
 

@@ -194,7 +194,7 @@ def _reorder(buffer: Buffer, layout: Layout) -> None:
             "Pad the tensor to whole tiles of the layout.",
         )
     extents = tuple(size_node(integer(extent, "an extent")) for extent in shape)
-    stored = ir.Buffer(node.name, extents, node.dtype, "global", here(), base=node.base or node)
+    stored = ir.Buffer(node.name, extents, node.dtype, "global", here(), base=node.root)
     tracing("a layout").declare(stored)
     kernel.reordered[node] = stored, lambda *indices: layout.map_forward_index(indices)
 

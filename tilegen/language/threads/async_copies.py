@@ -106,7 +106,7 @@ def _run(operand: Any, role: str, what: str) -> tuple[Place, int]:
 
 
 def _require_row_major(tile: Place, what: str) -> None:
-    node = tile.region.buffer.base or tile.region.buffer
+    node = tile.region.buffer.root
     if current_kernel(what).layouts.get(node) not in (None, Layout.dense(node.whole().extents)):
         refuse(f"{what} moves bytes in order, but {node.name} has a layout", "Use a tensor map.")
 

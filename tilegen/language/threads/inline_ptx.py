@@ -59,7 +59,7 @@ def place(operand: Any, role: str, what: str, *scopes: str) -> Place:
     if operand.buffer.scope() == "barrier" and not scopes:
         return barrier(operand, what)
     region = region_in(operand, what, *(scopes or ("global", "shared", "local")))
-    tile = region.buffer.base or region.buffer
+    tile = region.buffer.root
     if tile.scope == "shared" and (role != "a" or region.shape):
         current_kernel(what).layouts.setdefault(tile, Layout.dense(tile.whole().extents))
     return Place(region, role)

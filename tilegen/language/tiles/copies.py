@@ -137,7 +137,7 @@ def copy(
         cooperative("T.copy").emit(ir.Copy(*regions, allow_tma=allow_tma))
         return
     source.buffer.check_addressable()
-    storage = {box.buffer.node.base or box.buffer.node for box in (source, target)}
+    storage = {box.buffer.node.root for box in (source, target)}
     if is_plain(source, target) and len(storage) == 1:
         # All the source is read before any of the target is written.
         between = allocate(source.sizes, source.dtype, "local.fragment", source.buffer.name)

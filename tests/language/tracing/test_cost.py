@@ -8,7 +8,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.language.tracing import ints, refused, run, trace
+from tests.language.harness import ints, refused, run, trace
 
 ROWS = [[k, k] for k in range(5000)]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilegen.language as T
-from tests.language.tracing import ints, refused, run, trace
+from tests.language.harness import ints, refused, run, trace
 
 
 def snapshots(A):

@@ -8,7 +8,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.language.tracing import ints
+from tests.language.harness import ints
 from tests.reference.interpreter import interpret
 
 PLAIN = '''import tilegen.language as T

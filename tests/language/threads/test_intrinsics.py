@@ -1,7 +1,7 @@
 """Thread-level operations reach the IR with the arguments that its table promises."""
 
 import tilegen.language as T
-from tests.language.tracing import table, trace
+from tests.language.harness import table, trace
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.intrinsics import INTRINSICS

@@ -13,7 +13,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.language.tracing import ints, refused, run, trace
+from tests.language.harness import ints, refused, run, trace
 
 TABLE = {3: 10, 4: 20}
 LOG, SEEN, CACHE = [], [], {}
