@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
+from tvm import tirx
+
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.ir.expr import Expr, dtype_of
+from tilegen.ir.expr import Expr, constant, dtype_of
+
+#: This many consecutive registers are passed as one pointer. With a reference for each register
+#: of a wgmma's accumulator, NVRTC's optimiser takes about a tenth longer to make the same PTX.
+_LONG_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,16 @@ def _constraint(dtype: str) -> str:
     return {"float32": "f", "float64": "d"}.get(dtype, by_size)
 
 
+def _runs(places: list[Expr]) -> Iterator[list[Expr]]:
+    """Split registers wherever the next is not known to follow the last in the same array."""
+
+    def origin(position: int) -> tuple[int, int] | int:
+        array, index = places[position].source, constant(places[position].indices[-1])
+        return position if index is None else (array.__chandle__(), index - position)
+
+    return ([places[i] for i in run] for _, run in groupby(range(len(places)), origin))
+
+
 class Wrapper:
     """The text of a function around one `asm` statement, and the arguments to call it with."""
 
@@ -79,16 +96,23 @@ class Wrapper:
         if self._setup:
             self._code = f"{{ {' '.join(self._setup)} {self._code} }}"
 
-    def _parameter(self, value: Expr, suffix: str) -> str:
+    def _parameter(self, value: Expr, declared: str) -> str:
         name = f"a{len(self.arguments)}"
         self.arguments.append(value)
-        self._parameters.append(f"{c_type(dtype_of(value))}{suffix} {name}")
+        self._parameters.append(f"{declared} {name}")
         return name
 
-    def _output(self, place: Expr, mode: str) -> str:
-        name = self._parameter(place, "&")
-        self._outputs.append(f'"{mode}{_constraint(dtype_of(place))}"({name})')
-        return f"%{len(self._outputs) - 1}"
+    def _written(self, places: list[Expr], mode: str) -> Iterator[str]:
+        for run in _runs(places):
+            dtype = dtype_of(run[0])
+            if len(run) >= _LONG_RUN:
+                pointer = self._parameter(tirx.address_of(run[0]), f"{c_type(dtype)}*")
+                names = [f"{pointer}[{index}]" for index in range(len(run))]
+            else:
+                names = [self._parameter(place, f"{c_type(dtype)}&") for place in run]
+            for name in names:
+                self._outputs.append(f'"{mode}{_constraint(dtype)}"({name})')
+                yield f"%{len(self._outputs) - 1}"
 
     def _operand(self, operand: Any) -> str:
         if isinstance(operand, int | str):
@@ -101,9 +125,10 @@ class Wrapper:
         if isinstance(operand, Out):
             mode = "+" if isinstance(operand, InOut) or self._guarded else "="
             if isinstance(operand.places, list):
-                return f"{{{', '.join(self._output(place, mode) for place in operand.places)}}}"
-            return self._output(operand.places, mode)
-        name, dtype, number = self._parameter(operand, ""), dtype_of(operand), self._next_input
+                return f"{{{', '.join(self._written(operand.places, mode))}}}"
+            return next(self._written([operand.places], mode))
+        dtype, number = dtype_of(operand), self._next_input
+        name = self._parameter(operand, c_type(dtype))
         self._next_input += 1
         if dtype == "bool":
             self._inputs.append(f'"r"((int){name})')

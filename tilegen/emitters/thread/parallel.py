@@ -21,7 +21,7 @@ from tilegen.emitters.storage import (
     power_dividing,
     strides_of,
 )
-from tilegen.emitters.thread.vectorize import Group, Iteration
+from tilegen.emitters.thread.vectorize import Group, Iteration, Table
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses, own_accesses, writes
@@ -51,8 +51,6 @@ _MOST_CORNERS, _MOST_REGISTERS = 64, 1024
 _LARGEST_GROUP = 64
 _MOST_NARROW = 2**31 - 1
 
-Table = np.ndarray[Any, Any]
-
 
 def emit_parallel(
     loop: Parallel, out: Builder, emit: Callable[[Block], None], *, asynchronous: bool = False
@@ -72,8 +70,10 @@ def emit_parallel(
     thread = {LANE: cast(out.lane, dtype), WARP: cast(out.warp, dtype)}
     own = [out.let(index, "own") for index in layout.element(**thread)]
     groups = layout.extent(REG) // size
-    in_registers = any(access.buffer.scope == "fragment" for access in accesses(loop))
-    unroll = True if in_registers or groups <= 32 else None
+    scopes = {access.buffer.scope for access in accesses(loop)}
+    # Beside accesses to memory, short indices would change the order of NVRTC's instructions.
+    short = scopes == {"fragment"} and groups <= _MOST_REGISTERS
+    unroll = True if "fragment" in scopes or groups <= 32 else None
     with out.loop(groups, variable("i", dtype), unroll=unroll) as counter:
         placement.counter = counter
         shared = [as_expr(index) for index in layout.element(reg=counter * size)]
@@ -91,7 +91,7 @@ def emit_parallel(
             iterations.append(Iteration(mine, zeroth))
         padded = zip(first, loop.extents, layout.padded_shape, strict=True)
         exists = conjunction(index < extent for index, extent, span in padded if span > extent)
-        group = Group(out, iterations, emit, (counter, groups), placement, asynchronous)
+        group = Group(out, iterations, emit, (counter, groups), placement, asynchronous, short)
         group.block(body if constant(exists) == 1 else (If(exists, body),))
 
 

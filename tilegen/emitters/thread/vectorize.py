@@ -18,7 +18,7 @@ from tilegen.emitters.builder import Builder
 from tilegen.emitters.copy.cp_async import ASYNC_BITS, copy_async
 from tilegen.emitters.storage import Fragment, GlobalTensor, Memory, Registers, SharedTile
 from tilegen.emitters.thread.atomics import Atomic, add_vector, widest_add
-from tilegen.ir.effects import accesses, element
+from tilegen.ir.effects import element
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
     SIGNED,
@@ -28,7 +28,6 @@ from tilegen.ir.expr import (
     Var,
     as_expr,
     cast,
-    constant,
     divisors_in,
     dtype_of,
     is_lazy,
@@ -36,7 +35,6 @@ from tilegen.ir.expr import (
     map_loads,
     same,
     substitute,
-    terms,
     variables_in,
 )
 from tilegen.ir.nodes import (
@@ -53,6 +51,9 @@ from tilegen.ir.nodes import (
     buffer_of,
 )
 from tilegen.ir.walk import contains, map_operands, rewrite
+from tilegen.layout.core import REG
+
+Table = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Group:
     placement: Placement | None = None
     #: Copy from global to shared memory by cp.async where that is possible.
     asynchronous: bool = False
+    #: Look for short formulas for the numbers of registers.
+    short_indices: bool = False
     #: Every lane of the warp is here.
     converged: bool = True
 
@@ -172,7 +175,26 @@ class Group:
         return known if len(known) == len(steps) else None
 
     def _register(self, fragment: Fragment, indices: Sequence[Expr], at: Iteration) -> Size:
-        return fragment.register([substitute(index, at.in_first_thread) for index in indices])
+        """Which register holds an element, as a short formula in the counter if there is one.
+
+        NVRTC copies the formula for every trip before it folds it, which takes long if it is long.
+        """
+        first = [substitute(index, at.in_first_thread) for index in indices]
+        if self.counter and self.short_indices and (table := self._on_each_trip(first)):
+            numbers = fragment.layout.locate(*table).get(REG, 0) + 0 * table[0]
+            if (formula := _formula(numbers, self.counter[0])) is not None:
+                return formula
+        return fragment.register(first)
+
+    def _on_each_trip(self, values: Sequence[Size]) -> list[Table] | None:
+        """Each value for every value of the counter, if it depends on nothing else."""
+        if not self.counter:
+            return None
+        trips = np.arange(self.counter[1])
+        try:
+            return [evaluate(as_expr(v), {self.counter[0]: trips}) + 0 * trips for v in values]
+        except NotStaticError:
+            return None
 
     def _resolve(self, expr: Expr, at: Iteration, loaded: dict[int, Expr] | None = None) -> Expr:
         """`expr` in one iteration, with fragments' elements as registers."""
@@ -401,12 +423,7 @@ class Group:
                 fragment.set(register, value)
 
     def _fills_words(self, registers: list[Size], size: int) -> bool:
-        if len(registers) % size or not self.counter:
-            return False
-        counts = np.arange(self.counter[1])
-        try:
-            rows = [evaluate(as_expr(r), {self.counter[0]: counts}) + 0 * counts for r in registers]
-        except NotStaticError:
+        if len(registers) % size or (rows := self._on_each_trip(registers)) is None:
             return False
         words = np.stack(rows, -1).reshape(-1, size)
         return bool((words == words[:, :1] // size * size + np.arange(size)).all())
@@ -440,35 +457,27 @@ class Group:
         return False
 
 
+def _formula(numbers: Table, counter: Var) -> Size | None:
+    """`numbers[counter]` as a constant plus a multiple of each digit of `counter`, if it is one.
+
+    For [1, 3, 1, 3] that is `1 + counter % 2 * 2`.
+    """
+    total: Size = int(numbers[0])
+    trips, rest, weight = np.arange(len(numbers)), numbers - numbers[0], 1
+    while rest.any():
+        if weight >= len(numbers):
+            return None
+        steps = rest[::weight].tolist()
+        extent = next((n for n, step in enumerate(steps) if step != n * steps[1]), len(steps))
+        digit = cast(counter, "int32") // weight
+        total += (digit % extent if extent < len(steps) else digit) * steps[1]
+        rest, weight = rest - trips // weight % extent * steps[1], weight * extent
+    return total
+
+
 def is_zero(expr: Expr) -> bool:
     """Whether `expr` is a literal whose bits are all zero."""
     while isinstance(expr, tirx.Cast):
         expr = expr.value
     literal = isinstance(expr, tirx.IntImm | tirx.FloatImm)
     return literal and expr.value == 0 and not np.signbit(expr.value)
-
-
-def _steps_with(index: Expr, var: Var) -> bool:
-    """Whether `index` is a multiple of `var` plus something free of it."""
-    moving = [(factor, term) for factor, term in terms(index) if var in variables_in(term)]
-    return all(term.same_as(var) for _, term in moving) and sum(f for f, _ in moving) != 0
-
-
-def vectorized_loop(loop: For, out: Builder, emit: Callable[[Block], None]) -> bool:
-    """Emit a `T.vectorized` loop, unless its iterations turn out to depend on one another."""
-    extent = constant(loop.extent)
-    if extent is None or contains(loop.body, Break, Continue):
-        return False
-    every = accesses(*loop.body)
-    for store in (access for access in every if access.writes):
-        others = [access.region for access in every if access.buffer is store.buffer]
-        if not any(_steps_with(index, loop.var) for index in store.region.starts):
-            return False
-        if not all(same(list(region.starts), list(store.region.starts)) for region in others):
-            return False
-    width = min(extent & -extent, 16)
-    with out.loop(extent // width, unroll=True) as counter:
-        first = cast(counter * width, dtype_of(loop.var))
-        values = [{loop.var: first + step} for step in range(width)]
-        Group(out, [Iteration(dict(v), v) for v in values], emit).block(loop.body)
-    return True

@@ -21,7 +21,7 @@ from tilegen.emitters import Declined, InRegisters, InShared
 from tilegen.layout import Layout
 from tilegen.testing import check_emitter
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 BUILT_IN = {name: emitters.emitters()[name] for name in ("tcgen05", "wgmma", "mma.sync", "fma")}
 HALF = [("float16", "float16", "float32")]
 
@@ -202,7 +202,7 @@ def is_anothers_secret(node):
 USE_THE_PACKAGE = """
 import sys
 import tilegen
-from tests.emitters.test_plugins import HALF, assert_multiplies, square
+from tests.emitters.mma.test_plugins import HALF, assert_multiplies, square
 from tilegen.testing import check_emitter
 
 assert "m8n8k4" in assert_multiplies(square("quad"), 1).ptx
