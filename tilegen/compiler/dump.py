@@ -11,7 +11,7 @@ from tilegen.errors import ArgumentError
 from tilegen.passes.driver import Log
 from tilegen.passes.pipeline import PASSES
 from tilegen.passes.printer import ProgramPrinter
-from tilegen.passes.program import name_of
+from tilegen.passes.program import Pass, name_of
 
 #: What follows the passes: each step's name, and the suffix of its file.
 _TEXTS = (("tir", "tir"), ("cuda", "cu"), ("ptx", "ptx"))
@@ -37,9 +37,9 @@ def write_dump(log: Log, folder: Path) -> None:
 def _files(log: Log) -> Iterator[tuple[str, str]]:
     """Each file holds all the function's launches, and both variants of any that has two."""
     printers, before = {key: ProgramPrinter() for key in log.programs}, ""
-    steps = [("traced", "The kernel as it was traced.")]
-    steps += [(name_of(step), (step.__doc__ or "").partition("\n")[0]) for step in PASSES]
-    for number, (name, summary) in enumerate(steps):
+    steps = [("traced", "# The kernel as it was traced.\n")]
+    steps += [(name_of(step), _heading(step)) for step in PASSES]
+    for number, (name, heading) in enumerate(steps):
         text = "\n".join(
             "# The general variant\n" * (not is_fast)
             + printers[kernel, is_fast].text(history[number])
@@ -47,12 +47,17 @@ def _files(log: Log) -> Iterator[tuple[str, str]]:
             if number < len(history)
         )
         if text:
-            heading = f"# {name}: {summary}\n" + "# It changed nothing.\n" * (text == before)
+            heading += "# It changed nothing.\n" * (text == before)
             yield f"{number:02}-{name}.ir", f"{heading}\n{text}"
         before = text
     for number, (name, suffix) in enumerate(_TEXTS, len(steps)):
         if suffix in log.texts:
             yield f"{number:02}-{name}.{suffix}", log.texts[suffix]
+
+
+def _heading(step: Pass) -> str:
+    file, summary = step.__module__.replace(".", "/"), (step.__doc__ or "").partition("\n")[0]
+    return f"# After {step.__name__}, of {file}.py\n# {summary}\n"
 
 
 def time_table(log: Log) -> str:

@@ -223,7 +223,7 @@ class Printer:
 
     def statement(self, node: Any, depth: int) -> None:
         head, shown = self.head(node)
-        blocks = [name for name, _ in _fields(node) if _is_block(getattr(node, name))]
+        blocks = [n for n, _ in _fields(node) if n not in shown and _is_block(getattr(node, n))]
         text = f"{head} {self.fields(node, *shown, *blocks)}".rstrip()
         if not isinstance(node, ir.Function):
             self.declare(depth)

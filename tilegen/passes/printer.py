@@ -6,6 +6,7 @@ layout and its address, once it has them.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
@@ -16,6 +17,8 @@ from tilegen.ir.inline import InlinePtx
 from tilegen.ir.nodes import Buffer, Intrinsic, Stmt
 from tilegen.ir.printer import Printer
 from tilegen.ir.walk import blocks
+from tilegen.layout.core import Layout
+from tilegen.passes.analysis.statements import rings_in
 from tilegen.passes.nodes import (
     AsyncLoop,
     BulkCopy,
@@ -32,26 +35,32 @@ from tilegen.passes.nodes import (
 )
 from tilegen.passes.program import TileProgram
 
+_SCOPES = ("global", "shared", "barrier", "tmem", "fragment", "local")
+
 
 class ProgramPrinter(Printer):
     """Prints one launch after each pass. A buffer has the same name in all those texts."""
 
     def __init__(self) -> None:
         super().__init__(spans=True, labels={})
-        self._declared: set[Buffer | Ring] = set()
-        self._new_rings: list[Ring] = []
+        self._mentioned: dict[Buffer, None] = {}
         #: The variables in scope, in the order in which they came into it, and their names.
         self._variables: dict[Var, str] = {}
         self._taken: set[str] = set()
 
     def text(self, program: TileProgram) -> str:
+        """The buffers and rings, then the statements, then the plans and notes."""
         self._program, self.lines = program, []
-        self._declared.clear()
+        self._mentioned.clear()
         self.statement(replace(program.kernel, layouts=(), prelude=""), 0)
-        self.lines += self._learned(program)
-        self.declare(0)
+        code, learned, self.lines = self.lines, list(self._learned(program)), []
+        rings = [f"{self.value(r)} {self.fields(r, 'tiles')}" for r in rings_in(program.body)]
+        self.undeclared = sorted(self._mentioned, key=lambda buffer: _SCOPES.index(buffer.scope))
+        super().declare(0)
         self._leave_scope(0)
-        return "\n".join(self.lines) + "\n"
+        declared = [re.sub("^barrier", "mbarrier", line) for line in self.lines]
+        sections = filter(None, [[*declared, *rings], code, learned])
+        return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
     def first_line(self, program: TileProgram, stmt: Stmt) -> str:
         self._program = program
@@ -76,9 +85,7 @@ class ProgramPrinter(Printer):
     def name(self, thing: Any) -> str:
         """A variable needs a suffix only while another of its name is in scope."""
         if isinstance(thing, Buffer):
-            if thing in self.names and thing not in self._declared:
-                self.undeclared.append(thing)
-            self._declared.add(thing)
+            self._mentioned |= dict.fromkeys([thing.root, thing])
             return super().name(thing)
         if thing in self._variables:
             return self._variables[thing]
@@ -92,12 +99,9 @@ class ProgramPrinter(Printer):
             self._taken.remove(self._variables.popitem()[1])
 
     def value(self, value: Any) -> str:
-        if not isinstance(value, Ring):
-            return super().value(value)
-        if value not in self._declared:
-            self._declared.add(value)
-            self._new_rings.append(value)
-        return f"ring({self.listed(value.tiles)})"
+        if isinstance(value, Ring):
+            return f"ring({self.listed(value.tiles)})"
+        return f"<{value}>" if isinstance(value, Layout) else super().value(value)
 
     # Lines
 
@@ -108,11 +112,7 @@ class ProgramPrinter(Printer):
             self._leave_scope(outer_variables)
 
     def declare(self, depth: int) -> None:
-        rings = [f"{self.value(ring)} {self.fields(ring, 'tiles')}" for ring in self._new_rings]
-        self._new_rings.clear()
-        super().declare(depth)
-        for text in rings:
-            self.line(depth, text)
+        """Buffers are declared together, ahead of the kernel."""
 
     def comment(self, node: Any) -> str:
         parts = [str(node.span)] if node.span else []

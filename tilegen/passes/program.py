@@ -168,5 +168,5 @@ Pass: TypeAlias = Callable[[TileProgram], TileProgram]
 
 
 def name_of(step: Pass) -> str:
-    """Such as `memory.barriers.insert_barriers`: its folder, its file and its function."""
-    return f"{step.__module__.removeprefix('tilegen.passes.')}.{step.__name__}"
+    """Its folder and its function, such as `memory.insert_barriers`."""
+    return ".".join([*step.__module__.split(".")[-2:-1], step.__name__])

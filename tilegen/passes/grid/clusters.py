@@ -140,7 +140,7 @@ def _share_mmas(draft: Draft, body: Block, common: list[BulkCopy], rank: Var) ->
     draft.note("schedule", f"a pair of blocks shares the MMA: {plan.instruction}", mma.span)
     producer, issuer, *rest = _swapped(body, stmts, rings)
     assert isinstance(issuer, Producer)
-    return (producer, Producer((If(tirx.EQ(rank, const(0)), issuer.body),)), *rest)
+    return (producer, replace(issuer, body=(If(tirx.EQ(rank, const(0)), issuer.body),)), *rest)
 
 
 def _halve_b(draft: Draft, mma: Mma, copy: BulkCopy, plan: MmaPlan, rank: Var) -> BulkCopy | None:

@@ -24,7 +24,7 @@ from tilegen.ir.nodes import Block, If, Let, Stmt
 from tilegen.passes.analysis.statements import split_roles
 from tilegen.passes.grid.clusters import first_with_effects, is_handshake
 from tilegen.passes.grid.plan import WIDEST_PANEL
-from tilegen.passes.nodes import Producer, TileLoop
+from tilegen.passes.nodes import TileLoop
 from tilegen.passes.plans import GridPlan
 from tilegen.passes.program import Draft, TileProgram
 
@@ -75,7 +75,7 @@ def schedule_tiles(program: TileProgram) -> TileProgram:
     grid = tiles * blocks, const(1), const(1)
     kernel = replace(kernel, grid=grid, blocks=(launched, *others), cluster=(blocks, 1, 1))
     rank = Let(plan.rank, launched % blocks, span=span)
-    roles = tuple(Producer((rank, *over_tiles(role.body))) for role in roles)
+    roles = tuple(replace(role, body=(rank, *over_tiles(role.body))) for role in roles)
     body = *roles, rank, *over_tiles(_guarded(draft, consumer, present))
     return draft.finish(body, kernel=kernel, workers=workers)
 
