@@ -99,7 +99,7 @@ class Buffer(_Tile):
     def access(self) -> ir.Buffer:
         """The IR's buffer, for a statement of the current kernel."""
         kernel = current_kernel(f"the buffer {self.name}")
-        if self._tracer is not tracing(self.name) or self._kernel not in (None, kernel):
+        if self._tracer.kernel is not kernel or self._kernel not in (None, kernel):
             refuse(
                 f"{self.name} belongs to another kernel, where {self.node.span} made it",
                 "On-chip memory lasts for one launch; pass data on in a T.alloc_global.",
@@ -118,10 +118,10 @@ class Buffer(_Tile):
 
         Only a global tensor with a `T.annotate_layout` is stored elsewhere and needs that check.
         """
-        node = self.access()
-        if not self.is_reordered:
+        node, kernel = self.access(), self._tracer.kernel
+        if not kernel or node not in kernel.reordered:
             return node, indices, None
-        stored, forward = current_kernel(self.name).reordered[node]
+        stored, forward = kernel.reordered[node]
         inside = [(i >= 0) & (i < size) for i, size in zip(indices, self.shape, strict=True)]
         return stored, forward(*indices), all_of(inside)
 

@@ -174,7 +174,7 @@ def parts(value: Any) -> list[Any] | None:
         return value.copy()  # type: ignore[no-any-return]
     if kind is dict:
         return [*value, *value.values()]
-    if (kind.__module__, kind.__name__) == ("tilegen.language.tracing.values", "Value"):
+    if kind.__module__ == "tilegen.language.tracing.values" and kind.__name__ == "Value":
         return [value.expr]
     base: Any = native_base(kind)
     if base in (list, tuple, set, frozenset, deque):
