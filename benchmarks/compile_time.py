@@ -4,12 +4,14 @@
 
 Each compile runs in a fresh process and goes from the Python function to a cubin; it needs no GPU.
 TileLang gets the same source with only its imports changed, and needs nvcc. CPU time includes child
-processes, and imports are timed apart. Each figure is the median of `--repeats` runs.
+processes, and imports are timed apart. Each figure is the median of `--repeats` runs. Both compilers
+have their Python's byte code, as they do when pip has installed them.
 """
 
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib
 import json
 import os
@@ -142,6 +144,7 @@ def report(target: str, peer: str | None, repeats: int) -> None:
     for file, call in [
         ("gemm.py", "matmul(4096, 4096, 4096, 128, 128, 64)"),
         ("attention.py", "attention(4, 16, 16, 4096, 4096, 64, causal=True)"),
+        ("attention.py", "attention(4, 16, 16, 4096, 4096, 128, causal=True, block_N=128)"),
     ]:
         print(call)
         job = Job((EXAMPLES / file).read_text(), call, target)
@@ -149,13 +152,18 @@ def report(target: str, peer: str | None, repeats: int) -> None:
         ours, *others = measure([job, *peers], repeats)
         show("tilegen", ours)
         for theirs in others:
-            compare("TileLang", ours, theirs, "goal: 0.33")
+            compare("TileLang", ours, theirs, "goal: 0.25")
         show("cache hit (goal: 0.030)", measure([job], repeats, cached=True)[0])
 
     print("layers(count): a pipelined GEMM, a reduction and a store for each")
     long, short = measure([Job(LAYERS, f"layers({n})", target) for n in (20, 2)], repeats)
     show("20 layers", long)
     compare("2 layers", long, short, "goal: 10")
+
+
+def write_byte_code() -> None:
+    """A checkout has none where PYTHONDONTWRITEBYTECODE is set."""
+    compileall.compile_dir(EXAMPLES.parent / "tilegen", quiet=1)
 
 
 def main() -> None:
@@ -168,6 +176,7 @@ def main() -> None:
     if options.child:
         compile_here(*options.child)
         return
+    write_byte_code()
     for target in options.targets:
         report(target, options.tilelang_python, options.repeats)
 
