@@ -4,14 +4,15 @@
 
 Each compile runs in a fresh process and goes from the Python function to a cubin; it needs no GPU.
 TileLang gets the same source with only its imports changed, and needs nvcc. CPU time includes child
-processes, and imports are timed apart. Each figure is the median of `--repeats` runs. Both compilers
-have their Python's byte code, as they do when pip has installed them.
+processes, and imports are timed apart. Each figure is the median of `--repeats` runs. Both
+compilers have their Python's byte code, as they do when pip has installed them.
 """
 
 from __future__ import annotations
 
 import argparse
 import compileall
+import gc
 import importlib
 import json
 import os
@@ -83,6 +84,7 @@ def compile_here(package: str, path: str, call: str) -> None:
     start = clocks()
     importlib.import_module(f"{package}.language")
     factories = runpy.run_path(path)
+    gc.collect()  # Or the imports' garbage would be charged to the compile.
     imported, megabytes = clocks(), peak_megabytes()
     kernel = eval(call, factories)
     done = clocks()

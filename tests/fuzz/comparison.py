@@ -68,7 +68,7 @@ def compare(function, tensors, target, completion, seed, configs, toggled=()):
     once = lru_cache(lambda source, target, flags: real(source, target, list(flags)))
     # With so few multiprocessors, a persistent block gets several tiles.
     with (
-        mock.patch.dict(os.environ, TILEGEN_SIM_SMS="2"),
+        mock.patch.dict(os.environ, TILEGEN_SIM_SMS="2", TILEGEN_VERIFY_IR="1"),
         mock.patch.object(nvrtc, "assemble", lambda *args: once(*args[:2], tuple(args[2]))),
     ):
         for choice in choices:

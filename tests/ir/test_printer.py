@@ -57,7 +57,7 @@ def test_every_field_of_a_gemm_shows():
     changes = {"dims": ((1, 0),) * 3, "clear": ex.TRUE, "policy": "full_row", "emitter": "x"}
     changes |= dict.fromkeys(["a", "b", "c", "barrier"], other)
     changes["scales"] = ir.Scales(tile, tile, 32, 32)
-    names = [field.name for field in fields(gemm) if field.name != "span"]
+    names = [field.name for field in fields(gemm) if field.name not in ("span", "made_by")]
     texts = {show(replace(gemm, **{name: changes.get(name, True)})) for name in names}
     assert len(texts | {show(gemm)}) == len(names) + 1
 
