@@ -1,9 +1,11 @@
 """Bad PTX and bad launches, plug-ins, progress, and what importing the simulator loads."""
 
+import itertools
 import random
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -121,7 +123,9 @@ def test_a_plug_in_adds_instructions():
 
 
 def test_a_long_run_shows_its_progress(monkeypatch, capsys):
-    monkeypatch.setattr(scheduler, "_QUIET_SECONDS", 0.0)
+    # Each look at the clock finds that as long again has passed.
+    clock = SimpleNamespace(monotonic=(2.0**n for n in itertools.count(10)).__next__)
+    monkeypatch.setattr(scheduler, "time", clock)
     cuda("KERNEL() {}", blocks=9000)
     assert re.search(r"of 9000 blocks .* s to go", capsys.readouterr().err)
 
