@@ -73,7 +73,7 @@ FAST_MATH = {"tl.enable_fast_math": True}
 
 def ours(subject: Subject) -> list[str]:
     import tilegen
-    from tilegen.codegen.nvrtc import disassemble
+    from tilegen.toolkit.nvrtc import disassemble
 
     return [disassemble(tilegen.compile(subject.function(), None, subject.target, FAST_MATH).cubin)]
 
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--peers-python", help="an interpreter with TileLang and Triton")
     options = parser.parse_args()
     if options.peers_python:
-        from tilegen.codegen.nvrtc import wheel_folders
+        from tilegen.toolkit.nvrtc import wheel_folders
 
         path = os.pathsep.join([*map(str, wheel_folders("bin")), os.environ["PATH"]])
         script = "from benchmarks.instructions import record_peers; record_peers()"

@@ -22,11 +22,11 @@ from unittest import mock
 
 import tilegen
 from benchmarks.families import EXCESSES, FAMILIES, Family
-from tilegen.codegen import nvrtc
 from tilegen.compiler.backend import compile_program
 from tilegen.hardware.targets import TARGETS
 from tilegen.ir.nodes import Function
 from tilegen.passes.options import Options
+from tilegen.toolkit import nvrtc
 
 
 class _ReachedNvrtc(Exception):

@@ -24,6 +24,7 @@ MOVED = {
     "math": "compat.math",
     "profiler": "compat.profiler",
     # Our own.
+    "codegen.nvrtc": "toolkit.nvrtc",
     "emitters.assembly": "emitters.thread.inline_ptx",
     "emitters.atomics": "emitters.thread.atomics",
     "emitters.exchange": "emitters.thread.shuffles",

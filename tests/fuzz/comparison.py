@@ -11,7 +11,7 @@ import tilegen
 from tests.kernels.harness import assert_equal, call
 from tests.reference.interpreter import interpret
 from tests.reference.scalars import is_float, numpy_dtype, widen
-from tilegen.codegen import nvrtc
+from tilegen.toolkit import nvrtc
 
 #: Choices of schedule, none of which may change an answer: off, then on.
 OPTIONS = {

@@ -139,7 +139,7 @@ def slow_paths(kernel):
 
 
 def sass(kernel):
-    from tilegen.codegen.nvrtc import disassemble
+    from tilegen.toolkit.nvrtc import disassemble
 
     return disassemble(kernel.cubin)
 

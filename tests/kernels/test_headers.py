@@ -4,7 +4,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tilegen.codegen import nvrtc
+from tilegen.toolkit import nvrtc
 
 
 def reader(prelude):

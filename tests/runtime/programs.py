@@ -3,7 +3,6 @@
 import dataclasses
 from functools import cache
 
-from tilegen.codegen.nvrtc import assemble
 from tilegen.hardware.targets import find_target
 from tilegen.launch import DataType
 from tilegen.runtime import Kernel
@@ -17,6 +16,7 @@ from tilegen.runtime.program import (
     TensorMapArgument,
     TensorParameter,
 )
+from tilegen.toolkit.nvrtc import assemble
 
 PORTABLE = r"""
 extern "C" __global__ void axpy(const float* x, float* y, float a, int n) {

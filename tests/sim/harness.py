@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tilegen import Launch, TensorMap, sim
-from tilegen.codegen import nvrtc
+from tilegen.toolkit import nvrtc
 
 COMPLETIONS = ("late", "eager", "shuffled")
 WITNESSES = Path(__file__).parents[3] / "shared" / "witnesses"

@@ -23,14 +23,14 @@ def _version(package: str) -> str:
 
 
 def _nvrtc() -> str:
-    from tilegen.codegen import library
+    from tilegen.toolkit import library
 
     library.load()
     return f"{library.release()} in {library.path()}"
 
 
 def _disassembler() -> str:
-    from tilegen.codegen import nvrtc
+    from tilegen.toolkit import nvrtc
 
     nvrtc.disassemble(nvrtc.assemble("__global__ void empty() {}", "sm_80").cubin)
     return "cuobjdump and nvdisasm work"

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilegen.codegen.nvrtc import disassemble
 from tilegen.compiler import api
 from tilegen.compiler.jit import JITFunction
 from tilegen.compiler.pipeline import dump_folder
@@ -22,6 +21,7 @@ from tilegen.passes.options import Options
 from tilegen.runtime import Kernel
 from tilegen.runtime.call.signature import Signature
 from tilegen.runtime.profiler import Profiler
+from tilegen.toolkit.nvrtc import disassemble
 from tilegen.tune.api import TunedFunction
 from tilegen.tune.command import load_function, pairs, value_of
 

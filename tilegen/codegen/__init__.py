@@ -1,5 +1,5 @@
-"""From scheduled tile IR to a cubin.
+"""From scheduled tile IR to CUDA.
 
-`tir` writes each thread's code, with `mma` and `rings`. `cuda` has TVM print that, and `nvrtc`
-compiles it.
+`tir` writes each thread's code, with `mma` and `rings`. `cuda` has TVM print that, and
+`tilegen.toolkit` compiles it.
 """

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tilegen.codegen import nvrtc
+from tilegen.toolkit import nvrtc
 
 _GAP = rb"(?:[ \t\f\v]|/\*(?s:.*?)\*/)*"
 _INCLUDE = re.compile(

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tilegen.codegen import nvrtc
 from tilegen.codegen.cuda import Entry, module_source
 from tilegen.compiler.explain import explain
 from tilegen.compiler.recipe import Recipe
@@ -23,6 +22,7 @@ from tilegen.passes.driver import Log
 from tilegen.passes.options import Options
 from tilegen.passes.program import SLOW
 from tilegen.runtime.program import Program, Resources
+from tilegen.toolkit import nvrtc
 
 #: Choices that cost registers. A kernel that is short of only a few may do without them.
 _HUNGRY, _FEW_SPILLED_BYTES = ("persistent", "split_masks", "overlap"), 512

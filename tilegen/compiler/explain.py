@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilegen.codegen.nvrtc import Usage
 from tilegen.compiler.variants import Variant
 from tilegen.ir.expr import constant
 from tilegen.ir.printer import show
 from tilegen.passes.program import SLOW
+from tilegen.toolkit.nvrtc import Usage
 
 _TOPICS = ("gemm", "schedule", "layout")
 

@@ -12,7 +12,6 @@ from typing import NamedTuple, TextIO
 
 import tvm
 
-from tilegen.codegen import library
 from tilegen.codegen.headers import Headers, headers_of
 from tilegen.compiler import cache
 from tilegen.compiler.reuse import code_digest
@@ -23,10 +22,11 @@ from tilegen.ir.nodes import Function
 from tilegen.ir.printer import file_labels, show
 from tilegen.passes.options import Options
 from tilegen.runtime import Kernel
+from tilegen.toolkit import library
 
 _PACKAGE = Path(__file__).parent.parent
 #: The packages whose code decides what a traced function compiles to.
-_COMPILER = ("codegen", "compiler", "emitters", "hardware", "ir", "layout", "passes")
+_COMPILER = ("codegen", "compiler", "emitters", "hardware", "ir", "layout", "passes", "toolkit")
 
 
 @once

@@ -1,7 +1,8 @@
 """Facts about the hardware, as data.
 
 `targets` has the GPU generations and their limits, `dtypes` the scalar types, `atoms` the MMA
-instructions, and `descriptors` the bit fields that wgmma and tcgen05 read.
+instructions, `descriptors` the bit fields that wgmma and tcgen05 read, and `machine` every rate and
+latency.
 """
 
 from tilegen.hardware.atoms import (

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilegen.errors import CompileError
+from tilegen.hardware.machine import Machine, usual_machine
 
 WARP_THREADS = 32
 WARPGROUP_THREADS = 128
@@ -55,6 +56,11 @@ class Target:
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def machine(self) -> Machine:
+        """The rates and latencies of its usual card."""
+        return usual_machine(self.capability)
 
     @property
     def has_tma(self) -> bool:

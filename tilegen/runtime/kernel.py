@@ -110,7 +110,7 @@ class Kernel:
 
     def export_sass(self, path: str | os.PathLike[str]) -> None:
         """Write the disassembly, which needs cuobjdump and nvdisasm."""
-        from tilegen.codegen.nvrtc import disassemble
+        from tilegen.toolkit.nvrtc import disassemble
 
         _export(Path(path), disassemble(self.cubin))
 

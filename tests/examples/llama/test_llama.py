@@ -19,7 +19,7 @@ from tests.examples.llama.models import assert_decodes, greedy, save  # noqa: E4
 from tests.kernels.harness import assert_rounded, call, on, on_gpu  # noqa: E402
 from tests.runtime import standin  # noqa: E402
 from tests.runtime.cuda.test_cuda import python  # noqa: E402
-from tilegen.codegen import nvrtc  # noqa: E402
+from tilegen.toolkit import nvrtc  # noqa: E402
 
 PROMPT = [3, 141, 59, 26, 5]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

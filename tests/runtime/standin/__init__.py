@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tilegen.codegen.nvrtc import wheel_folders
+from tilegen.toolkit.nvrtc import wheel_folders
 
 ROOT = Path(__file__).parents[3]
 

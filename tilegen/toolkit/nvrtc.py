@@ -14,10 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from tilegen.codegen import library
-from tilegen.codegen.library import wheel_folders
 from tilegen.errors import CompileError, Error
-from tilegen.hardware.targets import find_target
+from tilegen.toolkit import library
+from tilegen.toolkit.library import wheel_folders
 
 #: The name that line information gives to lines that no `#line` directive covers.
 SOURCE_NAME = "tilegen.cu"
@@ -47,8 +46,8 @@ def version() -> tuple[int, int]:
 
 
 def assemble(source: str, target: object, flags: Iterable[str] = ()) -> Assembly:
-    """Compile `source` for a target, given in any of its spellings."""
-    name = find_target(target).name
+    """Compile `source` for a target, or for its name."""
+    name = str(target)
     options = [
         f"-arch={name}",
         "-std=c++17",

@@ -1,7 +1,7 @@
 import pytest
 
 from tilegen import CompileError, Error
-from tilegen.codegen import library, nvrtc
+from tilegen.toolkit import library, nvrtc
 
 SPILLING = """
 extern "C" __global__ void plain(float* x) { x[0] = 1; }

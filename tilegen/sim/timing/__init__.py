@@ -1,0 +1,1 @@
+"""Estimates a launch's time from its PTX and SASS, with no GPU. docs/timing.md is the manual."""
