@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
-from tilegen.errors import Span
+from tilegen.errors import ArgumentError, Span
+from tilegen.sim.timing import table
+from tilegen.sim.timing import timeline as drawing
+
+#: What `Estimate.save` writes for each suffix.
+WRITERS = {".svg": drawing.svg, ".json": drawing.trace}
 
 
 class Row(NamedTuple):
@@ -70,3 +77,36 @@ class Estimate:
     #: If a call has several launches, each one's estimate. The figures above are then those of the
     #: whole call, and the rows and the timeline those of its longest launch.
     launches: tuple[Estimate, ...] = field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        return table.describe(self)
+
+    def svg(self) -> str:
+        """The timeline as an SVG picture, with a lane for each role and unit."""
+        return drawing.svg(self)
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
+
+    def trace(self) -> str:
+        """The timeline as JSON in Chrome's trace event format, which ui.perfetto.dev opens."""
+        return drawing.trace(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the picture to a file whose name ends in .svg, or the trace to one in .json."""
+        file = Path(path)
+        text = WRITERS[timeline_suffix(file)](self)
+        try:
+            file.write_text(text + "\n", encoding="utf-8")
+        except OSError as error:
+            raise ArgumentError(f"cannot write {file}: {error.strerror}") from error
+
+
+def timeline_suffix(file: Path) -> str:
+    """The key of `WRITERS` that a file's name asks for."""
+    if (suffix := file.suffix.lower()) not in WRITERS:
+        raise ArgumentError(
+            f"cannot tell what to write to {file}\n"
+            "End the name in .svg for a picture, or in .json for a trace that Perfetto opens."
+        )
+    return suffix
