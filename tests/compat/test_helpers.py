@@ -1,12 +1,12 @@
 """The host-side helpers that programs written for TileLang import."""
 
 import pytest
-from tilegen.carver.arch import driver
-from tilegen.contrib import nvcc
 
 import tilegen
 import tilegen.language as T
+from tilegen.carver.arch import driver
 from tilegen.compiler import cache
+from tilegen.contrib import nvcc
 from tilegen.language.fp8 import determine_fp8_type
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from tilegen.profiler import TensorSupplyType, do_bench
 
 from tests.runtime import programs
 from tilegen import ArgumentError, Error
+from tilegen.profiler import TensorSupplyType, do_bench
 
 X = np.arange(1, 201, dtype=np.float32)
 

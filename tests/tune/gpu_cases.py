@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tilegen.autotuner import AutoTuner, set_autotune_inputs
 
 import tilegen
 from examples.gemm import matmul
 from tests.tune.kernels import X, accumulate, double, gather, statuses, tuned_double
+from tilegen.autotuner import AutoTuner, set_autotune_inputs
 from tilegen.runtime.backend import gpu_at
 from tilegen.runtime.call.arrays import view_of
 from tilegen.tune import Records, TuningError

@@ -6,7 +6,6 @@ import xml.etree.ElementTree as ET
 
 import numpy as np
 import pytest
-from tilegen.autotuner import AutoTuner, get_autotune_inputs, set_autotune_inputs
 
 import tilegen
 import tilegen.language as T
@@ -14,6 +13,7 @@ from examples.attention import attention
 from tests.tune import kernels
 from tests.tune.kernels import X, accumulate, double, statuses, tuned_double
 from tilegen import cli
+from tilegen.autotuner import AutoTuner, get_autotune_inputs, set_autotune_inputs
 from tilegen.hardware.targets import TARGETS
 from tilegen.ir.printer import show
 from tilegen.passes.options import Options

@@ -12,13 +12,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from tilegen.profiler import do_bench
 
 import tilegen
 from tests.runtime import programs
 from tests.runtime.standin import driver as standin
 from tests.runtime.standin.fixtures import Foreign, to_device, to_host
 from tilegen import ArgumentError, KernelError
+from tilegen.profiler import do_bench
 from tilegen.runtime import default_target, encode_tensor_map
 from tilegen.runtime.backend import gpu_at
 from tilegen.runtime.call.arrays import Array
