@@ -14,8 +14,6 @@ from tilegen.hardware.targets import Target
 from tilegen.ir.expr import cast
 from tilegen.layout import Layout
 
-#: Multiply-adds in a cycle of one multiprocessor, allowing for the loads that feed them.
-_RATE = 32
 #: Added to the cost, so that any tensor-core plan wins however much it pads.
 _LAST_RESORT = 1e6
 
@@ -42,7 +40,7 @@ class Fma:
             InShared(gemm.b.dtype, gemm.b.k_major),
             InRegisters(gemm.c.dtype, grid.c(atom)),
             gemm.k,
-            cost=grid.work * gemm.k / _RATE + _LAST_RESORT,
+            cost=grid.work * gemm.k / target.machine.fma_lanes + _LAST_RESORT,
             slow="plain FMA instructions do the work, not tensor cores",
             # Narrow floats are multiplied and added in float32, and rounded once for each term.
             detail="float32" if narrow else gemm.c.dtype,

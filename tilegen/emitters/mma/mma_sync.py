@@ -22,8 +22,6 @@ from tilegen.ir.expr import Expr
 from tilegen.layout import Layout
 from tilegen.layout.fragments import mma_a, mma_b, mma_c, mma_scale_a, mma_scale_b
 
-#: Multiply-adds of 16-bit operands in a cycle of one A100 multiprocessor.
-_RATE = 1024
 _SCALES_PER_WORD = 4
 
 
@@ -59,7 +57,7 @@ class MmaSync:
             place(gemm.b, atom.b, grid.b(mma_b(atom.k, bits), k)),
             InRegisters(atom.d, grid.c(mma_c(atom.m))),
             k,
-            cost=grid.work * k * bits / 16 / _RATE,
+            cost=grid.work * k * bits / 16 / target.machine.mma_sync_fmas,
             scale_a=scale_a,
             scale_b=scale_b,
             slow=grid.waste,

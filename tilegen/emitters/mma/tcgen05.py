@@ -29,8 +29,6 @@ from tilegen.ir.expr import Expr, as_expr, cast, const
 from tilegen.layout.algebra import side_by_side
 from tilegen.layout.tmem import tmem_a, tmem_accumulator, tmem_columns, tmem_scales
 
-#: Multiply-adds of 16-bit operands in a cycle of one B200 multiprocessor.
-_RATE = 8192
 #: Where the scale ids of A and of B lie in the instruction descriptor (PTX ISA 9.7.16.4.2).
 _SCALE_ID_BITS = 29, 4
 _SCALES_PER_WORD = 4
@@ -77,14 +75,14 @@ class Tcgen05:
                 reason = "a 16-bit sum takes 32 bits of tensor memory, and this tile overflows it"
                 return Declined(f"{reason}. Try a smaller tile.", quiet)
         # An instruction takes as long with fewer than 128 rows to a block.
-        work = counts[0] * 128 * gemm.n * (1.01 if stationary else 1)
+        work = counts[0] * 128 * gemm.n
         return MmaPlan(
             f"{atom.ptx} m{atom.m}n{atom.n}k{atom.k} {'SS' if gemm.a.space == 'shared' else 'TS'}",
             a,
             InShared.described(atom.b, not atom.b_mn_major, atom.n // group),
             InTensorMemory(atom.d, c),
             k,
-            cost=work * k * bits / 16 / _RATE,
+            cost=work * k * bits / 16 / target.machine.tensor_fmas,
             completion="barrier",
             clears=True,
             negates=atom.kind != "i8",

@@ -16,9 +16,6 @@ from tilegen.hardware.targets import Target
 from tilegen.ir.expr import Expr, constant
 from tilegen.layout.fragments import wgmma_a, wgmma_accumulator
 
-#: Multiply-adds of 16-bit operands in a cycle of one H100 multiprocessor.
-_RATE = 4096
-
 
 class Wgmma:
     name = "wgmma"
@@ -56,7 +53,7 @@ class Wgmma:
             InShared.described(b, gemm.b.k_major or not atom.has_transposes, atom.n),
             InRegisters(atom.d, grid.c(wgmma_accumulator(atom.n))),
             k,
-            cost=grid.work * k * bits / 16 / _RATE,
+            cost=grid.work * k * bits / 16 / target.machine.tensor_fmas,
             completion="group",
             clears=True,
             negates=atom.has_signs,
