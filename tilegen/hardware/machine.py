@@ -18,6 +18,8 @@ CARDS = ("A100", "H100", "H200", "B200")
 SCHEDULERS = 4
 #: Global memory moves in sectors, and is cached in lines. A line is also a row of shared banks.
 SECTOR_BYTES, LINE_BYTES = 32, 128
+#: The width of one bank of shared memory (the CUDA programming guide).
+BANK_BYTES = 4
 
 _SHEET = "NVIDIA's data sheets, and the CUDA programming guide's tables"
 _TILESIGHT = "tile-ai/TileSight, tilesight/arch"
