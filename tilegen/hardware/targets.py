@@ -51,7 +51,7 @@ class Target:
     capability: int
     #: The most shared memory that one block may use.
     shared_bytes: int
-    #: Of the generation's largest card. Schedules are chosen for it, and run on any.
+    #: Of the generation's usual card. Schedules are chosen for it, and run on any.
     multiprocessors: int
 
     def __str__(self) -> str:
@@ -90,12 +90,13 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 80, 163 * 1024, 108),
-        Target("sm_86", 86, 99 * 1024, 84),
+        Target("sm_80", 80, 163 * 1024, usual_machine(80).multiprocessors),
+        Target("sm_86", 86, 99 * 1024, usual_machine(86).multiprocessors),
+        # This and sm_120a are scheduled for the RTX 4090 and 5090, which the table does not have.
         Target("sm_89", 89, 99 * 1024, 128),
-        Target("sm_90a", 90, 227 * 1024, 132),
-        Target("sm_100a", 100, 227 * 1024, 148),
-        Target("sm_103a", 103, 227 * 1024, 148),
+        Target("sm_90a", 90, 227 * 1024, usual_machine(90).multiprocessors),
+        Target("sm_100a", 100, 227 * 1024, usual_machine(100).multiprocessors),
+        Target("sm_103a", 103, 227 * 1024, usual_machine(103).multiprocessors),
         Target("sm_120a", 120, 99 * 1024, 170),
     )
 }

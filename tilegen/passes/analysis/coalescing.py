@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilegen.emitters.storage import VECTOR_BITS, global_run, power_dividing
 from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.machine import SECTOR_BYTES
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import variables_in
@@ -16,8 +17,6 @@ from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Parallel
 from tilegen.layout.core import LANE, REG, WARP, Layout
 
-#: Global memory moves in sectors of this size.
-_SECTOR_BITS = 256
 #: The most elements that a thread transposes at once.
 _LARGEST_BOX = 64
 
@@ -108,7 +107,7 @@ def spread(shape: tuple[int, ...], warps: int, inner: int, width: int, bits: int
         lanes, across = choice
         threads = [a * b for a, b in zip(lanes, across, strict=True)]
         repeats = [-(-size // count) for size, count in zip(sizes, threads, strict=False)]
-        wasteful = lanes[0] < sizes[0] and lanes[0] * width * bits < _SECTOR_BITS
+        wasteful = lanes[0] < sizes[0] and lanes[0] * width * bits < 8 * SECTOR_BYTES
         padded = prod(repeats) * prod(threads[:-1])
         return prod(repeats) * (4 if wasteful else 1), padded, [-n for n in lanes], across
 

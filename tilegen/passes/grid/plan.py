@@ -20,13 +20,13 @@ from tilegen.passes.options import wanted
 from tilegen.passes.plans import GridPlan
 from tilegen.passes.program import SLOW, Draft, TileProgram
 
-#: What the tiles that are in flight together should fit into: most of an H100's or B200's L2.
-_CACHE_BYTES = 32 << 20
+#: The share of L2 that the tiles in flight may fill. The rest is left to the stores.
+_CACHE_SHARE = 0.64
 WIDEST_PANEL = 256
 #: Tiles are numbered in 32 bits, with room for a cluster's odd block out.
 _MOST_TILES = 2**30
 #: Stands in for sizes that are not known, where only a guess is needed.
-_TYPICAL_SIZE = 8192
+TYPICAL_SIZE = 8192
 
 
 def plan_grid(program: TileProgram) -> TileProgram:
@@ -104,7 +104,8 @@ def _in_order(draft: Draft, axes: _Axes, plan: GridPlan, body: Block, trip_bytes
         axis = axes.uneven[0]
         first, last = _lengths(body, draft.kernel.blocks[axis], axes.extents[axis])
         if first < last:
-            fitting = min(max(_CACHE_BYTES // (last * trip_bytes), 1), WIDEST_PANEL)
+            room = round(_CACHE_SHARE * draft.target.machine.l2_bytes)
+            fitting = min(max(room // (last * trip_bytes), 1), WIDEST_PANEL)
             return replace(plan, panel=asked or fitting, along=axis, longest_first=True)
     if asked or not (axes.has_waves and common.get(0) and common.get(1)):
         return plan
@@ -133,11 +134,10 @@ def _lengths(body: Block, index: Var, extent: int) -> list[int]:
     """A guess at the producer's trips for the first and for the last value of a block index."""
     roles, _ = split_roles(body)
     loops = find(roles, For)
-    others = dict.fromkeys(free_variables(roles), _TYPICAL_SIZE)
+    others = dict.fromkeys(free_variables(roles), TYPICAL_SIZE)
     return [
         sum(
-            max(int(evaluate(loop.extent, others | {index: at}, _TYPICAL_SIZE)), 1)
-            for loop in loops
+            max(int(evaluate(loop.extent, others | {index: at}, TYPICAL_SIZE)), 1) for loop in loops
         )
-        for at in (0, min(extent - 1, _TYPICAL_SIZE // 128))
+        for at in (0, min(extent - 1, TYPICAL_SIZE // 128))
     ]

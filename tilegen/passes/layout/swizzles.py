@@ -12,6 +12,7 @@ from tilegen.emitters.mma.protocol import InShared
 from tilegen.emitters.storage import VECTOR_BITS
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.machine import BANK_BYTES, LINE_BYTES
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses, own_accesses, touched
 from tilegen.ir.evaluate import evaluate
@@ -22,7 +23,7 @@ from tilegen.layout.shared import swizzled_tile
 from tilegen.passes.nodes import Mma
 from tilegen.passes.program import Draft, TileProgram
 
-_BANKS, _BANK_BITS = 32, 32
+_BANKS, _BANK_BITS = LINE_BYTES // BANK_BYTES, 8 * BANK_BYTES
 #: The indices of one access by a warp, each as an array by lane and by the first few registers.
 Pattern = list[np.ndarray[Any, Any]]
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilegen.emitters.mma.protocol import Declined, GemmRequest, InRegisters, MmaEmitter, MmaPlan
 from tilegen.emitters.mma.registry import emitters, is_built_in
 from tilegen.errors import CompileError
+from tilegen.hardware.atoms import K_BITS
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.nodes import Block, Gemm, Intrinsic, Reduce, Stmt
@@ -21,9 +22,6 @@ from tilegen.passes.mma.promotion import long_sums, needs_promotion, promoted, s
 from tilegen.passes.mma.staging import Stager
 from tilegen.passes.nodes import Barrier, Mma, ThreadGroup
 from tilegen.passes.program import SLOW, Draft, TileProgram
-
-#: A round figure, for an accumulator that goes through local memory around each instruction.
-_SPILL_SLOWDOWN = 16
 
 
 class NoEmitterError(CompileError):
@@ -99,7 +97,11 @@ class _Chooser:
         if not isinstance(plan.c, InRegisters):
             return plan.cost
         held = plan.c.layout.extent(REG) * DTYPES[plan.c.dtype].bits // 32
-        return plan.cost * (_SPILL_SLOWDOWN if held > self._working_registers else 1)
+        if held <= self._working_registers:
+            return plan.cost
+        # Around each instruction's step of K, every word is loaded from local memory and stored.
+        machine = self._draft.target.machine
+        return plan.cost * (2 * 4 / machine.port_bytes) / (K_BITS / 16 / machine.tensor_fmas)
 
     def _in_runs(self, gemm: Gemm, plan: MmaPlan, threads: Threads) -> Block:
         """A promoted GEMM. Each fragment lies in the registers as its pieces do, side by side."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 from functools import reduce
-from math import prod
+from math import ceil, prod
 
 from tvm import tirx
 
 from tilegen.hardware.atoms import F32
+from tilegen.hardware.targets import Target
 from tilegen.ir.effects import access_counts, element, replaces, touched, writes
 from tilegen.ir.expr import Expr, cast, ceildiv, const, constant, dtype_of, loads_in, variable
 from tilegen.ir.nodes import Block, Buffer, For, Gemm, If, Intrinsic, Let, Parallel, Stmt, Store
@@ -18,8 +19,23 @@ from tilegen.passes.analysis.statements import has_signals, jumps_out, zeroed_by
 from tilegen.passes.nodes import ThreadGroup, fill
 from tilegen.passes.program import SLOW, Draft, TileProgram
 
-#: A part with fewer trips does not pay for writing and reading its partial sum.
-_FEWEST_TRIPS = 8
+#: The last block adds the parts by itself, in code that grows with their number.
+_MOST_PARTS = 8
+#: Of a usual tile, 128 x 128 x 64: the bytes that a trip loads, and those of its sum.
+_TRIP_BYTES, _SUM_BYTES = 2 * 128 * 64 * 2, 128 * 128 * 4
+
+
+def default_parts(tiles: int, trips: int, target: Target) -> int:
+    """Among how many blocks each tile's sum is split, unless the author says; 1 for no split.
+
+    There must be a multiprocessor for each part, and a part's loads must take as long as it takes
+    to join two parts: to write a sum, count the block in, and read both sums.
+    """
+    machine = target.machine
+    joining = 3 * (_SUM_BYTES / machine.port_bytes + machine.cycles(machine.l2_latency_ns))
+    fewest_trips = ceil(joining / (_TRIP_BYTES / machine.port_bytes))
+    idle = target.multiprocessors // max(tiles, 1)
+    return max(min(idle, trips // fewest_trips, _MOST_PARTS), 1)
 
 
 def split_k(program: TileProgram) -> TileProgram:
@@ -45,8 +61,7 @@ def split_k(program: TileProgram) -> TileProgram:
             draft.note(SLOW, text, program.kernel.span)
         return draft.finish(body)
     most_tiles = prod(draft.facts.bounds(extent)[1] for extent in program.kernel.grid)
-    idle = program.target.multiprocessors // max(most_tiles, 1)
-    parts = asked or min(idle, draft.facts.bounds(loop.extent)[0] // _FEWEST_TRIPS, 8)
+    parts = asked or default_parts(most_tiles, draft.facts.bounds(loop.extent)[0], program.target)
     if parts < 2:
         return program
     text = f"the sum is split among {parts} blocks, and added up in order"
