@@ -7,6 +7,9 @@ reference before it is timed, and again after. Each column shows the fastest of 
 timed afresh: the columns take turns over several rounds, with L2 flushed before each launch. A cell
 is the median of the rounds' medians, with half of their range.
 
+Beside our kernels' times stand the timing model's estimates, and their errors. They are made on the
+CPU, in time of their own, and one that fails or comes too late is only left out.
+
 PyTorch holds the tensors, so it must be a CUDA build. Any other peer may be missing or fail. The
 exit status is 0 if all our kernels were right, 1 if not, and 2 if nothing could be run.
 """
@@ -27,14 +30,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tilegen
-from benchmarks import report
+from benchmarks import estimates, report
 from benchmarks.cases import OURS, Case, every_case
 from benchmarks.host import Unfit, describe_gpus, run, run_program, workplace
 from benchmarks.journal import Entry, Journal
+from tilegen.cli.cards import machine_of
+from tilegen.hardware.machine import Machine
 from tilegen.runtime import default_target
+from tilegen.runtime.backend import gpu_for
 
 #: The part of the time limit after which compiling stops.
 COMPILING_SHARE = 0.35
+#: How long the estimates may take before the GPU starts. It is added to the time limit.
+ESTIMATING_SHARE = 0.06
 PACKAGES = ("tilegen", "torch", "triton", "nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-cuda-nvrtc")
 
 
@@ -58,6 +66,17 @@ def compile_all(journal: Journal, environment: dict[str, str], end: float) -> No
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(compile_case, journal.cases()))
+
+
+def estimate_all(journal: Journal, card: Machine, environment: dict[str, str], end: float) -> None:
+    def estimate_case(name: str) -> None:
+        if estimates.missing(journal, name) and (seconds := end - time.monotonic()) > 0:
+            arguments = [str(journal.folder), name, card.name, str(card.multiprocessors)]
+            on_cpu = environment | {"TILEGEN_BACKEND": "sim"}
+            run(["-m", "benchmarks.estimates", *arguments], on_cpu, seconds)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(estimate_case, journal.cases()))
 
 
 def supervise(journal: Journal, worker: list[str], environment: dict[str, str], end: float) -> None:
@@ -90,8 +109,14 @@ def profile(
     return outcome == "passed"
 
 
-def machine(gpu: str) -> dict[str, str]:
+def modelled_card() -> Machine:
+    gpu = gpu_for(default_target())
+    return machine_of(gpu) if gpu else default_target().machine
+
+
+def machine(gpu: str, card: Machine) -> dict[str, str]:
     found = {"gpu": gpu, "target": default_target().name, "date": str(datetime.date.today())}
+    found["model"] = f"{card.name} with {card.multiprocessors} SMs at {card.clock_mhz:g} MHz"
     installed = {each.name: each.version for each in importlib.metadata.distributions()}
     return found | {name: installed[name] for name in PACKAGES if name in installed}
 
@@ -119,8 +144,14 @@ def bench(options: argparse.Namespace) -> bool:
             worker.append("--device=cpu")
         print(f"Compiling {sum(len(case.candidates) for case in cases)} kernels", flush=True)
         compile_all(journal, environment, start + COMPILING_SHARE * options.seconds)
+        card, paused = modelled_card(), time.monotonic()
+        estimate_all(journal, card, environment, paused + ESTIMATING_SHARE * options.seconds)
+        end += time.monotonic() - paused
         supervise(journal, worker, environment, end)
-        data = report.collect(journal, machine(gpu))
+        # Chosen kernels that the first round did not reach may use time that the GPU left over.
+        spare = min(end, time.monotonic() + ESTIMATING_SHARE * options.seconds)
+        estimate_all(journal, card, environment, spare)
+        data = report.collect(journal, machine(gpu, card))
         (out / "bench.json").write_text(json.dumps(data, indent=1) + "\n")
         (out / "bench.svg").write_text(report.plot(data) + "\n")
         profiled = not options.profile or profile(journal, worker, environment, out, end)

@@ -50,6 +50,13 @@ class Journal:
     def failure(self, entry: Entry) -> str | None:
         return self._read(f"failure {' '.join(entry)}")
 
+    def keep_estimate(self, entry: Entry, found: dict[str, Any]) -> None:
+        self._write(f"estimate {' '.join(entry)}", found)
+
+    def estimate(self, entry: Entry) -> dict[str, Any] | None:
+        """The timing model's `milliseconds` and `limit` for a kernel, or its `failure`."""
+        return self._read(f"estimate {' '.join(entry)}")
+
     def enter(self, entry: Entry | None) -> None:
         """Say what is to blame if the process ends now."""
         self._write("running", entry)

@@ -20,6 +20,31 @@ _LIBRARY_COLOUR = "#777777"
 _LABELS, _LONGEST_BAR, _BAR, _WIDTH = 230, 400, 11, 780
 
 
+def _estimates(journal: Journal, case: Case, ours: Data) -> Data:
+    """The model's figures for each variant that was tried, and its error on the chosen one."""
+    found = {each: journal.estimate(Entry(case.name, OURS, each)) for each in ours["trials"]}
+    estimate = dict(found[ours["variant"]] or {"failure": "it was not finished in time"})
+    if milliseconds := estimate.get("milliseconds"):
+        estimate["rate"] = case.rate(milliseconds)
+        if "median" in ours:
+            estimate["error"] = milliseconds / ours["median"] - 1
+    trials = {variant: (each or {}).get("milliseconds") for variant, each in found.items()}
+    return {"estimate": estimate, "estimated_trials": trials}
+
+
+def _estimate_of(row: Data) -> Data:
+    return row["columns"].get(OURS, {}).get("estimate", {})
+
+
+def _accuracy(rows: list[Data]) -> Data:
+    """Of the estimated times, over the cases that have a measured time too."""
+    errors = [each["error"] for each in map(_estimate_of, rows) if "error" in each]
+    if not errors:
+        return {"cases": 0}
+    mean, bias = statistics.fmean(map(abs, errors)), statistics.fmean(errors)
+    return {"cases": len(errors), "mean_error": mean, "bias": bias, "worst": max(errors, key=abs)}
+
+
 def _row(journal: Journal, case: Case) -> Data:
     columns = journal.result(case.name) or {}
     row = {"name": case.name, "family": case.family, "sizes": case.sizes, "unit": case.unit}
@@ -35,6 +60,7 @@ def _row(journal: Journal, case: Case) -> Data:
     if "variant" in ours:
         kernel = tilegen.load(journal.kernel_path(Entry(case.name, OURS, ours["variant"])))
         ours.update(explanation=kernel.explain(), spill_bytes=kernel.resources.spill_bytes)
+        ours.update(_estimates(journal, case, ours))
     rivals = [columns.get(name, {}).get("rate") for name in GOALS[case.family].rivals]
     if "rate" in ours and any(rivals):
         row.update(ratio=ours["rate"] / max(filter(None, rivals)), every_rival=all(rivals))
@@ -60,7 +86,8 @@ def _families(rows: list[Data]) -> list[tuple[str, list[Data]]]:
 def collect(journal: Journal, machine: Data) -> Data:
     rows = [_row(journal, case) for case in journal.cases().values()]
     goals = {family: _verdict(family, own) for family, own in _families(rows)}
-    return {"version": VERSION, "machine": machine, "cases": rows, "goals": goals}
+    found = {"cases": rows, "goals": goals, "model": _accuracy(rows)}
+    return {"version": VERSION, "machine": machine, **found}
 
 
 def is_sound(data: Data) -> bool:
@@ -81,6 +108,8 @@ def _failures(rows: list[Data]) -> list[str]:
     for row in rows:
         if "failure" in row:
             places.setdefault(("all", row["failure"]), []).append(row["name"])
+        if reason := _estimate_of(row).get("failure"):
+            places.setdefault(("no estimate", reason), []).append(row["name"])
         for name, column in row["columns"].items():
             for variant, reason in column["failures"].items():
                 places.setdefault((name, reason), []).append(f"{row['name']} ({variant})")
@@ -90,17 +119,34 @@ def _failures(rows: list[Data]) -> list[str]:
     ]
 
 
+def _estimate_cells(row: Data) -> str:
+    estimate = _estimate_of(row)
+    rate = f"{estimate['rate']:.0f}" if "rate" in estimate else "-"
+    error = f"{estimate['error']:+.1%}" if "error" in estimate else "-"
+    return f"{rate:>10}{error:>8}"
+
+
+def _accuracy_line(model: Data) -> str:
+    if not model["cases"]:
+        return "The timing model's mean error: no case has both an estimate and a measured time"
+    return (
+        f"The timing model's mean error in time, over {model['cases']} cases: "
+        f"{model['mean_error']:.1%}; bias {model['bias']:+.1%}; worst {model['worst']:+.1%}"
+    )
+
+
 def table(data: Data) -> str:
     lines = [*_failures(data["cases"]), ""]
     for family, rows in _families(data["cases"]):
         names = list(dict.fromkeys(name for row in rows for name in row["columns"]))
-        lines.append(f"{rows[0]['unit']:27}{''.join(f'{name:>13}' for name in names)}  ratio")
+        heads = "".join(f"{name:>13}" for name in names)
+        lines.append(f"{rows[0]['unit']:27}{'estimate':>10}{'error':>8}{heads}  ratio")
         for row in rows:
             cells = "".join(f"{_cell(row['columns'].get(name)):>13}" for name in names)
             ratio = f"{row['ratio']:.2f}" if "ratio" in row else "-"
             ours = row["columns"].get(OURS, {})
             tile = ours.get("variant", "") + " SPILLS" * bool(ours.get("spill_bytes"))
-            lines.append(f"{row['name']:27}{cells}{ratio:>7}  {tile}")
+            lines.append(f"{row['name']:27}{_estimate_cells(row)}{cells}{ratio:>7}  {tile}")
         found, goal = data["goals"][family], GOALS[family]
         verdict = found["verdict"]
         if "least" in found:
@@ -109,6 +155,7 @@ def table(data: Data) -> str:
             f"Goal beside {', '.join(goal.rivals)}: geometric mean {goal.geometric_mean}, "
             f"least {goal.least}: {verdict}\n"
         )
+    lines.append(_accuracy_line(data["model"]))
     return "\n".join([*lines, ", ".join(f"{k} {v}" for k, v in data["machine"].items())])
 
 

@@ -5,10 +5,11 @@ import os
 import subprocess
 import time
 import xml.etree.ElementTree as ElementTree
+from dataclasses import replace
 
 import pytest
 
-from benchmarks import bench, measure, report
+from benchmarks import bench, estimates, measure, report
 from benchmarks.cases import GOALS, OURS, Case, describe, every_case
 from benchmarks.journal import Entry, Journal
 from tests.runtime import programs, standin
@@ -110,6 +111,26 @@ def test_a_goal_is_not_met_by_the_cases_that_happened_to_run(journal):
     assert "not reached" in report.table(data) and not report.is_sound(data)
 
 
+def test_an_estimate_stands_beside_the_time_with_its_error(journal):
+    for variant, milliseconds in (("fast", 1.25), ("slow", 7)):
+        journal.keep_estimate(Entry(CASE.name, OURS, variant), {"milliseconds": milliseconds})
+    data = results(journal, Scripted({(OURS, "slow"): [9], (OURS, "fast"): [1]}))
+    ours = data["cases"][0]["columns"][OURS]
+    assert ours["estimate"] == {"milliseconds": 1.25, "rate": 1.6, "error": 0.25}
+    assert ours["estimated_trials"] == {"slow": 7, "fast": 1.25}
+    assert data["model"] == {"cases": 1, "mean_error": 0.25, "bias": 0.25, "worst": 0.25}
+    assert "2  +25.0%      2 ±0.0%" in report.table(data) and "cases: 25.0%" in report.table(data)
+
+
+def test_an_estimate_that_fails_costs_no_result(journal):
+    journal.begin([replace(CASE, candidates=[{"block_M": 1}])])
+    journal.kernel_path(Entry(CASE.name, OURS, "1")).write_text("no kernel")
+    estimates.main(str(journal.folder), CASE.name, "H100", "132")
+    data = results(journal, Scripted({(OURS, "1"): [1], ("cuBLAS", "mm"): [2]}))
+    assert f"no estimate, {CASE.name}: ArgumentError" in report.table(data)
+    assert data["cases"][0]["ratio"] == 2 and report.is_sound(data) and not data["model"]["cases"]
+
+
 def treacherous_worker(journal):
     def prepare(case):
         bad = {("crash", ""): [lambda: os._exit(3)], ("hang", ""): [lambda: time.sleep(600)]}
@@ -169,9 +190,10 @@ print(measure.gpu_milliseconds(lambda: put(numpy.zeros(1, "i8"))))
     assert python(environment, "-c", script).stdout == "0.25\n"
 
 
-def test_make_installs_nothing_on_an_offline_host(tmp_path):
+@pytest.mark.parametrize("goal", ["bench", "calibrate"])
+def test_make_installs_nothing_on_an_offline_host(tmp_path, goal):
     (tmp_path / "packed").mkdir()
     (tmp_path / "packed" / "tvm.tar.xz").touch()
-    command = ["make", "--dry-run", "-f", standin.ROOT / "Makefile", "bench"]
+    command = ["make", "--dry-run", "-f", standin.ROOT / "Makefile", goal]
     plan = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    assert "benchmarks.bench" in plan and "pip" not in plan
+    assert f".{goal}" in plan and "pip" not in plan

@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 import inspect
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from tilegen.cli.inputs import make_inputs, values
 from tilegen.compiler import api
 from tilegen.compiler.jit import JITFunction
 from tilegen.compiler.pipeline import dump_folder
@@ -19,11 +18,10 @@ from tilegen.ir.nodes import Function
 from tilegen.ir.printer import show
 from tilegen.passes.options import Options
 from tilegen.runtime import Kernel
-from tilegen.runtime.call.signature import Signature
 from tilegen.runtime.profiler import Profiler
 from tilegen.toolkit.nvrtc import disassemble
 from tilegen.tune.api import TunedFunction
-from tilegen.tune.command import load_function, pairs, value_of
+from tilegen.tune.command import load_function
 
 _STAGE_OF_SUFFIX = {".cu": "cuda", ".tgk": "kernel"} | {
     f".{stage}": stage for stage in ("ir", "tir", "ptx", "sass")
@@ -39,12 +37,8 @@ class _Traced(NamedTuple):
     options: Options
 
 
-def _values(texts: list[str] | None) -> dict[str, Any]:
-    return {name: value_of(text) for name, text in pairs(texts).items()}
-
-
 def _trace(options: argparse.Namespace) -> _Traced:
-    found, arguments = load_function(options.function), _values(options.arguments)
+    found, arguments = load_function(options.function), values(options.arguments)
     found = found.function if isinstance(found, TunedFunction) else found
     if isinstance(found, JITFunction):
         target = api.resolve_target(options.target or found.target)
@@ -72,39 +66,18 @@ def _build(traced: _Traced, options: argparse.Namespace) -> Kernel:
     return api.build(*traced, dump_to=options.dump_ir, times_to=times_to)
 
 
+def build_kernel(options: argparse.Namespace) -> Kernel:
+    """Compile the kernel that the command line names."""
+    return _build(_trace(options), options)
+
+
 def run_explain(options: argparse.Namespace) -> None:
-    print(_build(_trace(options), options).explain())
-
-
-def _inputs(kernel: Kernel, options: argparse.Namespace) -> list[Any]:
-    names = [parameter.name for parameter in Signature(kernel.program).passed]
-    inputs = dict(zip(names, Profiler(kernel).make_inputs(_values(options.size)), strict=True))
-    for name, path in pairs(options.input).items():
-        if name not in inputs:
-            raise ArgumentError(f"the kernel has no input {name}\nIt has {', '.join(names)}.")
-        try:
-            inputs[name] = np.load(path)
-        except (ValueError, EOFError) as error:
-            raise ArgumentError(f"{path} holds no array\nWrite it with numpy.save.") from error
-    return list(inputs.values())
+    print(build_kernel(options).explain())
 
 
 def run_check(options: argparse.Namespace) -> int:
-    kernel = _build(_trace(options), options)
-    described = [p.name for p in Signature(kernel.program).tensors if p.descriptor]
-    if described:
-        raise ArgumentError(
-            f"only a program can make {', '.join(described)}\nCall kernel.check(...) from one."
-        )
-    try:
-        inputs = _inputs(kernel, options)
-    except ArgumentError as error:
-        if not error.message.startswith("cannot make up"):
-            raise
-        headline = error.message.partition("\n")[0]
-        raise ArgumentError(
-            f"{headline}\nGive each size and scalar as --size NAME=VALUE."
-        ) from None
+    kernel = build_kernel(options)
+    inputs = make_inputs(kernel, options, "check", Profiler(kernel).make_inputs).values()
     limit = {"step_limit": options.step_limit} if options.step_limit else {}
     first, *others = (
         kernel.check(*inputs, completion=completion, seed=options.seed, **limit)
