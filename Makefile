@@ -11,7 +11,7 @@ OFFLINE := $(if $(wildcard .venv),,$(wildcard packed/tvm.tar.xz))
 
 export OPENBLAS_NUM_THREADS ?= 1
 
-.PHONY: demo llama test test-torch lint gpu-check gpu-rehearse gpu-pack bench
+.PHONY: demo llama test test-torch lint gpu-check gpu-rehearse gpu-pack bench calibrate
 
 demo: $(INSTALLED)
 	$(BIN)/tilegen demo
@@ -42,6 +42,9 @@ gpu-rehearse: $(INSTALLED) $(TORCH)/installed
 
 bench: $(if $(OFFLINE),,$(INSTALLED) $(TORCH)/installed)
 	$(ON_GPU_HOST) -m benchmarks.bench $(ARGS)
+
+calibrate: $(if $(OFFLINE),,$(INSTALLED))
+	$(ON_GPU_HOST) -m benchmarks.microbenchmarks.calibrate $(ARGS)
 
 gpu-pack:
 	$(PYTHON) -m benchmarks.gpu_pack

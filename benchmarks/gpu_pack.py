@@ -1,6 +1,7 @@
 """Packs TVM into packed/tvm.tar.xz, for an x86-64 GPU host with no network. Takes five minutes.
 
-The host brings NumPy, ml_dtypes, typing_extensions, cuda-bindings, NVRTC and pytest.
+The host brings NumPy, ml_dtypes, typing_extensions, cuda-bindings, NVRTC and pytest, and for the
+timing model, cuobjdump and nvdisasm on its PATH. The rest of the pack is this checkout.
 """
 
 import argparse
