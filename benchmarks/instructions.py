@@ -78,21 +78,25 @@ def ours(subject: Subject) -> list[str]:
     return [disassemble(tilegen.compile(subject.function(), None, subject.target, FAST_MATH).cubin)]
 
 
+def tilelang_function(subject: Subject, folder: str | Path):
+    source = (ROOT / "examples" / f"{subject.example}.py").read_text()
+    (path := Path(folder, "example.py")).write_text(source.replace("tilegen", "tilelang"))
+    return subject.function(path)
+
+
 def by_tilelang(subject: Subject) -> list[str]:
     import tilelang
 
-    source = (ROOT / "examples" / f"{subject.example}.py").read_text()
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "example.py")).write_text(source.replace("tilegen", "tilelang"))
         target = {"kind": "cuda", "arch": subject.target}
         # Its export compiles again, with these flags but without the pass_configs.
         options = {"pass_configs": FAST_MATH, "compile_flags": ["--use_fast_math"]}
-        kernel = tilelang.compile(subject.function(path), target=target, **options)
+        kernel = tilelang.compile(tilelang_function(subject, folder), target=target, **options)
         kernel.export_sass(str(listing := Path(folder, "kernel.sass")))
         return [listing.read_text()]
 
 
-def triton_listing(subject: Subject, tma: bool) -> str:
+def triton_kernel(subject: Subject, tma: bool):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -112,13 +116,16 @@ def triton_listing(subject: Subject, tma: bool) -> str:
     types |= {"result": "*fp16", "scale": "fp32", **dict.fromkeys(constants, "constexpr")}
     signature = {name: types.get(name, "i32") for name in kernel.arg_names}
     aligned = [i for i, kind in enumerate(signature.values()) if kind in ("i32", "*fp16")]
-    compiled = triton.compile(
+    return triton.compile(
         ASTSource(kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned}),
         GPUTarget("cuda", int(re.sub(r"\D", "", subject.target)), 32),
         {"num_warps": subject.threads // 32, "num_stages": subject.stages},
     )
+
+
+def triton_listing(subject: Subject, tma: bool) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(compiled.asm["cubin"])
+        Path(file.name).write_bytes(triton_kernel(subject, tma).asm["cubin"])
         return subprocess.check_output(["cuobjdump", "-sass", file.name], text=True)
 
 
@@ -130,16 +137,28 @@ def leanest(subject: Subject, listings: list[str]) -> dict[str, float]:
     return min(map(subject.count, listings), key=lambda figures: figures["per_megaflop"])
 
 
-def record_peers() -> None:
+def peer_versions() -> dict[str, str]:
     nvcc = subprocess.check_output(["nvcc", "--version"], text=True)
     versions = {name: importlib.metadata.version(name) for name in ("tilelang", "triton")}
-    versions["nvcc"] = re.findall(r"V([\d.]+)", nvcc)[0]
+    return versions | {"nvcc": re.findall(r"V([\d.]+)", nvcc)[0]}
+
+
+def run_with_peers(python: str, *arguments: str) -> None:
+    """Runs the interpreter that has the peers, with NVIDIA's tools on its PATH."""
+    from tilegen.toolkit.nvrtc import wheel_folders
+
+    path = os.pathsep.join([*map(str, wheel_folders("bin")), os.environ["PATH"]])
+    environment = {**os.environ, "PATH": path, "TILELANG_DISABLE_CACHE": "1"}
+    subprocess.run([python, *arguments], cwd=ROOT, env=environment, check=True)
+
+
+def record_peers() -> None:
     peers = {"TileLang": by_tilelang, "Triton": by_triton}
     loops = {
         str(subject): {name: leanest(subject, build(subject)) for name, build in peers.items()}
         for subject in SUBJECTS
     }
-    record = {"version": VERSION, "compilers": versions, "loops": loops}
+    record = {"version": VERSION, "compilers": peer_versions(), "loops": loops}
     RECORD.write_text(json.dumps(record, indent=1) + "\n")
 
 
@@ -148,12 +167,8 @@ def main() -> None:
     parser.add_argument("--peers-python", help="an interpreter with TileLang and Triton")
     options = parser.parse_args()
     if options.peers_python:
-        from tilegen.toolkit.nvrtc import wheel_folders
-
-        path = os.pathsep.join([*map(str, wheel_folders("bin")), os.environ["PATH"]])
         script = "from benchmarks.instructions import record_peers; record_peers()"
-        environment = {**os.environ, "PATH": path, "TILELANG_DISABLE_CACHE": "1"}
-        subprocess.run([options.peers_python, "-c", script], cwd=ROOT, env=environment, check=True)
+        run_with_peers(options.peers_python, "-c", script)
     record = json.loads(RECORD.read_text())
     print("Warp instructions per MFLOP (instructions / MMAs in the loop), with", end=" ")
     print(", ".join(f"{name} {version}" for name, version in record["compilers"].items()))

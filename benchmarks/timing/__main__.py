@@ -7,10 +7,18 @@ import re
 import sys
 
 from benchmarks import timing
-from benchmarks.timing import one_block
+from benchmarks.timing import cost, fa3, limits, one_block, peers, steps, units
 from benchmarks.timing.harness import AbsentError, Selection
 
-PARTS = {"one-block": one_block}
+PARTS = {
+    "one-block": one_block,
+    "units": units,
+    "fa3": fa3,
+    "steps": steps,
+    "limits": limits,
+    "cost": cost,
+    "peers": peers,
+}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -22,6 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run every Nth row")
     parser.add_argument("--only", default="", metavar="PATTERN", help="rows whose names match")
     parser.add_argument("--held-out", action="store_true", help="the rows set aside from fitting")
+    parser.add_argument("--peers-python", metavar="PATH", help="has TileLang and Triton")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; use {', '.join(PARTS)}")
@@ -31,7 +40,8 @@ def main(arguments: list[str] | None = None) -> int:
         re.compile(options.only)
     except re.error as error:
         parser.error(f"--only takes a regular expression: {error}")
-    selection, met = Selection(options.every, options.only, options.held_out), True
+    selection = Selection(options.every, options.only, options.held_out, options.peers_python)
+    met = True
     for name in options.parts or PARTS:
         print(f"\n== {name}: {PARTS[name].__doc__.splitlines()[0]}")
         try:

@@ -6,7 +6,7 @@ import csv
 import re
 import statistics
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,6 +33,8 @@ class Selection:
     only: str = ""
     #: Run the rows that no constant may be fitted on, instead of the others.
     held_out: bool = False
+    #: An interpreter that has TileLang and Triton, to compile their kernels anew.
+    peers_python: str | None = None
 
     def of(self, items: Iterable[_Item]) -> list[_Item]:
         return [item for item in items if re.search(self.only, str(item))][:: self.every]
@@ -56,9 +58,21 @@ def build(function: Any, target: str, options: dict[str, Any] | None = None) -> 
         return tilegen.compile(function, None, target, options)
 
 
-def zeros_for(kernel: tilegen.Kernel) -> list[np.ndarray]:
-    """An array for each parameter of a kernel of fixed shapes. Untouched zeros take no memory."""
-    return [np.zeros(each.shape, each.dtype) for each in kernel.program.parameters]
+def zeros_for(kernel: tilegen.Kernel, given: Mapping[str, Any] | None = None) -> list[Any]:
+    """A kernel's arguments: those that are `given`, and otherwise zeros, which take no memory.
+
+    `given` also has the sizes that the kernel learns at run time, by their names.
+    """
+    given, arguments = given or {}, []
+    for each in kernel.program.parameters:
+        if each.name in given:
+            arguments.append(given[each.name])
+            continue
+        shape = [size if isinstance(size, int) else given[size] for size in each.shape]
+        packed = each.dtype == "float4_e2m1fn"
+        shape[-1] //= 1 + packed
+        arguments.append(np.zeros(shape, "uint8" if packed else each.dtype))
+    return arguments
 
 
 def estimate(kernel: tilegen.Kernel, gpu: str | None = None, clock_mhz: float | None = None):

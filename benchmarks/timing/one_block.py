@@ -59,9 +59,9 @@ class Row(NamedTuple):
 
     def kernel(self) -> tilegen.Kernel:
         dtype = DTYPES[self.dtype][0]
-        function = programs.gemm(*self.tile[:2], self.K, self.tile, self.stages, 128, dtype)
+        gemm = programs.Gemm((*self.tile[:2], self.K), self.tile, self.stages, 128, dtype)
         # Left alone, the compiler would share K among the idle multiprocessors.
-        return build(function, "sm_100a", {"tilegen.split_k": 1})
+        return build(programs.plain(gemm), "sm_100a", {"tilegen.split_k": 1})
 
     def difference(self, kernel: tilegen.Kernel) -> str:
         """How our kernel fails to be the measured one; empty if it has its MMA, ring and roles."""
