@@ -168,7 +168,9 @@ def test_a_large_gemm_is_cp_async_ldmatrix_and_mma_sync():
 def test_spills_are_reported_to_the_author():
     function = Product((256, 256, 128), (256, 256, 16)).function()
     with pytest.warns(tilegen.PerformanceWarning, match="spill"):
-        assert tilegen.compile(function).resources.spill_bytes > 0
+        kernel = tilegen.compile(function)
+    assert f"spills {kernel.resources.spill_bytes} bytes" in slow_paths(kernel)
+    assert kernel.resources.spill_bytes > 0
 
 
 @on_both

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilegen.codegen.cuda import Entry, module_source
-from tilegen.compiler.explain import explain
+from tilegen.compiler.explain import explain, spilling
 from tilegen.compiler.recipe import Recipe
 from tilegen.compiler.size import check_size
 from tilegen.compiler.variants import LaunchCompiler, Variant, symbols_of, tir_text
@@ -84,6 +84,7 @@ def _compile(
         _check_registers(variant, usage, assembly)
 
     recipe, every = Recipe(function, symbols_of(function)), list(variants.values())
+    lines = (line for n, v in variants.items() for line in explain(n, v, assembly.entries[n]))
     program = Program(
         function.name,
         target.name,
@@ -102,7 +103,7 @@ def _compile(
             max((variant.code.arena.tmem_columns for variant in every), default=0),
             max((variant.code.roles.threads for variant in every), default=0),
         ),
-        "\n".join(line for n, v in variants.items() for line in explain(n, v, assembly.entries[n])),
+        "\n".join(lines) + "".join(f"{SLOW}: {function.span}: {n}\n" for n in assembly.notes),
         tuple(_warnings(function, variants, assembly)),
     )
     return program, {choice for variant in every for choice in variant.program.applied}
@@ -139,9 +140,6 @@ def _warnings(
     function: Function, variants: dict[str, Variant], assembly: nvrtc.Assembly
 ) -> Iterator[str]:
     for name, variant in variants.items():
-        if spilled := assembly.entries[name].spill_bytes:
-            yield (
-                f"{variant.program.kernel.span}: {name} spills {spilled} bytes of registers in "
-                "each thread. Use smaller tiles or more threads."
-            )
+        if (usage := assembly.entries[name]).spill_bytes:
+            yield f"{variant.program.kernel.span}: {spilling(name, usage)}"
     yield from (f"{function.span}: {note}" for note in assembly.notes)

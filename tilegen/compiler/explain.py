@@ -33,4 +33,13 @@ def explain(entry: str, variant: Variant, usage: Usage) -> Iterator[str]:
         space = "bytes of shared memory" if tile.scope == "shared" else "columns of tensor memory"
         yield f"memory: {tile.name}: {size} {space} from {arena.starts[tile]}"
     yield from (f"{SLOW}: {n.span}: {n.text}" for n in program.notes if n.topic == SLOW)
+    if usage.spill_bytes:
+        yield f"{SLOW}: {program.kernel.span}: {spilling(entry, usage)}"
     yield ""
+
+
+def spilling(entry: str, usage: Usage) -> str:
+    return (
+        f"{entry} spills {usage.spill_bytes} bytes of registers in each thread. "
+        "Use smaller tiles or more threads."
+    )

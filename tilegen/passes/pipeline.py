@@ -5,6 +5,10 @@ A comment marks the few that run outside their own stage, and says why.
 
 from __future__ import annotations
 
+from tilegen.passes.advice.idle_card import report_idle_card
+from tilegen.passes.advice.memory_traffic import report_bank_conflicts, report_wasted_sectors
+from tilegen.passes.advice.roles import report_lost_roles
+from tilegen.passes.advice.stalls import report_stalls
 from tilegen.passes.check.accumulators import check_accumulators
 from tilegen.passes.check.bounds import check_bounds
 from tilegen.passes.check.convergence import check_convergence
@@ -120,6 +124,13 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         complete_wgmma_waits,
         check_register_budgets,
         place_tmem_fences,
+    ),
+    "advice": (
+        report_stalls,
+        report_lost_roles,
+        report_idle_card,
+        report_wasted_sectors,
+        report_bank_conflicts,
     ),
 }
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tilegen.errors import Span
 from tilegen.hardware.targets import WARP_THREADS, Target, Threads
@@ -28,6 +28,10 @@ from tilegen.passes.plans import Arena, GridPlan, Home, Placed, PlannedLoad
 
 #: The topic of notes about whatever is slower than the author would expect.
 SLOW = "slow path"
+#: What a pass may find that it cannot do for a load, a loop or a kernel.
+Technique: TypeAlias = Literal[
+    "pipelining", "producer", "issuer", "rotation", "cluster", "persistence"
+]
 
 
 class Note(NamedTuple):
@@ -78,6 +82,9 @@ class TileProgram:
     applied: Set[str] = field(default_factory=set)
     #: In order, and each once.
     notes: Mapping[Note, None] = field(default_factory=dict)
+    #: Why a technique was not applied at a line; empty if the author ruled it out. The advice
+    #: gives this as the cause, where the schedule turns out to lose by it.
+    obstacles: Mapping[tuple[Technique, Span | None], str] = field(default_factory=dict)
 
     # What one pass decides
 
@@ -131,6 +138,7 @@ class Draft(TileProgram):
     requirements: list[tuple[Expr, str]]
     applied: set[str]
     notes: dict[Note, None]
+    obstacles: dict[tuple[Technique, Span | None], str]
 
     @staticmethod
     def of(program: TileProgram) -> Draft:
@@ -143,6 +151,9 @@ class Draft(TileProgram):
 
     def note(self, topic: str, text: str, span: Span | None) -> None:
         self.notes[Note(topic, text, span)] = None
+
+    def decline(self, technique: Technique, why: str, span: Span | None) -> None:
+        self.obstacles.setdefault((technique, span), why)
 
     def keep(self, buffer: Buffer) -> Buffer:
         self.buffers.append(buffer)

@@ -7,7 +7,7 @@ from math import prod
 
 from tilegen.emitters.mma.protocol import InRegisters
 from tilegen.hardware.atoms import BESIDE_A_WGMMA, MAX_N, wgmma_registers
-from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.dtypes import DTYPES, packed_bits
 from tilegen.hardware.targets import (
     MAX_BLOCK_THREADS,
     MAX_THREAD_REGISTERS,
@@ -18,11 +18,13 @@ from tilegen.hardware.targets import (
     WARPGROUP_THREADS,
     Threads,
 )
-from tilegen.ir.effects import accesses
+from tilegen.ir.effects import accesses, touched
 from tilegen.ir.expr import constant
-from tilegen.ir.nodes import Block, For, Gemm
+from tilegen.ir.nodes import Block, For, Gemm, Stmt
 from tilegen.ir.walk import find, walk
+from tilegen.layout.core import REG
 from tilegen.passes.analysis.statements import is_intrinsic, is_wgmma, signals, split_roles
+from tilegen.passes.nodes import TILE_OPERATIONS
 from tilegen.passes.plans import Arena
 from tilegen.passes.program import TileProgram
 
@@ -96,14 +98,25 @@ def consumer_registers(program: TileProgram) -> int:
     return roles.registers[1] if roles.registers else roles.entry_registers
 
 
+def is_scheduled_by_hand(body: Block) -> bool:
+    return any(signals(s) or is_intrinsic(s, "set_max_nreg", "sync_cluster") for s in walk(body))
+
+
 def may_add_role(program: TileProgram, body: Block) -> bool:
     """Whether the kernel has a pipelined loop, room for a producer, and no schedule of its own."""
-    every = list(walk(body))
-    by_hand = any(signals(s) or is_intrinsic(s, "set_max_nreg", "sync_cluster") for s in every)
     allowed = program.target.has_tma and program.options.tma and program.options.warp_roles
-    fits = program.block.count + WARPGROUP_THREADS <= MAX_BLOCK_THREADS
-    fits = fits and not _crowds_out_a_sum(program)
-    return allowed and fits and not by_hand and any(isinstance(s, For) and s.stages for s in every)
+    return allowed and not is_scheduled_by_hand(body) and not why_no_role(program, body)
+
+
+def why_no_role(program: TileProgram, body: Block) -> str:
+    """What keeps a producer out of a kernel whose author has not ruled one out, or nothing."""
+    if not any(loop.stages for loop in find(body, For)):
+        return "no loop is T.Pipelined"
+    if program.block.count + WARPGROUP_THREADS > MAX_BLOCK_THREADS:
+        return f"{program.block.count} threads leave no room for one more warpgroup"
+    if _crowds_out_a_sum(program):
+        return "the accumulator would not fit the registers beside one. Use a smaller tile"
+    return ""
 
 
 def _crowds_out_a_sum(program: TileProgram) -> bool:
@@ -141,6 +154,34 @@ def plan_roles(program: TileProgram, body: Block) -> Roles:
     if roles.register_blocks > 1 and _widest_instruction(body) > roles.entry_registers:
         return Roles(program.block.count + len(added) * WARP_THREADS)
     return roles
+
+
+def fragment_registers(program: TileProgram, *stmts: Stmt) -> int:
+    fragments = (buffer for buffer in touched(*stmts) if buffer.scope == "fragment")
+    return sum(-(-program.layouts[f].extent(REG) * packed_bits(f.dtype) // 32) for f in fragments)
+
+
+def likely_residency(program: TileProgram) -> tuple[int, str]:
+    """How many blocks of a finished program may share a multiprocessor, and what limits that.
+
+    ptxas has yet to choose the registers, so this errs on the side of more blocks.
+    """
+    machine, arena, roles = program.target.machine, program.arena, plan_roles(program, program.body)
+    assert arena
+    operations = (stmt for stmt in walk(program.body) if isinstance(stmt, TILE_OPERATIONS))
+    held = max((fragment_registers(program, stmt) for stmt in operations), default=0)
+    registers = roles.entry_registers if roles.registers else held + SPARE_REGISTERS
+    limits = {
+        "warps": machine.resident_warps * WARP_THREADS // roles.threads,
+        "blocks": machine.resident_blocks,
+        "registers": REGISTERS_PER_SM // (registers * roles.threads),
+        "shared memory": machine.shared_bytes // (arena.shared_bytes + RESERVED_SHARED_BYTES),
+        "tensor memory": TMEM_COLUMNS // max(arena.tmem_columns, 1),
+    }
+    if program.workers is not None:
+        limits["persistent blocks"] = roles.resident_blocks(program, arena)
+    limit = min(limits, key=lambda name: limits[name])
+    return max(limits[limit], 1), limit
 
 
 def _widest_instruction(body: Block) -> int:

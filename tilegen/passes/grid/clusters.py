@@ -71,16 +71,20 @@ def is_handshake(stmt: Stmt) -> bool:
     return isinstance(stmt, RingStep) and stmt.ring.empty is not None
 
 
-def pair_up(draft: Draft, body: Block, common: list[BulkCopy], rank: Var) -> Block | None:
-    """The body for a cluster of two, or None if the loads or the MMAs cannot be shared."""
+def pair_up(draft: Draft, body: Block, common: list[BulkCopy], rank: Var) -> Block | str:
+    """The body for a cluster of two, or why the loads or the MMAs cannot be shared."""
     _, consumer = split_roles(body)
-    if any(map(is_handshake, walk(consumer[first_with_effects(draft, consumer) :]))):
-        return None  # The odd block out of an odd count skips those statements.
+    skipped = consumer[first_with_effects(draft, consumer) :]
+    if any(map(is_handshake, walk(skipped))):
+        # The odd block out of an odd count skips those statements.
+        return f"{skipped[0].span} touches an output or prints before the last tile is consumed"
     if draft.target.has_tcgen05:
         return _share_mmas(draft, body, common, rank)
     halves = {copy: half for copy in common if (half := _multicast(draft, copy, rank))}
-    if not halves or not draft.target.has_wgmma:
-        return None
+    if not draft.target.has_wgmma:
+        return ""  # Multicast is slow on these cards.
+    if not halves:
+        return "TMA cannot load half of a tile that they share"
     rings = {}
     for copy in halves:
         assert copy.ring and copy.ring.empty
@@ -114,20 +118,22 @@ def _multicast(draft: Draft, copy: BulkCopy, rank: Var) -> BulkCopy | None:
     return min(options, key=lambda half: len(half.plan.boxes), default=None)
 
 
-def _share_mmas(draft: Draft, body: Block, common: list[BulkCopy], rank: Var) -> Block | None:
+def _share_mmas(draft: Draft, body: Block, common: list[BulkCopy], rank: Var) -> Block | str:
     roles, _ = split_roles(body)
     loads = {copy.dst.buffer: copy for copy in common}
     stmts: dict[Stmt, Stmt] = {}
     tiles: dict[Buffer, Buffer] = {}
     mmas = find(body, Mma)
-    if len(roles) < 2 or len(mmas) != 1 or mmas[0] not in walk(roles):
-        return None
+    if len(mmas) > 1:
+        return f"a pair shares one product, and {mmas[1].span} is a second"
+    if len(roles) < 2 or not mmas or mmas[0] not in walk(roles):
+        return "there is no issuer role"
     (mma,) = mmas
     copy, plan = loads.get(mma.b.buffer), replanned(draft, mma, pair=True)
-    if not copy or not plan or not mma.b.is_whole or len(mma.b.extents) != 2:
-        return None
-    if not (halved := _halve_b(draft, mma, copy, plan, rank)):
-        return None
+    if not plan or not mma.b.is_whole or len(mma.b.extents) != 2:
+        return f"no instruction for a pair takes the tiles of {mma.span}"
+    if not copy or not (halved := _halve_b(draft, mma, copy, plan, rank)):
+        return f"no two neighbouring blocks can each load half of one {mma.b.buffer.name}"
     stmts[copy], tiles[copy.dst.buffer] = halved, halved.dst.buffer
     stmts[mma] = replace(mma, b=halved.dst, plan=plan, pair=True)
     rings = {}

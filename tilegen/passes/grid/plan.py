@@ -48,7 +48,11 @@ def plan_grid(program: TileProgram) -> TileProgram:
     panel = 0 if any(map(_may_read_the_launch, walk(body))) else options.panel
     plan = plan if panel is None else replace(plan, panel=panel)
     loads = loads_in_loops(body)
-    if not loads or kernel.cluster != (1, 1, 1) or any(map(_may_wait_for_others, walk(body))):
+    waiting = next(filter(_may_wait_for_others, walk(body)), None)
+    if not loads or kernel.cluster != (1, 1, 1) or waiting:
+        if loads and waiting:
+            why = f"{waiting.span} may wait for other blocks, so the grid stays as written"
+            draft.decline("persistence", why, kernel.span)
         if options.persistent or options.cluster == PAIR:
             why = "has no producer role, or blocks that work together already"
             draft.note(SLOW, f"the grid stays as written, since the kernel {why}", kernel.span)
@@ -85,15 +89,21 @@ def _in_clusters(draft: Draft, axes: _Axes, plan: GridPlan) -> tuple[GridPlan, B
         return plan, draft.body
     draft.facts.count(plan.rank, PAIR)
     candidates = (axis for axis in common if axis not in axes.uneven and common[axis])
+    obstacles = []
     for axis in sorted(candidates, key=lambda axis: -common[axis]):
         if axes.extents[axis] % PAIR and axes.extents[axis] < 8 and not asked:
             continue  # Too much of the grid would be the odd block's idle partner.
-        if paired := pair_up(draft, draft.body, axes.sharing[axis].common, plan.rank):
+        paired = pair_up(draft, draft.body, axes.sharing[axis].common, plan.rank)
+        if not isinstance(paired, str):
             x, y, z = (PAIR if a == axis else 1 for a in range(3))
             return replace(plan, cluster=(x, y, z)), paired
+        obstacles.append(paired)
+    why = obstacles[0] if obstacles else ""
     if asked:
-        text = "no cluster: no two blocks can share a load, step for step"
+        text = f"no cluster: {why or 'no two blocks can share a load, step for step'}"
         draft.note(SLOW, text, draft.kernel.span)
+    else:
+        draft.decline("cluster", why, draft.kernel.span)
     return plan, draft.body
 
 

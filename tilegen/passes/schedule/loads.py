@@ -18,7 +18,7 @@ from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import access_counts, accesses, reads, replaces, touched, writes
 from tilegen.ir.nodes import Block, Buffer, Copy, For, Parallel, Stmt, While
 from tilegen.ir.walk import blocks, walk
-from tilegen.passes.analysis.occupancy import may_add_role
+from tilegen.passes.analysis.occupancy import may_add_role, why_no_role
 from tilegen.passes.analysis.sites import threads_inside
 from tilegen.passes.analysis.statements import (
     end_of_signals,
@@ -32,7 +32,7 @@ from tilegen.passes.analysis.taint import Taint, hidden_from_producers, is_consu
 from tilegen.passes.analysis.tma import tma_plan
 from tilegen.passes.nodes import ThreadGroup
 from tilegen.passes.plans import PlannedLoad
-from tilegen.passes.program import SLOW, Draft, TileProgram
+from tilegen.passes.program import SLOW, Draft, Technique, TileProgram
 
 
 def plan_loads(program: TileProgram) -> TileProgram:
@@ -53,14 +53,24 @@ def plan_loads(program: TileProgram) -> TileProgram:
         loads = [scheduler.schedule(place, roles=False) for place in places]
     for loop in (stmt for stmt in walk(body) if isinstance(stmt, For) and stmt.order):
         draft.note("schedule", "`stage` sets the depth, and the compiler the order", loop.span)
+    no_role = why_no_role(draft, body) if places else ""
     for place, load in zip(places, loads, strict=True):
         stmt = place.block.statements[place.position]
         if load:
             draft.note("schedule", str(load), stmt.span)
             draft.conditions.extend([load.tma.condition] if load.tma else [])
-        for reason in scheduler.reasons[stmt]:
+        for technique, reason in scheduler.reasons[stmt].items():
             draft.note(SLOW, reason, stmt.span)
+            draft.decline(technique, reason, stmt.span)
+        if not (load and load.role == "producer"):
+            draft.decline("producer", _why_no_producer(stmt, no_role), stmt.span)
     return draft.finish(body, loads=[load for load in loads if load])
+
+
+def _why_no_producer(load: Stmt, no_role: str) -> str:
+    if not isinstance(load, Copy):
+        return "TMA copies boxes, and this load works out an address or a value for each element"
+    return (no_role or "the load cannot run ahead") if load.allow_tma else ""
 
 
 class _Block:
@@ -125,7 +135,7 @@ class _Scheduler:
     def __init__(self, draft: Draft, body: Block) -> None:
         self._draft = draft
         self._uses = access_counts(*body)
-        self.reasons: dict[Stmt, list[str]] = {}
+        self.reasons: dict[Stmt, dict[Technique, str]] = {}
         self._about = cache(_about)
         self._use_tma = draft.target.has_tma and draft.options.tma
         self.may_add_role = may_add_role(draft, body)
@@ -134,12 +144,12 @@ class _Scheduler:
     def schedule(self, place: _Place, *, roles: bool) -> PlannedLoad | None:
         stmt, loop = place.block.statements[place.position], place.loop
         (tile,) = writes(stmt)
-        reasons = self.reasons[stmt] = []
+        reasons = self.reasons[stmt] = {}
         depth = _stages_of(loop) if loop else 1
         depth = min(depth, self._draft.options.most_stages or depth)
         if not (obstacle := self._why_not_versioned(place, tile)):
             users = [place.block.statements[n] for n in place.block.users[tile][1:]]
-            tma = self._tma(stmt, reasons if loop else [])
+            tma = self._tma(stmt, reasons if loop else {})
             load = PlannedLoad(
                 stmt, tile, "producer", depth, tma, users[0], users[-1], loop, place.threads
             )
@@ -147,12 +157,11 @@ class _Scheduler:
                 return load
             if loop and depth > 1 and not (obstacle := self._why_not_early(stmt, loop, place)):
                 if roles and tma:
-                    reasons.append(
-                        f"{tile.name} has no producer role: the block computes its address"
-                    )
+                    why = "the block computes its address"
+                    reasons["producer"] = f"{tile.name} has no producer role: {why}"
                 return replace(load, role="consumer")
         if depth > 1:
-            reasons.append(f"the load of {tile.name} is not pipelined: {obstacle}")
+            reasons["pipelining"] = f"the load of {tile.name} is not pipelined: {obstacle}"
         return None
 
     def _why_not_versioned(self, place: _Place, tile: Buffer) -> str:
@@ -183,13 +192,13 @@ class _Scheduler:
             return "the loop may wait for others to write what it reads"
         return ""
 
-    def _tma(self, stmt: Stmt, reasons: list[str]) -> TmaPlan | None:
+    def _tma(self, stmt: Stmt, reasons: dict[Technique, str]) -> TmaPlan | None:
         if not self._use_tma or not isinstance(stmt, Copy) or not stmt.allow_tma:
             return None
         plan = tma_plan(self._draft, stmt.src, stmt.dst)
         if not self._draft.written.isdisjoint(reads(stmt)):
             plan = f"the kernel also writes {stmt.src.buffer.name}"
         if isinstance(plan, str):
-            reasons.append(f"no TMA for {stmt.dst.buffer.name}: {plan}")
+            reasons["producer"] = f"no TMA for {stmt.dst.buffer.name}: {plan}"
             return None
         return plan

@@ -13,16 +13,18 @@ from functools import cache, reduce
 
 from tvm import tirx
 
-from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import Threads
-from tilegen.ir.effects import independent, touched
+from tilegen.ir.effects import independent
 from tilegen.ir.expr import Expr, cast, const, dtype_of, variable
 from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt
-from tilegen.ir.walk import bound_by, contains, free_variables, substitute_in
-from tilegen.layout.core import REG
-from tilegen.passes.analysis.occupancy import SPARE_REGISTERS, consumer_registers
+from tilegen.ir.walk import bound_by, contains, free_variables, substitute_in, walk
+from tilegen.passes.analysis.occupancy import (
+    SPARE_REGISTERS,
+    consumer_registers,
+    fragment_registers,
+)
 from tilegen.passes.analysis.sites import rewrite_sites
-from tilegen.passes.analysis.statements import has_signals, is_step, is_wgmma, jumps_out
+from tilegen.passes.analysis.statements import is_step, is_wgmma, jumps_out, signals
 from tilegen.passes.analysis.taint import divergence
 from tilegen.passes.nodes import Barrier, Mma, Producer, RingStep, ThreadGroup
 from tilegen.passes.options import wanted
@@ -31,11 +33,6 @@ from tilegen.passes.schedule.masks import unmasked
 
 #: A shorter loop has no steady trips to speak of, and is left alone unless the author asks.
 FEWEST_TRIPS = 4
-
-
-def fragment_registers(draft: Draft, *stmts: Stmt) -> int:
-    fragments = (buffer for buffer in touched(*stmts) if buffer.scope == "fragment")
-    return sum(-(-draft.layouts[f].extent(REG) * packed_bits(f.dtype) // 32) for f in fragments)
 
 
 def split_and_rotate_loops(program: TileProgram) -> TileProgram:
@@ -82,11 +79,14 @@ class _Rotation:
         return (*body[: self.first], *previous, *early, *late)
 
 
-def _rotation(loop: For) -> _Rotation | None:
+def _rotation(loop: For) -> _Rotation | str:
+    """Where to cut a loop of two wgmmas or more, or else why it cannot be rotated."""
     body = loop.body
     mmas = [n for n, s in enumerate(body) if is_wgmma(s)]
-    if len(mmas) < 2 or contains(body, Barrier, ThreadGroup) or has_signals(*body):
-        return None
+    if contains(body, Barrier) and any(is_step(s, "wait") and not s.ring.empty for s in body):
+        return "its own warps load tiles, which takes a block barrier in each trip"
+    if stop := next((s for s in walk(body) if _meets_others(s)), None):
+        return f"its warps meet or part at {stop.span}"
 
     def skip(position: int, step: str, direction: int) -> int:
         while 0 <= position < len(body) and getattr(body[position], "step", None) == step:
@@ -94,30 +94,55 @@ def _rotation(loop: For) -> _Rotation | None:
         return position
 
     first, last = skip(mmas[0] + 1, "release", 1), skip(mmas[-1] - 1, "wait", -1) + 1
-    tail = body[last:]
-    rings = [[s.ring for s in tail if is_step(s, step)] for step in ("wait", "release")]
-    inner = {
-        var for stmt in body[:last] if not isinstance(stmt, Parallel) for var in bound_by(stmt)
-    }
-    legal = (
-        skip(mmas[-1] + 1, "release", 1) == len(body)
-        and set(rings[0]) == set(rings[1])
-        # With one slot, the producer could be stuck behind the delayed release.
-        and all(ring.depth > 1 for ring in rings[0])
-        and all(independent(a, b) for a in body[:first] for b in tail)
-        and inner.isdisjoint(free_variables(tail))
-    )
-    return _Rotation(first, last) if legal and first < last else None
+    tail, delayed = body[last:], f"its last MMA ({body[mmas[-1]].span})"
+    if (end := skip(mmas[-1] + 1, "release", 1)) < len(body):
+        return f"{body[end].span} comes after {delayed}. If it does not need that, put it before"
+    waited, released = ({s.ring for s in tail if is_step(s, step)} for step in ("wait", "release"))
+    if waited != released:
+        tiles = sorted(tile.name for ring in waited ^ released for tile in ring.tiles)
+        return f"{delayed} reads {tiles[0]}, which an earlier statement of the trip reads too"
+    # With one slot, the producer could be stuck behind the delayed release.
+    if any(ring.depth == 1 for ring in waited):
+        return f"what {delayed} reads has one stage. Give the loop two"
+    if early := next((a for a in body[:first] if not all(independent(a, b) for b in tail)), None):
+        return f"{early.span} must wait for {delayed} of the trip before"
+    used = free_variables(tail)
+    for stmt in body[:last]:
+        if not isinstance(stmt, Parallel) and not used.isdisjoint(bound_by(stmt)):
+            return f"{delayed} uses the value of {stmt.span}"
+    return _Rotation(first, last) if first < last else "no work stands between its MMAs"
+
+
+def _meets_others(stmt: Stmt) -> bool:
+    return isinstance(stmt, Barrier | ThreadGroup) or signals(stmt)
+
+
+def _chosen_rotation(draft: Draft, loop: For, *, long: bool) -> _Rotation | None:
+    if sum(map(is_wgmma, loop.body)) < 2:
+        return None
+    needed, most = fragment_registers(draft, loop) + SPARE_REGISTERS, consumer_registers(draft)
+    if wanted(draft.options.overlap, long and needed <= most):
+        found = _rotation(loop)
+    elif draft.options.overlap is False:
+        found = "tilegen.overlap is off"
+    elif long:
+        found = f"that would take {needed} registers, of {most}. Use a smaller tile"
+    else:
+        found = f"it has fewer than {FEWEST_TRIPS} trips"
+    if isinstance(found, _Rotation):
+        return found
+    draft.decline("rotation", found, loop.span)
+    return None
 
 
 def _reshape(draft: Draft, loop: For, diverges: Callable[[Expr], bool]) -> Iterator[Stmt]:
     options, facts, span = draft.options, draft.facts, loop.span
     long = facts.bounds(loop.extent)[1] >= FEWEST_TRIPS
     if jumps_out(loop.body) or loop.kind != "serial":
+        draft.decline("rotation", "it is unrolled, or has a break or a continue", span)
         yield loop
         return
-    fits = fragment_registers(draft, loop) + SPARE_REGISTERS <= consumer_registers(draft)
-    rotation = _rotation(loop) if wanted(options.overlap, long and fits) else None
+    rotation = _chosen_rotation(draft, loop, long=long)
     if rotation:
         first = next(stmt for stmt in loop.body if isinstance(stmt, Mma))
         body = (replace(first, in_place=True) if stmt is first else stmt for stmt in loop.body)

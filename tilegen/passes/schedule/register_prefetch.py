@@ -18,7 +18,11 @@ from tilegen.ir.effects import accesses
 from tilegen.ir.expr import const, constant, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, For, If, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import contains
-from tilegen.passes.analysis.occupancy import SPARE_REGISTERS, consumer_registers
+from tilegen.passes.analysis.occupancy import (
+    SPARE_REGISTERS,
+    consumer_registers,
+    fragment_registers,
+)
 from tilegen.passes.analysis.sites import rewrite_sites
 from tilegen.passes.analysis.statements import jumps_out
 from tilegen.passes.mma.matrices import Operand
@@ -26,7 +30,7 @@ from tilegen.passes.mma.plans import replanned
 from tilegen.passes.nodes import Barrier, Mma, Producer, RingStep, ThreadGroup
 from tilegen.passes.options import wanted
 from tilegen.passes.program import Draft, TileProgram
-from tilegen.passes.schedule.loop_rotation import FEWEST_TRIPS, fragment_registers
+from tilegen.passes.schedule.loop_rotation import FEWEST_TRIPS
 
 
 def prefetch_operands(program: TileProgram) -> TileProgram:

@@ -1,0 +1,222 @@
+"""Each slow variant gets a line at the statement at fault, and each fast kernel gets none."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+import tilegen
+import tilegen.language as T
+from examples import attention as textbook
+from examples.attention_backward import attention_backward
+from examples.attention_blackwell import attention as by_hand
+from examples.gemm_hopper import matmul as hopper_by_hand
+from examples.rms_norm import rms_norm
+from examples.softmax import softmax
+from tests.kernels.harness import slow_paths
+from tests.passes.advice.programs import (
+    attention,
+    grid_stride,
+    product,
+    row_sums,
+    stream,
+    transpose,
+)
+from tests.passes.harness import around, gemm, traced
+from tilegen.passes.advice.idle_card import report_idle_card
+from tilegen.passes.advice.memory_traffic import report_bank_conflicts, report_wasted_sectors
+from tilegen.passes.advice.roles import report_lost_roles
+from tilegen.passes.advice.stalls import report_stalls
+from tilegen.passes.driver import Log, run_passes
+from tilegen.passes.program import SLOW
+
+AMPERE, HOPPER, BLACKWELL = TARGETS = "sm_80", "sm_90a", "sm_100a"
+SQUARE = (128, 128, 64)
+
+
+def mark(span):
+    return span.text.partition("# ")[2]
+
+
+def marked(note):
+    """The note, with the comment that marks each line in place of its number."""
+    text = f"{note.span}: {note.text}"
+    place = re.escape(str(note.span).partition(":")[0]) + r":(\d+)"
+    return re.sub(place, lambda at: f"<{mark(replace(note.span, line=int(at[1])))}>", text)
+
+
+def added_by(step, function, target=HOPPER, **options):
+    before, after = around(step, function, target, fast_math=True, **options)
+    assert after.body == before.body
+    return [marked(note) for note in after.notes if note not in before.notes]
+
+
+def all_advice(function, target, **options):
+    program = run_passes(traced(function, target, fast_math=True, **options), Log())
+    return [marked(note) for note in program.notes if note.topic == SLOW]
+
+
+def assert_one_says(lines, *patterns):
+    assert sum(all(re.search(p, line) for p in patterns) for line in lines) == 1, lines
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("stages", [0, 1])
+def test_report_stalls_names_a_load_that_is_not_ahead(target, stages):
+    lines = added_by(report_stalls, product(stages=stages), target)
+    assert_one_says(lines, "^<load of A>: the MMAs wait for the load", "<load of B>", "stage")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("kind", "says"),
+    [
+        ("paged", "^<page>: the MMAs wait .* only a part of the tile"),
+        ("dequantised", "^<conversion>: the tensor cores stand idle"),
+        ("converted on the way", "^<converting load>: the MMAs wait .* through their registers"),
+        ("convolved", "^<im2col>: the tensor cores stand idle"),
+    ],
+)
+def test_report_stalls_names_what_the_multiplying_warps_do_to_an_operand(kind, says, target):
+    assert_one_says(added_by(report_stalls, product(kind, K=2304, tile=SQUARE), target), says)
+
+
+@pytest.mark.parametrize(
+    ("variant", "target", "says"),
+    [
+        ({"kind": "moved"}, HOPPER, "^<softmax>.*<moved> comes after its last MMA .<values>"),
+        ({"kind": "narrowed at once"}, HOPPER, "<narrow softmax> overwrites p, which <values> "),
+        ({"kind": "paged"}, HOPPER, "^<softmax>.*not rotated, since its own warps load tiles"),
+        ({"stages": 1}, HOPPER, "^<softmax>.*<values>. reads has one stage"),
+        ({"n": 256, "dim": 64}, HOPPER, r"^<softmax>.*would take \d+ registers"),
+        ({}, BLACKWELL, "^<softmax>.*wait in full for 2 MMAs.*needs s from the MMA at <scores>"),
+    ],
+    ids=str,
+)
+def test_report_stalls_names_what_keeps_softmax_from_under_an_mma(variant, target, says):
+    assert_one_says(added_by(report_stalls, attention(**variant), target), says)
+
+
+@pytest.mark.parametrize("target", [HOPPER, BLACKWELL])
+def test_report_stalls_counts_the_full_waits_of_attention_backward(target):
+    function = attention_backward.get_tir(4, 16, 16, 4096, 4096, 128)
+    lines = added_by(report_stalls, replace(function, kernels=function.kernels[1:]), target)
+    assert_one_says(lines, "wait in full for 3 MMAs", "needs p from the MMA")
+
+
+def test_report_stalls_weighs_an_epilogue_against_the_main_loop():
+    assert_one_says(added_by(report_stalls, product("activated", K=512)), "^<epilogue>", "a tile")
+    assert not added_by(report_stalls, product("activated", K=16384))
+
+
+def test_report_stalls_finds_tiles_that_are_too_small():
+    small = product(tile=(64, 64, 64), threads=128)
+    assert_one_says(added_by(report_stalls, small), "^<product>: the MMAs wait for L2")
+    assert_one_says(added_by(report_stalls, small, BLACKWELL), "^<product>: 64 rows fill only")
+
+
+def test_a_stall_takes_over_the_note_that_gave_its_cause():
+    assert_one_says(all_advice(product("paged"), AMPERE), "is not pipelined")
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "says"),
+    [
+        ("gathered", HOPPER, "^<gather>: no producer role loads a.*TMA copies boxes"),
+        ("gated", BLACKWELL, "^<loop>: no issuer role, and so no block pair.*<second product>"),
+        ("initial", BLACKWELL, "^<loop>: no issuer role.*<product>. does not start from zero"),
+        ("dequantised", BLACKWELL, "^<loop>: no issuer role.*writes b"),
+        ("summed", BLACKWELL, "^<kernel>: no block pair.*<second product> is a second"),
+        ("initial", HOPPER, "^<kernel>: no multicast"),
+        ("polling", HOPPER, "^<kernel>: blocks are neither persistent.*<poll> may wait"),
+    ],
+)
+def test_report_lost_roles_gives_the_cause(kind, target, says):
+    assert_one_says(added_by(report_lost_roles, product(kind, tile=SQUARE), target), says)
+
+
+def test_report_lost_roles_says_what_goes_with_the_producer():
+    lines = added_by(report_lost_roles, product(stages=0), BLACKWELL)
+    assert_one_says(lines, "no loop is T.Pipelined", "an issuer role, clusters and persistence")
+
+
+@pytest.mark.parametrize("target", [HOPPER, BLACKWELL])
+@pytest.mark.parametrize(
+    "off", [{"warp_roles": False}, {"tma": False}, {"persistent": False}, {"cluster": 1}], ids=str
+)
+def test_report_lost_roles_accepts_the_authors_choice(target, off):
+    assert not added_by(report_lost_roles, product(), target, **off)
+
+
+def test_report_idle_card_counts_blocks_and_waves():
+    few = added_by(report_idle_card, row_sums(rows=512, columns=65536))
+    assert_one_says(few, "^<rows>: the grid has 4 blocks, which leaves 128 of the H100's 132")
+    ragged = added_by(report_idle_card, product(M=2304, N=2048))
+    assert_one_says(ragged, "144 blocks take 2 waves", "the last has only 12")
+    assert not added_by(report_idle_card, product(M=2304, N=2048), BLACKWELL)
+
+
+def test_report_idle_card_takes_a_run_time_grid_to_be_large_but_not_a_fixed_one():
+    assert not added_by(report_idle_card, row_sums("warps", rows=T.dynamic("rows")))
+    assert added_by(report_idle_card, row_sums("warps", rows=16, columns=T.dynamic("columns")))
+
+
+def test_report_idle_card_finds_latency_that_nothing_hides():
+    lines = added_by(report_idle_card, grid_stride(132, 64))
+    assert_one_says(lines, "^<one word>: too few warps", "1 block of 2 warps")
+    assert not added_by(report_idle_card, grid_stride(132 * 8, 256))
+
+
+@pytest.mark.parametrize(
+    ("function", "says"),
+    [
+        (row_sums, "^<along a row>: the load from A .* 4 bytes of each .* 16,384 bytes apart"),
+        (lambda: transpose("direct"), "^<direct>: the store to Y .* 4 bytes of each"),
+        (lambda: stream("strided"), "^<strided>: the load from X .* 4 bytes of each"),
+        (lambda: stream("gathered"), "^<gathered>: the load from X .* unless the data"),
+    ],
+)
+def test_report_wasted_sectors_names_the_one_access(function, says):
+    (line,) = added_by(report_wasted_sectors, function())
+    assert re.search(says, line), line
+
+
+def test_report_bank_conflicts_counts_the_ways():
+    (line,) = added_by(report_bank_conflicts, transpose("plain"))
+    assert line.startswith("<column>: the load from tile has 32-way")
+    for overlap in (True, False):
+        lines = added_by(report_bank_conflicts, product("unswizzled"), AMPERE, overlap=overlap)
+        assert_one_says(lines, "^<product>: the load from a has 8-way", "annotated")
+
+
+FAST = {
+    "GEMM": (lambda: gemm(8192, 8192, 8192), TARGETS),
+    "wide GEMM": (product, TARGETS),
+    "GEMM of run-time height": (lambda: gemm(T.dynamic("m"), 4096, 4096), TARGETS),
+    "GEMM by hand": (lambda: hopper_by_hand.get_tir(4096, 4096, 4096), [HOPPER]),
+    "attention": (attention, [HOPPER]),
+    "causal": (lambda: textbook.attention.get_tir(4, 16, 4, 4096, 4096, 64, True), TARGETS[:2]),
+    "dim 256": (lambda: textbook.attention.get_tir(4, 8, 8, 4096, 4096, 256), TARGETS[:2]),
+    "attention by hand": (lambda: by_hand.get_tir(4, 16, 4096, 128), [BLACKWELL]),
+    "RMS norm": (lambda: rms_norm.get_tir(4096), TARGETS),
+    "softmax": (lambda: softmax.get_tir(8192, 8192), TARGETS),
+    "row sums": (lambda: row_sums("warps"), TARGETS),
+    "padded transpose": (lambda: transpose("padded"), [HOPPER]),
+    "swizzled transpose": (lambda: transpose("inferred"), [HOPPER]),
+    "transpose by a loop": (lambda: transpose("tiles"), [HOPPER]),
+    "gathered rows": (lambda: stream("rows"), [HOPPER]),
+    "pairs": (lambda: stream("pairs"), [HOPPER]),
+    "too short to notice": (lambda: row_sums(rows=128, columns=32), TARGETS),
+}
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_fast_kernel_gets_no_advice(name):
+    function, targets = FAST[name]
+    for target in targets:
+        assert not all_advice(function(), target), target
+
+
+def test_explain_has_the_advice():
+    lines = slow_paths(tilegen.compile(row_sums(rows=512, columns=65536), target=HOPPER))
+    assert "4 blocks" in lines and "is not coalesced" in lines and "programs.py:" in lines

@@ -1,0 +1,110 @@
+"""Finds global accesses that waste sectors, and shared ones that conflict in the banks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tilegen.hardware.machine import LINE_BYTES, SECTOR_BYTES
+from tilegen.ir.nodes import Buffer
+from tilegen.passes.advice.profile import Profile
+from tilegen.passes.advice.requests import Request
+from tilegen.passes.advice.survey import profile_of
+from tilegen.passes.advice.wording import Finding, with_findings
+from tilegen.passes.program import TileProgram
+
+#: A request is wasteful if it moves this many times the sectors, or takes this many times the
+#: passes through the banks, that its bytes need. A misaligned run of bytes stays below the first.
+_WASTEFUL, _CONFLICTED = 1.9, 4
+
+
+def report_wasted_sectors(program: TileProgram) -> TileProgram:
+    """Note each global access of which a warp uses half of each sector or less, if that costs.
+
+    Needs the layout of every loop. Thread-level code is followed through its thread index.
+    Guarantees that no statement changes.
+
+        for j < 65536                 =>    slow path: the load from A is not coalesced: a warp
+          total += A[thread, j]             uses 4 bytes of each 32-byte sector ...
+    """
+    profile = profile_of(program)
+    findings: list[Finding] = []
+    for tensor, wasteful in _wasteful(profile, "global").items():
+        # Sectors of which no block wants the rest cost DRAM's time too.
+        unwanted = profile.dram_bytes[tensor] - profile.needed_bytes[tensor]
+        lost = max(sum(wasteful.values()), profile.dram_cycles(unwanted))
+        if profile.matters(lost):
+            findings += (
+                Finding(request.span, f"sectors {tensor.name}", cycles, _sectors(request))
+                for request, cycles in _the_worst(wasteful)
+            )
+    return with_findings(program, findings)
+
+
+def report_bank_conflicts(program: TileProgram) -> TileProgram:
+    """Note each shared access with conflicts of four ways or more, if it runs often enough to cost.
+
+    Needs the layouts of the loops and of the shared tiles.
+    Guarantees that no statement changes.
+
+        shared s: float32[32, 32], row-major    =>    slow path: the load from s has 32-way bank
+        total += s[thread, j]                         conflicts ...
+    """
+    profile, annotated = profile_of(program), {tile for tile, _ in program.source.layouts}
+    findings = []
+    for tile, conflicted in _wasteful(profile, "shared").items():
+        if not profile.matters(sum(conflicted.values())):
+            continue
+        remedy = "Pad its rows by one access, or let neighbouring lanes take neighbouring elements"
+        if program.origin(tile) in annotated:
+            remedy = "Swizzle or pad its annotated layout, or leave the layout to the compiler"
+        for request, cycles in _the_worst(conflicted):
+            text = f"{_access(request)} has {_excess(request):.0f}-way bank conflicts. {remedy}"
+            findings.append(Finding(request.span, f"banks {tile.name}", cycles, text))
+    return with_findings(program, findings)
+
+
+def _excess(request: Request) -> float:
+    unit = SECTOR_BYTES if request.buffer.scope == "global" and not request.is_bulk else 0
+    unit = LINE_BYTES if request.buffer.scope == "shared" else unit
+    return request.moved_bytes / max(request.useful_bytes, unit, 1)
+
+
+def _wasteful(profile: Profile, scope: str) -> dict[Buffer, dict[Request, float]]:
+    """By buffer, the requests that move too much, and the cycles that the launch loses by each."""
+    found: dict[Buffer, dict[Request, float]] = defaultdict(lambda: defaultdict(float))
+    machine, limit = profile.machine, _WASTEFUL if scope == "global" else _CONFLICTED
+    for work in profile.works:
+        for request in work.requests:
+            # Where data picks the banks, no layout could do better.
+            is_random = scope == "shared" and request.is_gather
+            if request.buffer.scope == scope and _excess(request) >= limit and not is_random:
+                extra = request.cycles(machine) - request.cycles(machine, ideal=True)
+                found[request.buffer][request] += extra * work.count * profile.rounds
+    return found
+
+
+def _the_worst(losses: dict[Request, float]) -> Iterator[tuple[Request, float]]:
+    most = max(losses.values())
+    return ((request, cycles) for request, cycles in losses.items() if cycles >= most / 8)
+
+
+def _access(request: Request) -> str:
+    return f"the {'store to' if request.writes else 'load from'} {request.buffer.name}"
+
+
+def _sectors(request: Request) -> str:
+    used = f"{SECTOR_BYTES * request.useful_bytes / request.moved_bytes:.2g} bytes"
+    used += f" of each {SECTOR_BYTES}-byte sector"
+    if request.is_bulk:
+        return f"{_access(request)} wastes sectors: its rows fill {used}. Use a wider tile"
+    text = f"{_access(request)} is not coalesced: a warp uses {used}"
+    if request.is_gather:
+        return f"{text}, unless the data that picks its places is in order. Gather whole rows"
+    apart = (
+        f", since its lanes are {request.step_bytes:,.0f} bytes apart" if request.step_bytes else ""
+    )
+    return (
+        f"{text}{apart}. Let neighbouring threads take neighbouring elements, if need be through "
+        "a shared tile"
+    )
