@@ -6,7 +6,11 @@ A comment marks the few that run outside their own stage, and says why.
 from __future__ import annotations
 
 from tilegen.passes.advice.idle_card import report_idle_card
-from tilegen.passes.advice.memory_traffic import report_bank_conflicts, report_wasted_sectors
+from tilegen.passes.advice.memory_traffic import (
+    report_bank_conflicts,
+    report_repeated_loads,
+    report_wasted_sectors,
+)
 from tilegen.passes.advice.roles import report_lost_roles
 from tilegen.passes.advice.stalls import report_stalls
 from tilegen.passes.check.accumulators import check_accumulators
@@ -130,6 +134,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         report_lost_roles,
         report_idle_card,
         report_wasted_sectors,
+        report_repeated_loads,
         report_bank_conflicts,
     ),
 }

@@ -204,6 +204,35 @@ def stream(kind="plain", size=1 << 26, each=2048, threads=256):
     return doubled
 
 
+def naive_product(size=2048):
+    @T.prim_func
+    def naive(A: T.Tensor((size, size), F32), C: T.Tensor((size, size), F32)):
+        with T.Kernel(size // 32, size // 32, threads=1024) as (bx, by):
+            thread, total = T.get_thread_binding(), T.alloc_var(F32, 0.0)
+            row, column = by * 32 + thread // 32, bx * 32 + thread % 32
+            for k in T.serial(size):
+                total += A[row, k] * A[k, column]  # dot product
+            C[row, column] = total
+
+    return naive
+
+
+def tree_sums(size=1 << 26):
+    """At each level, the threads that are left are the first, and their words are far apart."""
+
+    @T.prim_func
+    def sums(X: T.Tensor((size,), F32), Y: T.Tensor((size // 256,), F32)):
+        with T.Kernel(size // 256, threads=256) as b:
+            thread, parts = T.get_thread_binding(), T.alloc_shared((256,), F32)
+            parts[thread] = X[b * 256 + thread]
+            for level in T.serial(8):
+                if 2 * thread << level < 256:
+                    parts[2 * thread << level] += parts[(2 * thread + 1) << level]  # level
+            Y[b] = parts[0]
+
+    return sums
+
+
 def grid_stride(blocks, threads, size=1 << 26):
     @T.prim_func
     def total(X: T.Tensor((size,), F32), Out: T.Tensor((blocks * threads,), F32)):

@@ -17,14 +17,20 @@ from tests.kernels.harness import slow_paths
 from tests.passes.advice.programs import (
     attention,
     grid_stride,
+    naive_product,
     product,
     row_sums,
     stream,
     transpose,
+    tree_sums,
 )
 from tests.passes.harness import around, gemm, traced
 from tilegen.passes.advice.idle_card import report_idle_card
-from tilegen.passes.advice.memory_traffic import report_bank_conflicts, report_wasted_sectors
+from tilegen.passes.advice.memory_traffic import (
+    report_bank_conflicts,
+    report_repeated_loads,
+    report_wasted_sectors,
+)
 from tilegen.passes.advice.roles import report_lost_roles
 from tilegen.passes.advice.stalls import report_stalls
 from tilegen.passes.driver import Log, run_passes
@@ -189,6 +195,15 @@ def test_report_bank_conflicts_counts_the_ways():
         assert_one_says(lines, "^<product>: the load from a has 8-way", "annotated")
 
 
+def test_lanes_that_skip_a_load_do_not_conflict():
+    ways = re.findall(r"(\d+)-way", "".join(added_by(report_bank_conflicts, tree_sums())))
+    assert ways and all(int(count) <= 8 for count in ways)
+
+
+def test_report_repeated_loads_finds_a_product_with_no_tiles():
+    assert_one_says(added_by(report_repeated_loads, naive_product()), "^<dot product>.*L1 the")
+
+
 FAST = {
     "GEMM": (lambda: gemm(8192, 8192, 8192), TARGETS),
     "wide GEMM": (product, TARGETS),
@@ -206,7 +221,7 @@ FAST = {
     "transpose by a loop": (lambda: transpose("tiles"), [HOPPER]),
     "gathered rows": (lambda: stream("rows"), [HOPPER]),
     "pairs": (lambda: stream("pairs"), [HOPPER]),
-    "too short to notice": (lambda: row_sums(rows=128, columns=32), TARGETS),
+    "too short to notice": (lambda: row_sums(rows=128, columns=8), TARGETS),
 }
 
 

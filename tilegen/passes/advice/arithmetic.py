@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from math import prod
+from typing import NamedTuple
 
 from tvm import ir, tirx
 
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import SCHEDULERS, Machine
 from tilegen.hardware.targets import WARP_THREADS, Threads
-from tilegen.ir.expr import DIVISIONS, Expr, called, constant, dtype_of, nodes_in
+from tilegen.ir.expr import DIVISIONS, Expr, Var, called, constant, dtype_of, nodes_in
 from tilegen.ir.intrinsics import FLOAT_FUNCTIONS
 from tilegen.ir.nodes import Stmt
 from tilegen.layout.core import REG
-from tilegen.passes.advice.sampling import DATA, Sampler
+from tilegen.passes.advice.sampling import DATA, VARIABLES, Sampler
 from tilegen.passes.nodes import Fold, Mma, Rearrange, Transfer
 from tilegen.passes.program import TileProgram
 
@@ -37,13 +38,21 @@ _MOST_NODES = 128
 _EXACT, _BY_CONSTANT, _BY_VARIABLE = 8, 3, 16
 
 
-def count_instructions(
-    expr: Expr, sampler: Sampler, iterations: Mapping[object, int], vector: int, *, fast: bool
-) -> Instructions:
-    """For one element of a loop in which a thread has `iterations` of each variable.
+class Context(NamedTuple):
+    """The loops around an expression, which decide how much of it iterations share."""
+
+    #: How many values a thread takes of each variable of a parallel loop, and of them in a vector.
+    iterations: Mapping[object, int]
+    vector: int
+    #: In thread-level code, the counter of the innermost loop.
+    counter: Var | None
+
+
+def count_instructions(expr: Expr, sampler: Sampler, at: Context, *, fast: bool) -> Instructions:
+    """For one iteration.
 
     What does not depend on a variable is worked out once for all its values, and an address once
-    for each `vector`. Sums and products of integers are taken to fold into addresses, and a float
+    for each vector. Sums and products of integers are taken to fold into addresses, and a float
     sum to fuse with a product.
     """
     found: Instructions = dict.fromkeys((FMA, INTEGER, PACK, MUFU, DOUBLE), 0.0)
@@ -57,8 +66,10 @@ def count_instructions(
         share, is_address = 1.0, False
         if len(nodes) <= _MOST_NODES:
             sources = sampler.sources(node)
-            share /= prod(count for var, count in iterations.items() if var not in sources)
+            share /= prod(count for var, count in at.iterations.items() if var not in sources)
             is_address = not is_float and DATA not in sources
+            if is_address and at.counter is not None and not sources & {at.counter, VARIABLES}:
+                continue
         if kind is tirx.Cast:
             pipe, steps = _conversion(node)
             found[pipe] += share * steps
@@ -72,7 +83,7 @@ def count_instructions(
             found[MUFU] += share
             found[pipe] += 0 if fast else share * _EXACT
         else:
-            found[INTEGER] += _integer_steps(node) * min(share, 1 / vector if is_address else 1)
+            found[INTEGER] += _integer_steps(node) * min(share, 1 / at.vector if is_address else 1)
     for pipe in (FMA, DOUBLE):
         found[pipe] += max(fusing[pipe, True], fusing[pipe, False])
     return found

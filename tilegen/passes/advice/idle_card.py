@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import ceil
+from typing import NamedTuple
 
 from tilegen.hardware.machine import SCHEDULERS
 from tilegen.passes.advice.profile import NOTICEABLE, Loop, Profile, Work
@@ -23,19 +24,26 @@ def report_idle_card(program: TileProgram) -> TileProgram:
           for j < 65536: s += A[row, j]          H100's 132 multiprocessors idle ...
     """
     profile = profile_of(program)
-    chain, slowest = _latency_chain(profile)
-    findings = list(_thin_grid(program, profile, chain))
+    waits = _waits(profile)
+    findings = list(_thin_grid(program, profile, waits))
     if not findings and not profile.tensor_cycles:
-        findings = list(_few_warps(program, profile, chain, slowest))
+        findings = list(_few_warps(program, profile, waits))
     return with_findings(program, findings)
 
 
-def _latency_chain(profile: Profile) -> tuple[float, Work | None]:
-    """The cycles for which a block waits for global loads, and the load that it waits for longest.
+class _Waits(NamedTuple):
+    """The cycles for which one block waits for global loads."""
 
-    The loads of one trip of one loop are in flight together.
-    """
-    waits: dict[Loop | None, tuple[float, Work]] = {}
+    cycles: float
+    #: Of those, the ones in which its warps can do nothing else.
+    blocking: float
+    #: The load that it waits for longest.
+    slowest: Work | None
+
+
+def _waits(profile: Profile) -> _Waits:
+    """The loads of one trip of one loop are in flight together."""
+    longest: dict[Loop | None, tuple[float, Work]] = {}
     for work in (work for work in profile.works if work.loads):
         ring = getattr(work.stmt, "ring", None)
         cycles = max(map(profile.latency, work.loads)) * work.round_trips(None)
@@ -43,19 +51,22 @@ def _latency_chain(profile: Profile) -> tuple[float, Work | None]:
         loop = work.loop
         while loop and loop.is_unrolled:
             loop = loop.parent
-        if cycles > waits.get(loop, (0, None))[0]:
-            waits[loop] = cycles, work
-    _, slowest = max(waits.values(), key=lambda wait: wait[0], default=(0, None))
-    return sum(cycles for cycles, _ in waits.values()), slowest
+        if cycles > longest.get(loop, (0, None))[0]:
+            longest[loop] = cycles, work
+    waits = longest.values()
+    blocking = sum(c for c, work in waits if not any(r.is_asynchronous for r in work.loads))
+    _, slowest = max(waits, key=lambda wait: wait[0], default=(0, None))
+    return _Waits(sum(cycles for cycles, _ in waits), blocking, slowest)
 
 
-def _thin_grid(program: TileProgram, profile: Profile, chain: float) -> Iterator[Finding]:
+def _thin_grid(program: TileProgram, profile: Profile, waits: _Waits) -> Iterator[Finding]:
     machine, tiles = profile.machine, int(profile.tiles)
     count, used = machine.multiprocessors, tiles / (profile.rounds * machine.multiprocessors)
     if not profile.has_fixed_grid or used > 1 - NOTICEABLE:
         return
-    block = profile.unit_cycles(ideal=False)
-    now = max(profile.rounds * block, chain if tiles < count else 0)
+    now = profile.rounds * profile.unit_cycles(ideal=False)
+    if tiles < count:
+        now = max(now + waits.blocking * (not profile.tensor_cycles), waits.cycles)
     lost = now - max(now * used, profile.dram_bound)
     if not profile.matters(lost):
         return
@@ -75,16 +86,14 @@ def _thin_grid(program: TileProgram, profile: Profile, chain: float) -> Iterator
         yield Finding(program.kernel.span, "grid", lost, text)
 
 
-def _few_warps(
-    program: TileProgram, profile: Profile, chain: float, slowest: Work | None
-) -> Iterator[Finding]:
+def _few_warps(program: TileProgram, profile: Profile, waits: _Waits) -> Iterator[Finding]:
     """By Little's law: blocks that each wait this long must be many to keep any unit busy."""
-    machine, together = profile.machine, profile.together
+    machine, together, slowest = profile.machine, profile.together, waits.slowest
     # A block of fewer warps than there are schedulers has only a part of each pipe.
     working = sum(
         work.pipe_cycles * work.count * max(SCHEDULERS / work.warps, 1) for work in profile.works
     )
-    lifetime = machine.block_launch_cycles * (program.workers is None) + chain + working
+    lifetime = machine.block_launch_cycles * (program.workers is None) + waits.cycles + working
     needed = max(
         profile.rounds * profile.unit_cycles(ideal=False),
         profile.dram_cycles(sum(profile.dram_bytes.values())),
@@ -103,9 +112,12 @@ def _few_warps(
             cause, remedy = f"its {profile.resident_limit} holds no more", f"{remedy} or less of it"
     resident = f"{counted(together, 'block')} of {counted(program.block.warps, 'warp')}"
     span, what = program.kernel.span, "to keep its schedulers busy"
-    if slowest and chain > working:
+    if slowest and waits.cycles > working:
         span = slowest.stmt.span
         what = f"to hide the latency of the loads from {slowest.loads[0].buffer.name}"
+        if slowest.warps <= program.block.warps / 2:
+            cause += f"; and the load runs in only {counted(ceil(slowest.warps), 'warp')}"
+            remedy = "Share the loads among all the threads, as T.Parallel does"
     text = (
         f"too few warps or bytes are in flight {what}: a multiprocessor runs {resident}, since "
         f"{cause}. The launch takes an estimated {rounded(now)} cycles, where its work needs "

@@ -1,21 +1,26 @@
-"""Finds global accesses that waste sectors, and shared ones that conflict in the banks."""
+"""Finds global accesses that waste sectors or repeat, and shared ones with bank conflicts."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
 
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES, SECTOR_BYTES
+from tilegen.hardware.targets import WARP_THREADS
+from tilegen.ir.effects import touched
 from tilegen.ir.nodes import Buffer
 from tilegen.passes.advice.profile import Profile
 from tilegen.passes.advice.requests import Request
 from tilegen.passes.advice.survey import profile_of
-from tilegen.passes.advice.wording import Finding, with_findings
+from tilegen.passes.advice.wording import Finding, rounded, with_findings
 from tilegen.passes.program import TileProgram
 
 #: A request is wasteful if it moves this many times the sectors, or takes this many times the
 #: passes through the banks, that its bytes need. A misaligned run of bytes stays below the first.
 _WASTEFUL, _CONFLICTED = 1.9, 4
+#: Loads are too many if they take this many times as long as DRAM and the arithmetic.
+_REPEATED = 2
 
 
 def report_wasted_sectors(program: TileProgram) -> TileProgram:
@@ -41,6 +46,36 @@ def report_wasted_sectors(program: TileProgram) -> TileProgram:
     return with_findings(program, findings)
 
 
+def report_repeated_loads(program: TileProgram) -> TileProgram:
+    """Note loads that ask for the same bytes so often that L1 is the kernel's limit.
+
+    Needs the layout of every loop. The tiles of MMAs are left to `report_stalls`.
+    Guarantees that no statement changes.
+
+        for k < 2048                          =>    slow path: the load from B takes 2,000 times
+          total += A[row, k] * B[k, column]         the instructions that its bytes need ...
+    """
+    profile, findings = profile_of(program), list[Finding]()
+    loads = {load: load.count * work.count for work in profile.works for load in work.loads}
+    # L1 serves one instruction in a cycle, however few its bytes.
+    now = profile.rounds * sum(loads.values())
+    pipes = sum(work.pipe_cycles * work.count for work in profile.works)
+    needed = max(profile.rounds * pipes, profile.dram_bound)
+    if profile.tensor_cycles or now < _REPEATED * needed or not profile.matters(now - needed):
+        return program
+    for load, count in _the_worst(loads):
+        full = WARP_THREADS * max(packed_bits(load.buffer.dtype) // 8, 1)
+        ratio = count * profile.tiles * full / max(profile.needed_bytes[load.buffer], full)
+        if ratio >= _REPEATED and not load.is_gather:
+            text = (
+                f"{_access(load)} makes L1 the limit: it takes about {rounded(ratio)} times the "
+                "instructions that one pass over its data would. Load each tile once, by all the "
+                "threads together, and reuse it from registers or shared memory"
+            )
+            findings.append(Finding(load.span, f"repeats {load.buffer.name}", count, text))
+    return with_findings(program, findings)
+
+
 def report_bank_conflicts(program: TileProgram) -> TileProgram:
     """Note each shared access with conflicts of four ways or more, if it runs often enough to cost.
 
@@ -51,6 +86,7 @@ def report_bank_conflicts(program: TileProgram) -> TileProgram:
         total += s[thread, j]                         conflicts ...
     """
     profile, annotated = profile_of(program), {tile for tile, _ in program.source.layouts}
+    authors = {buffer.name for buffer in touched(*program.source.body)}
     findings = []
     for tile, conflicted in _wasteful(profile, "shared").items():
         if not profile.matters(sum(conflicted.values())):
@@ -58,6 +94,8 @@ def report_bank_conflicts(program: TileProgram) -> TileProgram:
         remedy = "Pad its rows by one access, or let neighbouring lanes take neighbouring elements"
         if program.origin(tile) in annotated:
             remedy = "Swizzle or pad its annotated layout, or leave the layout to the compiler"
+        elif tile.name not in authors:
+            remedy = "The compiler passes values between warps there. Do that less often"
         for request, cycles in _the_worst(conflicted):
             text = f"{_access(request)} has {_excess(request):.0f}-way bank conflicts. {remedy}"
             findings.append(Finding(request.span, f"banks {tile.name}", cycles, text))

@@ -20,7 +20,7 @@ from tilegen.passes.nodes import Mma
 
 #: A loss is worth a line if it adds this share to the time that the kernel needs anyway.
 NOTICEABLE = 0.25
-#: NVRTC unrolls a plain loop about this far, and ptxas issues those trips' loads together.
+#: NVRTC unrolls a plain `for` loop about this far, and ptxas issues those trips' loads together.
 _UNROLLED_TRIPS = 4
 
 
@@ -50,7 +50,7 @@ class Work:
         batch, loop = 1.0, self.loop
         while loop and loop is not outer and loop.is_unrolled:
             batch, loop = batch * loop.trips, loop.parent
-        if loop and loop is not outer and loop.is_thread_level:
+        if loop and loop is not outer and isinstance(loop.stmt, For) and loop.is_thread_level:
             batch *= min(loop.trips, _UNROLLED_TRIPS)
         return self.count / (outer.count if outer else 1) / max(batch, 1)
 

@@ -34,7 +34,7 @@ _OFFSETS = np.random.default_rng(1).random((32, POINTS, 1, 1))
 
 class Sample(NamedTuple):
     values: Array
-    #: Some of `UNKNOWN`, the author's block indices, and the variables of parallel loops.
+    #: Some of `UNKNOWN`, the author's block indices, and the variables of loops.
     sources: frozenset[object] = frozenset()
 
 

@@ -20,7 +20,7 @@ from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES, SECTOR_BYTES
 from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.effects import Access, own_accesses, touched, writes
-from tilegen.ir.expr import SIGNED, Load, constant, dtype_of, loads_in
+from tilegen.ir.expr import SIGNED, Expr, Load, constant, dtype_of, loads_in, variable
 from tilegen.ir.nodes import (
     Block,
     Buffer,
@@ -38,6 +38,7 @@ from tilegen.ir.nodes import (
 from tilegen.ir.walk import expressions
 from tilegen.layout.core import REG, WARP, Layout
 from tilegen.passes.advice.arithmetic import (
+    Context,
     count_instructions,
     peak_cycles,
     pipe_cycles,
@@ -75,6 +76,8 @@ from tilegen.passes.program import TileProgram
 _TYPICAL_TRIPS = 256
 #: So many of a thread's iterations are sampled, which covers the widest box that is vectorised.
 _MOST_ITERATIONS = 64
+#: The elements that usually share one address: 16 bytes of a 16-bit type.
+_USUAL_VECTOR = 8
 #: Counts stop growing here, so that those of deeply nested loops stay finite.
 _MOST_RUNS = 1e30
 
@@ -177,9 +180,13 @@ class _Survey:
                 else:
                     self._simple(stmt, at)
 
+    def _header(self, expr: Expr, stmt: Stmt, at: _Place) -> None:
+        if at.whole or loads_in(expr):
+            self._cost(_evaluation(expr, stmt), at)
+
     def _branch(self, stmt: If, at: _Place) -> None:
         """A condition that is not known holds always, or half the time if it has an `else`."""
-        self._cost(stmt, at)
+        self._header(stmt.condition, stmt, at)
         if self._sampler.sources(stmt.condition) & UNKNOWN:
             for body in filter(None, (stmt.then, stmt.otherwise)):
                 self._block(body, replace(at, count=at.count / (2 if stmt.otherwise else 1)))
@@ -211,7 +218,7 @@ class _Survey:
         return np.int64(max(min(most, self._largest_tensor / step), 1)), True
 
     def _loop(self, stmt: For | While, at: _Place) -> None:
-        self._cost(stmt, at)
+        self._header(stmt.extent if isinstance(stmt, For) else stmt.condition, stmt, at)
         trips, is_guess = self._trips(stmt, at)
         # A warp goes on until its last lane is done.
         longest = trips.max(axis=(1, 2)) if np.ndim(trips) else np.asarray(trips)
@@ -228,7 +235,7 @@ class _Survey:
                 self._sampler.bind(stmt.var, Sample(steps))
                 inside = replace(inside, whole=self._work(stmt, at), vector=steps.size)
             elif isinstance(stmt, For):
-                self._sampler.count(stmt.var, trips)
+                self._sampler.count(stmt.var, trips, stmt.var)
             if not inside.whole:
                 is_uneven = bool(is_guess or np.ptp(longest) > max(mean / 2, 1))
                 loop = Loop(stmt, inside.count, at.loop, at.is_added, is_uneven)
@@ -263,7 +270,16 @@ class _Survey:
 
     def _simple(self, stmt: Stmt, at: _Place) -> None:
         sampler = self._sampler
-        if isinstance(stmt, Let | Store | Intrinsic):
+        if (
+            isinstance(stmt, Let)
+            and isinstance(value := stmt.value, tirx.Select)
+            and not at.whole
+            and loads_in(value)
+        ):
+            # Only the lanes that select a load make it.
+            sides = ((_evaluation(side, stmt),) for side in (value.true_value, value.false_value))
+            self._branch(If(value.condition, *sides, span=stmt.span), at)
+        elif isinstance(stmt, Let | Store | Intrinsic):
             self._cost(stmt, at)
         elif isinstance(stmt, Mma):
             self._mma(stmt, self._work(stmt, at))
@@ -287,9 +303,10 @@ class _Survey:
             return
         work, fast = at.whole or self._work(stmt, at), self._program.options.fast_math
         warps = at.threads.warps * at.share * at.count / work.count
-        vector = min(at.vector, 8)
+        counter = getattr(at.loop.stmt, "var", None) if at.loop and not at.whole else None
+        context = Context(at.iterations, min(at.vector, _USUAL_VECTOR), counter)
         for expr in expressions(stmt):
-            instructions = count_instructions(expr, self._sampler, at.iterations, vector, fast=fast)
+            instructions = count_instructions(expr, self._sampler, context, fast=fast)
             work.pipe_cycles += pipe_cycles(instructions, warps, self._machine)
         for access in memory:
             if not access.region.shape:
@@ -371,6 +388,11 @@ def _is_cp_async(stmt: Stmt, source: Buffer, at: _Place) -> bool:
     if isinstance(value, tirx.Select) and is_zero(value.false_value):
         value = value.true_value
     return isinstance(value, Load) and buffer_of(value) is source
+
+
+def _evaluation(expr: Expr, stmt: Stmt) -> Let:
+    """A statement for one expression of `stmt`, with none of its other effects."""
+    return Let(variable("value", dtype_of(expr)), expr, span=stmt.span)
 
 
 def _is_integer_variable(buffer: Buffer) -> bool:
