@@ -179,6 +179,7 @@ def test_report_idle_card_finds_latency_that_nothing_hides():
         (row_sums, "^<along a row>: the load from A .* 4 bytes of each .* 16,384 bytes apart"),
         (lambda: transpose("direct"), "^<direct>: the store to Y .* 4 bytes of each"),
         (lambda: stream("strided"), "^<strided>: the load from X .* 4 bytes of each"),
+        (lambda: stream("strided", T.dynamic("n")), "^<strided>: the load from X"),
         (lambda: stream("gathered"), "^<gathered>: the load from X .* unless the data"),
     ],
 )
@@ -220,6 +221,7 @@ FAST = {
     "swizzled transpose": (lambda: transpose("inferred"), [HOPPER]),
     "transpose by a loop": (lambda: transpose("tiles"), [HOPPER]),
     "gathered rows": (lambda: stream("rows"), [HOPPER]),
+    "vector of run-time length": (lambda: stream(size=T.dynamic("n")), TARGETS),
     "pairs": (lambda: stream("pairs"), [HOPPER]),
     "too short to notice": (lambda: row_sums(rows=128, columns=8), TARGETS),
 }

@@ -7,16 +7,27 @@ often a branch is taken, how many trips a loop has on average, and where a warp'
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from math import log2, prod
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.evaluate import evaluate
-from tilegen.ir.expr import Expr, Var, constant, loads_in, map_loads, variable, variables_in
+from tilegen.ir.expr import (
+    Expr,
+    Var,
+    as_expr,
+    constant,
+    loads_in,
+    map_loads,
+    variable,
+    variables_in,
+)
 from tilegen.ir.nodes import Buffer, Size, buffer_of
+from tilegen.passes.grid.plan import TYPICAL_SIZE
 
 Array: TypeAlias = Any
 
@@ -39,6 +50,21 @@ class Sample(NamedTuple):
 
 
 _ANYTHING = Sample(np.int64(1), frozenset({DATA}))
+
+
+def typical_sizes(tensors: Iterable[Buffer]) -> dict[Var, int]:
+    """For each run-time size, a value at which its largest tensor is about a square matrix's size.
+
+    That is `TYPICAL_SIZE` for a side of a matrix, and its square for the length of a vector.
+    """
+    found: dict[Var, int] = {}
+    for tensor in tensors:
+        fixed = prod(max(constant(size) or 1, 1) for size in tensor.shape)
+        symbols = [var for size in tensor.shape for var in variables_in(as_expr(size))]
+        for var in symbols:
+            size = 2 ** int(log2(max(TYPICAL_SIZE**2 / fixed, 1)) / len(symbols))
+            found[var] = max(min(found.get(var, size), size), TYPICAL_SIZE)
+    return found
 
 
 def warp_numbers(threads: Threads) -> Array:
@@ -65,7 +91,8 @@ class Sampler:
 
     def assign(self, scalar: Buffer, sample: Sample) -> None:
         """A mutable variable keeps the last value that the walk has seen."""
-        self._known[scalar] = Sample(sample.values, sample.sources | {VARIABLES})
+        values = sample.values[..., :1] if np.ndim(sample.values) else sample.values
+        self._known[scalar] = Sample(values, sample.sources | {VARIABLES})
 
     def count(self, var: Var, stop: Array, *sources: object) -> None:
         """Spread the points evenly over a counter's range."""

@@ -58,7 +58,7 @@ def _idle_share(away: float, streams: int) -> float:
     share = 1.0
     for count in range(1, streams + 1):
         share = away * share / (count + away * share)
-    return share
+    return min(share, 1 - 1e-9)
 
 
 class _Stalls:

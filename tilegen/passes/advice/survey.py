@@ -63,6 +63,7 @@ from tilegen.passes.advice.sampling import (
     Array,
     Sample,
     Sampler,
+    typical_sizes,
     varies_by_lane,
     warp_numbers,
 )
@@ -117,10 +118,13 @@ class _Survey:
     def __init__(self, program: TileProgram) -> None:
         self._program, self._machine = program, program.target.machine
         self._sampler = sampler = Sampler()
-        for symbol in program.symbols:
-            value = program.facts.value(symbol) if dtype_of(symbol) in SIGNED else None
-            sampler.bind(symbol, Sample(np.int64(value or TYPICAL_SIZE), frozenset({SIZES})))
         kernel, source = program.kernel, program.source
+        tensors = [buffer for buffer in touched(*source.body) if buffer.scope == "global"]
+        sizes = typical_sizes(tensors)
+        for symbol in program.symbols:
+            known = program.facts.value(symbol) if dtype_of(symbol) in SIGNED else None
+            value = np.int64(known or sizes.get(symbol, TYPICAL_SIZE))
+            sampler.bind(symbol, Sample(value, frozenset({SIZES})))
         grid = [sampler.sample(extent) for extent in kernel.grid]
         for var, extent in zip(kernel.blocks, grid, strict=True):
             sampler.count(var, extent.values, var)
@@ -135,8 +139,8 @@ class _Survey:
         self._profile = Profile(self._machine, tiles, not any(extent.sources for extent in grid))
         #: For each tensor: the distinct bytes that are wanted of it, and those of their sectors.
         self._traffic: dict[Buffer, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        #: The tensors whose size is no bound on what the walk has counted of them.
         self._guessed: set[Buffer] = set()
-        tensors = [buffer for buffer in touched(*source.body) if buffer.scope == "global"]
         self._largest_tensor = max(map(self._elements, tensors), default=1)
         self._has_fixed_tensors = all(constant(n) is not None for t in tensors for n in t.shape)
 
@@ -155,7 +159,8 @@ class _Survey:
         return profile
 
     def _elements(self, tensor: Buffer) -> float:
-        return prod(max(float(self._sampler.sample(size).values), 1) for size in tensor.shape)
+        sizes = map(self._sampler.sample, tensor.shape)
+        return prod(TYPICAL_SIZE if s.sources - {SIZES} else max(float(s.values), 1) for s in sizes)
 
     def _group(self, body: Block, at: _Place) -> None:
         threads = at.threads.start + warp_numbers(at.threads) * WARP_THREADS + LANES
@@ -345,11 +350,14 @@ class _Survey:
         if request.buffer.scope != "global":
             return
         # Blocks that differ only in an index which the address ignores read the same bytes.
-        reuse = prod(extent for var, extent in self._axes.items() if var not in request.sources)
+        pointer, sources = request.buffer.root.address, request.sources
+        sources |= frozenset() if pointer is None else self._sampler.sources(pointer)
+        reuse = prod(extent for var, extent in self._axes.items() if var not in sources)
         runs = request.count * work.count * self._profile.tiles / reuse
         self._traffic[request.buffer][0] += runs * request.useful_bytes
         self._traffic[request.buffer][1] += runs * request.moved_bytes
-        self._guessed.update([request.buffer] * at.is_guess)
+        if at.is_guess or pointer is not None:
+            self._guessed.add(request.buffer)
 
     def _bulk(self, copy: BulkCopy, at: _Place) -> None:
         is_load = copy.dst.buffer.scope == "shared"
