@@ -115,6 +115,12 @@ def test_report_stalls_weighs_an_epilogue_against_the_main_loop():
     assert not added_by(report_stalls, product("activated", K=16384))
 
 
+def test_report_stalls_finds_an_issuer_that_waits_for_the_epilogue():
+    large, small = (product("activated", 8192, 8192, 1024, (m, 256, 64)) for m in (256, 128))
+    assert_one_says(added_by(report_stalls, large, BLACKWELL), "only one version")
+    assert not added_by(report_stalls, small, BLACKWELL)
+
+
 def test_report_stalls_finds_tiles_that_are_too_small():
     small = product(tile=(64, 64, 64), threads=128)
     assert_one_says(added_by(report_stalls, small), "^<product>: the MMAs wait for L2")

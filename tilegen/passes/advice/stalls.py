@@ -15,7 +15,7 @@ from tilegen.passes.advice.arithmetic import peak_cycles
 from tilegen.passes.advice.profile import NOTICEABLE, Loop, Profile, Work
 from tilegen.passes.advice.requests import Request
 from tilegen.passes.advice.survey import profile_of
-from tilegen.passes.advice.trip import is_block_barrier, steady_trip
+from tilegen.passes.advice.trip import busy_cycles, is_block_barrier, steady_trip
 from tilegen.passes.advice.wording import Finding, counted, lines, listed, rounded, with_findings
 from tilegen.passes.analysis.statements import is_step
 from tilegen.passes.nodes import Mma, MmaWait, Ring, RingStep, TileLoop, Transfer
@@ -47,7 +47,36 @@ def report_stalls(program: TileProgram) -> TileProgram:
     loops = (
         _Stalls(program, profile, loop, fillers) for loop in profile.loops if loop.tensor_cycles
     )
-    return with_findings(program, (finding for loop in loops for finding in loop.findings()))
+    findings = [finding for loop in loops for finding in loop.findings()]
+    return with_findings(program, [*findings, *_single_accumulators(profile)])
+
+
+def _single_accumulators(profile: Profile) -> Iterator[Finding]:
+    """An issuer whose accumulator has one version waits until the epilogue has read it out."""
+    if profile.rounds < 2 or not any(
+        loop.is_added and loop.tensor_cycles for loop in profile.loops
+    ):
+        return
+    held: dict[Ring, float] = {}
+    busy = 0.0
+    for work in profile.works:
+        busy += busy_cycles(work, profile) * work.count
+        step = work.stmt
+        if not isinstance(step, RingStep) or step.ring.depth > 1:
+            continue
+        tile = step.ring.tiles[0]
+        if step.step == "wait" and tile.scope == "tmem":
+            held[step.ring] = busy
+        elif step.step == "release" and step.ring in held:
+            idle = busy - held.pop(step.ring)
+            lost = idle * (profile.rounds - 1)
+            if profile.together == 1 and profile.matters(lost, _TOLERATED):
+                text = (
+                    f"the MMAs wait for the epilogue to read {tile.name}, an estimated "
+                    f"{rounded(idle)} cycles a tile, beside {rounded(profile.tensor_cycles)} of "
+                    "MMAs: tensor memory holds only one version of it. Use a smaller tile"
+                )
+                yield Finding(step.span, "accumulator", lost, text)
 
 
 def _idle_share(away: float, streams: int) -> float:
@@ -182,7 +211,7 @@ class _Stalls:
             return "each trip loads its own tiles. Use T.Pipelined with two stages or more"
         return (
             "the warps that multiply take it through their registers, since cp.async can only copy "
-            "4 aligned bytes or more, unchanged. T.copy the raw tile, and convert it afterwards"
+            "4 aligned bytes or more, unchanged. Align the rows, and convert only after the copy"
         )
 
     def _small_tile(self) -> Iterator[Finding]:
