@@ -19,7 +19,7 @@ from tilegen.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from tilegen.runtime.profiler import Profiler, TensorSupplyType
-    from tilegen.sim import Report
+    from tilegen.sim import Estimate, Report
 
 #: While a graph captures, what takes this thread's calls instead of running them.
 recorder: ContextVar[Callable[[Kernel, tuple[Any, ...]], Any] | None] = ContextVar(
@@ -73,6 +73,17 @@ class Kernel:
         `options` are those of `tilegen.sim.run`: `completion`, `seed` and `step_limit`.
         """
         return self._runner.check(args, **options)
+
+    def estimate(
+        self, *args: Any, gpu: str | None = None, clock_mhz: float | None = None
+    ) -> Estimate:
+        """Estimate a call's time, and what limits it, with no GPU. It changes no argument.
+
+        `gpu` is "A100", "H100", "H200" or "B200"; left out, it is the target's usual card.
+        `clock_mhz` defaults to that card's clock under load. Only values that steer the kernel are
+        read, so the other arrays may be `np.zeros`, which take no memory.
+        """
+        return self._runner.estimate(args, gpu, clock_mhz)
 
     @property
     def target(self) -> str:

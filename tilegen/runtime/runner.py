@@ -32,7 +32,7 @@ from tilegen.runtime.pools import DeviceArray, default_pool
 from tilegen.runtime.program import Program, ScalarArgument
 
 if TYPE_CHECKING:
-    from tilegen.sim import Report
+    from tilegen.sim import Estimate, Report
 
 
 @dataclass(slots=True)
@@ -97,17 +97,21 @@ class Runner:
         else:
             gpu = backend.gpu_for(self.target)
         sms = gpu.sms if gpu else backend.simulated_sms()
-        key = (tuple([array.format for array in arrays]), integers, sms)
-        plan = self._plans.get(key) or self._plans.keep(
-            key, Planner(self.program, self.signature, *key).plan()
-        )
-        self.signature.check_memory(arrays, plan.spans)
+        plan = self._plan(arrays, integers, sms)
         home = None if device is None else gpu or backend.gpu_at(device)
         stream = None if home is None else one_stream(arrays, home)
         invocation = Invocation(plan, arrays, floats, home, gpu, stream)
         for index in range(plan.passed, len(plan.tensors)):
             arrays.append(_allocate(invocation, index))
         return invocation
+
+    def _plan(self, arrays: list[Array], integers: Any, sms: int) -> Plan:
+        key = (tuple([array.format for array in arrays]), integers, sms)
+        plan = self._plans.get(key) or self._plans.keep(
+            key, Planner(self.program, self.signature, *key).plan()
+        )
+        self.signature.check_memory(arrays, plan.spans)
+        return plan
 
     def result(self, invocation: Invocation) -> Any:
         """What the call returns: one output, a list of them, or None."""
@@ -188,6 +192,46 @@ class Runner:
         initialise(invocation)
         return self._run_in_simulator(invocation, invocation.host_copies(), **options)
 
+    def estimate(self, args: Sequence[Any], gpu: object, clock_mhz: object) -> Estimate:
+        """Time a call in the model, with the grids that it would have on that card."""
+        from tilegen import sim
+        from tilegen.sim.timing import model
+
+        machine = model.choose_machine(self.target.name, gpu, clock_mhz)
+        arrays, integers, floats = self.signature.read(args)
+        device = self.signature.device_of(arrays)
+        plan = self._plan(arrays, integers, machine.multiprocessors)
+        if device is not None:
+            home = backend.gpu_at(device)
+            home.synchronize(one_stream(arrays, home) or 0)
+            arrays = [
+                home.download(a) if _may_steer(a) else host_empty(a.format, True) for a in arrays
+            ]
+        arrays += [host_empty(form, True) for form in plan.formats[plan.passed :]]
+        invocation = Invocation(plan, arrays, floats, None, None, None)
+        parts: list[Estimate] = []
+        simulated = 0
+        for n in range(len(plan.calls)):
+            launch = self._launches(invocation, arrays)[n]
+            part, steering = model.estimate_launch(launch, machine, self.program.cubin)
+            written = [
+                a.numpy() for a, tensor in zip(arrays, plan.tensors, strict=True) if tensor.written
+            ]
+            if n and any(np.may_share_memory(a, b) for a in steering for b in written):
+                # Its trip counts may be an earlier launch's results, so those launches must run.
+                if not simulated:
+                    arrays = [
+                        host_copy(a) if t.written else a
+                        for a, t in zip(arrays, plan.tensors, strict=True)
+                    ]
+                *earlier, launch = self._launches(invocation, arrays)[simulated : n + 1]
+                for other in earlier:
+                    sim.run(other, check=False)
+                simulated = n
+                part, _ = model.estimate_launch(launch, machine, self.program.cubin)
+            parts.append(part)
+        return model.combine(self.program.name, parts, machine)
+
     def _run_in_simulator(
         self, invocation: Invocation, arrays: Sequence[Array], **options: Any
     ) -> list[Report]:
@@ -218,6 +262,11 @@ class Runner:
         """The tensors whose new contents the caller can see."""
         written = [index for index in range(plan.passed) if plan.tensors[index].written]
         return [*written, *range(plan.passed, plan.passed + len(self.program.outputs))]
+
+
+def _may_steer(array: Array) -> bool:
+    """Whether a device array is worth fetching for an estimate. Large ones of floats are not."""
+    return "float" not in array.format.dtype or array.format.span_bytes <= 1 << 24
 
 
 def one_stream(arrays: Sequence[Array], gpu: Gpu) -> int | None:

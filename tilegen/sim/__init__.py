@@ -23,14 +23,16 @@ from tilegen.sim.check.record import Record
 from tilegen.sim.grid import Grid, Options
 from tilegen.sim.linker import link
 from tilegen.sim.memory import undo
+from tilegen.sim.parser import parse
 from tilegen.sim.plugin import Warp, instruction
 from tilegen.sim.report import Counts, Finding, Report
 from tilegen.sim.scheduler import Scheduler
+from tilegen.sim.timing.estimate import Estimate
 
 if TYPE_CHECKING:
     from tilegen.launch import Launch
 
-__all__ = ["Counts", "Finding", "Report", "Warp", "instruction", "run"]
+__all__ = ["Counts", "Estimate", "Finding", "Report", "Warp", "estimate", "instruction", "run"]
 
 
 def run(
@@ -69,6 +71,18 @@ def run(
             report = _execute(Grid(launch, program, replace(options, lockstep=False)), check)
     report.seconds = time.perf_counter() - started
     return report
+
+
+def estimate(launch: Launch, gpu: str | None = None, clock_mhz: float | None = None) -> Estimate:
+    """Estimates the time of any compiler's launch, and what limits it. It changes no array.
+
+    `gpu` is "A100", "H100", "H200" or "B200"; left out, it is the usual card of the PTX's target.
+    `clock_mhz` defaults to that card's clock under load. docs/timing.md has the model's accuracy.
+    """
+    from tilegen.sim.timing import model
+
+    target = parse(launch.ptx).target
+    return model.estimate_launch(launch, model.choose_machine(target, gpu, clock_mhz))[0]
 
 
 def _execute(grid: Grid, check: bool) -> Report:

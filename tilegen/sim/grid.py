@@ -195,8 +195,8 @@ class Grid(Stateful):
             self._registers = {batch: self.program.initial_registers(32 * batch)}
         return self._registers[batch]
 
-    def block_position(self, cluster: Any, rank: int) -> tuple[Any, ...]:
-        """The blockIdx of a cluster's block of that rank. `cluster` is a number, or an array."""
+    def block_position(self, cluster: Any, rank: Any) -> tuple[Any, ...]:
+        """The blockIdx of a cluster's block of that rank. Each is a number, or an array."""
         position = []
         for blocks, size in zip(self.launch.grid, self.cluster_shape, strict=True):
             cluster, outer = divmod(cluster, blocks // size)

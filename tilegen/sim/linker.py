@@ -80,6 +80,8 @@ class Program:
     def __init__(self, module: Module, entry: Function) -> None:
         self.module, self.entry = module, entry
         self.code: list[Instruction] = []
+        self.statements: list[tuple[Statement, Names]] = []
+        """What each site was decoded from."""
         self.bits: list[int] = []
         self.constants: dict[tuple[int, int], int] = {}
         self.specials: dict[tuple[str, int], int] = {}
@@ -291,6 +293,7 @@ class _Linker:
             raise malformed(item.line, f"the kernel has over {MAX_INSTRUCTIONS:,} instructions")
         site = Instruction(len(code), item.text, item.line, caller or item.position)
         code.append(site)
+        self.program.statements.append((item, names))
         try:
             if item.guard:
                 site.guard = names.source(item.guard.lstrip("!"), "pred", False)

@@ -86,11 +86,36 @@ def _anchored(source: str) -> str:
     return re.sub(r'(?m)^(#line \d+ ")(?!/)', r"\1/", f'#line 1 "{SOURCE_NAME}"\n{source}')
 
 
+def assemble_ptx(ptx: str, target: object) -> tuple[bytes, int]:
+    """A cubin from any compiler's PTX, and what its line information adds to the PTX's lines.
+
+    NVRTC holds ptxas but takes no PTX. So the module goes in as the inline assembly of an empty
+    kernel: it closes that kernel first, and at its end opens a function for the last brace.
+    """
+    body = re.sub(r"(?m)^[ \t]*\.(version|target|address_size|file)\b.*", "", ptx)
+    body = re.sub(r"(?m)^[ \t]*\.loc\b.*", "", body)
+    body = re.sub(r"\.section\s[^{}]*\{[^{}]*\}", lambda m: "\n" * m[0].count("\n"), body)
+    opening = "ret; } // The module starts here."
+    text = f"{opening}\n{body}\n.func tilegen_closer() {{"
+    source = f'extern "C" __global__ void tilegen_opener() {{ asm volatile(R"PTX({text})PTX"); }}'
+    assembly = assemble(source, target)
+    return assembly.cubin, assembly.ptx.partition(opening)[0].count("\n") + 1
+
+
 def disassemble(cubin: bytes) -> str:
     """The SASS of a cubin."""
+    return _run_on(cubin, "cuobjdump", "-sass")
+
+
+def disassemble_with_lines(cubin: bytes) -> str:
+    """The SASS with its encodings, its labels, and the line of PTX behind each instruction."""
+    return _run_on(cubin, "nvdisasm", "--print-code", "-hex", "--print-line-info-ptx", "-ndf")
+
+
+def _run_on(cubin: bytes, name: str, *flags: str) -> str:
     # cuobjdump runs nvdisasm, which it looks for on PATH.
     path = os.pathsep.join([*map(str, wheel_folders("bin")), os.environ.get("PATH", os.defpath)])
-    tool = shutil.which("cuobjdump", path=path)
+    tool = shutil.which(name, path=path)
     if tool is None or shutil.which("nvdisasm", path=path) is None:
         raise Error(
             "reading SASS needs cuobjdump and nvdisasm\n"
@@ -100,10 +125,10 @@ def disassemble(cubin: bytes) -> str:
         file = Path(folder, "kernel.cubin")
         file.write_bytes(cubin)
         done = subprocess.run(
-            [tool, "-sass", file], capture_output=True, text=True, env={**os.environ, "PATH": path}
+            [tool, *flags, file], capture_output=True, text=True, env={**os.environ, "PATH": path}
         )
     if done.returncode:
-        raise Error(f"cuobjdump failed\n{done.stderr.strip()}")
+        raise Error(f"{name} failed\n{done.stderr.strip()}")
     return done.stdout
 
 

@@ -223,9 +223,11 @@ def _package_of(value: object) -> str:
     return type(value).__module__.partition(".")[0]
 
 
-def host_empty(form: Format) -> Array:
-    """A NumPy array of that format, aligned as device memory is."""
-    storage = np.empty(form.span_bytes + ALLOCATION_ALIGNMENT_BYTES, np.uint8)
+def host_empty(form: Format, zeroed: bool = False) -> Array:
+    """A NumPy array of that format, aligned as device memory is. Unused zeros take no memory."""
+    storage = (np.zeros if zeroed else np.empty)(
+        form.span_bytes + ALLOCATION_ALIGNMENT_BYTES, np.uint8
+    )
     offset = -storage.ctypes.data % ALLOCATION_ALIGNMENT_BYTES
     strides = [stride * form.itemsize for stride in form.strides]
     value = np.ndarray(form.shape, numpy_dtype(form.dtype), storage.data, offset, strides)

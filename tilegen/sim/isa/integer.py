@@ -138,6 +138,7 @@ def _carry(d: Decoder) -> Run:
     view = dtype_of(kind)
     *first, last = (d.source(n, kind) for n in range(1, 3 + multiplies))
     result = d.result(0, kind)
+    d.site.reads += [flag] * carries_in
     d.site.writes.append(flag)
 
     def run(warp: Warp, r: Registers) -> None:

@@ -1,0 +1,237 @@
+"""Reads a play's log: the warps' roles, the table by source line, the timeline and the limit."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tilegen.errors import Span
+from tilegen.sim.lanes import Array
+from tilegen.sim.timing.costs import MUFU, SHARED, TENSOR, TMA, TMEM, Operation
+from tilegen.sim.timing.estimate import Interval, Row
+from tilegen.sim.timing.player import Play
+from tilegen.sim.timing.programs import Pricer, Program
+
+LANES = {
+    TENSOR: "tensor cores",
+    MUFU: "MUFU",
+    SHARED: "shared memory",
+    TMEM: "tensor memory",
+    TMA: "TMA",
+}
+_TRIPS_DRAWN = 3
+_MOST_BARS = 4000
+#: Warps that spend so much of their time on the same instructions have one role.
+_SAME_ROLE = 0.6
+
+
+class Role(NamedTuple):
+    name: str
+    #: The one that stands for all, by its place in the cluster.
+    warp: int
+    multiplies: bool
+
+
+def find_roles(pricer: Pricer, programs: list[Program]) -> list[Role]:
+    """Those of the cluster's first block. The one that matters most comes first."""
+    operations, demands = pricer.operations, pricer.demands()
+    starts, cycles = np.array([[o.start, o.cycles + 1] for o in operations]).T
+    groups: list[tuple[Array, Array, list[int]]] = []
+    for warp, program in enumerate(programs[: pricer.tracer.grid.warps_per_block]):
+        counts = np.bincount(program.array, minlength=len(operations))
+        profile = np.bincount(starts.astype(int), counts * cycles)
+        for other, _, warps in groups:
+            if np.minimum(profile, other).sum() >= _SAME_ROLE * max(profile.sum(), other.sum()):
+                warps.append(warp)
+                break
+        else:
+            groups.append((profile, counts, [warp]))
+    groups.sort(key=lambda group: (-(group[1] @ demands[:, TENSOR]), -group[0].sum()))
+    roles = []
+    for _, counts, warps in groups:
+        multiplies = bool(counts @ demands[:, TENSOR])
+        task = (
+            "multiply"
+            if multiplies
+            else _task([o for o, n in zip(operations, counts, strict=True) if n])
+        )
+        roles.append(
+            Role(f"warp{'s' * (len(warps) > 1)} {_ranges(warps)} ({task})", warps[0], multiplies)
+        )
+    return roles
+
+
+def _task(operations: list[Operation]) -> str:
+    actions = {operation.action for operation in operations}
+    loads, stores = (
+        bool(actions & {"tma load", "copy", "load"}),
+        bool(actions & {"tma store", "store"}),
+    )
+    if (loads and stores) or "tensor memory" in actions:
+        return "compute"
+    return "load" if loads else "store" if stores else "compute" if "shared" in actions else "idle"
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+
+
+class Reader:
+    def __init__(self, pricer: Pricer, play: Play, roles: list[Role]) -> None:
+        self.play, self.roles, self.code = play, roles, pricer.sass.code
+        self.weights = np.ones(len(play.log))
+        for first, stop, factor in play.repeats:
+            self.weights[first:stop] *= factor
+        grid = pricer.tracer.grid
+        sites = {site.line: site for site in grid.program.code}
+        by_position = {site.position: site for site in grid.program.code}
+        spans = {position: grid.span(site) for position, site in by_position.items()}
+        self.spans: list[Span | None] = []
+        fence = None
+        for instruction in self.code:
+            span = spans[sites[instruction.line].position] if instruction.line in sites else None
+            # ptxas gives a wgmma the line of any of its operands, and its fence the right one.
+            fence = span if instruction.opcode == "WARPGROUP.ARRIVE" else fence
+            self.spans.append(
+                fence if instruction.name.endswith("GMMA") else span if span and span.line else None
+            )
+        self.spans.append(None)
+
+    def _waits_at(self, operation: Operation) -> int:
+        """The instruction to blame for an operation's waits."""
+        if operation.action:
+            return max(operation.stop - 1, operation.start)
+        here = range(operation.start, operation.stop)
+        return next((n for n in here if self.code[n].waits), operation.start)
+
+    def rows(self) -> Iterator[Row]:
+        totals: dict[int, dict[tuple[Operation, str], float]] = defaultdict(
+            lambda: defaultdict(float)
+        )
+        runs: dict[int, dict[Operation, float]] = defaultdict(lambda: defaultdict(float))
+        slept = dict(self.play.slept)
+        for entry, weight in zip(self.play.log, self.weights.tolist(), strict=True):
+            cycles = (entry.stop - entry.start) * weight
+            if entry.waiting and entry.operation.signal:
+                cycles += slept.pop((entry.warp, entry.operation.start), 0) * weight
+            totals[entry.warp][entry.operation, entry.waiting] += cycles
+            runs[entry.warp][entry.operation] += weight * (not entry.waiting)
+        for role in sorted(self.roles, key=lambda role: role.warp):
+            yield from self._rows_of(role, totals[role.warp], runs[role.warp])
+
+    def _rows_of(
+        self,
+        role: Role,
+        totals: Mapping[tuple[Operation, str], float],
+        runs: Mapping[Operation, float],
+    ) -> Iterator[Row]:
+        whole = sum(totals.values())
+        shares: dict[Span | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        opcodes: dict[Span | None, Counter[str]] = defaultdict(Counter)
+        for (operation, waiting), cycles in totals.items():
+            if waiting:
+                shares[self.spans[self._waits_at(operation)]][waiting] += cycles / whole
+                continue
+            stalls = {n: max(self.code[n].stall, 1) for n in range(operation.start, operation.stop)}
+            for n, stall in stalls.items():
+                shares[self.spans[n]][""] += cycles / whole * stall / sum(stalls.values())
+                # What a line is for counts for more than the arithmetic of its addresses.
+                weight = 100 if n == operation.stop - 1 and operation.action else 1
+                opcodes[self.spans[n]][self.code[n].name] += round(runs[operation]) * weight
+        for span in sorted(
+            shares, key=lambda span: (span is None, str(span and span.file), span and span.line)
+        ):
+            running = shares[span].pop("", 0.0)
+            names = tuple(name for name, _ in opcodes[span].most_common(4))
+            waits = dict(sorted(shares[span].items(), key=lambda item: -item[1]))
+            yield Row(role.name, span, names, running, waits)
+
+    def _window(self) -> tuple[float, float]:
+        """A few trips of the main role's hottest inner loop, or else all that was played."""
+        log, main = self.play.log, self.roles[0].warp
+        heads = [
+            n
+            for n, e in enumerate(log)
+            if e.warp == main and e.operation.starts_loop and not e.waiting
+        ]
+        trips: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for a, b in pairwise(heads):
+            if log[a].operation.start == log[b].operation.start:
+                trips[log[a].operation.start].append((a, b))
+        if not trips:
+            return 0, self.play.ends[0]
+        hottest = max(
+            trips.values(),
+            key=lambda found: sum(
+                self.weights[a] * (log[b].start - log[a].start) for a, b in found
+            ),
+        )
+        middle = 2 * len(hottest) // 3
+        last = max(
+            range(len(hottest)), key=lambda n: (self.weights[hottest[n][0]], -abs(n - middle))
+        )
+        first = last
+        while (
+            first > max(last - _TRIPS_DRAWN + 1, 0) and hottest[first - 1][1] == hottest[first][0]
+        ):
+            first -= 1
+        while (
+            last - first < _TRIPS_DRAWN - 1
+            and last + 1 < len(hottest)
+            and hottest[last][1] == hottest[last + 1][0]
+        ):
+            last += 1
+        return log[hottest[first][0]].start, log[hottest[last][1]].start
+
+    def timeline(self) -> Iterator[Interval]:
+        begin, end = self._window()
+        lanes: dict[str, list[Interval]] = {
+            role.name: [] for role in sorted(self.roles, key=lambda role: role.warp)
+        }
+        lanes |= {name: [] for name in LANES.values()}
+        names = {role.warp: role.name for role in self.roles}
+        bars = [
+            (names[e.warp], e.start, e.stop, e.operation, e.waiting)
+            for e in self.play.log
+            if e.stop > begin and e.start < end
+        ]
+        bars += [
+            (LANES[unit], a, b, operation, "")
+            for unit, a, b, operation in self.play.uses
+            if b > begin and a < end
+        ]
+        for lane, start, stop, operation, waiting in sorted(bars, key=lambda bar: bar[1])[
+            : _MOST_BARS * 10
+        ]:
+            span, drawn = self.spans[self._waits_at(operation)], lanes[lane]
+            start = max(start - begin, drawn[-1].stop if drawn else 0)
+            bar = Interval(lane, start, min(stop, end) - begin, span, waiting)
+            if drawn and drawn[-1].stop == start and drawn[-1][3:] == bar[3:]:
+                drawn[-1] = drawn[-1]._replace(stop=max(bar.stop, start))
+            elif bar.stop > start and len(drawn) < _MOST_BARS:
+                drawn.append(bar)
+        for drawn in lanes.values():
+            yield from drawn
+
+
+def largest_loss(rows: tuple[Row, ...], role: Role) -> str:
+    """Where a role loses most time: a wait for anything but the tensor cores, or its own work."""
+    mine = [row for row in rows if row.role == role.name]
+    causes: dict[str, float] = defaultdict(float)
+    for row in mine:
+        causes[""] += row.running
+        for cause, share in row.waiting.items():
+            causes[cause] += share
+    useful = causes.pop("the tensor cores", 0)
+    cause = max(causes, key=causes.__getitem__)
+    worst = max(mine, key=lambda row: row.waiting.get(cause, 0) if cause else row.running)
+    doing = f"waiting for {cause}" if cause else "issuing instructions"
+    place = f", most of it at {worst.span}" if worst.span else ""
+    beside = f", and {useful:.0%} waiting for their own MMAs" if useful > causes[cause] else ""
+    verb = "spend" if role.name.startswith("warps") else "spends"
+    return f"{role.name} {verb} {causes[cause]:.0%} of the time {doing}{place}{beside}"

@@ -1,0 +1,183 @@
+"""Finds the way through the SASS that matches a warp's way through the PTX.
+
+ptxas reorders, unrolls and predicates, so single instructions cannot be matched. *Anchors* can: all
+events, and a few instructions of each basic block that has none. The route is the cheapest path
+through the SASS that meets the warp's anchors in order, where each anchor missed costs a penalty.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from tilegen.sim.decode import Instruction
+from tilegen.sim.timing.events import Event
+from tilegen.sim.timing.flow import Block, Flow
+from tilegen.sim.timing.sass import Sass
+
+#: ptxas seldom moves these out of their block, or drops them. The first are the surest.
+_SURE = (
+    *("WARPGROUP", "STG", "STS", "STTM", "RED", "ATOM", "LDGSTS", "LDTM", "DEPBAR", "HMMA", "IMMA"),
+    *("QMMA", "LDSM", "LDS", "SHFL", "LDG", "MUFU"),
+)
+_ANCHORS_PER_BLOCK = 3
+#: How many anchors the search looks at, and how many of them it then settles.
+_AHEAD, _SETTLED = 32, 16
+#: Penalties for an ordinary anchor and for an event: to pass one that the warp did not run, to miss
+#: one that it did, and to reach one by a jump that the SASS lacks, as a diverged warp does.
+_PASS, _MISS, _JUMP = (1.0, 5.0), (1.5, 12.0), (2.5, 8.0)
+_PER_INSTRUCTION = 1e-4
+
+
+class Leg(NamedTuple):
+    """The instructions from `start` up to `stop`. If it `meets` an anchor, that is the last one.
+
+    A leg with no instructions meets an anchor that the SASS has no place for.
+    """
+
+    start: int
+    stop: int
+    meets: bool
+    jumps: bool = False
+
+
+class Router:
+    def __init__(self, flow: Flow, events: Mapping[Instruction, Event], sass: Sass) -> None:
+        self.sass, code = sass, sass.code
+        self.leaders = {0, *(to for n, ways in sass.successors.items() for to in (*ways, n + 1))}
+        self._at_line: dict[int, list[int]] = defaultdict(list)
+        self._block_start: list[int] = []
+        for n, instruction in enumerate(code):
+            self._at_line[instruction.line].append(n)
+            self._block_start.append(n if n in self.leaders else self._block_start[-1])
+        #: An anchor is a number. These give its instructions, and whether it is an event.
+        self._places: list[tuple[int, ...]] = []
+        self._is_event: list[bool] = []
+        self._anchor_at: dict[int, int] = {}
+        self.of_event = {site: self._event_anchor(event) for site, event in events.items()}
+        self.of_block = {
+            block: []
+            if any(s in events and s.guard is None for s in block.sites)
+            else self._anchors(block)
+            for block in flow.blocks
+        }
+        self._stop = [len(code)] * (len(code) + 1)
+        for n in reversed(range(len(code))):
+            ends = n in self._anchor_at or n in sass.successors or n + 1 in self.leaders
+            self._stop[n] = n + 1 if ends else self._stop[n + 1]
+        self._found: dict[tuple[int, tuple[int, ...]], tuple[list[Leg], int]] = {}
+
+    def _add(self, places: Sequence[int], is_event: bool) -> int:
+        if places and places[0] in self._anchor_at:
+            return self._anchor_at[places[0]]
+        self._places.append(tuple(places))
+        self._is_event.append(is_event)
+        self._anchor_at.update(dict.fromkeys(places, len(self._places) - 1))
+        return len(self._places) - 1
+
+    def _event_anchor(self, event: Event) -> int:
+        code = self.sass.code
+        places = [
+            n for n in self._at_line[event.site.line] if code[n].opcode.startswith(event.opcodes)
+        ]
+        return self._add(places, True)
+
+    def _anchors(self, block: Block) -> list[int]:
+        code, candidates = self.sass.code, []
+        for line in dict.fromkeys(site.line for site in block.sites):
+            here = [
+                n
+                for n in self._at_line[line]
+                if n not in self._anchor_at and "GMMA" not in code[n].name
+            ]
+            here = [
+                n for n in here if code[n].name not in ("BSSY", "BSYNC", "NOP", "WARPSYNC", "EXIT")
+            ]
+            if here:
+                rank, first = min((_sureness(code[n].name), n) for n in here)
+                same = [n for n in here if code[n].opcode == code[first].opcode]
+                if rank == len(_SURE):  # Several of these may come from one line.
+                    same = list({self._block_start[n]: n for n in same}.values())
+                candidates.append((rank, same))
+        best = min((rank for rank, _ in candidates), default=0)
+        places = sorted(same for rank, same in candidates if rank == best)
+        spread = (
+            n * (len(places) - 1) // (_ANCHORS_PER_BLOCK - 1) for n in range(_ANCHORS_PER_BLOCK)
+        )
+        return [self._add(places[n], False) for n in dict.fromkeys(spread) if places]
+
+    def first_place(self, anchor: int) -> int:
+        return min(self._places[anchor], default=0)
+
+    def route(self, anchors: list[int]) -> Iterator[tuple[list[Leg], int, int]]:
+        """The route in parts, each with its range of the anchors. Equal parts are one object."""
+        at, done = 0, 0
+        while True:
+            key = at, tuple(anchors[done : done + _AHEAD])
+            if key not in self._found:
+                self._found[key] = self._search(*key)
+            legs, at = self._found[key]
+            if len(key[1]) < _AHEAD:
+                yield legs, done, len(anchors)
+                return
+            yield legs, done, done + _SETTLED
+            done += _SETTLED
+
+    def _search(self, start: int, anchors: tuple[int, ...]) -> tuple[list[Leg], int]:
+        """Dijkstra's search over (instruction, anchors met). The last part must reach the end."""
+        last, end, serial = len(anchors) < _AHEAD, len(self.sass.code), count()
+        queue: list[tuple[float, int, int, int, int, tuple]] = [(0.0, 0, 0, start, 0, ())]  # type: ignore[type-arg]
+        seen = set()
+        while True:
+            cost, _, _, at, met, path = heapq.heappop(queue)
+            if (at, met) in seen:
+                continue
+            seen.add((at, met))
+            if met == len(anchors) and (at == end or not last):
+                break
+            for penalty, leg, to in self._moves(at, anchors[met] if met < len(anchors) else None):
+                now = met + leg.meets
+                heapq.heappush(
+                    queue, (cost + penalty, -now, next(serial), to, now, (path, leg, to))
+                )
+        steps = []
+        while path:
+            path, leg, to = path
+            steps.append((leg, to))
+        legs, met, at = [], 0, start
+        for leg, at in reversed(steps):  # noqa: B007
+            legs.append(leg)
+            met += leg.meets
+            if met == _SETTLED and not last:
+                break
+        return legs, at
+
+    def _moves(self, at: int, wanted: int | None) -> Iterator[tuple[float, Leg, int]]:
+        code, stop = self.sass.code, self._stop[at]
+        if wanted is not None:
+            yield _MISS[self._is_event[wanted]] * bool(self._places[wanted]), Leg(at, at, True), at
+        if at in self.leaders or at == len(code):
+            for place in () if wanted is None else self._places[wanted]:
+                yield (
+                    _JUMP[self._is_event[wanted or 0]],
+                    Leg(at, at, False),
+                    self._block_start[place],
+                )
+        if at == len(code):
+            return
+        if wanted is None:
+            yield 1e3, Leg(at, at, False), len(code)
+        anchor, cost = self._anchor_at.get(stop - 1), (stop - at) * _PER_INSTRUCTION
+        passing = 0.0 if anchor is None else _PASS[self._is_event[anchor]]
+        passing *= 0.01 if code[stop - 1].predicated and stop - 1 not in self.sass.successors else 1
+        for to in self.sass.successors.get(stop - 1, (stop,)):
+            yield cost + passing, Leg(at, stop, False, to != stop), to
+            if anchor is not None and anchor == wanted:
+                yield cost, Leg(at, stop, True, to != stop), to
+
+
+def _sureness(name: str) -> int:
+    return next((n for n, prefix in enumerate(_SURE) if name.startswith(prefix)), len(_SURE))

@@ -1,0 +1,385 @@
+"""Finds each warp's way through the PTX, for many clusters at once.
+
+Only the instructions that branches and events depend on are run, so nothing is multiplied and no
+array is written. All lanes that are at one basic block run it together, whatever their cluster.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilegen.errors import KernelError
+from tilegen.sim.decode import Instruction
+from tilegen.sim.grid import Grid
+from tilegen.sim.lanes import FULL, Array, lanes_of, storage
+from tilegen.sim.memory import RANK_SHIFT, Region
+from tilegen.sim.special_registers import SPECIAL_REGISTERS
+from tilegen.sim.timing import spaces
+from tilegen.sim.timing.events import Event, Signal, find_events
+from tilegen.sim.timing.flow import Block, Flow, inputs
+from tilegen.sim.timing.traffic import Meter
+from tilegen.sim.timing.values import Compute, Values, arithmetic, pack, selector, squeeze, zero
+
+#: A warp that runs more basic blocks than this is taken as endless.
+MOST_STEPS = 2_000_000
+#: How many of a block's runs have their addresses worked out.
+_MEASURED_RUNS = 16
+_WAITS = ("wait", "sync", "cluster wait")
+
+
+class Step(NamedTuple):
+    """A basic block, the lanes that run it, and its events with their lanes and operands."""
+
+    block: Block
+    mask: Array
+    events: list[tuple[Event, Array, list[Array]]]
+
+
+class Visit(NamedTuple):
+    """One warp's part in a step."""
+
+    block: Block
+    signals: tuple[Signal, ...]
+
+
+@dataclass
+class Trace:
+    #: The clusters' numbers in the grid.
+    clusters: Array
+    #: The distinct steps, and the order in which they are taken.
+    steps: list[Step] = field(default_factory=list)
+    order: list[int] = field(default_factory=list)
+
+    def runs(self, warps: int) -> dict[Block | Instruction, Array]:
+        """For each cluster: the warps that run each block, and the lanes that run each event."""
+        counted: Counter[tuple[Block | Instruction, int]] = Counter()
+        masks = {}
+        for step, times in zip(self.steps, np.bincount(self.order).tolist(), strict=True):
+            parts: list[Any] = [(step.block, step.mask), *((e.site, m) for e, m, _ in step.events)]
+            for what, mask in parts:
+                counted[what, id(mask)] += times
+                masks[id(mask)] = np.broadcast_to(mask, (len(self.clusters), warps))
+        totals: dict[Block | Instruction, Array] = {}
+        for (what, key), times in counted.items():
+            each = masks[key] != 0 if isinstance(what, Block) else np.bitwise_count(masks[key])
+            totals[what] = totals.get(what, 0) + times * each.sum(1, np.int64)
+        return totals
+
+    def visits(self, cluster: int, warp: int) -> tuple[list[Visit], Array]:
+        """One warp's distinct visits, and the order in which it makes them."""
+
+        def mine(value: Array) -> Any:
+            return value[cluster % len(value), warp % value.shape[1]]
+
+        def signals(step: Step) -> Iterator[Signal]:
+            for event, mask, operands in step.events:
+                if lanes := int(mine(mask)):
+                    columns = [mine(value).tolist() for value in operands]
+                    if all(len(column) == 1 for column in columns):
+                        found = {tuple(column[0] for column in columns): lanes.bit_count()}
+                    else:
+                        rows = lanes_of(lanes).tolist()
+                        found = Counter(tuple(c[lane % len(c)] for c in columns) for lane in rows)
+                    yield Signal(event, tuple(found.items()))
+
+        known: dict[Visit, int] = {}
+        numbers = [
+            known.setdefault(Visit(step.block, tuple(signals(step))), len(known))
+            if mine(step.mask)
+            else -1
+            for step in self.steps
+        ]
+        order = np.take(numbers, self.order)
+        return list(known), order[order >= 0]
+
+
+class Tracer:
+    """What a launch's traces have in common."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.flow = flow = Flow(grid.program)
+        self.events = find_events(flow)
+        last = [block.sites[-1] for block in flow.blocks if len(block.successors) > 1]
+        last = [site for site in last if site not in flow.unknown]
+        slots = [slot for site in last for slot in self._reads(site)]
+        slots += [slot for site in self.events for slot in self._reads(site)]
+        #: What branches and events need, and what addresses need beyond that.
+        self.steering, written = self._needed(slots)
+        #: Whether warps steer each other through shared memory, and so must wait their turns.
+        self.takes_turns = "shared" in written
+        if self.takes_turns:
+            waits = [site for site, event in self.events.items() if event.kind in _WAITS]
+            self.flow = flow = Flow(grid.program, waits)
+        self.meter = Meter(flow, grid)
+        for site, (reads, _) in self.meter.probes.items():
+            slots += reads + [site.guard] * (site.guard is not None)  # type: ignore[list-item]
+        self.addressing = self._needed(slots)[0] - self.steering
+        self.live = flow.live_slots(self.steering | self.addressing, self._outputs(last))
+        self.copies: dict[int, Region] = {}
+        #: The windows of memory that the steering instructions have read.
+        self.steered_by: set[int] = set()
+        #: The elements that have been computed, with a charge for each NumPy call.
+        self.work = 0
+
+    def _reads(self, site: Instruction) -> list[int]:
+        event = self.events.get(site)
+        if event is None:
+            return inputs(site)
+        slots = [site.guard, *(slot for slot, _ in event.operands)]
+        return [slot for slot in slots if slot is not None]
+
+    def _outputs(self, branches: list[Instruction]) -> dict[Instruction, list[int]]:
+        reads = {site: self._reads(site) for site in (*branches, *self.events)}
+        for site, (slots, _) in self.meter.probes.items():
+            reads[site] = [*reads.get(site, ()), *slots, *inputs(site)[len(site.reads) :]]
+        return reads
+
+    def _needed(self, slots: list[int]) -> tuple[set[Instruction], set[str]]:
+        """The sites that these registers depend on, also through the memories that come second."""
+        flow, written = self.flow, set[str]()
+        stores: list[Instruction] = []
+        while True:
+            sites = flow.slice([*slots, *(slot for site in stores for slot in inputs(site))])
+            read = {spaces.space_of(flow, site) for site in sites} - {""} - written
+            if not read:
+                return sites | set(stores), written
+            written |= read
+            stores += [site for space in read for site in spaces.stores(flow, space)]
+
+    def trace(self, clusters: Array, measure: bool) -> Trace:
+        """With `measure`, it also fills in `meter`."""
+        return _Run(self, clusters, measure).run()
+
+
+@dataclass
+class _Lanes:
+    """Lanes that are about to run one block, with their registers."""
+
+    block: Block
+    mask: Array
+    values: Values
+    #: Whether the wait at the block's start is over.
+    released: bool = False
+
+
+_Action = Callable[[Values, Array, list[Any]], None]
+
+
+class _Run:
+    def __init__(self, tracer: Tracer, clusters: Array, measure: bool) -> None:
+        self.tracer, self.flow, self.grid = tracer, tracer.flow, tracer.grid
+        self.trace = Trace(clusters)
+        self.memory = spaces.Spaces(self.flow, self.grid, len(clusters), tracer.copies)
+        self.turns = spaces.Turns(self.memory) if tracer.takes_turns else None
+        self.to_measure = [_MEASURED_RUNS * measure] * len(self.flow.blocks)
+        self.waiting: dict[tuple[float, ...], _Lanes] = {}
+        self._actions: dict[tuple[Block, bool], list[_Action]] = {}
+        self._guesses: dict[Block, Block | None] = {}
+        self._steps: dict[tuple[object, ...], int] = {}
+        self._arrays: dict[tuple[object, ...], Array] = {}
+
+    def run(self) -> Trace:
+        grid, first = self.grid, self.flow.blocks[0]
+        threads = grid.threads_per_block - 32 * np.arange(grid.warps_per_block)
+        mask = np.tile(FULL >> 32 - np.minimum(threads, 32), grid.cluster_size).astype(np.uint32)
+        self.waiting[first.order] = _Lanes(
+            first, self._kept(squeeze(mask[None])), self._initial_values()
+        )
+        while self.waiting:
+            lanes = self.waiting.pop(self._whose_turn() if self.turns else min(self.waiting))
+            self._run_block(lanes)
+            if len(self.trace.order) > MOST_STEPS:
+                raise KernelError(
+                    f"a warp runs over {MOST_STEPS:,} basic blocks, so it is taken as endless\n"
+                    "Estimate a smaller problem, or check the loop's bounds.",
+                    grid.span(lanes.block.sites[-1]),
+                )
+        return self.trace
+
+    def _initial_values(self) -> Values:
+        grid, program, rank = self.grid, self.flow.program, self.memory.rank
+        rank = rank if grid.cluster_size > 1 else zero(64).view(np.int64)
+        members = self.trace.clusters.reshape(-1, 1)
+        block = SimpleNamespace(
+            rank=rank, positions=grid.block_position(members[..., None].copy(), rank)
+        )
+        index = np.arange(self.memory.shape[1]).reshape(1, -1, 1) % grid.warps_per_block
+        warp = SimpleNamespace(
+            grid=grid, index=index, block=block, cluster=SimpleNamespace(members=members)
+        )
+        zeros = {bits: zero(bits) for bits in set(program.bits)}
+        values = {slot: zeros[bits] for slot, bits in enumerate(program.bits)}
+        for (value, bits), slot in program.constants.items():
+            data = value.to_bytes(max(bits // 8, 1), "little")
+            values[slot] = np.frombuffer(data, storage(bits)).reshape(1, 1, 1)
+        for (name, bits), slot in program.specials.items():
+            special = np.array(SPECIAL_REGISTERS[name](warp), ndmin=3)
+            values[slot] = squeeze(special.astype(storage(bits)))
+        for (address, bits), slot in program.shared_slots.items():
+            values[slot] = (rank << RANK_SHIFT | address).astype(storage(bits))
+        return values
+
+    def _kept(self, array: Array) -> Array:
+        """One object for all equal arrays, so that a step is known by its arrays' identities."""
+        return self._arrays.setdefault((array.shape, array.itemsize, array.tobytes()), array)
+
+    def _whose_turn(self) -> tuple[float, ...]:
+        """The first lanes that need not wait. Block barriers open when nothing else can move."""
+        assert self.turns
+        at_barriers = []
+        for place in sorted(self.waiting):
+            lanes = self.waiting[place]
+            event = self.tracer.events.get(lanes.block.sites[0])
+            if lanes.released or event is None or event.kind not in _WAITS:
+                return place
+            if event.kind != "wait":
+                at_barriers.append(place)
+            elif self.turns.passes(_operands(event, lanes.values), lanes.mask):
+                return place
+        for place in at_barriers:
+            self.waiting[place].released = True
+        return min(at_barriers or self.waiting)
+
+    def _run_block(self, lanes: _Lanes) -> None:
+        block, mask, values = lanes.block, lanes.mask, lanes.values
+        if measure := self.to_measure[block.number] > 0:
+            self.to_measure[block.number] -= 1
+            self.tracer.meter.running = np.broadcast_to(mask, self.memory.shape[:2])
+        actions = self._actions.get((block, measure))
+        if actions is None:
+            actions = self._actions[block, measure] = list(self._compile(block, measure))
+        events: list[Any] = []
+        for action in actions:
+            action(values, mask, events)
+        self.tracer.work += (len(actions) + 4) * (1000 + len(self.trace.clusters))
+        key = (
+            block,
+            id(mask),
+            *[id(a) for _, active, operands in events for a in (active, *operands)],
+        )
+        number = self._steps.setdefault(key, len(self._steps))
+        if number == len(self.trace.steps):
+            self.trace.steps.append(Step(block, mask, events))
+        self.trace.order.append(number)
+        ways = self._branch(block, mask, values)
+        for n, (successor, part) in enumerate(ways):
+            if successor and successor.leads_to and successor in block.loops:
+                successor = successor.leads_to
+            if successor:
+                own = values if n == len(ways) - 1 else values.copy()
+                self._join(successor.entered_from(block), _Lanes(successor, part, own))
+
+    def _branch(
+        self, block: Block, mask: Array, values: Values
+    ) -> list[tuple[Block | None, Array]]:
+        successors, site = block.successors, block.sites[-1]
+        if len(successors) == 1:
+            return [(successors[0], mask)]
+        if site in self.flow.unknown:
+            if block not in self._guesses:
+                self._guesses[block] = self.flow.likelier(block)
+            return [(self._guesses[block], mask)]
+        taken = self._guarded(site, mask, values)
+        if taken is mask and not site.reads:
+            return [(successors[0], mask)]
+        if taken is None:
+            return [(successors[-1], mask)]
+        parts = [taken]
+        if site.reads:
+            targets = len(successors) - (site.guard is not None)
+            index = np.minimum(values[site.reads[0]], targets - 1)
+            parts = [taken & pack(index == n) for n in range(targets)]
+        ways = zip(successors, [*parts, mask & ~taken], strict=False)
+        return [(successor, self._kept(part)) for successor, part in ways if part.any()]
+
+    def _guarded(self, site: Instruction, mask: Array, values: Values) -> Array | None:
+        """The lanes of a mask that pass an instruction's guard, or None."""
+        if site.guard is None or site in self.flow.unknown_guards:
+            return mask
+        flags = values[site.guard]
+        if flags.size == 1:
+            return mask if flags.item() != bool(site.flip) else None
+        passing = mask & pack(~flags if site.flip else flags)
+        if not passing.any():
+            return None
+        return mask if (passing == mask).all() else self._kept(passing)
+
+    def _join(self, place: tuple[float, ...], lanes: _Lanes) -> None:
+        other = self.waiting.setdefault(place, lanes)
+        if other is lanes:
+            return
+        live, mine, theirs = self.tracer.live[lanes.block.number], lanes.values, other.values
+        if differing := [slot for slot in live if mine[slot] is not theirs[slot]]:
+            chosen = selector(lanes.mask, other.mask)
+            for slot in differing:
+                theirs[slot] = squeeze(np.where(chosen, mine[slot], theirs[slot]))
+        other.mask = self._kept(squeeze(lanes.mask | other.mask))
+
+    def _compile(self, block: Block, measure: bool) -> Iterator[_Action]:
+        tracer = self.tracer
+        for site in block.sites:
+            if site in tracer.events:
+                yield self._recorder(tracer.events[site])
+            if measure and site in tracer.meter.probes:
+                yield self._prober(site)
+            if site in tracer.steering or (measure and site in tracer.addressing):
+                windows = tracer.steered_by if site in tracer.steering else set()
+                yield self._guard(
+                    site, self.memory.access(site, windows) or arithmetic(self.flow, site)
+                )
+
+    def _recorder(self, event: Event) -> _Action:
+        def record(values: Values, mask: Array, events: list[Any]) -> None:
+            active = self._guarded(event.site, mask, values)
+            if active is not None:
+                operands = _operands(event, values)
+                events.append((event, active, [self._kept(value) for value in operands]))
+                if self.turns:
+                    self.turns.note(event.kind, operands, active)
+            else:
+                events.append((event, self._kept(np.zeros((1, 1), np.uint32)), []))
+
+        return record
+
+    def _prober(self, site: Instruction) -> _Action:
+        probe = self.tracer.meter.probes[site][1]
+
+        def run(values: Values, mask: Array, events: list[Any]) -> None:
+            active = self._guarded(site, mask, values)
+            probe(
+                values,
+                np.broadcast_to(np.uint32(0) if active is None else active, self.memory.shape[:2]),
+            )
+
+        return run
+
+    def _guard(self, site: Instruction, compute: Compute) -> _Action:
+        if site.guard is None:
+            return lambda values, mask, events: compute(values, mask)
+
+        def run(values: Values, mask: Array, events: list[Any]) -> None:
+            active = self._guarded(site, mask, values)
+            if active is None:
+                return
+            old = [values[slot] for slot in site.writes]
+            compute(values, active)
+            if active is not mask and old:
+                chosen = selector(active, mask & ~active)
+                for slot, value in zip(site.writes, old, strict=True):
+                    values[slot] = np.where(chosen, values[slot], value)
+
+        return run
+
+
+def _operands(event: Event, values: Values) -> list[Array]:
+    return [
+        np.full((1, 1, 1), number) if slot is None else values[slot].astype(np.int64) + number
+        for slot, number in event.operands
+    ]
