@@ -73,16 +73,23 @@ def run(
     return report
 
 
-def estimate(launch: Launch, gpu: str | None = None, clock_mhz: float | None = None) -> Estimate:
+def estimate(
+    launch: Launch,
+    gpu: str | None = None,
+    clock_mhz: float | None = None,
+    *,
+    cubin: bytes | None = None,
+) -> Estimate:
     """Estimates the time of any compiler's launch, and what limits it. It changes no array.
 
     `gpu` is "A100", "H100", "H200" or "B200"; left out, it is the usual card of the PTX's target.
-    `clock_mhz` defaults to that card's clock under load. docs/timing.md has the model's accuracy.
+    `clock_mhz` defaults to that card's clock under load. `cubin` is what the other compiler's own
+    ptxas made of this PTX with `-lineinfo`; without it, NVRTC assembles the PTX.
     """
     from tilegen.sim.timing import model
 
     target = parse(launch.ptx).target
-    return model.estimate_launch(launch, model.choose_machine(target, gpu, clock_mhz))[0]
+    return model.estimate_launch(launch, model.choose_machine(target, gpu, clock_mhz), cubin)[0]
 
 
 def _execute(grid: Grid, check: bool) -> Report:

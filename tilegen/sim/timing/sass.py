@@ -73,6 +73,8 @@ def of_cubin(cubin: bytes, entry: str, line_offset: int = 0) -> Sass:
             head = opcode.partition(".")[0], opcode, item["operands"].strip(), bool(item["guard"])
             control = bits & 15, bits >> 5 & 7, bits >> 8 & 7, bits >> 11 & 63
             code.append(Instruction(*head, line, *control))
+    if not line:
+        raise ArgumentError(f"the cubin of {entry} has no line information\nGive ptxas -lineinfo.")
     return Sass(code, dict(_successors(code, labels)), _registers(cubin, entry))
 
 
