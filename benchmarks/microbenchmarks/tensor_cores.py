@@ -180,14 +180,14 @@ def _operands(rig: Rig):
 def async_mma_queue(rig: Rig) -> Figure:
     """From idle, a warp issues more MMAs than any queue holds, and reads the clock before it waits.
 
-    The last one has been accepted by then. Those that cannot have finished in that time are the one
-    that is running, and the queue.
+    The last one has been accepted by then. Those that cannot have finished in that time fill the
+    queue, in which the one that is running counts too.
     """
     count, data = rig.size(64, 4), _operands(rig)
     each = rig.cost(_source(rig.target, _STEADY, rig.size(8)), trips=64, data=data)
     issuing = median(elapsed(rig.run(_source(rig.target, _ISSUE_ONLY, count), rig.size(4), data)))
     details = {"cycles of an MMA": each, f"cycles to issue {count}": issuing}
-    return Figure(count - issuing / each - 1, details)
+    return Figure(count - issuing / each, details)
 
 
 @probe()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from benchmarks.microbenchmarks.barriers import mbarrier_latency
 from benchmarks.microbenchmarks.memory import walk
 from benchmarks.microbenchmarks.rig import MAP_ROW_BYTES, Figure, Rig, Source, probe
 
@@ -62,9 +63,14 @@ def _cost(rig: Rig, trip: str, row_bytes: int, rows: int, first_row: int = 0) ->
 
 @probe(lambda target: target.has_tma)
 def tma_latency(rig: Rig) -> Figure:
-    """One load of 16 bytes after another, each waited for, less an ordinary load's time from L2."""
-    whole, ordinary = _cost(rig, _ONE_AT_A_TIME, 16, 1), walk(rig, "cycle")
-    return Figure(whole - ordinary, {"TMA load and its wait": whole, "ordinary load": ordinary})
+    """One load of 16 bytes after another, each waited for, less the parts that have other rows."""
+    whole = _cost(rig, _ONE_AT_A_TIME, 16, 1)
+    parts = {
+        "L2": walk(rig, "cycle"),
+        "issue": tma_issue_cycles(rig).value,
+        "mbarrier": mbarrier_latency(rig).value,
+    }
+    return Figure(whole - sum(parts.values()), {"a load and its wait": whole, **parts})
 
 
 @probe(lambda target: target.has_tma)
