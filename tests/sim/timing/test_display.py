@@ -80,8 +80,8 @@ def test_the_picture_is_to_scale_and_names_its_lines(estimate):
         (group.find("{*}title").text, float(group.find("{*}rect").get("width")))
         for group in picture.findall("{*}g")
     ]
-    gemm, copy = "mine.py:2  T.gemm(a, b, c)", "mine.py:1  T.copy(A[0], a)"
-    assert [tip for tip, _ in bars] == [f"{gemm}: waits for a TMA load", gemm, copy, copy]
+    gemm, copy = "mine.py:2: T.gemm(a, b, c)", "mine.py:1: T.copy(A[0], a)"
+    assert [tip for tip, _ in bars] == [f"{gemm}\nwaits for a TMA load", gemm, copy, copy]
     assert [width / bars[0][1] for _, width in bars] == pytest.approx([1, 3, 2.4, 2])
     assert {MULTIPLY, "TMA", "a TMA load", gemm, "1,000"} <= {t.text for t in picture.iter()}
 

@@ -13,7 +13,7 @@ from tilegen.sim.timing import table
 from tilegen.sim.timing import timeline as drawing
 
 #: What `Estimate.save` writes for each suffix.
-WRITERS = {".svg": drawing.svg, ".json": drawing.trace}
+_WRITERS = {".svg": drawing.svg, ".json": drawing.trace}
 
 
 class Row(NamedTuple):
@@ -95,16 +95,20 @@ class Estimate:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture to a file whose name ends in .svg, or the trace to one in .json."""
         file = Path(path)
-        text = WRITERS[timeline_suffix(file)](self)
-        try:
-            file.write_text(text + "\n", encoding="utf-8")
-        except OSError as error:
-            raise ArgumentError(f"cannot write {file}: {error.strerror}") from error
+        write_timeline(self, file, timeline_suffix(file))
+
+
+def write_timeline(estimate: Estimate, file: Path, suffix: str) -> None:
+    """Write the format that `suffix` stands for, whatever the file's name is."""
+    try:
+        file.write_text(_WRITERS[suffix](estimate) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise ArgumentError(f"cannot write {file}: {error.strerror}") from error
 
 
 def timeline_suffix(file: Path) -> str:
-    """The key of `WRITERS` that a file's name asks for."""
-    if (suffix := file.suffix.lower()) not in WRITERS:
+    """Either ".svg" or ".json", as a file's name asks."""
+    if (suffix := file.suffix.lower()) not in _WRITERS:
         raise ArgumentError(
             f"cannot tell what to write to {file}\n"
             "End the name in .svg for a picture, or in .json for a trace that Perfetto opens."

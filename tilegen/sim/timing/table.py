@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from tilegen.sim.timing.estimate import Estimate, Row
 
 WIDTH = 110
-#: A line that takes less of its role's time than this is folded into the role's last row.
+#: A line or a wait that takes less of its role's time than this is folded into the others.
 _LEAST_SHARE = 0.01
 #: The widest that these columns get. What a line waits for takes the rest of the width.
-_PLACE_WIDTH, _SOURCE_WIDTH, _OPCODES_WIDTH = 20, 38, 18
+_PLACE_WIDTH, _SOURCE_WIDTH, _OPCODES_WIDTH = 20, 36, 18
 
 
 def describe(estimate: Estimate) -> str:
@@ -79,11 +79,13 @@ def _summary(estimate: Estimate, prefix: str = "") -> list[str]:
     peak = (
         f"{_digits(estimate.flops * per_second / 1e12)} TFLOP/s, "
         f"{_share(estimate.tensor_use)} of the tensor cores' peak; "
-        f"{_digits(estimate.dram_bytes * per_second / 1e9)} GB/s"
     )
+    peak = peak * bool(estimate.flops or estimate.tensor_use)
+    peak += f"{_digits(estimate.dram_bytes * per_second / 1e9)} GB/s"
     if "DRAM" in estimate.usage:
         peak += f", {_share(estimate.usage['DRAM'])} of DRAM's bandwidth"
-    busy = [(unit, share) for unit, share in Counter(estimate.usage).most_common() if share]
+    units = Counter(estimate.usage).most_common()
+    busy = [(unit, share) for unit, share in units if share >= _LEAST_SHARE]
     return [
         prefix + headline(estimate),
         *labelled("time", work),
@@ -114,8 +116,8 @@ def _opcodes(opcodes: Sequence[str]) -> str:
 def _waits(waiting: Mapping[str, float]) -> list[str]:
     """The longest first, with those too short to name as one."""
     waits = Counter(waiting).most_common()
-    named = [(cause, share) for cause, share in waits if share >= _LEAST_SHARE / 2]
-    if (rest := sum(share for _, share in waits[len(named) :])) >= _LEAST_SHARE / 2:
+    named = [(cause, share) for cause, share in waits if share >= _LEAST_SHARE]
+    if (rest := sum(share for _, share in waits[len(named) :])) >= _LEAST_SHARE:
         named.append(("other things" if named else "various things", rest))
     return [f"{_share(share):>4} {printable(cause)}" for cause, share in named]
 

@@ -58,7 +58,7 @@ def _lanes(timeline: Iterable[Interval]) -> dict[str, list[list[Interval]]]:
 
 
 def _line_name(span: Span | None) -> str:
-    return f"{span}  {source_text(span)}".rstrip() if span else "(no line)"
+    return f"{span}: {source_text(span)}".removesuffix(": ") if span else "(no line)"
 
 
 # The trace
@@ -220,7 +220,7 @@ def _track(bars: Sequence[_Bar], y: float, height: float, palette: _Palette) -> 
         kinds[bar.kind].append(bar)
     # Waits go first, so that no sliver of work is hidden under one.
     for (span, waiting), own in sorted(kinds.items(), key=lambda item: not item[0][1]):
-        tip = shorten(_line_name(span), 160) + f": waits for {printable(waiting)}" * bool(waiting)
+        tip = shorten(_line_name(span), 160) + f"\nwaits for {printable(waiting)}" * bool(waiting)
         inset = 0.2 * height if waiting else 0
         yield f'<g fill="{palette.colour((span, waiting))}"><title>{escape(tip)}</title>'
         for left, right, _ in own:
