@@ -25,6 +25,8 @@ def test_every_family_is_right_beside_its_peers(tmp_path):
     assert len(rows) == 6
     absent = {"cuDNN"} | (set() if importlib.util.find_spec("triton") else {"Triton"})
     for row in rows:
+        estimate = row["columns"]["tilegen"]["estimate"]
+        assert estimate["milliseconds"] > 0 and "error" not in estimate, (row["name"], estimate)
         for name, column in row["columns"].items():
             assert bool(column["failures"]) == (name in absent), (row["name"], name, column)
             assert "rate" not in column

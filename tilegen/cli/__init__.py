@@ -18,6 +18,13 @@ from tilegen.errors import Error, Span
 from tilegen.tune import command as tune_command
 
 STAGES = ("ir", "tir", "cuda", "ptx", "sass", "kernel")
+#: The commands that compile a kernel, each with its module and its summary.
+_KERNEL_COMMANDS = (
+    ("explain", "kernels", "show a kernel's instructions, layouts, schedule and slow paths"),
+    ("check", "kernels", "run a kernel in the simulator, and report races and other faults"),
+    ("profile", "profile", "estimate a kernel's time, and show what limits it; needs no GPU"),
+    ("compile", "kernels", "compile a kernel, and write one of its stages"),
+)
 _LIBRARIES = (str(Path(tilegen.__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 
@@ -80,30 +87,25 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run)
         return added
 
-    explain, check, compile_ = (
-        command(name, _lazily("kernels", f"run_{name}"), summary)
-        for name, summary in (
-            ("explain", "show a kernel's instructions, layouts, schedule and slow paths"),
-            ("check", "run a kernel in the simulator, and report races and other faults"),
-            ("compile", "compile a kernel, and write one of its stages"),
-        )
+    explain, check, profile, compile_ = (
+        command(name, _lazily(module, f"run_{name}"), summary)
+        for name, module, summary in _KERNEL_COMMANDS
     )
     demo = command("demo", _demo, "compile a GEMM, run it and check it against NumPy")
-    for each in (explain, check, compile_):
+    for each in (explain, check, profile, compile_):
         add = each.add_argument
         add("function", metavar="FILE.py:KERNEL", help="or MODULE:KERNEL")
         add("arguments", nargs="*", metavar="NAME=VALUE", help="the function's arguments")
         add("--dump-ir", metavar="FOLDER", help="write the IR after each pass, TIR, CUDA and PTX")
         add("--time-passes", action="store_true", help="print each pass's CPU time to stderr")
-    for each in (explain, check, compile_, demo):
+    for each in (explain, check, profile, compile_, demo):
         each.add_argument("--target", help="such as sm_80; by default the GPU's, else sm_90a")
-    add = check.add_argument
-    add("--size", action="append", metavar="NAME=VALUE", help="a dynamic size or a scalar")
-    add("--input", action="append", metavar="NAME=FILE.npy", help="in place of random data")
-    add("--completion", nargs="+", choices=("late", "eager", "shuffled"), default=["late", "eager"])
-    add("--seed", type=int, default=0, help="of the shuffled schedule")
-    add("--step-limit", type=int, metavar="N", help="instructions after which a loop is endless")
-    add("--strict", action="store_true", help="fail on warnings too")
+    for each, made_up in ((check, "random data"), (profile, "zeros")):
+        add = each.add_argument
+        add("--size", action="append", metavar="NAME=VALUE", help="a dynamic size or a scalar")
+        add("--input", action="append", metavar="NAME=FILE.npy", help=f"in place of {made_up}")
+    _add_check_options(check.add_argument)
+    _add_profile_options(profile.add_argument)
     compile_.add_argument("--to", choices=STAGES, help="by default from FILE's suffix, else cuda")
     compile_.add_argument("-o", "--output", type=Path, metavar="FILE", help="by default, stdout")
 
@@ -117,6 +119,22 @@ def _parser() -> argparse.ArgumentParser:
     layouts.add_argument("directory", nargs="?", type=Path, default=Path("layouts"), metavar="DIR")
     layouts.add_argument("--check", action="store_true", help="only check that DIR is up to date")
     return parser
+
+
+def _add_check_options(add: Callable[..., object]) -> None:
+    add("--completion", nargs="+", choices=("late", "eager", "shuffled"), default=["late", "eager"])
+    add("--seed", type=int, default=0, help="of the shuffled schedule")
+    add("--step-limit", type=int, metavar="N", help="instructions after which a loop is endless")
+    add("--strict", action="store_true", help="fail on warnings too")
+
+
+def _add_profile_options(add: Callable[..., object]) -> None:
+    add("--gpu", help="A100, H100, H200 or B200; by default the one here, else the target's usual")
+    add("--clock-mhz", type=float, metavar="MHZ", help="by default the card's clock under load")
+    files = {"action": "append", "type": Path, "default": [], "metavar": "FILE"}
+    add("-o", "--output", **files, help="write the timeline to FILE.svg or FILE.json; may repeat")
+    add("--svg", **files, help="write the timeline as a picture")
+    add("--trace", **files, help="write the timeline as a trace that Perfetto opens")
 
 
 def _demo(options: argparse.Namespace) -> object:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tilegen.errors import ArgumentError, Error
+from tilegen.errors import ArgumentError
 from tilegen.runtime import Kernel
 from tilegen.runtime.backend import simulated_sms
-from tilegen.runtime.call.arrays import ALLOCATION_ALIGNMENT_BYTES, Format, numpy_dtype
+from tilegen.runtime.call.arrays import host_empty
 from tilegen.runtime.call.signature import Signature, Sizes
 from tilegen.runtime.program import Program, ScalarParameter
 from tilegen.tune.command import pairs, value_of
@@ -70,17 +70,9 @@ def zero_inputs(kernel: Kernel, sizes: Mapping[str, Any]) -> list[Any]:
             if isinstance(parameter, ScalarParameter):
                 inputs.append(sizes[parameter.name])
             else:
-                inputs.append(_zeros(evaluator.format_of(parameter)))
+                inputs.append(host_empty(evaluator.format_of(parameter), zeroed=True).numpy())
         except (KeyError, ArgumentError) as error:
             raise ArgumentError(f"cannot make up argument {parameter.name}") from error
+        except (MemoryError, ValueError) as error:
+            raise ArgumentError(f"{parameter.name} is too large for this host\n{error}") from None
     return inputs
-
-
-def _zeros(form: Format) -> np.ndarray:
-    try:
-        storage = np.zeros(form.span_bytes + ALLOCATION_ALIGNMENT_BYTES, np.uint8)
-    except (MemoryError, ValueError):
-        raise Error(f"this host cannot address an array of shape {form.shape}") from None
-    offset = -storage.ctypes.data % ALLOCATION_ALIGNMENT_BYTES
-    strides = [stride * form.itemsize for stride in form.strides]
-    return np.ndarray(form.shape, numpy_dtype(form.dtype), storage.data, offset, strides)
