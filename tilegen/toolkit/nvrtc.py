@@ -86,20 +86,17 @@ def _anchored(source: str) -> str:
     return re.sub(r'(?m)^(#line \d+ ")(?!/)', r"\1/", f'#line 1 "{SOURCE_NAME}"\n{source}')
 
 
-def assemble_ptx(ptx: str, target: object) -> tuple[bytes, int]:
-    """A cubin from any compiler's PTX, and what its line information adds to the PTX's lines.
+def assemble_ptx(ptx: str, target: object) -> bytes:
+    """A cubin, with line information, from any compiler's PTX.
 
     NVRTC holds ptxas but takes no PTX. So the module goes in as the inline assembly of an empty
     kernel: it closes that kernel first, and at its end opens a function for the last brace.
     """
-    body = re.sub(r"(?m)^[ \t]*\.(version|target|address_size|file)\b.*", "", ptx)
-    body = re.sub(r"(?m)^[ \t]*\.loc\b.*", "", body)
-    body = re.sub(r"\.section\s[^{}]*\{[^{}]*\}", lambda m: "\n" * m[0].count("\n"), body)
-    opening = "ret; } // The module starts here."
-    text = f"{opening}\n{body}\n.func tilegen_closer() {{"
+    body = re.sub(r"(?m)^[ \t]*\.(version|target|address_size|file|loc)\b.*", "", ptx)
+    body = re.sub(r"\.section\s[^{}]*\{[^{}]*\}", "", body)
+    text = f"ret; }} // The module starts here.\n{body}\n.func tilegen_closer() {{"
     source = f'extern "C" __global__ void tilegen_opener() {{ asm volatile(R"PTX({text})PTX"); }}'
-    assembly = assemble(source, target)
-    return assembly.cubin, assembly.ptx.partition(opening)[0].count("\n") + 1
+    return assemble(source, target).cubin
 
 
 def disassemble(cubin: bytes) -> str:

@@ -70,7 +70,7 @@ def _code(launch: Launch, target: str, machine: Machine, cubin: bytes | None) ->
     if capability // 10 != machine.capability // 10 and target[-1].isdigit():
         return sass.of_ptx(launch.ptx, launch.entry, f"sm_{machine.capability}")
     if cubin:
-        return sass.of_cubin(cubin, launch.entry)
+        return sass.of_cubin(cubin, launch.entry, launch.ptx)
     return sass.of_ptx(launch.ptx, launch.entry, target.replace("compute", "sm"))
 
 

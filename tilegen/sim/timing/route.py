@@ -1,7 +1,7 @@
 """Finds the way through the SASS that matches a warp's way through the PTX.
 
 ptxas reorders, unrolls and predicates, so single instructions cannot be matched. *Anchors* can: all
-events, and a few instructions of each basic block that has none. The route is the cheapest path
+events, and one instruction of each basic block that has none. The route is the cheapest path
 through the SASS that meets the warp's anchors in order, where each anchor missed costs a penalty.
 """
 
@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
+
 from tilegen.sim.decode import Instruction
 from tilegen.sim.timing.events import Event
 from tilegen.sim.timing.flow import Block, Flow
@@ -23,13 +25,16 @@ _SURE = (
     *("WARPGROUP", "STG", "STS", "STTM", "RED", "ATOM", "LDGSTS", "LDTM", "DEPBAR", "HMMA", "IMMA"),
     *("QMMA", "LDSM", "LDS", "SHFL", "LDG", "MUFU"),
 )
-_ANCHORS_PER_BLOCK = 3
+#: These bear the line of some instruction near them.
+_ADRIFT = ("BSSY", "BSYNC", "NOP", "WARPSYNC", "EXIT", "YIELD", "ENDCOLLECTIVE")
 #: How many anchors the search looks at, and how many of them it then settles.
 _AHEAD, _SETTLED = 32, 16
 #: Penalties for an ordinary anchor and for an event: to pass one that the warp did not run, to miss
 #: one that it did, and to reach one by a jump that the SASS lacks, as a diverged warp does.
-_PASS, _MISS, _JUMP = (1.0, 5.0), (1.5, 12.0), (2.5, 8.0)
+_PASS, _MISS, _JUMP = (1.0, 5.0), (1.5, 12.0), (1.4, 8.0)
 _PER_INSTRUCTION = 1e-4
+#: Each anchor met counts in a path's favour, so that the search looks back only a little way.
+_PROGRESS = 0.25
 
 
 class Leg(NamedTuple):
@@ -53,6 +58,10 @@ class Router:
         for n, instruction in enumerate(code):
             self._at_line[instruction.line].append(n)
             self._block_start.append(n if n in self.leaders else self._block_start[-1])
+        self._in_loop = np.zeros(len(code), bool)
+        for n, ways in sass.successors.items():
+            if code[n].name == "BRA":
+                self._in_loop[min(ways, default=n + 1) : n + 1] = True
         #: An anchor is a number. These give its instructions, and whether it is an event.
         self._places: list[tuple[int, ...]] = []
         self._is_event: list[bool] = []
@@ -86,28 +95,22 @@ class Router:
         return self._add(places, True)
 
     def _anchors(self, block: Block) -> list[int]:
+        """One instruction that ptxas has most likely left in the block, if there is any."""
         code, candidates = self.sass.code, []
-        for line in dict.fromkeys(site.line for site in block.sites):
-            here = [
-                n
-                for n in self._at_line[line]
-                if n not in self._anchor_at and "GMMA" not in code[n].name
-            ]
-            here = [
-                n for n in here if code[n].name not in ("BSSY", "BSYNC", "NOP", "WARPSYNC", "EXIT")
-            ]
-            if here:
-                rank, first = min((_sureness(code[n].name), n) for n in here)
-                same = [n for n in here if code[n].opcode == code[first].opcode]
-                if rank == len(_SURE):  # Several of these may come from one line.
-                    same = list({self._block_start[n]: n for n in same}.values())
-                candidates.append((rank, same))
-        best = min((rank for rank, _ in candidates), default=0)
-        places = sorted(same for rank, same in candidates if rank == best)
-        spread = (
-            n * (len(places) - 1) // (_ANCHORS_PER_BLOCK - 1) for n in range(_ANCHORS_PER_BLOCK)
-        )
-        return [self._add(places[n], False) for n in dict.fromkeys(spread) if places]
+        for line in {site.line for site in block.sites}:
+            for n in self._at_line[line]:
+                name = code[n].name
+                if n not in self._anchor_at and name not in _ADRIFT and "GMMA" not in name:
+                    hoisted = bool(block.loops) and not self._in_loop[n]
+                    candidates.append((hoisted, _sureness(name), -n))
+        if not candidates:
+            return []
+        _, sureness, chosen = min(candidates)
+        _, opcode, *_, line = code[-chosen][:5]
+        same = [n for n in self._at_line[line] if code[n].opcode == opcode]
+        if sureness == len(_SURE):  # One line may make several of these.
+            same = list({self._block_start[n]: n for n in same}.values())
+        return [self._add(same, False)]
 
     def first_place(self, anchor: int) -> int:
         return min(self._places[anchor], default=0)
@@ -141,7 +144,15 @@ class Router:
             for penalty, leg, to in self._moves(at, anchors[met] if met < len(anchors) else None):
                 now = met + leg.meets
                 heapq.heappush(
-                    queue, (cost + penalty, -now, next(serial), to, now, (path, leg, to))
+                    queue,
+                    (
+                        cost + penalty - _PROGRESS * leg.meets,
+                        -now,
+                        next(serial),
+                        to,
+                        now,
+                        (path, leg, to),
+                    ),
                 )
         steps = []
         while path:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import struct
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -52,29 +54,26 @@ class Sass:
 
 @lru_cache(maxsize=8)
 def of_ptx(ptx: str, entry: str, target: str) -> Sass:
-    cubin, line_offset = nvrtc.assemble_ptx(ptx, target)
-    return of_cubin(cubin, entry, line_offset)
+    return of_cubin(nvrtc.assemble_ptx(ptx, target), entry, ptx)
 
 
 @lru_cache(maxsize=8)
-def of_cubin(cubin: bytes, entry: str, line_offset: int = 0) -> Sass:
+def of_cubin(cubin: bytes, entry: str, ptx: str) -> Sass:
     _, found, text = _listing(cubin).partition(f"\n.text.{entry}:")
     if not found:
         raise ArgumentError(f"the cubin has no kernel named {entry!r}")
     code: list[Instruction] = []
-    labels, line = {}, 0
+    labels, line, lines = {}, 0, _lines_of_ptx(cubin, ptx)
     for item in _ITEM.finditer(text.partition("\n//-----")[0]):
         if item["label"]:
             labels[item["label"]] = len(code)
         elif item["line"]:
-            line = int(item["line"]) - line_offset
+            line = lines.get(int(item["line"]), 0)
         else:
             opcode, bits = item["opcode"], int(item["control"], 16) >> 41
             head = opcode.partition(".")[0], opcode, item["operands"].strip(), bool(item["guard"])
             control = bits & 15, bits >> 5 & 7, bits >> 8 & 7, bits >> 11 & 63
             code.append(Instruction(*head, line, *control))
-    if not line:
-        raise ArgumentError(f"the cubin of {entry} has no line information\nGive ptxas -lineinfo.")
     return Sass(code, dict(_successors(code, labels)), _registers(cubin, entry))
 
 
@@ -104,17 +103,38 @@ def _successors(code: list[Instruction], labels: dict[str, int]) -> Iterator[tup
             yield n, onward
 
 
+def _sections(cubin: bytes) -> dict[str, bytes]:
+    """Those of an ELF file, by name."""
+    (table,) = struct.unpack_from("<Q", cubin, 40)
+    size, count, names_index = struct.unpack_from("<HHH", cubin, 58)
+    headers = [struct.unpack_from("<I20xQQ", cubin, table + n * size) for n in range(count)]
+    names = headers[names_index][1]
+    return {
+        cubin[names + name : cubin.index(0, names + name)].decode(): cubin[start : start + length]
+        for name, start, length in headers
+    }
+
+
+def _lines_of_ptx(cubin: bytes, ptx: str) -> dict[int, int]:
+    """From the lines of the cubin's own copy of the PTX, which may have more, to the PTX's."""
+    copy = _sections(cubin).get(".nv_debug_ptx_txt")
+    if copy is None:
+        raise ArgumentError("the cubin has no line information\nGive ptxas -lineinfo.")
+    places = defaultdict(list)
+    for number, line in enumerate(ptx.split("\n"), 1):
+        places[line.strip()].append(number)
+    lines, last = {}, 0
+    for number, line in enumerate(copy.decode(errors="replace").split("\0"), 1):
+        same = places.get(line.strip(), [])
+        if re.search(r"\w.*[;,]", line) and (at := bisect(same, last)) < len(same):
+            lines[number] = last = same[at]
+    return lines
+
+
 def _registers(cubin: bytes, entry: str) -> int:
-    """From the ELF file's symbol table and NVIDIA's attributes."""
-    (table,), (size, count) = (
-        struct.unpack_from(*at) for at in (("<Q", cubin, 40), ("<HH", cubin, 58))
-    )
-    sections = [struct.unpack_from("<IIQQQQI", cubin, table + n * size) for n in range(count)]
-    *_, start, length, link = next(section for section in sections if section[1] == 2)
-    names, wanted = sections[link][4], entry.encode() + b"\0"
-    for index in range(length // 24):
-        (name,) = struct.unpack_from("<I", cubin, start + 24 * index)
-        at = cubin.find(_REGISTER_COUNT + struct.pack("<I", index))
-        if at >= 0 and cubin.startswith(wanted, names + name):
-            return int(struct.unpack_from("<I", cubin, at + 8)[0])
+    sections = _sections(cubin)
+    for index, (name,) in enumerate(struct.iter_unpack("<I20x", sections[".symtab"])):
+        at = sections[".nv.info"].find(_REGISTER_COUNT + struct.pack("<I", index))
+        if at >= 0 and sections[".strtab"].startswith(entry.encode() + b"\0", name):
+            return int(struct.unpack_from("<I", sections[".nv.info"], at + 8)[0])
     raise ArgumentError(f"the cubin does not say how many registers {entry} needs")

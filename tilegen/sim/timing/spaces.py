@@ -263,35 +263,3 @@ def _results(d: Decoder, kind: str, count: int) -> Callable[[Values, Array], Non
         values.update((slot, squeeze(part.reshape(data.shape))) for slot, part in flat.items())
 
     return write
-
-
-class Turns:
-    """The phases of mbarriers, for a kernel in which one warp steers another through memory."""
-
-    def __init__(self, spaces: Spaces) -> None:
-        self.spaces = spaces
-        size = spaces.shape[0] * spaces.grid.cluster_size * spaces.pitch // 8
-        self.counts, self.arrivals = np.zeros(size, np.int32), np.zeros(size, np.int32)
-
-    def _lanes(self, address: Array, other: Array, mask: Array) -> tuple[Array, Array]:
-        index = self.spaces.shared_offsets(address.astype(np.int64)) // 8 % len(self.counts)
-        index, other, chosen = np.broadcast_arrays(index, other, unpack(mask))
-        return index[chosen], other[chosen].astype(np.int32)
-
-    def note(self, kind: str, operands: list[Array], mask: Array) -> None:
-        """Copies and MMAs take no time here, so their bytes need no counting."""
-        if kind == "init":
-            index, count = self._lanes(operands[0], operands[1], mask)
-            self.counts[index], self.arrivals[index] = count, 0
-        elif kind in ("arrive", "arrive after copies"):
-            np.add.at(self.arrivals, *self._lanes(operands[0], operands[1], mask))
-        elif kind == "commit":
-            address, ranks = operands
-            np.add.at(self.arrivals, *self._lanes(address, ranks == 0, mask))
-            for rank in range(self.spaces.grid.cluster_size):
-                there = address & _OFFSET | rank << RANK_SHIFT
-                np.add.at(self.arrivals, *self._lanes(there, ranks >> rank & 1, mask))
-
-    def passes(self, operands: list[Array], mask: Array) -> bool:
-        index, parity = self._lanes(operands[0], operands[1], mask)
-        return bool((self.arrivals[index] // np.maximum(self.counts[index], 1) & 1 != parity).all())

@@ -24,13 +24,13 @@ from tilegen.sim.timing import spaces
 from tilegen.sim.timing.events import Event, Signal, find_events
 from tilegen.sim.timing.flow import Block, Flow, inputs
 from tilegen.sim.timing.traffic import Meter
+from tilegen.sim.timing.turns import WAITS, Turns
 from tilegen.sim.timing.values import Compute, Values, arithmetic, pack, selector, squeeze, zero
 
 #: A warp that runs more basic blocks than this is taken as endless.
 MOST_STEPS = 2_000_000
 #: How many of a block's runs have their addresses worked out.
 _MEASURED_RUNS = 16
-_WAITS = ("wait", "sync", "cluster wait")
 
 
 class Step(NamedTuple):
@@ -115,7 +115,7 @@ class Tracer:
         #: Whether warps steer each other through shared memory, and so must wait their turns.
         self.takes_turns = "shared" in written
         if self.takes_turns:
-            waits = [site for site, event in self.events.items() if event.kind in _WAITS]
+            waits = [site for site, event in self.events.items() if event.kind in WAITS]
             self.flow = flow = Flow(grid.program, waits)
         self.meter = Meter(flow, grid)
         for site, (reads, _) in self.meter.probes.items():
@@ -165,8 +165,6 @@ class _Lanes:
     block: Block
     mask: Array
     values: Values
-    #: Whether the wait at the block's start is over.
-    released: bool = False
 
 
 _Action = Callable[[Values, Array, list[Any]], None]
@@ -177,7 +175,7 @@ class _Run:
         self.tracer, self.flow, self.grid = tracer, tracer.flow, tracer.grid
         self.trace = Trace(clusters)
         self.memory = spaces.Spaces(self.flow, self.grid, len(clusters), tracer.copies)
-        self.turns = spaces.Turns(self.memory) if tracer.takes_turns else None
+        self.turns = Turns(self.memory) if tracer.takes_turns else None
         self.to_measure = [_MEASURED_RUNS * measure] * len(self.flow.blocks)
         self.waiting: dict[tuple[float, ...], _Lanes] = {}
         self._actions: dict[tuple[Block, bool], list[_Action]] = {}
@@ -193,7 +191,7 @@ class _Run:
             first, self._kept(squeeze(mask[None])), self._initial_values()
         )
         while self.waiting:
-            lanes = self.waiting.pop(self._whose_turn() if self.turns else min(self.waiting))
+            lanes = self._next()
             self._run_block(lanes)
             if len(self.trace.order) > MOST_STEPS:
                 raise KernelError(
@@ -230,22 +228,32 @@ class _Run:
         """One object for all equal arrays, so that a step is known by its arrays' identities."""
         return self._arrays.setdefault((array.shape, array.itemsize, array.tobytes()), array)
 
-    def _whose_turn(self) -> tuple[float, ...]:
-        """The first lanes that need not wait. Block barriers open when nothing else can move."""
-        assert self.turns
-        at_barriers = []
-        for place in sorted(self.waiting):
-            lanes = self.waiting[place]
+    def _next(self) -> _Lanes:
+        """The first lanes that need not wait. They are parted from others only if they must be."""
+        first = min(self.waiting)
+        if self.turns is None:
+            return self.waiting.pop(first)
+        partly, at_barrier = None, None
+        for place, lanes in sorted(self.waiting.items()):
             event = self.tracer.events.get(lanes.block.sites[0])
-            if lanes.released or event is None or event.kind not in _WAITS:
-                return place
-            if event.kind != "wait":
-                at_barriers.append(place)
-            elif self.turns.passes(_operands(event, lanes.values), lanes.mask):
-                return place
-        for place in at_barriers:
-            self.waiting[place].released = True
-        return min(at_barriers or self.waiting)
+            if event is None or event.kind not in WAITS:
+                return self.waiting.pop(place)
+            waits = self._guarded(event.site, lanes.mask, lanes.values)
+            if waits is not None:
+                waits = waits & ~self.turns.passing(
+                    event.kind, _operands(event, lanes.values), waits
+                )
+            if waits is None or not waits.any():
+                return self.waiting.pop(place)
+            if partly is None and (lanes.mask * (waits == 0)).any():
+                partly = lanes, waits == 0
+            at_barrier = at_barrier or (place if event.kind != "wait" else None)
+        if partly is None:
+            return self.waiting.pop(at_barrier or first)
+        lanes, free = partly
+        going = _Lanes(lanes.block, self._kept(squeeze(lanes.mask * free)), lanes.values.copy())
+        lanes.mask = self._kept(squeeze(lanes.mask * ~free))
+        return going
 
     def _run_block(self, lanes: _Lanes) -> None:
         block, mask, values = lanes.block, lanes.mask, lanes.values

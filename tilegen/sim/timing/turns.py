@@ -1,0 +1,96 @@
+"""Barriers in the tracer, for a kernel in which one warp steers another through shared memory.
+
+Other kernels' warps are traced with no regard to each other. Copies and MMAs take no time here, so
+only arrivals are counted.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tilegen.sim.lanes import Array
+from tilegen.sim.memory import RANK_SHIFT
+from tilegen.sim.timing.spaces import Spaces
+from tilegen.sim.timing.values import pack, unpack
+
+#: The events at which a warp may have to wait.
+WAITS = ("wait", "sync", "cluster wait")
+#: A block has so many named barriers. The next number stands for its cluster's barrier.
+_NAMED = 16
+_NOT_ARRIVED = -1
+
+
+class Turns:
+    def __init__(self, spaces: Spaces) -> None:
+        self.spaces, self.grid = spaces, spaces.grid
+        blocks = spaces.shape[0] * self.grid.cluster_size
+        #: Of the mbarriers, by their place in shared memory.
+        self.counts, self.arrivals = np.zeros((2, blocks * spaces.pitch // 8), np.int32)
+        #: Of the named barriers and the cluster's, and for each warp, the phase that it arrived in.
+        self.phases, self.gathered = np.zeros((2, blocks * (_NAMED + 1)), np.int32)
+        self.tickets = {kind: np.full(spaces.shape[:2], _NOT_ARRIVED) for kind in WAITS[1:]}
+
+    def _mbarrier(self, address: Array) -> Any:
+        return self.spaces.shared_offsets(address) // 8 % len(self.counts)
+
+    def _add(self, address: Array, amount: Array, mask: Array, target: Array) -> None:
+        index, amount, chosen = np.broadcast_arrays(self._mbarrier(address), amount, unpack(mask))
+        if target is self.counts:
+            self.counts[index[chosen]] = self.arrivals[index[chosen]] = 0
+        np.add.at(target, index[chosen], amount[chosen])
+
+    def _barrier(self, operands: list[Array]) -> tuple[Array, Array]:
+        """For each warp: the index of its named barrier or its cluster's, and that one's warps."""
+        grid, shape = self.grid, self.spaces.shape[:2]
+        first = self.spaces.cluster[..., 0] * grid.cluster_size
+        if operands:
+            number, threads = (operand[..., 0] for operand in operands)
+            index = (first + self.spaces.rank[..., 0]) * (_NAMED + 1) + number % _NAMED
+            warps = np.where(threads, threads // 32, grid.warps_per_block)
+        else:
+            index, warps = first * (_NAMED + 1) + _NAMED, np.array(shape[1])
+        return np.broadcast_to(index, shape), np.broadcast_to(warps, shape)
+
+    def _arrive(self, operands: list[Array], chosen: Array, tickets: Array | None) -> None:
+        index, warps = (part[chosen] for part in self._barrier(operands))
+        if tickets is not None:
+            tickets[chosen] = self.phases[index]
+        np.add.at(self.gathered, index, 1)
+        self.phases[index] += self.gathered[index] // np.maximum(warps, 1)
+        self.gathered[index] %= np.maximum(warps, 1)
+
+    def note(self, kind: str, operands: list[Array], mask: Array) -> None:
+        """Some lanes run an event."""
+        chosen = np.broadcast_to(mask != 0, self.spaces.shape[:2])
+        if kind in ("init", "arrive", "arrive after copies"):
+            self._add(
+                operands[0], operands[1], mask, self.counts if kind == "init" else self.arrivals
+            )
+        elif kind == "commit":
+            address, ranks = operands
+            self._add(address, ranks == 0, mask, self.arrivals)
+            for rank in range(self.grid.cluster_size):
+                there = address % (1 << RANK_SHIFT) | rank << RANK_SHIFT
+                self._add(there, ranks >> rank & 1, mask, self.arrivals)
+        elif kind in ("signal", "cluster arrive"):
+            self._arrive(operands, chosen, None if operands else self.tickets["cluster wait"])
+        elif kind in self.tickets:
+            # A barrier that never filled, because some warps have ended, is over all the same.
+            index, tickets = self._barrier(operands)[0], self.tickets[kind]
+            unfilled = index[chosen & (tickets == self.phases[index])]
+            self.phases[unfilled] += 1
+            self.gathered[unfilled], tickets[chosen] = 0, _NOT_ARRIVED
+
+    def passing(self, kind: str, operands: list[Array], mask: Array) -> Any:
+        """Those lanes of a mask that need not wait at one of `WAITS`."""
+        if kind == "wait":
+            index = self._mbarrier(operands[0])
+            return mask & pack(
+                self.arrivals[index] // np.maximum(self.counts[index], 1) & 1 != operands[1]
+            )
+        tickets = self.tickets[kind]
+        if kind == "sync":
+            self._arrive(operands, (mask != 0) & (tickets == _NOT_ARRIVED), tickets)
+        return mask * (self.phases[self._barrier(operands)[0]] != tickets)
