@@ -196,6 +196,8 @@ def stream(kind="plain", size=1 << 26, each=2048, threads=256):
                 elif kind == "rows":
                     row = Places[at // 512]
                     Y[at] = 2 * X[row * 512 + at % 512]
+                elif kind == "neighbours":
+                    Y[at] = X[at - 1] + X[at] + X[at + 1]
                 elif kind == "pairs":
                     Y[at] = X[at // 2 * 2] + X[at // 2 * 2 + 1]
                 else:

@@ -33,6 +33,7 @@ from tilegen.passes.advice.memory_traffic import (
 )
 from tilegen.passes.advice.roles import report_lost_roles
 from tilegen.passes.advice.stalls import report_stalls
+from tilegen.passes.advice.survey import profile_of
 from tilegen.passes.driver import Log, run_passes
 from tilegen.passes.program import SLOW
 
@@ -107,7 +108,11 @@ def test_report_stalls_names_what_keeps_softmax_from_under_an_mma(variant, targe
 def test_report_stalls_counts_the_full_waits_of_attention_backward(target):
     function = attention_backward.get_tir(4, 16, 16, 4096, 4096, 128)
     lines = added_by(report_stalls, replace(function, kernels=function.kernels[1:]), target)
-    assert_one_says(lines, "wait in full for 3 MMAs", "needs p from the MMA")
+    assert_one_says(lines, "wait in full for 3 MMAs", "needs (p|dq) from the MMA")
+
+
+def test_report_stalls_finds_a_ring_that_is_too_shallow():
+    assert_one_says(added_by(report_stalls, product(stages=2)), "2 stages cannot cover")
 
 
 def test_report_stalls_weighs_an_epilogue_against_the_main_loop():
@@ -211,6 +216,14 @@ def test_report_repeated_loads_finds_a_product_with_no_tiles():
     assert_one_says(added_by(report_repeated_loads, naive_product()), "^<dot product>.*L1 the")
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_profile_counts_every_mma_and_every_byte_once(target):
+    profile = profile_of(run_passes(traced(product(), target), Log()))
+    fmas = profile.tensor_cycles * profile.tiles * profile.machine.tensor_fmas
+    assert fmas == pytest.approx(4096**3, rel=0.01)
+    assert sum(profile.needed_bytes.values()) == pytest.approx(3 * 4096**2 * 2, rel=0.01)
+
+
 FAST = {
     "GEMM": (lambda: gemm(8192, 8192, 8192), TARGETS),
     "wide GEMM": (product, TARGETS),
@@ -228,6 +241,7 @@ FAST = {
     "transpose by a loop": (lambda: transpose("tiles"), [HOPPER]),
     "gathered rows": (lambda: stream("rows"), [HOPPER]),
     "vector of run-time length": (lambda: stream(size=T.dynamic("n")), TARGETS),
+    "stencil": (lambda: stream("neighbours"), TARGETS[:2]),
     "pairs": (lambda: stream("pairs"), [HOPPER]),
     "too short to notice": (lambda: row_sums(rows=128, columns=8), TARGETS),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from math import inf
 
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES, SECTOR_BYTES
@@ -34,11 +35,15 @@ def report_wasted_sectors(program: TileProgram) -> TileProgram:
     """
     profile = profile_of(program)
     findings: list[Finding] = []
+    # Wasted requests hide behind DRAM while L1 keeps up, but they hold up warps that multiply.
+    beyond = profile.rounds * profile.units(ideal=False)["global"] - profile.bound
+    most = inf if any(x.tensor_cycles and not x.is_added for x in profile.loops) else beyond
+    workspaces = {buffer for buffer, _ in program.workspaces}
     for tensor, wasteful in _wasteful(profile, "global").items():
         # Sectors of which no block wants the rest cost DRAM's time too.
         unwanted = profile.dram_bytes[tensor] - profile.needed_bytes[tensor]
-        lost = max(sum(wasteful.values()), profile.dram_cycles(unwanted))
-        if profile.matters(lost):
+        lost = max(min(sum(wasteful.values()), most), profile.dram_cycles(unwanted))
+        if profile.matters(lost) and tensor not in workspaces:
             findings += (
                 Finding(request.span, f"sectors {tensor.name}", cycles, _sectors(request))
                 for request, cycles in _the_worst(wasteful)

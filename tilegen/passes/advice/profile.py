@@ -148,16 +148,19 @@ class Profile:
         """How many groups of a block's threads issue MMAs of their own."""
         return len({work.threads for work in self.works if work.tensor_cycles})
 
-    def unit_cycles(self, *, ideal: bool) -> float:
-        """What a block takes of its busiest unit; if `ideal`, with no sector or bank wasted."""
+    def units(self, *, ideal: bool) -> dict[str, float]:
+        """What a block takes of each unit; if `ideal`, with no sector or bank wasted."""
         units: dict[str, float] = defaultdict(float, tensor=self.tensor_cycles)
         for work in self.works:
             units["pipes"] += work.pipe_cycles * work.count
             for request in work.requests:
-                units[request.buffer.scope] += (
-                    request.cycles(self.machine, ideal=ideal) * work.count
-                )
-        return max(units.values())
+                cycles = request.cycles(self.machine, ideal=ideal)
+                units[request.buffer.scope] += cycles * work.count
+        return units
+
+    def unit_cycles(self, *, ideal: bool) -> float:
+        """Of the busiest unit."""
+        return max(self.units(ideal=ideal).values())
 
     def dram_cycles(self, size_bytes: float) -> float:
         return self.machine.cycles(size_bytes / self.machine.dram_bytes_per_ns)

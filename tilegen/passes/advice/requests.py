@@ -34,7 +34,7 @@ class Request:
     #: The bytes that the lanes want, and those of the sectors or rows of banks that serve them.
     useful_bytes: float
     moved_bytes: float
-    #: The lines of the cache that a global load looks up, one in each cycle.
+    #: The lines of the cache that a global access touches. L1 looks up one in each cycle.
     lines: float = 0
     #: From one lane's address to the next one's, if that is the same throughout.
     step_bytes: float | None = None
@@ -53,7 +53,9 @@ class Request:
         if self.buffer.scope == "shared":
             return self.count * max(size, LINE_BYTES) / machine.shared_bytes_per_cycle
         if self.writes or self.is_bulk:
-            return self.count * size / machine.port_bytes
+            # A store sends each line that it touches to L2 by itself.
+            sent = size if ideal else max(size, self.lines * LINE_BYTES)
+            return self.count * sent / machine.port_bytes
         # L1 keeps the rest of a sector for the loads that follow.
         return self.count * max(self.useful_bytes / machine.port_bytes, 1 if ideal else self.lines)
 

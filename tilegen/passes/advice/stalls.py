@@ -113,8 +113,9 @@ class _Stalls:
     def findings(self) -> Iterator[Finding]:
         if self._profile.rounds * self._loop.count < FEWEST_TRIPS:
             return
-        late = list(self._late_loads())
-        yield from late or self._small_tile()
+        yield from (small := list(self._small_tile()))
+        # More stages would not help a tile that is too small.
+        yield from self._late_loads({} if small else self._rings)
         yield from self._serial_work()
         yield from self._half_empty()
 
@@ -147,10 +148,10 @@ class _Stalls:
         to_registers = all(tile.scope != "shared" for tile in writes(load.stmt))
         return isinstance(self._loop.stmt, TileLoop) or (to_registers and not self._mmas)
 
-    def _late_loads(self) -> Iterator[Finding]:
+    def _late_loads(self, rings: dict[Ring, list[Work]]) -> Iterator[Finding]:
         late = {w: idle for w, idle in self._trip.tile_loads.items() if not self._is_prologue(w)}
         causes = {work: self._why_not_ahead(work) for work in late}
-        for ring, loads in self._rings.items():
+        for ring, loads in rings.items():
             if (idle := self._ring_wait(ring, loads)) > 0 and not self._is_prologue(loads[0]):
                 why = f"{counted(ring.depth, 'stage')} cannot cover the latency. Raise num_stages"
                 late = dict.fromkeys(loads, idle / len(loads)) | late
@@ -168,15 +169,18 @@ class _Stalls:
 
     def _ring_wait(self, ring: Ring, loads: list[Work]) -> float:
         """A slot is loaded and then read, so `depth` trips take at least as long as those two."""
-        requests = [request for work in loads for request in work.loads]
-        filling = max(map(self._profile.latency, requests))
-        filling += sum(request.cycles(self._machine) for request in requests)
+        machine = self._machine
+        filling = max(self._profile.latency(load) for work in loads for load in work.loads)
+        filling += _arriving_bytes(loads) / machine.port_bytes
+        if ring.empty:  # Each side must also hear that the other is done.
+            filling += machine.async_mma_latency + 2 * machine.mbarrier_latency
         readers = [position for tile in ring.tiles for position in self._readers[tile]]
         period = held = self._elapsed[-1]
         if ring.empty and readers:
             held = self._elapsed[max(readers) + 1] - self._elapsed[min(readers)]
         if ring.depth > 1:
-            period = max(period, self._profile.together * self._mma_cycles)
+            busiest = max(self._mma_cycles, self._trip.hidden + sum(self._trip.exposed.values()))
+            period = max(period, self._profile.together * busiest)
         return (filling + held) / ring.depth - period
 
     @cached_property
@@ -217,7 +221,7 @@ class _Stalls:
     def _small_tile(self) -> Iterator[Finding]:
         """However early they start, a trip's tiles may take longer to arrive than to multiply."""
         loads = [work for loads in self._rings.values() for work in loads]
-        size = sum(r.useful_bytes * r.count for work in loads for r in work.loads)
+        size = _arriving_bytes(loads)
         idle = size / self._machine.port_bytes - self._elapsed[-1]
         if not self._mmas or idle < 2 * NOTICEABLE * self._mma_cycles or self._profile.rounds < 2:
             return
@@ -275,7 +279,9 @@ class _Stalls:
         worst = max(costs, key=lambda work: costs[work])
         doings = self._doings(working, waiting, worst.stmt.span)
         idle = self._figures(sum(working.values()) + sum(waiting.values()))
-        text = f"the tensor cores stand idle for {idle}, while the warps that multiply {doings}"
+        unless = ", unless other warps' MMAs fill the gap," * (streams > 1)
+        text = f"the tensor cores stand idle{unless} for {idle}, while the warps that multiply"
+        text = f"{text} {doings}"
         text = ". ".join(filter(None, [text, self._dependences(worst), self._obstacle()]))
         yield Finding(worst.stmt.span, "serial", lost, text)
 
@@ -340,6 +346,15 @@ class _Stalls:
         if isinstance(self._loop.stmt, TileLoop):
             return "With a tile for 128 threads, another tile's MMAs would run meanwhile"
         return ""
+
+
+def _arriving_bytes(loads: list[Work]) -> float:
+    """A block that multicasts half of a tile receives the other half too."""
+    return sum(
+        load.useful_bytes * load.count * (1 + (getattr(work.stmt, "multicast", None) is not None))
+        for work in loads
+        for load in work.loads
+    )
 
 
 def _waited(work: Work) -> list[Request]:

@@ -294,6 +294,9 @@ class _Survey:
             self._work(stmt, at).pipe_cycles = tile_cycles(stmt, at.threads, self._program)
         if isinstance(stmt, Let) and _is_float(stmt):
             sampler.bind(stmt.var, Sample(np.int64(1), sampler.sources(stmt.value) | {DATA}))
+        elif isinstance(stmt, Let) and self._program.grid and stmt.var is self._program.grid.rank:
+            # The first block of a pair issues the MMAs that both multiprocessors run.
+            sampler.bind(stmt.var, Sample(np.int64(0), frozenset({stmt.var})))
         elif isinstance(stmt, Let):
             sample = sampler.sample(stmt.value)
             own = frozenset({stmt.var}) if stmt.var in self._axes else sample.sources
@@ -353,6 +356,8 @@ class _Survey:
         pointer, sources = request.buffer.root.address, request.sources
         sources |= frozenset() if pointer is None else self._sampler.sources(pointer)
         reuse = prod(extent for var, extent in self._axes.items() if var not in sources)
+        if self._program.grid and self._program.grid.rank in sources:
+            reuse /= prod(self._program.kernel.cluster)  # Each block of a cluster loads a part.
         runs = request.count * work.count * self._profile.tiles / reuse
         self._traffic[request.buffer][0] += runs * request.useful_bytes
         self._traffic[request.buffer][1] += runs * request.moved_bytes

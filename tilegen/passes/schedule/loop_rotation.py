@@ -96,7 +96,10 @@ def _rotation(loop: For) -> _Rotation | str:
     first, last = skip(mmas[0] + 1, "release", 1), skip(mmas[-1] - 1, "wait", -1) + 1
     tail, delayed = body[last:], f"its last MMA ({body[mmas[-1]].span})"
     if (end := skip(mmas[-1] + 1, "release", 1)) < len(body):
-        return f"{body[end].span} comes after {delayed}. If it does not need that, put it before"
+        after = [stmt for stmt in body[end:] if not isinstance(stmt, RingStep)] or [body[end]]
+        if user := next((s for s in after if not independent(s, body[mmas[-1]])), None):
+            return f"{user.span} must wait for {delayed} in the same trip"
+        return f"{after[0].span} comes after {delayed}, which it does not need. Put it before"
     waited, released = ({s.ring for s in tail if is_step(s, step)} for step in ("wait", "release"))
     if waited != released:
         tiles = sorted(tile.name for ring in waited ^ released for tile in ring.tiles)
