@@ -18,6 +18,7 @@ from tilegen.runtime.program import Program, Resources
 from tilegen.runtime.runner import Runner
 
 if TYPE_CHECKING:
+    from tilegen.hardware.machine import Machine
     from tilegen.runtime.profiler import Profiler, TensorSupplyType
     from tilegen.sim import Estimate, Report
 
@@ -75,7 +76,7 @@ class Kernel:
         return self._runner.check(args, **options)
 
     def estimate(
-        self, *args: Any, gpu: str | None = None, clock_mhz: float | None = None
+        self, *args: Any, gpu: str | Machine | None = None, clock_mhz: float | None = None
     ) -> Estimate:
         """Estimate a call's time, and what limits it, with no GPU. It changes no argument.
 

@@ -215,7 +215,9 @@ class Runner:
             launch = self._launches(invocation, arrays)[n]
             part, steering = model.estimate_launch(launch, machine, self.program.cubin)
             written = [
-                a.numpy() for a, tensor in zip(arrays, plan.tensors, strict=True) if tensor.written
+                a.numpy()
+                for a, tensor in zip(arrays, plan.tensors, strict=True)
+                if tensor.written and "float" not in tensor.dtype
             ]
             if n and any(np.may_share_memory(a, b) for a in steering for b in written):
                 # Its trip counts may be an earlier launch's results, so those launches must run.

@@ -17,12 +17,13 @@ from tilegen.sim.timing.events import Signal
 from tilegen.sim.timing.sass import NO_SCOREBOARD, Instruction
 
 #: A scheduler's own pipes come first, then what the whole multiprocessor shares.
-ISSUE, FMA, INTEGER, MUFU, DOUBLE, TENSOR, REGISTERS, SHARED, TMEM, TMA, PORT, L2, DRAM = range(13)
+ISSUE, FMA, INTEGER, MUFU, DOUBLE, TENSOR, REGISTERS = range(7)
+SHARED, TMEM, TMA, PORT, STORES, L2, DRAM = range(7, 14)
 #: As in "waits for ...".
 UNIT_NAMES = (
     *("issue slots", "the FMA pipe", "the integer pipe", "MUFU", "the FP64 pipe"),
     *("the tensor cores", "register reads", "shared memory", "tensor memory", "TMA"),
-    *("the port to L2", "L2", "DRAM"),
+    *("the port from L2", "the port to L2", "L2", "DRAM"),
 )
 #: A warp may be so many cycles ahead of a pipe, which has a short queue.
 PIPE_SLACK = 16
@@ -129,12 +130,16 @@ def time_run(code: list[Instruction], start: int, stop: int, machine: Machine) -
     return operation
 
 
-def _pipe(instruction: Instruction, machine: Machine) -> tuple[int, float]:
-    """The pipe that an instruction takes, and for how many cycles."""
+def pipe_of(instruction: Instruction) -> int:
     name = instruction.name
-    pipe = _PIPES.get(
+    return _PIPES.get(
         name, INTEGER if name.startswith(_INTEGER) and name not in _ACTIONS else ISSUE
     )
+
+
+def _pipe(instruction: Instruction, machine: Machine) -> tuple[int, float]:
+    """The pipe that an instruction takes, and for how many cycles."""
+    name, pipe = instruction.name, pipe_of(instruction)
     if pipe == TENSOR:
         return pipe, _mma_sync_cycles(instruction, machine)
     if pipe == ISSUE:

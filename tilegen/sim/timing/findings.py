@@ -11,7 +11,7 @@ import numpy as np
 
 from tilegen.errors import Span
 from tilegen.sim.lanes import Array
-from tilegen.sim.timing.costs import MUFU, SHARED, TENSOR, TMA, TMEM, Operation
+from tilegen.sim.timing.costs import MUFU, SHARED, TENSOR, TMA, TMEM, Operation, pipe_of
 from tilegen.sim.timing.estimate import Interval, Row
 from tilegen.sim.timing.player import Play
 from tilegen.sim.timing.programs import Pricer, Program
@@ -24,16 +24,18 @@ LANES = {
     TMA: "TMA",
 }
 _TRIPS_DRAWN = 3
-_MOST_BARS = 4000
+_MOST_BARS, _MOST_LANES = 4000, 4
 #: Warps that spend so much of their time on the same instructions have one role.
 _SAME_ROLE = 0.6
 
 
 class Role(NamedTuple):
     name: str
-    #: The one that stands for all, by its place in the cluster.
+    #: The one that stands for all in the table, by its place in the cluster.
     warp: int
     multiplies: bool
+    #: The timeline's lanes, by the warp that stands for each. Warpgroups may take turns.
+    lanes: Mapping[int, str]
 
 
 def find_roles(pricer: Pricer, programs: list[Program]) -> list[Role]:
@@ -51,29 +53,31 @@ def find_roles(pricer: Pricer, programs: list[Program]) -> list[Role]:
         else:
             groups.append((profile, counts, [warp]))
     groups.sort(key=lambda group: (-(group[1] @ demands[:, TENSOR]), -group[0].sum()))
-    roles = []
+    roles: list[Role] = []
     for _, counts, warps in groups:
         multiplies = bool(counts @ demands[:, TENSOR])
-        task = (
-            "multiply"
-            if multiplies
-            else _task([o for o, n in zip(operations, counts, strict=True) if n])
-        )
-        roles.append(
-            Role(f"warp{'s' * (len(warps) > 1)} {_ranges(warps)} ({task})", warps[0], multiplies)
-        )
+        actions = {operation.action for operation, n in zip(operations, counts, strict=True) if n}
+        task = "multiply" if multiplies else _task(actions)
+        if task or not roles:
+            warpgroups = [list(group) for _, group in groupby(warps, lambda warp: warp // 4)]
+            lanes = {
+                group[0]: _name(group, task or "compute") for group in warpgroups[:_MOST_LANES]
+            }
+            roles.append(Role(_name(warps, task or "compute"), warps[0], multiplies, lanes))
     return roles
 
 
-def _task(operations: list[Operation]) -> str:
-    actions = {operation.action for operation in operations}
-    loads, stores = (
-        bool(actions & {"tma load", "copy", "load"}),
-        bool(actions & {"tma store", "store"}),
-    )
+def _task(actions: set[str]) -> str:
+    """Empty for warps that only wait, as the spare ones of a loading warpgroup do."""
+    loads = bool(actions & {"tma load", "copy", "load"})
+    stores = bool(actions & {"tma store", "store"})
     if (loads and stores) or "tensor memory" in actions:
         return "compute"
-    return "load" if loads else "store" if stores else "compute" if "shared" in actions else "idle"
+    return "load" if loads else "store" if stores else ""
+
+
+def _name(warps: list[int], task: str) -> str:
+    return f"warp{'s' * (len(warps) > 1)} {_ranges(warps)} ({task})"
 
 
 def _ranges(numbers: list[int]) -> str:
@@ -116,7 +120,7 @@ class Reader:
         runs: dict[int, dict[Operation, float]] = defaultdict(lambda: defaultdict(float))
         slept = dict(self.play.slept)
         for entry, weight in zip(self.play.log, self.weights.tolist(), strict=True):
-            cycles = (entry.stop - entry.start) * weight
+            cycles = float(entry.stop - entry.start) * weight
             if entry.waiting and entry.operation.signal:
                 cycles += slept.pop((entry.warp, entry.operation.start), 0) * weight
             totals[entry.warp][entry.operation, entry.waiting] += cycles
@@ -188,31 +192,32 @@ class Reader:
             last += 1
         return log[hottest[first][0]].start, log[hottest[last][1]].start
 
+    def _uses_at(self, operation: Operation, unit: int) -> int:
+        here = range(operation.start, operation.stop)
+        return next((n for n in here if pipe_of(self.code[n]) == unit), self._waits_at(operation))
+
     def timeline(self) -> Iterator[Interval]:
         begin, end = self._window()
-        lanes: dict[str, list[Interval]] = {
-            role.name: [] for role in sorted(self.roles, key=lambda role: role.warp)
-        }
-        lanes |= {name: [] for name in LANES.values()}
-        names = {role.warp: role.name for role in self.roles}
+        names = dict(sorted(lane for role in self.roles for lane in role.lanes.items()))
+        lanes: dict[str, list[Interval]] = {name: [] for name in (*names.values(), *LANES.values())}
         bars = [
-            (names[e.warp], e.start, e.stop, e.operation, e.waiting)
-            for e in self.play.log
-            if e.stop > begin and e.start < end
+            (names[warp], start, stop, self._waits_at(operation), waiting)
+            for warp, operation, start, stop, waiting in self.play.log
+            if stop > begin and start < end
         ]
         bars += [
-            (LANES[unit], a, b, operation, "")
-            for unit, a, b, operation in self.play.uses
-            if b > begin and a < end
+            (LANES[unit], start, stop, self._uses_at(operation, unit), "")
+            for unit, start, stop, operation in self.play.uses
+            if stop > begin and start < end
         ]
-        for lane, start, stop, operation, waiting in sorted(bars, key=lambda bar: bar[1])[
-            : _MOST_BARS * 10
-        ]:
-            span, drawn = self.spans[self._waits_at(operation)], lanes[lane]
-            start = max(start - begin, drawn[-1].stop if drawn else 0)
-            bar = Interval(lane, start, min(stop, end) - begin, span, waiting)
+        for lane, start, stop, instruction, waiting in sorted(bars, key=lambda bar: bar[1]):
+            drawn = lanes[lane]
+            start = max(start - begin, drawn[-1].stop if drawn else 0.0)
+            bar = Interval(
+                lane, float(start), float(min(stop, end) - begin), self.spans[instruction], waiting
+            )
             if drawn and drawn[-1].stop == start and drawn[-1][3:] == bar[3:]:
-                drawn[-1] = drawn[-1]._replace(stop=max(bar.stop, start))
+                drawn[-1] = drawn[-1]._replace(stop=max(bar.stop, bar.start))
             elif bar.stop > start and len(drawn) < _MOST_BARS:
                 drawn.append(bar)
         for drawn in lanes.values():
@@ -231,7 +236,7 @@ def largest_loss(rows: tuple[Row, ...], role: Role) -> str:
     cause = max(causes, key=causes.__getitem__)
     worst = max(mine, key=lambda row: row.waiting.get(cause, 0) if cause else row.running)
     doing = f"waiting for {cause}" if cause else "issuing instructions"
-    place = f", most of it at {worst.span}" if worst.span else ""
+    place = f", the largest part at {worst.span}" if worst.span else ""
     beside = f", and {useful:.0%} waiting for their own MMAs" if useful > causes[cause] else ""
     verb = "spend" if role.name.startswith("warps") else "spends"
     return f"{role.name} {verb} {causes[cause]:.0%} of the time {doing}{place}{beside}"

@@ -99,7 +99,11 @@ class _Launch:
         programs = self.pricer.programs(*self.census.find(weight))
         roles = findings.find_roles(self.pricer, programs)
         player = Player(
-            self.pricer, programs, {role.warp for role in roles}, clusters, self.resident
+            self.pricer,
+            programs,
+            {warp for role in roles for warp in role.lanes},
+            clusters,
+            self.resident,
         )
         own = programs[: self.grid.warps_per_block]
         demands = (
@@ -172,7 +176,9 @@ def _describe(launch: _Launch) -> Estimate:
     busy[costs.TENSOR] = totals.tensor_cycles / machine.multiprocessors
     busy[costs.L2] = machine.cycles(totals.l2_bytes / machine.l2_bytes_per_ns)
     busy[costs.DRAM] = machine.cycles(totals.dram_bytes / machine.dram_bytes_per_ns)
-    running = max(played, *(float(busy[unit]) for unit in (*_USAGE.values(), costs.L2, costs.DRAM)))
+    running = max(
+        float(played), *(float(busy[unit]) for unit in (*_USAGE.values(), costs.L2, costs.DRAM))
+    )
     cycles = running + machine.cycles(machine.launch_ns)
     usage = {
         name: float(busy[unit]) / cycles
@@ -191,8 +197,8 @@ def _describe(launch: _Launch) -> Estimate:
         machine.name,
         machine.clock_mhz,
         usage,
-        totals.flops,
-        totals.dram_bytes,
+        float(totals.flops),
+        float(totals.dram_bytes),
         blocks,
         launch.resident,
         rows,
@@ -212,15 +218,19 @@ def _limit(
     unit = max((costs.DRAM, costs.L2), key=usage.__getitem__)
     if usage[unit] >= max(_SATURATED, usage[costs.TENSOR]):
         memory = costs.UNIT_NAMES[unit]
-        return f"The limit is the bandwidth of {memory}, of which {usage[unit]:.0%} is used."
+        return (
+            f"The limit is the bandwidth of {memory}, of which {usage[unit] * running:.0%} is used."
+        )
     local = np.minimum(usage[: costs.L2] * machine.multiprocessors / filled, 1)
     unit = int(local.argmax())
     unit = costs.TENSOR if local[costs.TENSOR] >= _SATURATED else unit
     if local[unit] >= _SATURATED:
-        cause = f"the limit is {costs.UNIT_NAMES[unit]}, busy {local[unit]:.0%} of the time"
+        cause = (
+            f"the limit is {costs.UNIT_NAMES[unit]}, busy {local[unit] * running:.0%} of the time"
+        )
     else:
         unit = costs.TENSOR if sample.roles[0].multiplies else int(usage.argmax())
-        shown = local[unit] if unit < costs.L2 else usage[unit]
+        shown = running * (local[unit] if unit < costs.L2 else usage[unit])
         cause = f"no unit is the limit, with {costs.UNIT_NAMES[unit]} {shown:.0%} busy: {loss}"
     if filled < _UNDERFILLED * machine.multiprocessors:
         return (

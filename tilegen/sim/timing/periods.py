@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +18,10 @@ from tilegen.sim.timing.barriers import Cluster, Key, Warp, awaited
 from tilegen.sim.timing.costs import Operation
 from tilegen.sim.timing.programs import Program
 
-#: A loop makes so many trips before its period is looked for. A ring takes more to come round.
-LEAST_TRIPS = 6
+#: A loop makes so many trips before its period is looked for, unless each is of many operations.
+_LEAST_TRIPS, _LONG_TRIP = 6, 500
+#: All warps have been in their loops for so many trips when the window that is measured starts.
+_WARMING_TRIPS = 2
 #: The longest period, in the runs of one operation.
 _MOST_RUNS = 1024
 #: How far the busiest warp's progress in a window may be from a whole number of its periods.
@@ -42,9 +45,20 @@ class Skip(NamedTuple):
     since: Snapshot
 
 
-def _repeats(program: Program, at: int, length: int) -> bool:
-    data = program.data
-    return data.startswith(memoryview(data)[4 * at : 4 * (at + length)], 4 * (at + length))
+def _repeats(program: Program, at: int, length: int, stop: int | None = None) -> bool:
+    """Whether the program from `at` up to `stop`, or for `length`, comes again `length` later."""
+    data, stop = program.data, at + length if stop is None else stop
+    return data.startswith(memoryview(data)[4 * at : 4 * stop], 4 * (at + length))
+
+
+def is_due(history: list[Snapshot], leader: Warp) -> bool:
+    """Whether to look for a period now. It forgets the trips of a loop that has been left."""
+    trips = [b.positions[leader] - a.positions[leader] for a, b in pairwise(history[-3:])]
+    if len(trips) == 2 and trips[1] > 2 * trips[0]:
+        del history[:-1]
+    count = len(history) - 1
+    enough = count >= _LEAST_TRIPS or (count > _WARMING_TRIPS and trips[-1] > _LONG_TRIP)
+    return enough and not count % (1 + count // 16)
 
 
 def _stride(program: Program, at: int, moved: int) -> int:
@@ -72,21 +86,23 @@ def find_skip(
     """`history` ends with the present. The window is from its later half, after the warming up."""
     now, program = history[-1], programs[leader.index]
     at = now.positions[leader]
-    for since in history[len(history) // 2 : -1]:
-        before = since.positions[leader]
+    for n in range(max(len(history) // 2, _WARMING_TRIPS), len(history) - 1):
+        before = history[n].positions[leader]
         if _repeats(program, before, at - before) and _repeats(program, at, at - before):
-            return _check(since, now, programs, operations, demands)
+            warming = history[n - (_WARMING_TRIPS if at - before < _LONG_TRIP else 1)]
+            return _check(warming, history[n], now, programs, operations, demands)
     return None
 
 
 def _check(
+    warming: Snapshot,
     since: Snapshot,
     now: Snapshot,
     programs: Sequence[Program],
     operations: Sequence[Operation],
     demands: Array,
 ) -> Skip | None:
-    if since.positions.keys() != now.positions.keys():
+    if warming.positions.keys() != now.positions.keys():
         return None
     strides: dict[Warp, int] = {}
     by_cluster: dict[Cluster, list[Warp]] = defaultdict(list)
@@ -96,6 +112,8 @@ def _check(
             moved and at < len(warp.numbers) and _stride(programs[warp.index], at, moved)
         )
         if not (strides[warp] or (warp.blocked and not moved)):
+            return None
+        if moved and not _repeats(programs[warp.index], warming.positions[warp], strides[warp], at):
             return None
         by_cluster[warp.cluster].append(warp)
     paces = []

@@ -206,8 +206,7 @@ class Player:
         history.append(
             periods.Snapshot(now + self.skipped, {w: w.position for w in self.live}, len(log))
         )
-        trips = len(history) - 1
-        if trips < periods.LEAST_TRIPS or trips % (1 + trips // 16):
+        if not periods.is_due(history, leader):
             return
         skip = periods.find_skip(history, leader, self.programs, self.operations, self.demands)
         if skip is None:

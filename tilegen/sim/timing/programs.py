@@ -14,7 +14,7 @@ from tilegen.hardware.machine import LINE_BYTES, SCHEDULERS, Machine
 from tilegen.sim.decode import Instruction
 from tilegen.sim.lanes import Array
 from tilegen.sim.timing import costs
-from tilegen.sim.timing.costs import DRAM, L2, PORT, SHARED, TENSOR, TMA, TMEM, Operation
+from tilegen.sim.timing.costs import DRAM, L2, PORT, SHARED, STORES, TENSOR, TMA, TMEM, Operation
 from tilegen.sim.timing.events import Signal
 from tilegen.sim.timing.route import Leg, Router
 from tilegen.sim.timing.sass import Sass
@@ -59,7 +59,6 @@ class Pricer:
         self.tracer, self.sass, self.machine, self.supply = tracer, sass, machine, supply
         self.router = Router(tracer.flow, tracer.events, sass)
         self.operations: list[Operation] = []
-        self._loop_heads = {to for n, ways in sass.successors.items() for to in ways if to <= n}
         self._accesses = {site.line: site for site in tracer.meter.traffic}
         self._legs: dict[tuple[object, ...], list[int]] = {}
         self._runs: dict[tuple[int, int], Operation] = {}
@@ -76,6 +75,10 @@ class Pricer:
             if key not in self._programs:
                 self._programs[key] = self._program(visits, order.tolist())
             programs.append(self._programs[key])
+        for operation in self.operations:
+            operation.starts_loop = operation.start in self.router.loop_heads and bool(
+                operation.last
+            )
         return programs
 
     def _program(self, visits: list[Visit], order: list[int]) -> Program:
@@ -146,9 +149,7 @@ class Pricer:
             key = at, run.stop, signal if ends else None, ends and leg.jumps, skipped
             if key not in self._numbers:
                 self._numbers[key] = len(self.operations)
-                operation = replace(
-                    run, demand={}, starts_loop=at in self._loop_heads and at < leg.stop
-                )
+                operation = replace(run, demand={})
                 operation.cycles += self.machine.branch_latency * (ends and leg.jumps)
                 if signal and ends:
                     self._price_signal(operation, signal)
@@ -213,6 +214,10 @@ class Pricer:
         self, operation: Operation, site: Instruction | None, traffic: Traffic, runs: int
     ) -> None:
         machine, supply, size = self.machine, self.supply, runs * traffic.each(traffic.l2_bytes)
+        if traffic.writes:
+            operation.demand[STORES] = size / min(machine.port_bytes, supply.l2_rate)
+            operation.latency = machine.cycles(machine.l2_latency_ns)
+            return
         misses = supply.misses.get(site, 0) if site else 0
         operation.demand[PORT], operation.demand[L2] = (
             size / machine.port_bytes,
@@ -243,7 +248,9 @@ class Pricer:
                 values.append(((barrier, ranks, size), lanes))
             operation.signal = Signal(event, tuple(values))
             copies, total = sum(n for _, n in values), sum(n * size for (*_, size), n in values)
-            traffic = meter.traffic.get(event.site) or Traffic(copies, l2_bytes=total)
+            traffic = meter.traffic.get(event.site) or Traffic(
+                copies, l2_bytes=total, writes=event.kind == "store"
+            )
             self._price_transfer(operation, event.site, traffic, copies)
             operation.latency += machine.tma_latency
 

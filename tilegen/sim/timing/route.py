@@ -60,7 +60,7 @@ class Router:
             self._block_start.append(n if n in self.leaders else self._block_start[-1])
         self._in_loop = np.zeros(len(code), bool)
         for n, ways in sass.successors.items():
-            if code[n].name == "BRA":
+            if code[n].name == "BRA" and len(ways) > 1:
                 self._in_loop[min(ways, default=n + 1) : n + 1] = True
         #: An anchor is a number. These give its instructions, and whether it is an event.
         self._places: list[tuple[int, ...]] = []
@@ -77,6 +77,8 @@ class Router:
         for n in reversed(range(len(code))):
             ends = n in self._anchor_at or n in sass.successors or n + 1 in self.leaders
             self._stop[n] = n + 1 if ends else self._stop[n + 1]
+        #: Where the routes found so far jump back to.
+        self.loop_heads: set[int] = set()
         self._found: dict[tuple[int, tuple[int, ...]], tuple[list[Leg], int]] = {}
 
     def _add(self, places: Sequence[int], is_event: bool) -> int:
@@ -159,8 +161,10 @@ class Router:
             path, leg, to = path
             steps.append((leg, to))
         legs, met, at = [], 0, start
-        for leg, at in reversed(steps):  # noqa: B007
+        for leg, at in reversed(steps):
             legs.append(leg)
+            if leg.jumps and at < leg.stop:
+                self.loop_heads.add(at)
             met += leg.meets
             if met == _SETTLED and not last:
                 break

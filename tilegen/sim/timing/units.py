@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from tilegen.hardware.machine import SCHEDULERS, Machine
 from tilegen.sim.timing import costs
-from tilegen.sim.timing.costs import DRAM, L2, PORT, SHARED, TENSOR, TMA, TMEM, Operation
+from tilegen.sim.timing.costs import PORT, SHARED, TENSOR, TMA, TMEM, Operation
 
 #: When something is done, and its name as in "waits for ...".
 Done = tuple[float, str]
@@ -72,12 +72,10 @@ class Multiprocessor:
 
     def transfer(self, operation: Operation, now: float) -> float:
         """When its last byte has moved, but for the latency."""
-        if PORT not in operation.demand:
-            return now
-        free, demand, latest = self.free, operation.demand, now
-        for unit in (PORT, L2, DRAM):
-            if demand[unit]:
-                free[unit] = max(now, free[unit]) + demand[unit]
+        free, latest = self.free, now
+        for unit, cycles in operation.demand.items():
+            if unit >= PORT and cycles:
+                free[unit] = max(now, free[unit]) + cycles
                 latest = max(latest, free[unit])
         return latest
 
