@@ -32,6 +32,7 @@ from tilegen.passes.advice.memory_traffic import (
     report_wasted_sectors,
 )
 from tilegen.passes.advice.roles import report_lost_roles
+from tilegen.passes.advice.sampling import POINTS
 from tilegen.passes.advice.stalls import report_stalls
 from tilegen.passes.advice.survey import profile_of
 from tilegen.passes.driver import Log, run_passes
@@ -221,7 +222,8 @@ def test_the_profile_counts_every_mma_and_every_byte_once(target):
     profile = profile_of(run_passes(traced(product(), target), Log()))
     fmas = profile.tensor_cycles * profile.tiles * profile.machine.tensor_fmas
     assert fmas == pytest.approx(4096**3, rel=0.01)
-    assert sum(profile.needed_bytes.values()) == pytest.approx(3 * 4096**2 * 2, rel=0.01)
+    # How often a branch is taken, such as the one around a load ahead, is known to one point.
+    assert sum(profile.needed_bytes.values()) == pytest.approx(3 * 4096**2 * 2, rel=1 / POINTS)
 
 
 FAST = {

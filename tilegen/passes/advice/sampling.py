@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from math import log2, prod
+from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -39,8 +40,9 @@ SIZES, VARIABLES, DATA = "sizes", "variables", "data"
 UNKNOWN = frozenset({SIZES, VARIABLES, DATA})
 
 #: Each row shuffles the points anew, so that two counters do not rise in step.
-_SHUFFLES = np.random.default_rng(0).random((32, POINTS, 1, 1)).argsort(axis=1)
-_OFFSETS = np.random.default_rng(1).random((32, POINTS, 1, 1))
+_DRAW = Random(0).random
+_KEYS, _OFFSETS = np.reshape([_DRAW() for _ in range(64 * POINTS)], (2, -1, POINTS, 1, 1))
+_SHUFFLES = _KEYS.argsort(axis=1)
 
 
 class Sample(NamedTuple):
