@@ -1,10 +1,15 @@
 """Whatever the author's names and index types, the generated CUDA compiles."""
 
+import re
+
 import numpy as np
 import pytest
 
+import tilegen
 import tilegen.language as T
+from examples.attention import attention
 from tests.kernels.harness import assert_equal, blank, integers, on_both, run
+from tilegen.ir.walk import walk
 
 Vector = T.Tensor((64,), "float16")
 
@@ -127,3 +132,13 @@ def test_a_call_into_the_authors_own_cuda():
     expected = 3 * a
     run(external, a)
     assert_equal(a, expected)
+
+
+@on_both
+def test_every_instruction_is_charged_to_a_line_of_the_kernel():
+    function = attention.get_tir(1, 1, 1, 512, 512, 64, True)
+    ptx, (kernel,) = tilegen.compile(function).ptx, function.kernels
+    (file,) = re.findall(r'\.file\s+(\d+) "[^"]*attention\.py"', ptx)
+    charged = {int(line) for line in re.findall(rf"(?:\.loc|inlined_at)\s+{file} (\d+)", ptx)}
+    written = {stmt.span.line for stmt in (kernel, *walk(kernel.body)) if stmt.span}
+    assert len(charged) > 10 and charged - {0} <= written

@@ -21,8 +21,8 @@ from tilegen.hardware.targets import Target
 _HEADER_HOOK = "tirx.intrinsics.cuda.header_generator"
 #: Without it, TVM compiles the source itself wherever a CUDA driver is installed.
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
-#: Calls that can fault or print, and so must be on the right line.
-_CALL = re.compile(r"tg_|__assertfail|printf")
+#: Lines that make no code: blank ones, directives, and declarations with no value.
+_NO_CODE = re.compile(r"\s*(#.*|(alignas\(\d+\) )?[\w*]+ [\w* ]+(\[\d+\])?;)?\s*")
 _LOCK = threading.Lock()
 
 
@@ -78,12 +78,8 @@ def _with_lines(code: str, labels: Mapping[str, str]) -> str:
             )
             directive = f'#line {found[2]} "{name}"'
             lines.append(directive)
-        elif (
-            directive
-            and line.rstrip().endswith(";")
-            and lines[-1] != directive
-            and _CALL.search(line)
-        ):
+        elif directive and lines[-1] != directive and not _NO_CODE.fullmatch(line):
+            # The compiler counts on from a directive, so each line needs one of its own.
             lines += [directive.rpartition(' "')[0], line]
         else:
             lines.append(line)

@@ -65,7 +65,7 @@ def _unconditional(block: Block) -> Iterator[Stmt]:
 def _bytes_by_line(cuda: str) -> Counter[int]:
     """Arrays are declared and set up ahead of the statements, so each line has a share of that."""
     sizes: Counter[int] = Counter()
-    head, *pieces = re.split(r"^(?=#line \d)", cuda, flags=re.MULTILINE)
+    head, *pieces = re.split(r'^(?=#line \d+ ")', cuda, flags=re.MULTILINE)
     for piece in pieces:
         sizes[int(piece.split(maxsplit=2)[1])] += len(piece)
     ahead = re.findall(r"^  (?:alignas.*|\w+\[\d\] = 0;)\n", head + "".join(pieces[:1]), re.M)
