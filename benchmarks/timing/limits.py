@@ -210,7 +210,7 @@ def run(selection: Selection) -> bool:
             faults += 1
             continue
         shares.append(pair := work.shares(find_machine(row.card)))
-        faults += (over := max(*pair, work.estimate.tensor_use) > 1)
+        faults += (over := bool(max(*pair, work.estimate.tensor_use) > 1))
         print(
             f"{row!s:38}{work.estimate.seconds * 1e6:10.1f}{pair[0]:13.0%}{pair[1]:9.0%}  "
             f"{'OVER THE LIMIT. ' * over}{work.estimate.limit}"
