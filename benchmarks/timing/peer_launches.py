@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -58,10 +59,12 @@ def by_tilelang(subject: Subject) -> Compiled:
     with tempfile.TemporaryDirectory() as folder, passes, target:
         lowered = tilelang.lower(instructions.tilelang_function(subject, folder), target=target)
         flags = nvcc.default_compile_options(["--use_fast_math"])
-        ptx, cubin = (
-            bytes(nvcc.compile_cuda(lowered.kernel_source, kind, options=flags))
-            for kind in ("ptx", "cubin")
-        )
+        ptx = bytes(nvcc.compile_cuda(lowered.kernel_source, "ptx", options=flags))
+        # The model needs to know which line of the PTX each instruction comes from.
+        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_bytes(ptx)
+        subprocess.check_call(["ptxas", "-lineinfo", "-arch", subject.target, source, "-o", binary])
+        cubin = binary.read_bytes()
     (function,) = lowered.device_mod.functions.values()
     extents, maps = (
         function.attrs["thread_extent"],

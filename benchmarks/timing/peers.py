@@ -38,8 +38,7 @@ def load(path: Path, tensors: dict[str, np.ndarray], multiprocessors: int) -> La
     if record.pop("persistent", False):
         record["grid"][0] = min(record["grid"][0], multiprocessors)
     record["args"] = [_argument(spec, tensors) for spec in record["args"]]
-    ptx, cubin = path.with_suffix(".ptx").read_text(), path.with_suffix(".cubin").read_bytes()
-    return Launch(ptx=ptx, cubin=cubin, **record)
+    return Launch(ptx=path.with_suffix(".ptx").read_text(), **record)
 
 
 def run(selection: Selection) -> bool:
@@ -56,7 +55,8 @@ def run(selection: Selection) -> bool:
         found = {"tilegen": (ours := kernel.estimate(*tensors.values()))}
         for path in sorted((FOLDER / str(subject)).glob("*.json")):
             launch = load(path, tensors, find_machine(ours.gpu).multiprocessors)
-            found[path.stem] = sim.estimate(launch, ours.gpu)
+            cubin = path.with_suffix(".cubin").read_bytes()
+            found[path.stem] = sim.estimate(launch, ours.gpu, cubin=cubin)
         print(f"{subject}, {ours.gpu} at {ours.clock_mhz:.0f} MHz")
         for name, each in found.items():
             print(
