@@ -120,18 +120,25 @@ def by_triton(subject: Subject, tma: bool) -> Compiled:
     return Compiled(kernel.asm["ptx"], kernel.asm["cubin"], record)
 
 
+def compile_all(subject: Subject) -> dict[str, Compiled]:
+    """Triton starts a trip's loads at its end, so it also gets one more stage, where that fits."""
+    kernels, ampere = {"TileLang": by_tilelang(subject)}, subject.target == "sm_80"
+    for loads in ["pointers"] if ampere else ["pointers", "TMA"]:
+        kernels[f"Triton {loads}"] = by_triton(subject, loads == "TMA")
+        deeper = by_triton(subject._replace(stages=subject.stages + 1), loads == "TMA")
+        if deeper.record["shared_bytes"] <= (163 if ampere else 227) << 10:
+            kernels[f"Triton {loads}, deeper"] = deeper
+    return kernels
+
+
 def main(folder: Path) -> None:
-    versions = instructions.peer_versions()
     for subject in SUBJECTS:
-        kernels = {"TileLang": by_tilelang(subject), "Triton pointers": by_triton(subject, False)}
-        if subject.target != "sm_80":
-            kernels["Triton TMA"] = by_triton(subject, True)
         (place := folder / str(subject)).mkdir(parents=True, exist_ok=True)
-        for name, (ptx, cubin, record) in kernels.items():
+        for name, (ptx, cubin, record) in compile_all(subject).items():
             (place / f"{name}.ptx").write_text(ptx)
             (place / f"{name}.cubin").write_bytes(cubin)
             (place / f"{name}.json").write_text(json.dumps(record))
-    (folder / "versions.json").write_text(json.dumps(versions))
+    (folder / "versions.json").write_text(json.dumps(instructions.peer_versions()))
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def run(selection: Selection) -> bool:
     if not (versions := FOLDER / "versions.json").exists():
         raise AbsentError("the peers' kernels have not been compiled; give --peers-python")
     print(", ".join(map(" ".join, json.loads(versions.read_text()).items())))
-    print(f"{'Estimates':20}microseconds  over ours  tensor cores")
+    print(f"{'Estimates':26}microseconds  over ours  tensor cores")
     for subject in selection.of(SUBJECTS):
         kernel = build(subject.function(), subject.target, FAST_MATH)
         names = [parameter.name for parameter in kernel.program.parameters]
@@ -60,7 +60,7 @@ def run(selection: Selection) -> bool:
         print(f"{subject}, {ours.gpu} at {ours.clock_mhz:.0f} MHz")
         for name, each in found.items():
             print(
-                f"  {name:18}{each.seconds * 1e6:12.0f}{each.seconds / ours.seconds:11.2f}"
+                f"  {name:24}{each.seconds * 1e6:12.0f}{each.seconds / ours.seconds:11.2f}"
                 f"{each.tensor_use:14.0%}  {each.limit}"
             )
     return True
