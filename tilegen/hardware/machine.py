@@ -26,6 +26,7 @@ _TILESIGHT = "tile-ai/TileSight, tilesight/arch"
 _FLASHGPU = "FlashGPU-Sim, configs/SM90_H100_SASS_FRONTEND, which is calibrated on an H100"
 _LUO = "Luo et al., arXiv 2402.13499, on an A100 and an H800"
 _BLACKWELL = "SemiAnalysisAI/microbench-blackwell"
+_ONE_BLOCK = f"the fitting rows of {_BLACKWELL}'s cutlass_gemm_mainloop"
 _PTXAS = "the stall counts that ptxas 13 writes between such instructions"
 _MIB = 1 << 20
 
@@ -58,7 +59,12 @@ class Machine:
         *(1650, 3000, 4300, 7200),
         source=f"{_TILESIGHT}; a device-to-device copy on an H200; {_BLACKWELL}, tma2d_throughput",
     )
-    l2_bytes_per_ns: float = _row(3200, 9800, 9800, 20000, source=_TILESIGHT, guessed="H200")
+    l2_bytes_per_ns: float = _row(
+        *(3750, 9800, 9800, 20000),
+        source=f"{_TILESIGHT}; for the A100, fitted: the least that explains "
+        "gau-nernst/learn-cuda's 240 TFLOP/s with tiles of 128x128x64",
+        guessed="H200",
+    )
     l2_bytes: int = _row(40 * _MIB, 50 * _MIB, 60 * _MIB, 126 * _MIB, source=_SHEET)
     #: From a launch to its first instruction, and from its last to the event that follows it.
     launch_ns: float = _row(3700, 3700, 3700, 3700, source=_FLASHGPU, guessed="A100 H200 B200")
@@ -124,14 +130,20 @@ class Machine:
     # Global memory
 
     #: Between one multiprocessor and L2.
-    port_bytes: float = _row(64, 64, 64, 112, source=_FLASHGPU, guessed="A100 B200")
+    port_bytes: float = _row(
+        *(64, 64, 64, 112),
+        source=f"{_FLASHGPU}; for the B200, fitted: {_ONE_BLOCK} with 128 or more bytes of K",
+        guessed="A100",
+    )
     l1_latency: float = _row(38, 39, 39, 39, source=f"{_LUO}; {_FLASHGPU}", guessed="B200")
     #: Of a load. L2 and DRAM have clocks of their own, so these are times.
     l2_latency_ns: float = _row(142, 150, 150, 150, source=_LUO, guessed="B200")
     dram_latency_ns: float = _row(330, 273, 273, 330, source=_LUO, guessed="H200 B200")
     #: What TMA adds to a load's latency, and the least time between two of its instructions.
     tma_latency: float = _row(0, 170, 170, 170, source="", guessed="H100 H200 B200")
-    tma_issue_cycles: float = _row(0, 32, 32, 32, source=_FLASHGPU, guessed="B200")
+    tma_issue_cycles: float = _row(
+        *(0, 32, 32, 16), source=f"{_FLASHGPU}; for the B200, fitted: {_ONE_BLOCK} with N = 16"
+    )
     #: TMA moves one row of a box, of up to this many bytes, in a cycle.
     tma_row_bytes: int = _row(0, 128, 128, 128, source=_BLACKWELL, guessed="H100 H200")
 

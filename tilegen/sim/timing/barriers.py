@@ -6,7 +6,7 @@ phase may be over in the count before it is in time, and a wait ends at the late
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tilegen.hardware.machine import Machine
@@ -29,7 +29,7 @@ class Warp:
     rank: int
     multiprocessor: Multiprocessor
     context: Context
-    numbers: list[int]
+    numbers: Sequence[int]
     #: Its place among the cluster's warps, and whether the log follows it.
     index: int
     watched: bool

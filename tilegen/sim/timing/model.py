@@ -20,6 +20,7 @@ from tilegen.sim.timing import card, costs, findings, sass
 from tilegen.sim.timing.estimate import Estimate
 from tilegen.sim.timing.player import Play, Player
 from tilegen.sim.timing.programs import Pricer
+from tilegen.sim.timing.route import Router
 from tilegen.sim.timing.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -91,7 +92,8 @@ class _Launch:
         self.tracer = Tracer(grid)
         self.census = card.take_census(self.tracer, self.places * self.resident)
         self.totals, supply = card.count_traffic(self.tracer, self.census, machine)
-        self.pricer = Pricer(self.tracer, code, machine, supply)
+        router = Router(self.tracer.flow, self.tracer.events, code, self.census.runs)
+        self.pricer = Pricer(self.tracer, router, machine, supply)
         #: The clusters that the busiest multiprocessor gets, if they are all alike.
         self.each = -(-grid.cluster_count // self.places)
 
@@ -218,9 +220,9 @@ def _limit(
     unit = max((costs.DRAM, costs.L2), key=usage.__getitem__)
     if usage[unit] >= max(_SATURATED, usage[costs.TENSOR]):
         memory = costs.UNIT_NAMES[unit]
-        return (
-            f"The limit is the bandwidth of {memory}, of which {usage[unit] * running:.0%} is used."
-        )
+        close = ", with the tensor cores close behind" * bool(usage[costs.TENSOR] >= _SATURATED)
+        used = usage[unit] * running
+        return f"The limit is the bandwidth of {memory}, of which {used:.0%} is used{close}."
     local = np.minimum(usage[: costs.L2] * machine.multiprocessors / filled, 1)
     unit = int(local.argmax())
     unit = costs.TENSOR if local[costs.TENSOR] >= _SATURATED else unit

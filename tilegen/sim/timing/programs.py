@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -17,7 +16,6 @@ from tilegen.sim.timing import costs
 from tilegen.sim.timing.costs import DRAM, L2, PORT, SHARED, STORES, TENSOR, TMA, TMEM, Operation
 from tilegen.sim.timing.events import Signal
 from tilegen.sim.timing.route import Leg, Router
-from tilegen.sim.timing.sass import Sass
 from tilegen.sim.timing.spaces import tensor_at
 from tilegen.sim.timing.tracer import Trace, Tracer, Visit
 from tilegen.sim.timing.traffic import Product, Traffic
@@ -39,25 +37,18 @@ class Supply:
     cold: bool
 
 
-@dataclass(eq=False)
 class Program:
-    """One warp's operations, as numbers in `Pricer.operations`."""
+    """One warp's operations, as numbers in `Pricer.operations`: three views of the same bytes."""
 
-    numbers: list[int]
-
-    @cached_property
-    def array(self) -> Array:
-        return np.array(self.numbers, np.int32)
-
-    @cached_property
-    def data(self) -> bytes:
-        return self.array.tobytes()
+    def __init__(self, data: bytes) -> None:
+        self.data, self.numbers = data, memoryview(data).cast("i")
+        self.array = np.frombuffer(data, np.int32)
 
 
 class Pricer:
-    def __init__(self, tracer: Tracer, sass: Sass, machine: Machine, supply: Supply) -> None:
-        self.tracer, self.sass, self.machine, self.supply = tracer, sass, machine, supply
-        self.router = Router(tracer.flow, tracer.events, sass)
+    def __init__(self, tracer: Tracer, router: Router, machine: Machine, supply: Supply) -> None:
+        self.tracer, self.sass, self.machine, self.supply = tracer, router.sass, machine, supply
+        self.router = router
         self.operations: list[Operation] = []
         self._accesses = {site.line: site for site in tracer.meter.traffic}
         self._legs: dict[tuple[object, ...], list[int]] = {}
@@ -97,19 +88,17 @@ class Pricer:
             for line, site in self._accesses.items()
             if self.tracer.flow.block_of[site.index] not in blocks
         )
-        parts: dict[tuple[object, ...], list[int]] = {}
-        program: list[int] = []
+        parts: dict[tuple[object, ...], bytes] = {}
+        program = []
         for legs, first, stop in self.router.route(anchors):
             key = id(legs), *numbers[first:stop]
             if key not in parts:
                 met = iter(numbers[first:stop])
-                parts[key] = [
-                    number
-                    for leg in legs
-                    for number in self._leg(leg, signals[next(met)] if leg.meets else None, unrun)
-                ]
-            program += parts[key]
-        return Program(program)
+                signalled = ((leg, signals[next(met)] if leg.meets else None) for leg in legs)
+                found = [n for leg, signal in signalled for n in self._leg(leg, signal, unrun)]
+                parts[key] = np.array(found, np.int32).tobytes()
+            program.append(parts[key])
+        return Program(b"".join(program))
 
     def _marks(self, visit: Visit) -> list[tuple[int, int]]:
         """A visit's anchors in order, each with the number of its signal."""
@@ -227,8 +216,8 @@ class Pricer:
             runs * traffic.each(traffic.first_bytes) * misses / supply.dram_rate
         )
         latency = machine.dram_latency_ns if supply.cold and misses > 0.5 else machine.l2_latency_ns
-        # A warp waits for its slowest sector, unless nearly all of its requests are answered by L1.
-        operation.latency = max(operation.latency, machine.cycles(latency) * min(1, size / 32))
+        missing = traffic.each(traffic.missing_runs) if traffic.region else 1
+        operation.latency += missing * (machine.cycles(latency) - operation.latency)
 
     def _price_signal(self, operation: Operation, signal: Signal) -> None:
         event, machine, meter = signal.event, self.machine, self.tracer.meter

@@ -11,7 +11,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,7 +50,9 @@ class Leg(NamedTuple):
 
 
 class Router:
-    def __init__(self, flow: Flow, events: Mapping[Instruction, Event], sass: Sass) -> None:
+    def __init__(
+        self, flow: Flow, events: Mapping[Instruction, Event], sass: Sass, runs: Mapping[Any, float]
+    ) -> None:
         self.sass, code = sass, sass.code
         self.leaders = {0, *(to for n, ways in sass.successors.items() for to in (*ways, n + 1))}
         self._at_line: dict[int, list[int]] = defaultdict(list)
@@ -67,11 +69,19 @@ class Router:
         self._is_event: list[bool] = []
         self._anchor_at: dict[int, int] = {}
         self.of_event = {site: self._event_anchor(event) for site, event in events.items()}
+        # One anchor for each block of the SASS is enough. Of the PTX blocks that ptxas has merged
+        # into one, that which runs most often stands for it.
+        self._anchored = {
+            self._block_start[place]
+            for site, anchor in self.of_event.items()
+            if site.guard is None
+            for place in self._places[anchor]
+        }
         self.of_block = {
-            block: []
-            if any(s in events and s.guard is None for s in block.sites)
-            else self._anchors(block)
-            for block in flow.blocks
+            block: self._anchors(block)
+            for block in sorted(
+                flow.blocks, key=lambda block: (-runs.get(block, 0), -len(block.sites))
+            )
         }
         self._stop = [len(code)] * (len(code) + 1)
         for n in reversed(range(len(code))):
@@ -98,11 +108,13 @@ class Router:
 
     def _anchors(self, block: Block) -> list[int]:
         """One instruction that ptxas has most likely left in the block, if there is any."""
+        if any(site in self.of_event and site.guard is None for site in block.sites):
+            return []
         code, candidates = self.sass.code, []
         for line in {site.line for site in block.sites}:
             for n in self._at_line[line]:
                 name = code[n].name
-                if n not in self._anchor_at and name not in _ADRIFT and "GMMA" not in name:
+                if name not in _ADRIFT and "GMMA" not in name:
                     hoisted = bool(block.loops) and not self._in_loop[n]
                     candidates.append((hoisted, _sureness(name), -n))
         if not candidates:
@@ -112,6 +124,10 @@ class Router:
         same = [n for n in self._at_line[line] if code[n].opcode == opcode]
         if sureness == len(_SURE):  # One line may make several of these.
             same = list({self._block_start[n]: n for n in same}.values())
+        blocks = {self._block_start[n] for n in same}
+        if blocks <= self._anchored or not self._anchor_at.keys().isdisjoint(same):
+            return []
+        self._anchored |= blocks
         return [self._add(same, False)]
 
     def first_place(self, anchor: int) -> int:

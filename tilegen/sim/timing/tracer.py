@@ -28,7 +28,7 @@ from tilegen.sim.timing.turns import WAITS, Turns
 from tilegen.sim.timing.values import Compute, Values, arithmetic, pack, selector, squeeze, zero
 
 #: A warp that runs more basic blocks than this is taken as endless.
-MOST_STEPS = 2_000_000
+MOST_STEPS = 1_000_000
 #: How many of a block's runs have their addresses worked out.
 _MEASURED_RUNS = 16
 

@@ -44,6 +44,8 @@ class Traffic:
     l2_bytes: float = 0
     #: Those of them that the block touches for the first time.
     new_bytes: float = 0
+    #: The runs in which some warp of the block touches a sector for the first time, so all wait.
+    missing_runs: float = 0
     #: A sample of the places that the wave's blocks ask for, each once for each block and run.
     places: list[Array] = field(default_factory=list)
     region: Region | None = None
@@ -212,7 +214,7 @@ class Meter:
         traffic.writes = writes
         traffic.runs += len(copies)
         traffic.l2_bytes += float(sizes.sum())
-        traffic.new_bytes = traffic.l2_bytes
+        traffic.new_bytes, traffic.missing_runs = traffic.l2_bytes, traffic.runs
         traffic.places.append(copies @ _MIXERS[: copies.shape[1]])
 
     def _access(
@@ -248,6 +250,9 @@ class Meter:
                     new if cached and not writes else requested
                 )
                 traffic.new_bytes += SECTOR_BYTES * new
+                traffic.missing_runs += np.count_nonzero(self.running[cluster]) * bool(
+                    new or not cached
+                )
                 traffic.places.append(_sample(everywhere, mask, self.grid.cluster_size))
         traffic.wavefronts += float(wavefronts)
 
