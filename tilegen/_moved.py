@@ -100,8 +100,10 @@ MOVED = {
     "sim.special": "sim.special_registers",
     "sim.straight": "sim.straight_line",
     "sim.syntax": "sim.parser",
+    "tune.cards": "hardware.machine",
     "tune.cluster": "tune.ray_cluster",
     "tune.estimate": "tune.solving",
+    "tune.model": "tune.bounds",
 }
 
 

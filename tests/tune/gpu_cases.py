@@ -12,13 +12,13 @@ import pytest
 
 import tilegen
 from examples.gemm import matmul
-from tests.tune.kernels import X, accumulate, double, gather, statuses, tuned_double
+from tests.tune.kernels import X, accumulate, double, gather, repeated, statuses, tuned_double
 from tilegen.autotuner import AutoTuner, set_autotune_inputs
 from tilegen.runtime.backend import gpu_at
 from tilegen.runtime.call.arrays import view_of
 from tilegen.tune import Records, TuningError
 
-QUICK = {"warmup": 0, "rep": 8, "workers": 0, "benchmark_devices": [0]}
+QUICK = {"warmup": 0, "rep": 8, "workers": 0, "benchmark_devices": [0], "estimate": False}
 GOOD = [{"us": 100 + 10 * (7 * index % 15)} for index in range(15)]
 
 
@@ -163,6 +163,16 @@ def test_indices_are_never_made_up(launched):
         np.testing.assert_array_equal(kernel(X, rows), X[::-1])
     np.testing.assert_array_equal(seen, [rows])
     assert kernel.config == {"us": 100}
+
+
+def test_the_model_spares_a_hopeless_candidate_from_being_timed(launched):
+    function, options = tilegen.jit(repeated, out_idx=-1), QUICK | {"estimate": True}
+    tuning = tilegen.autotune(function, configs={"turns": [4000, 2, 1]}, **options)().tuning
+    outcomes = {trial.config["turns"]: trial.status for trial in tuning.trials}
+    assert outcomes == {1: "timed", 2: "timed", 4000: "untried"}
+    assert all(trial.estimate_ms > trial.bound_ms for trial in tuning.trials)
+    # The stand-in takes less time for two turns, and its word is the last.
+    assert tuning.config == {"turns": 2}
 
 
 def test_a_spent_budget_ends_the_search_with_what_it_has():

@@ -50,5 +50,39 @@ def gather(us=100):
     return main
 
 
+def repeated(turns=1):
+    """A chain of dependent steps, whose length only the timing model can see."""
+
+    @T.prim_func
+    def main(A: T.Tensor((N,), "float32"), B: T.Tensor((N,), "float32")):
+        with T.Kernel(1, threads=N, name=f"repeated_us{100 + 100 // turns}"):
+            for i in T.Parallel(N):
+                x = T.alloc_var("float32", init=A[i])
+                for _ in T.serial(turns):
+                    x = T.max(x * x, 1.0) * 0.5
+                B[i] = T.min(x, 0.25)
+
+    return main
+
+
+def ragged_sums(block):
+    @T.prim_func
+    def main(
+        X: T.Tensor((64, 4096, 64), "float32"),
+        Lengths: T.Tensor((64,), "int32"),
+        Y: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(64) as b:
+            tile, total = T.alloc_shared((block, 64), "float32"), T.alloc_fragment((64,), "float32")
+            T.clear(total)
+            length = Lengths[b]
+            for k in T.Pipelined(T.ceildiv(length, block), num_stages=2):
+                T.copy(X[b, k * block, 0], tile)
+                T.reduce_sum(tile, total, dim=0, clear=False)
+            T.copy(total, Y[b, :])
+
+    return main
+
+
 def statuses(trials):
     return {trial.config.get("vice", ""): trial.status for trial in trials}

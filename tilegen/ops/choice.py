@@ -1,4 +1,9 @@
-"""Gives each problem its kernel: the model's choice, or with `tune` the fastest one measured."""
+"""Gives each problem its kernel: by the tuner's bounds, or with `tune` by a whole search.
+
+A plain first call compiles one kernel. To have the timing model compare even two would take another
+compilation and two estimates, which is more than a caller should wait. It does use the winner of an
+earlier search, if the records have one.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +36,7 @@ def run(
     key = function, problem, target.name, tune, tuple((sizes or {}).values())
     if key not in _KERNELS:
         fresh = jit(function.func, target=target, pass_configs=function.pass_configs)
-        options = {} if tune else {"budget": 0}
+        options = {} if tune else {"budget": 0, "estimate": False}
         tuned = autotune(fresh, configs=space(problem, target), sizes=sizes or {}, **options)
         with set_autotune_inputs(list(inputs)) if tune else contextlib.nullcontext():
             _KERNELS[key] = tuned.compile(problem=problem)

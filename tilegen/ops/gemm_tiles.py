@@ -1,4 +1,4 @@
-"""The tile shapes that a GEMM may take. The tuner's model chooses among them."""
+"""The tile shapes that a GEMM may take. The tuner chooses among them."""
 
 from __future__ import annotations
 

@@ -3,9 +3,10 @@
 | Step | Modules |
 |---|---|
 | The entry points and their options | `api`, `command`, `settings`, `space` |
-| Trace each candidate, and rank it by a model | `problem`, `traces`, `model`, `cards` |
-| Choose the winner | `solving`, `search`, `trials` |
-| Compile, check and time a candidate | `compiling`, `workload`, `bench` |
+| Trace each candidate | `problem`, `traces` |
+| The first cut: count its work, and bound its time | `work`, `samples`, `bounds` |
+| Choose the winner, by the timing model or on a GPU | `solving`, `search`, `ledger`, `trials` |
+| Compile, estimate, check and time a candidate | `compiling`, `estimating`, `workload`, `bench` |
 | Run that work in other processes | `workers`, `machines`, `ray_cluster` |
 | Keep and show the results | `records`, `report` |
 """

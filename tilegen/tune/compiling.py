@@ -1,4 +1,4 @@
-"""Compiling a candidate in a worker.
+"""Compiling a candidate, and estimating its time, in a worker.
 
 A worker gets the traced IR, never the author's code. So it needs none of the author's modules,
 and kernels from notebooks and closures travel like any other.
@@ -25,6 +25,7 @@ from tilegen.ir.expr import map_loads
 from tilegen.ir.nodes import Buffer, Function
 from tilegen.passes.options import Options
 from tilegen.runtime import Kernel
+from tilegen.tune.estimating import Question
 from tilegen.tune.trials import NOT_COMPILED, TOO_LARGE, digest
 from tilegen.tune.workers import Failure, reason_of
 
@@ -33,6 +34,13 @@ _WARNING_FILTERS = threading.Lock()
 
 def compiler_digest() -> str:
     return digest([compiler_version(), plug_in_fingerprint()])
+
+
+class Built(NamedTuple):
+    kernel: Kernel
+    #: None if the model was not asked, or if it failed; `fault` then says how.
+    estimate_ms: float | None = None
+    fault: str = ""
 
 
 class Build(NamedTuple):
@@ -51,6 +59,14 @@ class Build(NamedTuple):
                 too_large = "of shared memory" in str(error) or "of tensor memory" in str(error)
                 return Failure(TOO_LARGE if too_large else NOT_COMPILED, reason_of(error))
 
+    def estimated(self, question: Question | None) -> Built | Failure:
+        if isinstance(kernel := self.run(), Failure):
+            return kernel
+        try:
+            return Built(kernel, question.milliseconds(kernel) if question else None)
+        except Exception as error:
+            return Built(kernel, fault=reason_of(error).partition("\n")[0])
+
     def pack(self) -> bytes:
         """TVM's nodes go in one array, so that a variable stays the same one in all of them."""
         stream = io.BytesIO()
@@ -61,14 +77,14 @@ class Build(NamedTuple):
 
 @dataclass(frozen=True)
 class Compiler:
-    """The `Duty` of a worker that compiles. Its jobs are packed `Build`s."""
+    """The `Duty` of a worker that compiles. A job is a packed `Build` and a `Question`."""
 
     key: str
 
-    def begin(self, device: int | None) -> Callable[[bytes], Kernel | Failure | None]:
+    def begin(self, device: int | None) -> Callable[[Any], Built | Failure | None]:
         """The answer is None from a worker whose tilegen or emitter plug-ins are not ours."""
         same = compiler_digest() == self.key
-        return lambda packed: unpack(packed).run() if same else None
+        return lambda job: unpack(job[0]).estimated(job[1]) if same else None
 
 
 def unpack(packed: bytes) -> Build:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from tilegen.codegen.headers import headers_of
 from tilegen.compiler.api import resolve_outputs
@@ -18,17 +21,21 @@ from tilegen.ir.nodes import Function
 from tilegen.ir.printer import show
 from tilegen.language.eager import is_tensor
 from tilegen.passes.options import Options
-from tilegen.tune import model, traces
-from tilegen.tune.cards import card_for
+from tilegen.runtime import Kernel
+from tilegen.tune import traces
+from tilegen.tune.bench import Tensor
+from tilegen.tune.bounds import Bound, Bounds, in_order
 from tilegen.tune.compiling import Build, compiler_digest
+from tilegen.tune.estimating import Question, portable
 from tilegen.tune.machines import Machines
 from tilegen.tune.settings import Settings, source_of
 from tilegen.tune.space import PASS_CONFIGS, Config, parameters_of, with_options
 from tilegen.tune.traces import Axis
-from tilegen.tune.trials import NOT_COMPILED, TOO_LARGE, Trial, all_failed, describe, digest
+from tilegen.tune.trials import NOT_COMPILED, Trial, all_failed, describe, digest
+from tilegen.tune.work import Work, count_work
 from tilegen.tune.workers import reason_of
 
-#: A fifth of the space is timed, but at least this many.
+#: On a GPU the first cut keeps a fifth of the space, but at least this many.
 _FEWEST_TRIALS = 24
 
 
@@ -59,8 +66,8 @@ def summary(value: Any) -> Any:
 class Candidate:
     config: Config
     build: Build
-    launches: list[model.Launch]
-    estimate_ms: float
+    launches: list[Work]
+    bound: Bound
     schedule: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
@@ -79,9 +86,14 @@ class Candidate:
     def signature(self) -> str:
         return digest(self.parameters.describe())
 
+    @property
+    def shared_bytes(self) -> int:
+        """What its tiles seem to need. Only the compiler knows."""
+        return max((launch.shared_bytes for launch in self.launches), default=0)
+
     def trial(self, status: str, reason: str = "") -> Trial:
-        estimate = float(f"{self.estimate_ms:.4g}")
-        return Trial(describe(self.config), status, self.schedule, reason, estimate)
+        ms = float(f"{self.bound.ms:.4g}")
+        return Trial(describe(self.config), status, self.schedule, reason, ms, bound_ms=ms)
 
 
 class Problem:
@@ -97,7 +109,9 @@ class Problem:
         """`arguments` are the call's, by name. `inputs` are the kernel's, if anyone gave them."""
         self.function, self.arguments, self.configs = function, arguments, configs
         self.settings, self.machines, self.name = settings, machines, function.func.__name__
-        self._card = card_for(machines.target, machines.sms)
+        self._bounds = Bounds(machines.target, machines.machine)
+        self._arrays: dict[str, np.ndarray | None] = {}
+        self._supplied: dict[str, list[Any] | None] = {}
         self._traces: dict[Hashable, Function | Exception] = {}
         self._options: dict[str, Options] = {}
         for config in configs:
@@ -118,6 +132,12 @@ class Problem:
         """The sizes, scalars and index tensors that only a caller can give, if none has yet."""
         given = self.inputs is not None or self.settings.supply_prog
         return [] if given else self.parameters.cannot_make_up(self.sizes)
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether the kernel's work depends on sizes or data that nobody has given."""
+        launches = count_work(self._first_trace(), self.sizes, self._data)
+        return any(work.is_guess for work in launches)
 
     @property
     def trials(self) -> int:
@@ -147,7 +167,7 @@ class Problem:
     def search(self) -> str:
         """Searches with the same key and the same value of this would do the same work."""
         s = self.settings
-        limits = self.trials, s.budget, s.schedule, s.rep, s.timeout
+        limits = self.trials, s.budget, s.schedule, s.rep, s.timeout, s.estimate, s.trials
         return digest(describe([source_of(self.function.func), self.configs, *limits]))
 
     def options(self, config: Config) -> Options:
@@ -181,33 +201,61 @@ class Problem:
             raise errors[0]  # type: ignore[misc]
         raise all_failed(self.name, [t for t in map(self.assess, self.configs) if type(t) is Trial])
 
-    def assess(self, config: Config, *, drop: bool = True) -> Candidate | Trial:
-        """A candidate with its estimate, or the reason why there is none."""
+    @cached_property
+    def _portable(self) -> list[Any] | None:
+        return None if self.inputs is None else list(map(portable, self.inputs))
+
+    def _data(self, name: str) -> np.ndarray | None:
+        """The integers in an argument, for the trip counts that are loaded from it."""
+        if name not in self._arrays:
+            given = dict(zip(self.parameters.names, self.inputs or (), strict=False)).get(name)
+            copy = portable(given) if "float" not in str(getattr(given, "dtype", "float")) else None
+            self._arrays[name] = copy.restore().numpy() if isinstance(copy, Tensor) else None
+        return self._arrays[name]
+
+    def question(self, candidate: Candidate) -> Question | None:
+        """What to ask the timing model, unless zeros for lengths would make its answer idle."""
+        if not self.settings.estimate:
+            return None
+        arguments = self._portable or self._supply(candidate)
+        if arguments is None and any(work.lacks_data for work in candidate.launches):
+            return None
+        return Question(self.machines.machine, arguments, self.sizes)
+
+    def _supply(self, candidate: Candidate) -> list[Any] | None:
+        """The arguments from `supply_prog`, if zeros may not do."""
+        supply, signature = self.settings.supply_prog, candidate.signature
+        if signature in self._supplied or not candidate.parameters.cannot_make_up(self.sizes):
+            return self._supplied.get(signature)
+        if supply and isinstance(kernel := candidate.build.run(), Kernel):
+            self._supplied[signature] = None
+            # It may need a GPU that is not there. Any other fault shows when a candidate is run.
+            with contextlib.suppress(Exception):
+                given = supply(list(kernel.program.passed_parameters))
+                self._supplied[signature] = list(map(portable, given))
+        return self._supplied.get(signature)
+
+    def assess(self, config: Config) -> Candidate | Trial:
+        """A candidate with its bound, or the reason why it cannot be traced."""
         traced, target = self._trace(config), self.machines.target
         if isinstance(traced, Exception):
             return Trial(describe(config), NOT_COMPILED, reason=reason_of(traced))
-        launches = traces.launches(traced, self.sizes)
-        if drop and (reason := model.misfit(launches, target)):
-            return Trial(describe(config), TOO_LARGE, reason=reason)
-        options = self.options(config)
+        launches, options = count_work(traced, self.sizes, self._data), self.options(config)
         build = Build(traced, resolve_outputs(traced, self.function.out_idx), target, options)
-        estimate = model.estimate_ms(launches, target, self._card, options)
-        return Candidate(config, build, launches, estimate)
+        return Candidate(config, build, launches, self._bounds.of(launches, options))
 
     def rank(self) -> tuple[list[Candidate], list[Trial]]:
-        """The candidates from the model's favourite down, and those that were dropped."""
+        """The candidates in the first cut's order, and the configurations that cannot be traced."""
         found = list(map(self.assess, self.configs))
-        if not any(isinstance(item, Candidate) for item in found):
-            # Before giving up, let the compiler have the last word on what fits.
-            found = [self.assess(config, drop=False) for config in self.configs]
         candidates = [item for item in found if isinstance(item, Candidate)]
-        dropped = [item for item in found if isinstance(item, Trial)]
-        return sorted(candidates, key=lambda candidate: candidate.estimate_ms), dropped
+        untraced = [item for item in found if isinstance(item, Trial)]
+        return in_order(candidates, lambda candidate: candidate.bound), untraced
 
     def rescheduled(self, candidate: Candidate, schedule: Mapping[str, Any]) -> Candidate:
         options = self.options(with_options(candidate.config, schedule))
         build = candidate.build._replace(options=options)
-        return replace(candidate, build=build, schedule=dict(schedule))
+        bound = self._bounds.of(candidate.launches, options)
+        return replace(candidate, build=build, bound=bound, schedule=dict(schedule))
 
     def variations(self, candidate: Candidate) -> list[dict[str, Any]]:
         """Single changes to the schedule, among the options that the author leaves open."""
@@ -219,7 +267,8 @@ class Problem:
             values |= {"ping_pong": (False, True)}
         if target.has_tma and products > 1:
             values |= {"overlap": (False, True)}
-        if products == 1 and 2 * candidate.launches[0].blocks <= self._card.sms:
+        half_of_the_card = self.machines.machine.multiprocessors // 2
+        if products == 1 and candidate.launches[0].blocks <= half_of_the_card:
             values |= {"split_k": (1, 2, 4, 8)}
         return [
             {f"tilegen.{name}": value}
@@ -232,7 +281,7 @@ class Problem:
         """The candidate of a recorded trial, if it is in the space and still the same program."""
         # Two configurations may be described alike, as two lambdas are.
         for config in (c for c in self.configs if describe(c) == trial.config):
-            if isinstance(found := self.assess(config, drop=False), Candidate):
+            if isinstance(found := self.assess(config), Candidate):
                 found = self.rescheduled(found, trial.schedule)
                 if found.name == name:
                     return found

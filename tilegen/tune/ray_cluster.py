@@ -16,7 +16,7 @@ from tilegen.hardware.targets import Target, find_target
 from tilegen.runtime.backend import target_of
 from tilegen.runtime.cuda.driver import survey
 from tilegen.tune.bench import name_of
-from tilegen.tune.machines import MOST_COMPILERS, Machines
+from tilegen.tune.machines import MOST_COMPILERS, Machines, machine_for
 from tilegen.tune.settings import Settings
 from tilegen.tune.trials import CRASHED, TuningError
 from tilegen.tune.workers import START_SECONDS, Duty, Failure, Process, WorkerLostError
@@ -70,11 +70,12 @@ def machines(target: object, settings: Settings) -> Machines:
     homes = [node.identity for node in nodes for _ in range(node.gpus)]
     cores = int(ray.cluster_resources().get("CPU", 1))
     count = settings.workers or min(cores, 8 * MOST_COMPILERS)
+    wanted = wanted or find_target(nodes[0].target)
     return Machines(
-        wanted or find_target(nodes[0].target),
+        wanted,
         name,
-        nodes[0].sms,
-        lambda: [Remote(None) for _ in range(count)],
+        machine_for(wanted, name, nodes[0].sms),
+        lambda jobs: [Remote(None) for _ in range(count)],
         lambda: list(map(Remote, homes)),
     )
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tilegen.errors import ArgumentError
-from tilegen.tune.trials import GOOD, STATUSES, Trial, digest
+from tilegen.tune.trials import COMPILED, GOOD, STATUSES, Trial, digest
 
 FORMAT, VERSION = "tilegen tuning records", 1
 #: In place of a GPU's name, in a record of what the model chose.
@@ -43,7 +43,9 @@ class Record:
     def absorb(self, other: Record) -> None:
         for name, trial in other.trials.items():
             ours = self.trials.get(name)
-            # The more careful measurement stays; a new failure overrules one.
+            # A verdict stays, and the more careful measurement; a new failure overrules one.
+            if ours and ours.status != trial.status == COMPILED:
+                continue
             if not ours or trial.status not in GOOD or len(trial.times_ms) >= len(ours.times_ms):
                 self.trials[name] = trial
         self.searches.update(other.searches)
@@ -255,7 +257,11 @@ def _decode(entry: Any) -> Record:
 
 
 def _write(path: Path, records: list[Record]) -> None:
-    entries = [{**entry, "checksum": digest(entry)} for entry in map(asdict, records)]
+    entries = list(map(asdict, records))
+    for entry in entries:
+        for trial in entry["trials"].values():
+            del trial["bound_ms"]
+        entry["checksum"] = digest(entry)
     document = {"format": FORMAT, "version": VERSION, "records": entries}
     draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}")
     try:

@@ -77,19 +77,20 @@ def table(title: str, trials: Sequence[Trial], rows: int | None) -> str:
     others = [trial for trial in trials if trial.status in (*GOOD, UNTRIED)]
     lines = [
         *map(printable, title.split("\n")),
-        f"{'ms':>9} {'model':>9}  {'status':<16}  configuration",
+        f"{'ms':>9} {'estimate':>9} {'bound':>9}  {'status':<16}  configuration",
     ]
     for trial in [*others[:rows], *failed[:rows]]:
-        times = f"{number(trial.ms):>9} {number(trial.estimate_ms):>9}"
+        estimate = None if trial.estimate_ms == trial.bound_ms else trial.estimate_ms
+        times = " ".join(f"{number(ms):>9}" for ms in (trial.ms, estimate, trial.bound_ms))
         lines.append(f"{times}  {trial.status:<16}  {trial.label}")
-        lines += [" " * 23 + printable(line) for line in trial.reason.splitlines()[:1]]
+        lines += [" " * 33 + printable(line) for line in trial.reason.splitlines()[:1]]
     counts = Counter(trial.status for trial in trials)
     return "\n".join([*lines, "; ".join(f"{status}: {n}" for status, n in counts.items())])
 
 
 def _chart(title: str, trials: Sequence[Trial], rows: int) -> str:
     timed = [trial for trial in trials if trial.status == TIMED]
-    shown = (timed or [trial for trial in trials if trial.status in (*GOOD, UNTRIED)])[:rows]
+    shown = (timed or [trial for trial in trials if trial.status in GOOD])[:rows]
     longest = max(max(trial.ms or 0, trial.estimate_ms or 0) for trial in shown) or 1
     left, span, step = 20 + 7.3 * max(len(trial.label) for trial in shown), 360, 20
     width, height = max(left + span + 110, 20 + 7.3 * len(title)), 64 + step * len(shown)

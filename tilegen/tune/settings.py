@@ -53,7 +53,7 @@ class Settings:
 
     #: Seconds after which nothing new is started. With 0, nothing is run.
     budget: float = 300
-    #: How many of the model's favourites are timed.
+    #: How many candidates the first cut lets through, to be compiled.
     trials: int | None = None
     #: Whether to vary the schedule's options too.
     schedule: bool = True
@@ -61,11 +61,14 @@ class Settings:
     sizes: Mapping[str, float] = field(default_factory=dict)
     #: Processes that compile; with 0, this one does.
     workers: int | None = None
-    #: The address of a Ray cluster, and part of the name of the GPUs to use there.
+    #: The address of a Ray cluster, and part of the name of the GPUs to use there. With no GPU
+    #: at all, `gpu` may name the card to estimate for.
     ray: str | None = None
     gpu: str | None = None
     records: str | os.PathLike[str] | None = None
     progress: bool | None = None
+    #: Whether the timing model ranks the compiled candidates. If not, their bounds do.
+    estimate: bool = True
 
     def __post_init__(self) -> None:
         for name in ("warmup", "rep", "timeout", "budget", "rtol", "atol", "max_mismatched_ratio"):

@@ -14,7 +14,7 @@ from tilegen.errors import Error, printable
 
 #: Ran on a GPU and gave the right answer; ran in the simulator; was compiled and no more.
 TIMED, SIMULATED, COMPILED = "timed", "simulated", "compiled"
-#: The model ranked it too low or time ran out; another candidate has the very same binary.
+#: It was ranked too low or time ran out; another candidate has the very same binary.
 UNTRIED, DUPLICATE = "untried", "duplicate"
 TOO_LARGE, NOT_COMPILED, WRONG = "does not fit", "does not compile", "wrong"
 FAULTED, CRASHED, TIMED_OUT = "faulted", "crashed", "timed out"
@@ -32,6 +32,7 @@ class Trial:
     #: The schedule's options that the search added to `config`.
     schedule: dict[str, Any] = field(default_factory=dict)
     reason: str = ""
+    #: The timing model's estimate; or `bound_ms`, if the model gave none.
     estimate_ms: float | None = None
     #: One time for each round of halving that it took part in.
     times_ms: tuple[float, ...] = ()
@@ -41,6 +42,8 @@ class Trial:
     holes: int = field(default=0, repr=False)
     #: For each result, a few numbers whose distance to another's follows that of the results.
     sketches: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
+    #: The first cut's lower bound. It is quickly worked out again, and so is not recorded.
+    bound_ms: float | None = field(default=None, compare=False)
 
     @property
     def ms(self) -> float | None:

@@ -171,6 +171,9 @@ class Pool:
         self._losses: list[str] = []
         self._threads = ThreadPoolExecutor(len(workers), "tilegen-tune")
 
+    def __len__(self) -> int:
+        return len(self._workers)
+
     def submit(self, duty: Duty, job: object, seconds: float) -> Future[Any]:
         return self._threads.submit(self._run, duty, job, seconds)
 
