@@ -131,16 +131,23 @@ class Machine:
 
     #: Between one multiprocessor and L2.
     port_bytes: float = _row(
-        *(64, 64, 64, 112),
+        *(64, 64, 64, 120),
         source=f"{_FLASHGPU}; for the B200, fitted: {_ONE_BLOCK} with 128 or more bytes of K",
         guessed="A100",
     )
     l1_latency: float = _row(38, 39, 39, 39, source=f"{_LUO}; {_FLASHGPU}", guessed="B200")
     #: Of a load. L2 and DRAM have clocks of their own, so these are times.
     l2_latency_ns: float = _row(142, 150, 150, 150, source=_LUO, guessed="B200")
-    dram_latency_ns: float = _row(330, 273, 273, 330, source=_LUO, guessed="H200 B200")
+    dram_latency_ns: float = _row(
+        *(330, 273, 273, 340),
+        source=f"{_LUO}; for the B200, fitted: {_BLACKWELL}, "
+        "tma2d_throughput's row of one 512-byte box",
+        guessed="H200",
+    )
     #: What TMA adds to a load's latency, and the least time between two of its instructions.
-    tma_latency: float = _row(0, 170, 170, 170, source="", guessed="H100 H200 B200")
+    tma_latency: float = _row(
+        *(0, 125, 125, 125), source=f"fitted: {_ONE_BLOCK} with 2 to 4 stages", guessed="H100 H200"
+    )
     tma_issue_cycles: float = _row(
         *(0, 32, 32, 16), source=f"{_FLASHGPU}; for the B200, fitted: {_ONE_BLOCK} with N = 16"
     )

@@ -61,55 +61,55 @@ class Totals(NamedTuple):
 class Census:
     """What the launch's clusters do. A large launch is sampled."""
 
-    traces: list[Trace]
-    #: The PTX instructions that each traced cluster runs, and that each of the launch's does.
+    first_wave: Trace
+    #: The clusters that were traced, and the PTX instructions that each of them runs.
+    traced: Array
     traced_weights: Array
+    #: The same for each of the launch's clusters, or its last `_MOST_QUEUED`.
     weights: Array
     #: The launch's warps that run each block, and its lanes that run each event.
     runs: dict[Block | Instruction, float]
 
-    def find(self, weight: float) -> tuple[Trace, int]:
-        """The traced cluster that is nearest to a weight."""
+    def find(self, weight: float, tracer: Tracer) -> tuple[Trace, int]:
+        """A trace of the cluster that is nearest to a weight, and its place in that trace."""
         index = int(np.abs(self.traced_weights - weight).argmin())
-        for trace in self.traces:
-            if index < len(trace.clusters):
-                break
-            index -= len(trace.clusters)
-        return trace, index
+        if index < len(self.first_wave.clusters):
+            return self.first_wave, index
+        return tracer.trace(self.traced[index : index + 1], measure=False), 0
 
 
-def _samples(clusters: int, wave: int, size: int) -> Iterator[Array]:
-    """The first wave, then the others, in an order of which any start is spread evenly."""
-    yield np.arange(min(wave, clusters))
-    rest = clusters - wave
-    if rest > _MOST_TRACED:
-        spread = np.arange(_MOST_TRACED) * _GOLDEN % 1 * rest
-        others = spread.astype(np.int64)
-    else:
-        others = np.argsort(np.arange(max(rest, 0)) * _GOLDEN % 1)
-    for first in range(0, len(others), size):
-        yield wave + np.sort(others[first : first + size])
+def _samples(first: int, stop: int, size: int) -> Iterator[Array]:
+    """Clusters of a range, so many at a time, in an order of which any start is spread evenly."""
+    count = max(stop - first, 0)
+    spread = np.arange(min(count, _MOST_TRACED)) * _GOLDEN % 1
+    order = (spread * count).astype(np.int64) if count > _MOST_TRACED else np.argsort(spread)
+    for at in range(0, len(order), size):
+        yield first + np.sort(order[at : at + size])
 
 
 def take_census(tracer: Tracer, wave: int) -> Census:
-    grid, traces, weights, counts = tracer.grid, list[Trace](), [], []
-    warps = grid.cluster_size * grid.warps_per_block
-    for clusters in _samples(grid.cluster_count, wave, max(_MOST_LANES // (32 * warps), 1)):
-        traces.append(tracer.trace(clusters, measure=not traces))
-        counts.append(traces[-1].runs(warps))
-        weights.append(sum(len(b.sites) * n for b, n in counts[-1].items() if isinstance(b, Block)))
-        if len(traces) > 1 and tracer.work > _MOST_WORK:
+    grid = tracer.grid
+    warps, clusters = grid.cluster_size * grid.warps_per_block, grid.cluster_count
+    first = tracer.trace(np.arange(min(wave, clusters)), measure=True)
+    samples, counts = [first.clusters], [first.runs(warps)]
+    for sample in _samples(wave, clusters, max(_MOST_LANES // (32 * warps), 1)):
+        samples.append(sample)
+        counts.append(tracer.trace(sample, measure=False).runs(warps))
+        if tracer.work > _MOST_WORK:
             break
-    first, later = len(traces[0].clusters), sum(len(trace.clusters) for trace in traces[1:])
+    traced = np.concatenate(samples)
     runs: dict[Block | Instruction, float] = defaultdict(float)
     for n, counted in enumerate(counts):
+        stands_for = (clusters - wave) / (len(traced) - wave) if n else 1
         for what, each in counted.items():
-            runs[what] += float(each.sum()) * ((grid.cluster_count - first) / later if n else 1)
-    traced, places = np.concatenate(weights), np.concatenate([trace.clusters for trace in traces])
-    order = np.argsort(places)
-    wanted = np.arange(max(grid.cluster_count - _MOST_QUEUED, 0), grid.cluster_count)
-    nearest = np.rint(np.interp(wanted, places[order], np.arange(len(order)))).astype(int)
-    return Census(traces, traced, traced[order][nearest], runs)
+            runs[what] += float(each.sum()) * stands_for
+    weights = np.concatenate(
+        [sum(len(b.sites) * n for b, n in part.items() if isinstance(b, Block)) for part in counts]
+    )
+    order = np.argsort(traced)
+    wanted = np.arange(max(clusters - _MOST_QUEUED, 0), clusters)
+    nearest = np.rint(np.interp(wanted, traced[order], np.arange(len(order)))).astype(int)
+    return Census(first, traced, weights, weights[order][nearest], runs)
 
 
 def count_traffic(tracer: Tracer, census: Census, machine: Machine) -> tuple[Totals, Supply]:

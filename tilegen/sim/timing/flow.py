@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from tilegen.sim.decode import Decoder, Instruction
 from tilegen.sim.linker import Program
+from tilegen.sim.special_registers import CLOCKS
 
 #: The tracer multiplies no matrices, so it does not know these results, nor what follows from them.
 _UNKNOWN = ("mma", "wgmma", "wmma", "tcgen05.ld", "ldmatrix", "movmatrix", "tex", "tld4", "suld")
 _ENDS = ("exit", "ret", "trap", "brkpt")
-_POLLS = ("mbarrier.try_wait", "mbarrier.test_wait", "nanosleep", "atom")
 _WORK = (*_UNKNOWN, "tcgen05", "st.", "red.", "cp.", "bar", "mbarrier.arrive")
 
 
@@ -117,16 +117,22 @@ class Flow:
             block.order = (*(rank[head] for head in block.loops), n)
 
     def _only_waits(self, body: set[Block]) -> bool:
-        """Whether a loop spins on a barrier, a flag or the clock. The model runs it once."""
+        """Whether a loop spins until a flag, a lock or the clock changes. It is run once."""
         sites = [site for block in body for site in block.sites]
         if any(self.opcodes[site.index].startswith(_WORK) for site in sites):
             return False
-        return any(
-            (self.opcodes[site.index].startswith(_POLLS) and ".add" not in self.opcodes[site.index])
-            or (site.semantics.strong and self.opcodes[site.index].startswith("ld."))
-            or "%clock" in site.text
-            or "%globaltimer" in site.text
-            for site in sites
+        needed = {block.sites[-1].guard for block in body if not body.issuperset(block.successors)}
+        size = 0
+        while size != (size := len(needed)):
+            needed.update(
+                s for site in sites if needed.intersection(site.writes) for s in inputs(site)
+            )
+        return any(self._polls(site) for site in sites if needed.intersection(site.writes))
+
+    def _polls(self, site: Instruction) -> bool:
+        opcode = self.opcodes[site.index]
+        return (site.semantics.strong and ".add" not in opcode) or any(
+            map(site.text.__contains__, CLOCKS)
         )
 
     def _follow_unknowns(self) -> None:

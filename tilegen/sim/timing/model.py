@@ -98,7 +98,7 @@ class _Launch:
         self.each = -(-grid.cluster_count // self.places)
 
     def _sample(self, weight: float, clusters: int) -> _Sample:
-        programs = self.pricer.programs(*self.census.find(weight))
+        programs = self.pricer.programs(*self.census.find(weight, self.tracer))
         roles = findings.find_roles(self.pricer, programs)
         player = Player(
             self.pricer,

@@ -31,7 +31,7 @@ _ADRIFT = ("BSSY", "BSYNC", "NOP", "WARPSYNC", "EXIT", "YIELD", "ENDCOLLECTIVE")
 _AHEAD, _SETTLED = 32, 16
 #: Penalties for an ordinary anchor and for an event: to pass one that the warp did not run, to miss
 #: one that it did, and to reach one by a jump that the SASS lacks, as a diverged warp does.
-_PASS, _MISS, _JUMP = (1.0, 5.0), (1.5, 12.0), (1.4, 8.0)
+_PASS, _MISS, _JUMP = (1.0, 5.0), (2.0, 12.0), (1.4, 8.0)
 _PER_INSTRUCTION = 1e-4
 #: Each anchor met counts in a path's favour, so that the search looks back only a little way.
 _PROGRESS = 0.25

@@ -64,11 +64,12 @@ class Trace:
             parts: list[Any] = [(step.block, step.mask), *((e.site, m) for e, m, _ in step.events)]
             for what, mask in parts:
                 counted[what, id(mask)] += times
-                masks[id(mask)] = np.broadcast_to(mask, (len(self.clusters), warps))
+                masks[id(mask)] = mask
         totals: dict[Block | Instruction, Array] = {}
         for (what, key), times in counted.items():
             each = masks[key] != 0 if isinstance(what, Block) else np.bitwise_count(masks[key])
-            totals[what] = totals.get(what, 0) + times * each.sum(1, np.int64)
+            total = totals.setdefault(what, np.zeros(len(self.clusters), np.int64))
+            total += times * (warps // each.shape[1]) * each.sum(1, np.int64)
         return totals
 
     def visits(self, cluster: int, warp: int) -> tuple[list[Visit], Array]:
@@ -226,7 +227,7 @@ class _Run:
 
     def _kept(self, array: Array) -> Array:
         """One object for all equal arrays, so that a step is known by its arrays' identities."""
-        return self._arrays.setdefault((array.shape, array.itemsize, array.tobytes()), array)
+        return self._arrays.setdefault((array.shape, array.itemsize, hash(array.tobytes())), array)
 
     def _next(self) -> _Lanes:
         """The first lanes that need not wait. They are parted from others only if they must be."""
@@ -266,7 +267,7 @@ class _Run:
         events: list[Any] = []
         for action in actions:
             action(values, mask, events)
-        self.tracer.work += (len(actions) + 4) * (1000 + len(self.trace.clusters))
+        self.tracer.work += (len(actions) + 4) * (1000 + len(self.trace.clusters)) + 10 * mask.size
         key = (
             block,
             id(mask),
