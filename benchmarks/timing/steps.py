@@ -2,8 +2,8 @@
 
 A ladder is the rows of one source with the same card, shape and types. `rebuild` gives a kernel for
 each row that it can. Every two of those whose measured speeds differ by more than 10% are a step,
-and the model must make the faster one faster; a tie counts as wrong. Steps between neighbours in
-speed are the hardest, so they are also counted by themselves. The cards' clocks are not known, so
+and the model must make the faster one faster; equal times count as wrong. Steps between neighbours
+in speed are the hardest, so they are also counted by themselves. The cards' clocks are not known, so
 only the ratios are compared.
 """
 
@@ -21,6 +21,7 @@ from benchmarks.timing.rebuild import Recipe, UnreproducibleError, recipe
 #: Repeats of one kernel differ by up to 8%.
 LEAST_STEP = 1.1
 TARGET = 0.9
+TIE = 1.05
 SAME = "it differs from a later row only in what no option of ours changes"
 
 
@@ -123,6 +124,8 @@ def run(selection: Selection) -> bool:
     kinds = {"steps": steps, "steps between neighbours": [s for s in steps if s.neighbours]}
     for kind, some in kinds.items():
         print(f"{sum(step.in_order for step in some)} of {len(some)} {kind} are in order.")
-    print(f"Their sizes: {describe_errors([s.estimated / s.measured - 1 for s in steps])}")
+    narrow = sum(1 < step.estimated < TIE for step in steps)
+    print(f"{narrow} of those in order are so by less than {TIE - 1:.0%}, which is nearly a tie.")
+    print(f"The steps' sizes: {describe_errors([s.estimated / s.measured - 1 for s in steps])}")
     share = sum(step.in_order for step in steps) / len(steps)
     return verdict(share >= TARGET, "the same order in nine steps of ten")
