@@ -3,8 +3,8 @@
 A ladder is the rows of one source with the same card, shape and types. `rebuild` gives a kernel for
 each row that it can. Every two of those whose measured speeds differ by more than 10% are a step,
 and the model must make the faster one faster; equal times count as wrong. Steps between neighbours
-in speed are the hardest, so they are also counted by themselves. The cards' clocks are not known, so
-only the ratios are compared.
+in speed are the hardest, so they are also counted by themselves. The cards' clocks are not known,
+so only the ratios are compared.
 """
 
 from __future__ import annotations

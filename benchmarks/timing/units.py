@@ -16,12 +16,11 @@ from benchmarks.timing.harness import Selection, build, describe_errors, estimat
 #: The clock of the TMA measurements. The others are in cycles.
 CLOCK_MHZ = 1965
 BLOCKS = 148
-#: Enough that the launch is a thousandth of the time.
-MMAS = 1 << 18
+MMAS = 1 << 13
 
 
-def mma_loop(m: int, n: int, blocks: int, a_in_tmem: bool, waits: bool) -> Any:
-    """`MMAS` MMAs in a row, on one block or a pair, with a wait after each one or only the last."""
+def mma_loop(m: int, n: int, blocks: int, a_in_tmem: bool, waits: bool, count: int) -> Any:
+    """`count` MMAs in a row, on one block or a pair, with a wait after each one or only the last."""
     k, pair = 16 if waits else 64, blocks == 2
 
     @T.prim_func
@@ -31,7 +30,7 @@ def mma_loop(m: int, n: int, blocks: int, a_in_tmem: bool, waits: bool) -> Any:
             b = T.alloc_shared((n // blocks, k), "bfloat16")
             total, done = T.alloc_tmem((m // blocks, n), "float32"), T.alloc_barrier([1, 1])
             if T.get_thread_binding() < 32 and block == 0:
-                for trip in T.serial(MMAS * 16 // k):
+                for trip in T.serial(count * 16 // k):
                     signal = done[0] if waits else None
                     T.tcgen05_gemm(a, b, total, transpose_B=True, mbar=signal, use_2cta=pair)
                     if waits:
@@ -66,13 +65,17 @@ def tma_stream(stages: int, height: int, boxes: int) -> Any:
 
 class Row(NamedTuple):
     name: str
-    function: Callable[[], Any]
+    #: Gives the kernel for a count of operations.
+    function: Callable[[int], Any]
     #: The operations that one block does, and the measured cycles for each.
     count: int
     cycles: float
 
     def __str__(self) -> str:
         return self.name
+
+    def estimate(self, count: int) -> Any:
+        return estimate(build(self.function(count), "sm_100a"), "B200", CLOCK_MHZ)
 
 
 def _mma_rows(kind: str, file: str, column: str) -> Iterator[Row]:
@@ -93,17 +96,16 @@ def rows() -> Iterator[Row]:
             int(float(row[n])) for n in ("NumStages", "SmemHeight", "TMAAvgOps")
         )
         name = f"TMA interval: {stages} of {512 * height} bytes"
-        yield Row(
-            name, partial(tma_stream, stages, height, boxes), boxes, float(row["CyclesPerTMA"])
-        )
+        yield Row(name, partial(tma_stream, stages, height), boxes, float(row["CyclesPerTMA"]))
 
 
 def run(selection: Selection) -> bool:
     print(f"{'Cycles':36}measured estimated   error")
     errors: dict[str, list[float]] = {}
     for row in selection.of(rows()):
-        found = estimate(build(row.function(), "sm_100a"), "B200", CLOCK_MHZ)
-        cycles = found.cycles / row.count
+        # The difference between two lengths leaves out the launch and the epilogue.
+        found, shorter = row.estimate(row.count), row.estimate(row.count // 2)
+        cycles = (found.cycles - shorter.cycles) / (row.count - row.count // 2)
         errors.setdefault(re.sub(":.*", "", row.name), []).append(error := cycles / row.cycles - 1)
         print(f"{row!s:36}{row.cycles:8.0f}{cycles:10.0f}{error:+8.1%}  {found.limit}")
     for kind, some in errors.items():
