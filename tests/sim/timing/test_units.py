@@ -116,6 +116,9 @@ STEERED = {
         __syncthreads();
         int trips = told;""",
     "a shuffle": "int trips = __shfl_sync(~0, counts[(threadIdx.x % 32 == 5) * blockIdx.x], 5);",
+    "a vote": """
+        int trips = 0;
+        while (__syncthreads_or(threadIdx.x == 40 && trips < counts[blockIdx.x])) trips += 100;""",
     "local memory": """
         int mine[8] = {};
         mine[counts[0] % 8] = counts[blockIdx.x];

@@ -171,7 +171,7 @@ class Cluster:
             for (address, count), _ in signal.values:
                 self.barriers[mbarrier(address, warp.rank, len(self.running))] = Barrier(count)
         elif kind in ("sync", "signal"):
-            number, threads = signal.values[0][0]
+            number, threads, *_ = signal.values[0][0]
             key = "named", warp.rank, number
             self.barrier(key).count = threads // 32
             (self._whole_block.discard if threads else self._whole_block.add)(key)

@@ -28,7 +28,7 @@ class Event(NamedTuple):
     - arrive: barrier, arrivals and expected bytes, both for each lane
     - wait: barrier, parity (-1 for the phase of the warp's last arrival)
     - arrive after copies: barrier, arrivals
-    - sync, signal: a named barrier's number, its threads (0 for all)
+    - sync, signal: a named barrier's number, its threads (0 for all), and any vote (0 for no)
     - load, store: barrier, mask of ranks, bytes, the tensor map's address (0 for a bulk copy)
     - send: barrier, mask of ranks, bytes
     - commit: barrier, mask of ranks
@@ -118,7 +118,11 @@ def _barrier(d: Decoder) -> _Found:
         return None
     votes = int("red" in d.modifiers)
     threads = _number(d, 1 + votes) if len(d.operands) == 2 + 2 * votes else (None, 0)
-    return "signal" if "arrive" in d.modifiers else "sync", (_number(d, votes), threads), ("BAR",)
+    operands = [_number(d, votes), threads]
+    if votes:
+        name = d.scalar(len(d.operands) - 1)
+        operands.append((d.source(name.lstrip("!"), "pred"), -name.startswith("!")))
+    return "signal" if "arrive" in d.modifiers else "sync", tuple(operands), ("BAR",)
 
 
 def _bulk_copy(d: Decoder) -> _Found:

@@ -113,8 +113,9 @@ class Tracer:
         slots += [slot for site in self.events for slot in self._reads(site)]
         #: What branches and events need, and what addresses need beyond that.
         self.steering, written = self._needed(slots)
-        #: Whether warps steer each other through shared memory, and so must wait their turns.
-        self.takes_turns = "shared" in written
+        #: Whether warps steer each other, and so must wait their turns.
+        votes = (s for s in self.steering if s in self.events and self.events[s].kind == "sync")
+        self.takes_turns = "shared" in written or any(votes)
         if self.takes_turns:
             waits = [site for site, event in self.events.items() if event.kind in WAITS]
             self.flow = flow = Flow(grid.program, waits)
@@ -336,6 +337,8 @@ class _Run:
         for site in block.sites:
             if site in tracer.events:
                 yield self._recorder(tracer.events[site])
+            if self.turns and site in tracer.events and tracer.events[site].kind == "sync":
+                continue  # A vote's result comes with the event.
             if measure and site in tracer.meter.probes:
                 yield self._prober(site)
             if site in tracer.steering or (measure and site in tracer.addressing):
@@ -352,6 +355,11 @@ class _Run:
                 events.append((event, active, [self._kept(value) for value in operands]))
                 if self.turns:
                     self.turns.note(event.kind, operands, active)
+                if self.turns and event.kind == "sync":
+                    opcode = self.flow.opcodes[event.site.index]
+                    values.update(
+                        (s, self.turns.tally(opcode, operands)) for s in event.site.writes
+                    )
             else:
                 events.append((event, self._kept(np.zeros((1, 1), np.uint32)), []))
 

@@ -1,4 +1,4 @@
-"""Barriers in the tracer, for a kernel in which one warp steers another through shared memory.
+"""Barriers in the tracer, for warps that steer each other through shared memory or a vote.
 
 Other kernels' warps are traced with no regard to each other. Copies and MMAs take no time here, so
 only arrivals are counted.
@@ -13,7 +13,7 @@ import numpy as np
 from tilegen.sim.lanes import Array
 from tilegen.sim.memory import RANK_SHIFT
 from tilegen.sim.timing.spaces import Spaces
-from tilegen.sim.timing.values import pack, unpack
+from tilegen.sim.timing.values import pack, squeeze, unpack
 
 #: The events at which a warp may have to wait.
 WAITS = ("wait", "sync", "cluster wait")
@@ -30,6 +30,8 @@ class Turns:
         self.counts, self.arrivals = np.zeros((2, blocks * spaces.pitch // 8), np.int32)
         #: Of the named barriers and the cluster's, and for each warp, the phase that it arrived in.
         self.phases, self.gathered = np.zeros((2, blocks * (_NAMED + 1)), np.int32)
+        #: The threads that have voted no and yes at each, in its even phase and its odd one.
+        self.votes = np.zeros((len(self.phases), 2, 2), np.uint32)
         self.tickets = {kind: np.full(spaces.shape[:2], _NOT_ARRIVED) for kind in WAITS[1:]}
 
     def _mbarrier(self, address: Array) -> Any:
@@ -46,20 +48,32 @@ class Turns:
         grid, shape = self.grid, self.spaces.shape[:2]
         first = self.spaces.cluster[..., 0] * grid.cluster_size
         if operands:
-            number, threads = (operand[..., 0] for operand in operands)
+            number, threads = (operand[..., 0] for operand in operands[:2])
             index = (first + self.spaces.rank[..., 0]) * (_NAMED + 1) + number % _NAMED
             warps = np.where(threads, threads // 32, grid.warps_per_block)
         else:
             index, warps = first * (_NAMED + 1) + _NAMED, np.array(shape[1])
         return np.broadcast_to(index, shape), np.broadcast_to(warps, shape)
 
-    def _arrive(self, operands: list[Array], chosen: Array, tickets: Array | None) -> None:
-        index, warps = (part[chosen] for part in self._barrier(operands))
+    def _arrive(self, operands: list[Array], mask: Array, tickets: Array | None) -> None:
+        mask = np.broadcast_to(mask, self.spaces.shape[:2])
+        index, warps = (part[mask != 0] for part in self._barrier(operands))
         if tickets is not None:
-            tickets[chosen] = self.phases[index]
+            tickets[mask != 0] = self.phases[index]
+        for vote in operands[2:]:
+            ayes, first = pack(vote != 0), index[self.gathered[index] == 0]
+            self.votes[first, self.phases[first] & 1] = 0
+            counts = np.bitwise_count(np.stack([mask & ~ayes, mask & ayes], 2))[mask != 0]
+            np.add.at(self.votes, (index, self.phases[index] & 1), counts)
         np.add.at(self.gathered, index, 1)
         self.phases[index] += self.gathered[index] // np.maximum(warps, 1)
         self.gathered[index] %= np.maximum(warps, 1)
+
+    def tally(self, opcode: str, operands: list[Array]) -> Array:
+        """The result of a `bar.red` that has just been passed."""
+        index = self._barrier(operands)[0]
+        noes, ayes = np.split(self.votes[index, ~self.phases[index] & 1], 2, 2)
+        return squeeze(noes == 0 if ".and" in opcode else ayes > 0 if ".or" in opcode else ayes)
 
     def note(self, kind: str, operands: list[Array], mask: Array) -> None:
         """Some lanes run an event."""
@@ -75,7 +89,7 @@ class Turns:
                 there = address % (1 << RANK_SHIFT) | rank << RANK_SHIFT
                 self._add(there, ranks >> rank & 1, mask, self.arrivals)
         elif kind in ("signal", "cluster arrive"):
-            self._arrive(operands, chosen, None if operands else self.tickets["cluster wait"])
+            self._arrive(operands, mask, None if operands else self.tickets["cluster wait"])
         elif kind in self.tickets:
             # A barrier that never filled, because some warps have ended, is over all the same.
             index, tickets = self._barrier(operands)[0], self.tickets[kind]
@@ -92,5 +106,5 @@ class Turns:
             )
         tickets = self.tickets[kind]
         if kind == "sync":
-            self._arrive(operands, (mask != 0) & (tickets == _NOT_ARRIVED), tickets)
+            self._arrive(operands, mask * (tickets == _NOT_ARRIVED), tickets)
         return mask * (self.phases[self._barrier(operands)[0]] != tickets)
