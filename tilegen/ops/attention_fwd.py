@@ -132,7 +132,8 @@ def attention_forward(
         problem = problem._replace(queries=queries)
         out, log_sum = choice.run(decode, problem, _decode_space, inputs, tune=tune, sizes=sizes)
     else:
-        out, log_sum = choice.run(prefill, problem, _space, inputs, tune=tune, sizes=sizes)
+        space = _space if tune else _untuned_space
+        out, log_sum = choice.run(prefill, problem, space, inputs, tune=tune, sizes=sizes)
     return out, Tensor.of("lse", log_sum).reshaped(query.shape[:3], like=query)
 
 
@@ -158,6 +159,17 @@ def _space(problem: Problem, target: Target) -> Any:
         # With 64 rows each, one warpgroup's softmax can run under the other's products.
         return space.where(lambda block_M, threads: 2 * block_M == threads)
     return space.where(lambda block_M, threads: 2 * block_M >= threads)
+
+
+def _untuned_space(problem: Problem, target: Target) -> Any:
+    """On Hopper, three stages in a persistent block may leave ptxas a few registers short.
+
+    The compiler would then start again without persistence, which doubles the first call's time.
+    """
+    configs = _space(problem, target).expand()
+    if not target.has_wgmma or problem.causal or problem.window:
+        return configs
+    return [c | {"tilegen.persistent": False} if c["stages"] > 2 else c for c in configs]
 
 
 def _decode_space(problem: Problem, target: Target) -> Space:
