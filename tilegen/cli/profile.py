@@ -38,7 +38,7 @@ def run_profile(options: argparse.Namespace) -> None:
     gpu, why_not = _gpu_to_time(kernel, asked)
     make_up = partial(random_inputs if gpu else zero_inputs, kernel)
     inputs = make_inputs(kernel, options, "estimate", make_up)
-    machine: Any = machine_of(gpu) if gpu else asked
+    machine = machine_of(gpu) if gpu else asked
     estimate = kernel.estimate(*inputs.values(), gpu=machine, clock_mhz=options.clock_mhz)
     print(estimate, end="\n\n")
     if zeroed := [name for name in _steering(kernel) if name not in pairs(options.input)]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from tilegen.sim.timing.costs import MUFU, SHARED, TENSOR, TMA, TMEM, Operation,
 from tilegen.sim.timing.estimate import Interval, Row
 from tilegen.sim.timing.player import Play
 from tilegen.sim.timing.programs import Pricer, Program
+from tilegen.sim.timing.units import TENSOR_CORES
 
 LANES = {
     TENSOR: "tensor cores",
@@ -143,7 +144,12 @@ class Reader:
                 continue
             stalls = {n: max(self.code[n].stall, 1) for n in range(operation.start, operation.stop)}
             for n, stall in stalls.items():
-                shares[self.spans[n]][""] += cycles / whole * stall / sum(stalls.values())
+                share = cycles / whole / sum(stalls.values())
+                # The stall after an mma.sync is its time in the tensor core.
+                own = 1 if pipe_of(self.code[n]) == TENSOR else stall
+                shares[self.spans[n]][""] += share * own
+                if stall > own:
+                    shares[self.spans[n]][TENSOR_CORES] += share * (stall - own)
                 # What a line is for counts for more than the arithmetic of its addresses.
                 weight = 100 if n == operation.stop - 1 and operation.action else 1
                 opcodes[self.spans[n]][self.code[n].name] += round(runs[operation]) * weight
@@ -156,41 +162,34 @@ class Reader:
             yield Row(role.name, span, names, running, waits)
 
     def _window(self) -> tuple[float, float]:
-        """A few trips of the main role's hottest inner loop, or else all that was played."""
-        log, main = self.play.log, self.roles[0].warp
-        heads = [
-            n
-            for n, e in enumerate(log)
-            if e.warp == main and e.operation.starts_loop and not e.waiting
-        ]
-        trips: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for a, b in pairwise(heads):
-            if log[a].operation.start == log[b].operation.start:
-                trips[log[a].operation.start].append((a, b))
-        if not trips:
+        """A few steady trips of the main role's loop, or else the first block's whole time."""
+        visits: dict[int, list[tuple[float, float]]] = defaultdict(list)
+        main = self.roles[0]
+        for entry, weight in zip(self.play.log, self.weights.tolist(), strict=True):
+            if entry.warp == main.warp and entry.operation.starts_loop and not entry.waiting:
+                visits[entry.operation.start].append((entry.start, weight))
+        loops = [trips for trips in visits.values() if len(trips) > 1]
+        if not loops:
             return 0, self.play.ends[0]
-        hottest = max(
-            trips.values(),
-            key=lambda found: sum(
-                self.weights[a] * (log[b].start - log[a].start) for a, b in found
-            ),
+
+        def covered(trips: list[tuple[float, float]]) -> float:
+            """The time in a loop. Gaps between two runs of it do not count."""
+            usual = np.median(np.diff([start for start, _ in trips]))
+            return float(usual * sum(weight for _, weight in trips))
+
+        # The innermost loop that still has much of the time.
+        most = max(map(covered, loops))
+        trips = max(
+            (t for t in loops if covered(t) >= most / 3), key=lambda t: sum(w for _, w in t)
         )
-        middle = 2 * len(hottest) // 3
-        last = max(
-            range(len(hottest)), key=lambda n: (self.weights[hottest[n][0]], -abs(n - middle))
-        )
-        first = last
-        while (
-            first > max(last - _TRIPS_DRAWN + 1, 0) and hottest[first - 1][1] == hottest[first][0]
-        ):
-            first -= 1
-        while (
-            last - first < _TRIPS_DRAWN - 1
-            and last + 1 < len(hottest)
-            and hottest[last][1] == hottest[last + 1][0]
-        ):
-            last += 1
-        return log[hottest[first][0]].start, log[hottest[last][1]].start
+        count = min(_TRIPS_DRAWN, len(trips) - 1)
+        spans = [
+            (a[0], b[0], min(w for _, w in trips[n : n + count]))
+            for n, (a, b) in enumerate(zip(trips, trips[count:], strict=False))
+        ]
+        usual = float(np.median([stop - start for start, stop, _ in spans]))
+        start, stop, _ = max(spans, key=lambda s: (s[2], -abs(s[1] - s[0] - usual), s[0]))
+        return start, stop
 
     def _uses_at(self, operation: Operation, unit: int) -> int:
         here = range(operation.start, operation.stop)
@@ -232,7 +231,7 @@ def largest_loss(rows: tuple[Row, ...], role: Role) -> str:
         causes[""] += row.running
         for cause, share in row.waiting.items():
             causes[cause] += share
-    useful = causes.pop("the tensor cores", 0)
+    useful = causes.pop(TENSOR_CORES, 0)
     cause = max(causes, key=causes.__getitem__)
     worst = max(mine, key=lambda row: row.waiting.get(cause, 0) if cause else row.running)
     doing = f"waiting for {cause}" if cause else "issuing instructions"

@@ -236,8 +236,8 @@ def _limit(
         cause = f"no unit is the limit, with {costs.UNIT_NAMES[unit]} {shown:.0%} busy: {loss}"
     if filled < _UNDERFILLED * machine.multiprocessors:
         return (
-            f"Much of the card is idle: on average {filled:.0f} of its {machine.multiprocessors} "
-            f"multiprocessors have a block, and on those {cause}."
+            f"Much of the card is idle: the blocks fill {filled:.0f} of its "
+            f"{machine.multiprocessors} multiprocessors on average, and on those {cause}."
         )
     return f"{cause[0].upper()}{cause[1:]}."
 

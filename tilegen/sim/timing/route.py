@@ -29,9 +29,13 @@ _SURE = (
 _ADRIFT = ("BSSY", "BSYNC", "NOP", "WARPSYNC", "EXIT", "YIELD", "ENDCOLLECTIVE")
 #: How many anchors the search looks at, and how many of them it then settles.
 _AHEAD, _SETTLED = 32, 16
-#: Penalties for an ordinary anchor and for an event: to pass one that the warp did not run, to miss
-#: one that it did, and to reach one by a jump that the SASS lacks, as a diverged warp does.
-_PASS, _MISS, _JUMP = (1.0, 5.0), (2.0, 12.0), (1.4, 8.0)
+#: A path that is so many anchors behind the furthest is given up.
+_BEHIND = 8
+#: The kinds of anchor: any instruction, one of `_SURE`, and an event.
+_ANY, _SURER, _EVENT = range(3)
+#: Penalties for each kind: to pass one that the warp did not run, to miss one that it did, and to
+#: reach one by a jump that the SASS lacks, as a diverged warp does.
+_PASS, _MISS, _JUMP = (0.3, 1.0, 5.0), (2.0, 2.0, 12.0), (1.4, 1.4, 8.0)
 _PER_INSTRUCTION = 1e-4
 #: Each anchor met counts in a path's favour, so that the search looks back only a little way.
 _PROGRESS = 0.25
@@ -57,16 +61,18 @@ class Router:
         self.leaders = {0, *(to for n, ways in sass.successors.items() for to in (*ways, n + 1))}
         self._at_line: dict[int, list[int]] = defaultdict(list)
         self._block_start: list[int] = []
+        reachable = _reachable(sass)
         for n, instruction in enumerate(code):
-            self._at_line[instruction.line].append(n)
+            if n in reachable:
+                self._at_line[instruction.line].append(n)
             self._block_start.append(n if n in self.leaders else self._block_start[-1])
-        self._in_loop = np.zeros(len(code), bool)
+        self._depth = np.zeros(len(code), int)
         for n, ways in sass.successors.items():
             if code[n].name == "BRA" and len(ways) > 1:
-                self._in_loop[min(ways, default=n + 1) : n + 1] = True
-        #: An anchor is a number. These give its instructions, and whether it is an event.
+                self._depth[min(ways) : n + 1] += 1
+        #: An anchor is a number. These give its instructions, and its kind.
         self._places: list[tuple[int, ...]] = []
-        self._is_event: list[bool] = []
+        self._kinds: list[int] = []
         self._anchor_at: dict[int, int] = {}
         self.of_event = {site: self._event_anchor(event) for site, event in events.items()}
         # One anchor for each block of the SASS is enough. Of the PTX blocks that ptxas has merged
@@ -91,11 +97,11 @@ class Router:
         self.loop_heads: set[int] = set()
         self._found: dict[tuple[int, tuple[int, ...]], tuple[list[Leg], int]] = {}
 
-    def _add(self, places: Sequence[int], is_event: bool) -> int:
+    def _add(self, places: Sequence[int], kind: int) -> int:
         if places and places[0] in self._anchor_at:
             return self._anchor_at[places[0]]
         self._places.append(tuple(places))
-        self._is_event.append(is_event)
+        self._kinds.append(kind)
         self._anchor_at.update(dict.fromkeys(places, len(self._places) - 1))
         return len(self._places) - 1
 
@@ -104,7 +110,7 @@ class Router:
         places = [
             n for n in self._at_line[event.site.line] if code[n].opcode.startswith(event.opcodes)
         ]
-        return self._add(places, True)
+        return self._add(places, _EVENT)
 
     def _anchors(self, block: Block) -> list[int]:
         """One instruction that ptxas has most likely left in the block, if there is any."""
@@ -114,8 +120,9 @@ class Router:
         for line in {site.line for site in block.sites}:
             for n in self._at_line[line]:
                 name = code[n].name
-                if name not in _ADRIFT and "GMMA" not in name:
-                    hoisted = bool(block.loops) and not self._in_loop[n]
+                only_jumps = name == "BRA" and len(self.sass.successors[n]) == 1
+                if name not in _ADRIFT and "GMMA" not in name and not only_jumps:
+                    hoisted = max(len(block.loops) - int(self._depth[n]), 0)
                     candidates.append((hoisted, _sureness(name), -n))
         if not candidates:
             return []
@@ -128,7 +135,7 @@ class Router:
         if blocks <= self._anchored or not self._anchor_at.keys().isdisjoint(same):
             return []
         self._anchored |= blocks
-        return [self._add(same, False)]
+        return [self._add(same, _ANY if sureness == len(_SURE) else _SURER)]
 
     def first_place(self, anchor: int) -> int:
         return min(self._places[anchor], default=0)
@@ -151,12 +158,13 @@ class Router:
         """Dijkstra's search over (instruction, anchors met). The last part must reach the end."""
         last, end, serial = len(anchors) < _AHEAD, len(self.sass.code), count()
         queue: list[tuple[float, int, int, int, int, tuple]] = [(0.0, 0, 0, start, 0, ())]  # type: ignore[type-arg]
-        seen = set()
+        seen, furthest = set(), 0
         while True:
             cost, _, _, at, met, path = heapq.heappop(queue)
-            if (at, met) in seen:
+            if (at, met) in seen or met < furthest - _BEHIND:
                 continue
             seen.add((at, met))
+            furthest = max(furthest, met)
             if met == len(anchors) and (at == end or not last):
                 break
             for penalty, leg, to in self._moves(at, anchors[met] if met < len(anchors) else None):
@@ -179,7 +187,7 @@ class Router:
         legs, met, at = [], 0, start
         for leg, at in reversed(steps):
             legs.append(leg)
-            if leg.jumps and at < leg.stop:
+            if at < leg.stop and (leg.jumps or leg.start == leg.stop):
                 self.loop_heads.add(at)
             met += leg.meets
             if met == _SETTLED and not last:
@@ -189,11 +197,11 @@ class Router:
     def _moves(self, at: int, wanted: int | None) -> Iterator[tuple[float, Leg, int]]:
         code, stop = self.sass.code, self._stop[at]
         if wanted is not None:
-            yield _MISS[self._is_event[wanted]] * bool(self._places[wanted]), Leg(at, at, True), at
+            yield _MISS[self._kinds[wanted]] * bool(self._places[wanted]), Leg(at, at, True), at
         if at in self.leaders or at == len(code):
             for place in () if wanted is None else self._places[wanted]:
                 yield (
-                    _JUMP[self._is_event[wanted or 0]],
+                    _JUMP[self._kinds[wanted or 0]],
                     Leg(at, at, False),
                     self._block_start[place],
                 )
@@ -202,12 +210,22 @@ class Router:
         if wanted is None:
             yield 1e3, Leg(at, at, False), len(code)
         anchor, cost = self._anchor_at.get(stop - 1), (stop - at) * _PER_INSTRUCTION
-        passing = 0.0 if anchor is None else _PASS[self._is_event[anchor]]
+        passing = 0.0 if anchor is None else _PASS[self._kinds[anchor]]
         passing *= 0.01 if code[stop - 1].predicated and stop - 1 not in self.sass.successors else 1
         for to in self.sass.successors.get(stop - 1, (stop,)):
             yield cost + passing, Leg(at, stop, False, to != stop), to
             if anchor is not None and anchor == wanted:
                 yield cost, Leg(at, stop, True, to != stop), to
+
+
+def _reachable(sass: Sass) -> set[int]:
+    """All but the copies of code that ptxas keeps for diverged warps."""
+    found, todo = {len(sass.code)}, [0]
+    while todo:
+        if (n := todo.pop()) not in found:
+            found.add(n)
+            todo += sass.successors.get(n, [n + 1])
+    return found
 
 
 def _sureness(name: str) -> int:

@@ -182,6 +182,7 @@ class _Run:
         self.waiting: dict[tuple[float, ...], _Lanes] = {}
         self._actions: dict[tuple[Block, bool], list[_Action]] = {}
         self._guesses: dict[Block, Block | None] = {}
+        self._last_guarded: dict[Instruction, tuple[Array, Array, Array | None]] = {}
         self._steps: dict[tuple[object, ...], int] = {}
         self._arrays: dict[tuple[object, ...], Array] = {}
 
@@ -301,13 +302,23 @@ class _Run:
             return [(successors[0], mask)]
         if taken is None:
             return [(successors[-1], mask)]
-        parts = [taken]
-        if site.reads:
-            targets = len(successors) - (site.guard is not None)
-            index = np.minimum(values[site.reads[0]], targets - 1)
-            parts = [taken & pack(index == n) for n in range(targets)]
+        if not site.reads:
+            return [
+                (successors[0], taken),
+                (successors[1], self._combined(np.bitwise_xor, mask, taken)),
+            ]
+        targets = len(successors) - (site.guard is not None)
+        index = np.minimum(values[site.reads[0]], targets - 1)
+        parts = [taken & pack(index == n) for n in range(targets)]
         ways = zip(successors, [*parts, mask & ~taken], strict=False)
         return [(successor, self._kept(part)) for successor, part in ways if part.any()]
+
+    def _combined(self, how: np.ufunc, a: Array, b: Array) -> Array:
+        """Of two masks that have been `_kept`."""
+        key = how, id(a), id(b)
+        if key not in self._arrays:
+            self._arrays[key] = self._kept(squeeze(how(a, b)))
+        return self._arrays[key]
 
     def _guarded(self, site: Instruction, mask: Array, values: Values) -> Array | None:
         """The lanes of a mask that pass an instruction's guard, or None."""
@@ -316,10 +327,14 @@ class _Run:
         flags = values[site.guard]
         if flags.size == 1:
             return mask if flags.item() != bool(site.flip) else None
-        passing = mask & pack(~flags if site.flip else flags)
-        if not passing.any():
-            return None
-        return mask if (passing == mask).all() else self._kept(passing)
+        last = self._last_guarded.get(site)
+        if last is None or last[0] is not mask or last[1] is not flags:
+            passing = mask & pack(~flags if site.flip else flags)
+            found = (
+                mask if (passing == mask).all() else self._kept(passing) if passing.any() else None
+            )
+            last = self._last_guarded[site] = mask, flags, found
+        return last[2]
 
     def _join(self, place: tuple[float, ...], lanes: _Lanes) -> None:
         other = self.waiting.setdefault(place, lanes)
@@ -330,7 +345,7 @@ class _Run:
             chosen = selector(lanes.mask, other.mask)
             for slot in differing:
                 theirs[slot] = squeeze(np.where(chosen, mine[slot], theirs[slot]))
-        other.mask = self._kept(squeeze(lanes.mask | other.mask))
+        other.mask = self._combined(np.bitwise_or, lanes.mask, other.mask)
 
     def _compile(self, block: Block, measure: bool) -> Iterator[_Action]:
         tracer = self.tracer

@@ -7,6 +7,7 @@ the axes (cluster, warp), and a bit for each lane.
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -94,7 +95,7 @@ def arithmetic(flow: Flow, site: Instruction) -> Compute:
     name, bits = opcode.partition(".")[0], flow.program.bits
     scalar = not any(part in opcode for part in _NOT_SCALAR) and "{" not in site.text
     if site.pure and scalar and name in _BROADCASTS:
-        return lambda values, mask: run(None, values)  # type: ignore[arg-type]
+        return _remembering(site, lambda values, mask: run(None, values))  # type: ignore[arg-type]
 
     def constant(values: Values, mask: Array) -> None:
         for slot in site.writes:
@@ -109,4 +110,22 @@ def arithmetic(flow: Flow, site: Instruction) -> Compute:
         for slot in site.writes:
             values[slot] = squeeze(flat[slot].reshape(shape))
 
-    return by_warps if site.pure or name in _WARP_WIDE or ".cc" in opcode else constant
+    compute = by_warps if site.pure or name in _WARP_WIDE or ".cc" in opcode else constant
+    return _remembering(site, compute)
+
+
+def _remembering(site: Instruction, compute: Compute) -> Compute:
+    """Values are never changed, so the same inputs as last time give the same results."""
+    inputs: list[Array] | None = None
+    results: Values = {}
+
+    def run(values: Values, mask: Array) -> None:
+        nonlocal inputs, results
+        now = [values[slot] for slot in site.reads]
+        if inputs is not None and all(map(operator.is_, now, inputs)):
+            values.update(results)
+        else:
+            compute(values, mask)
+            inputs, results = now, {slot: values[slot] for slot in site.writes}
+
+    return run
