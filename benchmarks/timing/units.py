@@ -20,7 +20,7 @@ MMAS = 1 << 13
 
 
 def mma_loop(m: int, n: int, blocks: int, a_in_tmem: bool, waits: bool, count: int) -> Any:
-    """`count` MMAs in a row, on one block or a pair, with a wait after each one or only the last."""
+    """`count` MMAs in a row, on one block or a pair, with a wait after each or after the last."""
     k, pair = 16 if waits else 64, blocks == 2
 
     @T.prim_func
