@@ -131,4 +131,4 @@ def run(selection: Selection) -> bool:
     print(f"The formula: {describe_errors(formula_errors)}")
     _print_groups(errors)
     mean = statistics.mean(map(abs, errors.values()))
-    return verdict(mean < TARGET, f"a mean error under {TARGET:.0%} on the held-out rows")
+    return verdict(mean < TARGET, f"a mean error under {TARGET:.0%} on the {kind} rows")
