@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from tilegen.hardware.machine import SCHEDULERS, Machine
 from tilegen.sim.timing import costs
-from tilegen.sim.timing.costs import PORT, SHARED, TENSOR, TMA, TMEM, Operation
+from tilegen.sim.timing.costs import PORT, SHARED, STORES, TENSOR, TMA, TMEM, Operation
 
 #: When something is done, and its name as in "waits for ...".
 Done = tuple[float, str]
@@ -54,6 +54,8 @@ class Multiprocessor:
         self.pipes = [[0.0] * len(costs.UNIT_NAMES) for _ in range(SCHEDULERS)]
         self.free = [0.0] * len(costs.UNIT_NAMES)
         self.queues = [TensorQueue() for _ in range(SCHEDULERS)]
+        #: When the stores that warps have issued will have left.
+        self.stored = 0.0
         #: If not None, it collects each use of a unit: which, from when, to when, and by what.
         self.uses: list[tuple[int, float, float, Operation]] | None = None
 
@@ -102,13 +104,15 @@ class Multiprocessor:
         return served - self.machine.l1_latency, "L1"
 
     def store(self, warp: Context, operation: Operation, now: float) -> Done:
-        """A store holds its warp up once more are queued than cover the latency."""
-        served, (written, _) = self._global(operation, now)
+        """A store holds its warp up once the warps' queue of them is longer than the latency.
+
+        What TMA has yet to send is not in that queue, since it is still in shared memory.
+        """
+        served, _ = self._global(operation, now)
         warp.hold(operation, (served, "L1"), (served, "L1"))
-        return max(
-            (served - self.machine.l1_latency, "L1"),
-            (written - 2 * operation.latency, "global stores"),
-        )
+        self.stored = max(self.stored, served) + operation.demand.get(STORES, 0)
+        room = self.stored - operation.latency, "global stores"
+        return max((served - self.machine.l1_latency, "L1"), room)
 
     def fence(self, warp: Context, operation: Operation, now: float) -> Done:
         return now + operation.latency, "a memory fence"
