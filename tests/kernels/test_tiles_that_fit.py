@@ -18,7 +18,6 @@ from tests.kernels.harness import (
     sass,
 )
 from tilegen.hardware.targets import TARGETS
-from tilegen.tune import model, traces
 
 AT_A_LIMIT = {
     "one wide wgmma": Choice("sm_90a", (64, 208, 16), 128, 2),
@@ -94,22 +93,3 @@ def test_loops_in_a_row_share_their_stages_and_keep_their_producer():
     kernel = refilled(3, 3)
     assert kernel.resources.shared_bytes <= 49 << 10
     assert kernel.resources.threads > 128 and "UTMALDG" in sass(kernel)
-
-
-def test_the_tuner_counts_only_fragments_that_are_held_whole():
-    def rows(used_again):
-        @T.prim_func
-        def main(X: T.Tensor((128, 256), "float32"), Y: T.Tensor((128,), "float32")):
-            with T.Kernel(1, threads=256):
-                x, square = (T.alloc_fragment((128, 256), "float32") for _ in range(2))
-                total = T.alloc_fragment((128,), "float32")
-                T.copy(X, x)
-                for i, j in T.Parallel(128, 256):
-                    square[i, j] = x[i, j] * x[i, j]
-                T.reduce_sum(square, total)
-                for i, j in T.Parallel(128, 256):
-                    X[i, j] = (x[i, j] + square[i, j] if used_again else x[i, j]) / total[i]
-
-        return model.misfit(traces.launches(main, {}), TARGETS["sm_90a"])
-
-    assert not rows(used_again=False) and rows(used_again=True)

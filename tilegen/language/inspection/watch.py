@@ -370,7 +370,7 @@ class Watch:
             self._give_up(function)
 
     def _mentioned(self, function: FunctionType, found: Mentions) -> None:
-        space, builtins = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
+        space, builtins = function.__globals__, function.__builtins__
         for name, paths in found.globals.items():
             if paths == {ASSIGNED}:
                 self._written(space, name, partial(space.get, name, ABSENT))

@@ -181,7 +181,12 @@ class _Stalls:
         if ring.depth > 1:
             busiest = max(self._mma_cycles, self._trip.hidden + sum(self._trip.exposed.values()))
             period = max(period, self._profile.together * busiest)
-        return (filling + held) / ring.depth - period
+        needed = (filling + held) / ring.depth
+        waits = [item.stmt.pending for item in self._loop.trip if isinstance(item.stmt, MmaWait)]
+        if ring.empty and ring.depth > 1 and waits and min(waits):
+            # MMAs stay in flight, so a slot is released only once the next one is full.
+            needed = max(needed, filling / (ring.depth - 1))
+        return needed - period
 
     @cached_property
     def _readers(self) -> dict[Buffer, list[int]]:
