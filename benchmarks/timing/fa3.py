@@ -72,6 +72,10 @@ def differences(row: Row, kernel: tilegen.Kernel, found: Any) -> Iterator[tuple[
     if "split_masks is off" in text:
         cause = "it masks on every trip; with tilegen.split_masks"
         yield cause, _estimate(row.kernel(split_masks=True)).seconds
+    if row.causal:
+        # FA3's blocks take their causal tiles from a shared counter, and so end together.
+        cause = f"its blocks have fixed tiles; less the {1 - found.filled:.0%} for which they idle"
+        yield cause, found.seconds * found.filled
     if re.search(r"is staged, in \d+ slices", text):
         # FA3 stages the whole result in V's memory.
         waits = (each.waiting for each in found.rows if "multiply" in each.role)

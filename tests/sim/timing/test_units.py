@@ -102,6 +102,7 @@ def test_blocks_go_in_waves_of_as_many_as_fit():
         one, many = (chain(OUT, 400, blocks=n, shared_bytes=shared_bytes) for n in (1, blocks))
         return many.resident_blocks, round((many.cycles - LAUNCH) / (one.cycles - LAUNCH), 1)
 
+    assert chain(OUT, 400, blocks=198, shared_bytes=200_000).filled == pytest.approx(0.75)
     assert waves(132, 200_000) == (1, 1)
     assert waves(133, 200_000) == (1, 2)
     assert waves(264, 100_000) == (2, 1)

@@ -30,7 +30,7 @@ from types import (
     ModuleType,
     WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, cast
 
 from tilegen.language.inspection import objects
 from tilegen.language.inspection.name_uses import (
@@ -370,7 +370,7 @@ class Watch:
             self._give_up(function)
 
     def _mentioned(self, function: FunctionType, found: Mentions) -> None:
-        space, builtins = function.__globals__, function.__builtins__
+        space, builtins = function.__globals__, cast(Any, function).__builtins__
         for name, paths in found.globals.items():
             if paths == {ASSIGNED}:
                 self._written(space, name, partial(space.get, name, ABSENT))

@@ -77,6 +77,8 @@ class Estimate:
     #: If a call has several launches, each one's estimate. The figures above are then those of the
     #: whole call, and the rows and the timeline those of its longest launch.
     launches: tuple[Estimate, ...] = field(default=(), repr=False)
+    #: The share of the multiprocessors that have a block, on average while the kernel runs.
+    filled: float = field(default=0, repr=False)
 
     def __str__(self) -> str:
         return table.describe(self)

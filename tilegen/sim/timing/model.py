@@ -205,6 +205,7 @@ def _describe(launch: _Launch) -> Estimate:
         launch.resident,
         rows,
         tuple(reader.timeline()),
+        filled=filled / machine.multiprocessors,
     )
 
 
@@ -264,4 +265,5 @@ def combine(name: str, parts: Sequence[Estimate], machine: Machine) -> Estimate:
         flops=sum(part.flops for part in parts),
         dram_bytes=sum(part.dram_bytes for part in parts),
         launches=tuple(parts),
+        filled=sum(part.filled * part.cycles for part in parts) / cycles,
     )
