@@ -24,7 +24,7 @@ test: $(INSTALLED)
 
 test-torch: $(INSTALLED) $(TORCH)/installed
 	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python -c "import torch"
-	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python -m pytest -m torch
+	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python -m pytest -n $(WORKERS) -m torch
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
+from benchmarks.movement import gpu_cases
 from tilegen.hardware.targets import Target
 
 OURS = "tilegen"
@@ -26,8 +27,13 @@ GOALS = {
     "gemm_gelu": Goal(("PyTorch", "Triton"), 1.05, 0.9),
     "gemm_fp8": Goal(("scaled_mm",), 1.0, 1.0),
     "attention": Goal(("cuDNN", "flash", "Triton"), 1.0, 1.0),
+    "backward": Goal(("cuDNN", "flash"), 1.0, 0.9),
+    "mla": Goal(("PyTorch", "efficient"), 1.0, 1.0),
     "softmax": Goal(("copy",), 0.9, 0.9),
     "rms_norm": Goal(("copy",), 0.9, 0.9),
+    **{
+        name: Goal(each.rivals, each.least, each.least) for name, each in gpu_cases.FAMILIES.items()
+    },
 }
 GEMM_SHAPES = [
     *((size,) * 3 for size in (2048, 4096, 8192)),
@@ -37,6 +43,10 @@ GEMM_SHAPES = [
 ]
 #: As in FlashAttention-3's paper, batch x tokens and heads x dim are the same in every case.
 ALL_TOKENS, HIDDEN = 16384, 2048
+#: Of a trip of attention's forward pass and of its backward pass.
+PRODUCTS = {"attention": 2, "backward": 5}
+#: MLA's keys have both parts, and its values only the first.
+LATENT, ROPE = 512, 64
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ class Case:
 
     @property
     def name(self) -> str:
-        if self.family == "attention":
+        if self.family in PRODUCTS:
             tail = "{dim}-{tokens}".format(**self.sizes) + "-causal" * self.sizes["causal"]
         else:
             tail = "x".join(map(str, self.sizes.values()))
@@ -55,23 +65,39 @@ class Case:
 
     @property
     def unit(self) -> str:
+        if self.family in gpu_cases.FAMILIES:
+            return gpu_cases.FAMILIES[self.family].unit
         return "GB/s" if GOALS[self.family].rivals == ("copy",) else "TFLOP/s"
 
     def rate(self, milliseconds: float) -> float:
         """In `unit`s. Bytes are those read plus those written; causal attention counts half."""
         s = self.sizes
+        if family := gpu_cases.FAMILIES.get(self.family):
+            return family.work(**s) / milliseconds / (1e6 if self.unit == "GB/s" else 1e9)
         if self.unit == "GB/s":
             return 2 * 2 * s["M"] * s["N"] / milliseconds / 1e6
-        if self.family == "attention":
-            flops = 4 * s["batch"] * s["heads"] * s["tokens"] ** 2 * s["dim"] / (1 + s["causal"])
+        if self.family in PRODUCTS:
+            scores = s["batch"] * s["heads"] * s["tokens"] ** 2 / (1 + s["causal"])
+            flops = 2 * PRODUCTS[self.family] * scores * s["dim"]
+        elif self.family == "mla":
+            flops = 2 * s["batch"] * s["heads"] * s["tokens"] * (2 * LATENT + ROPE)
         else:
             flops = 2 * s["M"] * s["N"] * s["K"]
         return flops / milliseconds / 1e9
 
+    @property
+    def tables(self) -> dict[str, Any]:
+        """The arguments that an estimate must not take to be zeros, by their names."""
+        family = gpu_cases.FAMILIES.get(self.family)
+        return family.tables(**self.sizes) if family else {}
+
     def shrunk(self) -> Case:
         """The same work with its first candidate, at a size that a CPU gets through in seconds."""
         most = {"M": 128, "N": 256, "K": 256, "tokens": 256, "batch": 1, "heads": 2}
+        most |= {"side": 8, "channels": 64, "groups": 3}
         sizes = {name: min(size, most.get(name, size)) for name, size in self.sizes.items()}
+        if "K" in sizes:
+            sizes["K"] -= -self.sizes["K"] % 8  # Unaligned rows stay so.
         return replace(self, sizes=sizes, candidates=self.candidates[:1])
 
 
@@ -138,6 +164,26 @@ def _attention_candidates(dim: int, causal: bool, target: Target) -> list[Candid
     return [tile(128, 80, 2), tile(128, 64, 2), tile(128, 64, 2, overlap=False)]
 
 
+def _backward_candidates(dim: int, target: Target) -> list[Candidate]:
+    """A trip takes `block_M` queries, and a block has `block_N` keys."""
+    shapes = [(64, 128, 256), (32, 128, 256)]
+    if not target.has_wgmma:
+        queries = (4096 if target.shared_bytes >= 128 << 10 else 2048) // dim
+        shapes = [(queries, 128, 256), (32, 64, 128)]
+    return [{"block_M": m, "block_N": n, "stages": 2, "threads": t} for m, n, t in shapes]
+
+
+def _mla_candidates(target: Target) -> list[Candidate]:
+    """A block has `block_M` heads."""
+    shapes = [(64, 64, 256), (64, 32, 256)] if target.has_wgmma else [(32, 16, 128), (16, 32, 128)]
+    return [{"block_M": m, "block_N": n, "stages": 2, "threads": t} for m, n, t in shapes]
+
+
+def _attention_sizes(dim: int, causal: bool, tokens: int) -> dict[str, int]:
+    sizes = {"batch": ALL_TOKENS // tokens, "heads": HIDDEN // dim, "tokens": tokens}
+    return sizes | {"dim": dim, "causal": causal}
+
+
 def every_case(target: Target) -> list[Case]:
     cases = [
         Case(family, {"M": m, "N": n, "K": k}, _gemm_candidates(m, target))
@@ -149,7 +195,12 @@ def every_case(target: Target) -> list[Case]:
         shares = [{"block_M": 1, "threads": n // elements} for elements in (32, 16, 64)]
         cases.append(Case(family, {"M": m, "N": n}, shares))
     for dim, causal, tokens in product((128, 64, 256), (False, True), (2048, 4096, 8192, 16384)):
-        sizes = {"batch": ALL_TOKENS // tokens, "heads": HIDDEN // dim, "tokens": tokens}
-        sizes |= {"dim": dim, "causal": causal}
+        sizes = _attention_sizes(dim, causal, tokens)
         cases.append(Case("attention", sizes, _attention_candidates(dim, causal, target)))
-    return cases
+    for dim, causal, tokens in product((128, 64), (False, True), (4096, 16384)):
+        sizes = _attention_sizes(dim, causal, tokens)
+        cases.append(Case("backward", sizes, _backward_candidates(dim, target)))
+    for heads in (128, 16):
+        sizes = {"batch": 128, "heads": heads, "tokens": 4096}
+        cases.append(Case("mla", sizes, _mla_candidates(target)))
+    return cases + [Case(*each) for each in gpu_cases.shapes(target)]

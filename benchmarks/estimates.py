@@ -29,10 +29,14 @@ def missing(journal: Journal, name: str) -> list[Entry]:
 def main(folder: str, name: str, card: str, multiprocessors: str) -> None:
     journal = Journal(Path(folder))
     machine = replace(find_machine(card), multiprocessors=int(multiprocessors))
+    case = journal.cases()[name]
     for entry in missing(journal, name):
         try:
             kernel = tilegen.load(journal.kernel_path(entry))
-            inputs = zero_inputs(kernel, journal.cases()[name].sizes)
+            zeros = zip(
+                kernel.program.passed_parameters, zero_inputs(kernel, case.sizes), strict=True
+            )
+            inputs = [case.tables.get(parameter.name, zero) for parameter, zero in zeros]
             estimate = kernel.estimate(*inputs, gpu=machine)
             found = {"milliseconds": 1e3 * estimate.seconds, "limit": estimate.limit}
         except Exception as error:  # A fault of the model's is no failure of the kernel's.

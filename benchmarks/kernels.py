@@ -14,7 +14,10 @@ import tilegen
 import tilegen.language as T
 from benchmarks.cases import OURS, Candidate, Case, describe
 from benchmarks.journal import Entry, Journal
+from benchmarks.movement import gpu_kernels
+from benchmarks.schedules.kernels import mla
 from examples.attention import attention
+from examples.attention_backward import attention_backward
 from examples.gemm import matmul
 from examples.rms_norm import rms_norm
 
@@ -103,13 +106,21 @@ def self_attention(batch, heads, tokens, **rest):
     return attention.func(batch, heads, heads, tokens, tokens, dtype=DTYPE, **rest)
 
 
+def self_attention_backward(batch, heads, tokens, **rest):
+    return attention_backward.func(batch, heads, heads, tokens, tokens, dtype=DTYPE, **rest)
+
+
 FACTORIES = {
     "gemm": lambda **sizes: matmul.func(dtype=DTYPE, **sizes),
     "gemm_gelu": gemm_gelu,
     "gemm_fp8": gemm_fp8,
     "attention": self_attention,
+    "backward": self_attention_backward,
+    # The example reads its lengths from a tensor, which an estimate would fill with zeros.
+    "mla": lambda **sizes: mla.decode(dtype=DTYPE, **sizes),
     "softmax": softmax,
     "rms_norm": lambda M, **sizes: rms_norm.func(dtype=DTYPE, **sizes),
+    **gpu_kernels.FACTORIES,
 }
 
 

@@ -120,12 +120,14 @@ def main() -> None:
     options = parser.parse_args()
     journal = Journal(options.folder)
 
-    from benchmarks.workloads import TorchWorkload, require_device
+    from benchmarks.movement import gpu_workloads
+    from benchmarks.workloads import PROBLEMS, TorchWorkload, require_device
 
     require_device(options.device)
 
     def prepare(case: Case) -> Workload:
-        return TorchWorkload(case, journal, options.device)
+        make = (PROBLEMS | gpu_workloads.PROBLEMS)[case.family]
+        return TorchWorkload(case, journal, options.device, make)
 
     if options.once:
         name, column, variant = options.once

@@ -6,6 +6,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilegen
-from benchmarks.cases import OURS, Case, describe
+from benchmarks.cases import LATENT, OURS, ROPE, Case, describe
 from benchmarks.journal import Entry, Journal
 from benchmarks.measure import Call
 
@@ -39,9 +40,12 @@ TRITON_ATTENTIONS = {
 class Problem(NamedTuple):
     #: Our kernel's arguments, with `out` among them.
     arguments: list[torch.Tensor]
-    out: torch.Tensor
+    out: torch.Tensor | tuple[torch.Tensor, ...]
+    #: Of several results, their rows side by side.
     expected: torch.Tensor
     peers: dict[tuple[str, str], Callable[[], Call]]
+    #: What the peer called "copy" copies, if that is not the first argument.
+    copied: torch.Tensor | None = None
 
 
 def require_device(device: str) -> None:
@@ -124,6 +128,63 @@ def attention(batch: int, heads: int, tokens: int, dim: int, causal: bool) -> Pr
     return Problem([q, k, v, out, torch.empty(batch, heads, tokens)], out, expected, peers)
 
 
+def backward(batch: int, heads: int, tokens: int, dim: int, causal: bool) -> Problem:
+    """Our dQ stays in float32, while the peers' times include rounding theirs."""
+    q, k, v, d_out, out, dk, dv = (normal(batch, tokens, heads, dim) for _ in range(7))
+    dq, log_sum = torch.empty(q.shape), torch.empty(batch, heads, tokens)
+    expected = torch.empty(batch, tokens, heads, 3 * dim)
+    later = torch.ones(tokens, tokens, dtype=torch.bool).triu(1)
+    for b, head in product(range(batch), range(heads)):
+        query, key, value = leaves = [x[b, :, head].float().requires_grad_() for x in (q, k, v)]
+        scores = query @ key.T * dim**-0.5
+        if causal:
+            scores = scores.masked_fill(later, -torch.inf)
+        result = scores.softmax(1) @ value
+        out[b, :, head], log_sum[b, head] = result.detach(), scores.detach().logsumexp(1)
+        gradients = torch.autograd.grad(result, leaves, d_out[b, :, head].float())
+        expected[b, :, head] = torch.cat(gradients, 1)
+
+    def prepare(backend: SDPBackend) -> Call:
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        with sdpa_kernel(backend):
+            by_head = (x.transpose(1, 2) for x in leaves)
+            result = functional.scaled_dot_product_attention(*by_head, is_causal=causal)
+        return partial(
+            torch.autograd.grad, result, leaves, d_out.transpose(1, 2), retain_graph=True
+        )
+
+    peers = {
+        ("cuDNN", "sdpa"): partial(prepare, SDPBackend.CUDNN_ATTENTION),
+        ("flash", "sdpa"): partial(prepare, SDPBackend.FLASH_ATTENTION),
+    }
+    return Problem([q, k, v, out, log_sum, d_out, dq, dk, dv], (dq, dk, dv), expected, peers)
+
+
+def mla(batch: int, heads: int, tokens: int) -> Problem:
+    """The peers take a sequence's heads as the queries of one head, so they read the cache once
+    for each product. Heads this wide are beyond SDPA's flash backend."""
+    q, keys = normal(batch, heads, LATENT + ROPE), normal(batch, tokens, LATENT + ROPE)
+    values, out, scale = keys[..., :LATENT], normal(batch, heads, LATENT), (LATENT + ROPE) ** -0.5
+    expected = (q.float() @ keys.float().mT * scale).softmax(2) @ values.float()
+
+    def products() -> torch.Tensor:
+        # Scores rounded to bfloat16 would be outside the tolerance. A CPU lacks `out_dtype`.
+        if q.is_cuda:
+            scores = torch.bmm(q, keys.mT, out_dtype=torch.float32)
+        else:
+            scores = q.float() @ keys.float().mT
+        return scores.mul_(scale).softmax(2).to(q.dtype) @ values
+
+    def sdpa() -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            one_head = (x.unsqueeze(1) for x in (q, keys, values))
+            return functional.scaled_dot_product_attention(*one_head).squeeze(1)
+
+    parts = [part.contiguous() for x in (q, keys) for part in x.split([LATENT, ROPE], 2)]
+    peers = {("PyTorch", "bmm"): ready(products), ("efficient", "sdpa"): ready(sdpa)}
+    return Problem([*parts, out], out, expected, peers)
+
+
 def softmax(M: int, N: int) -> Problem:
     x, out = normal(M, N), normal(M, N)
     peers = {("copy", "copy_"): ready(out.copy_, x), ("PyTorch", "softmax"): ready(x.softmax, 1)}
@@ -140,7 +201,9 @@ def rms_norm(M: int, N: int) -> Problem:
     return Problem([x, weight, out], out, expected, peers)
 
 
-PROBLEMS = {f.__name__: f for f in (gemm, gemm_gelu, gemm_fp8, attention, softmax, rms_norm)}
+PROBLEMS = {
+    f.__name__: f for f in (gemm, gemm_gelu, gemm_fp8, attention, backward, mla, softmax, rms_norm)
+}
 
 
 class WrongResult(Exception):
@@ -163,10 +226,12 @@ def compare(actual: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 class TorchWorkload:
-    def __init__(self, case: Case, journal: Journal, device: str) -> None:
+    def __init__(
+        self, case: Case, journal: Journal, device: str, make: Callable[..., Problem]
+    ) -> None:
         torch.manual_seed(0)
         with torch.device(device):
-            self._problem = PROBLEMS[case.family](**case.sizes)
+            self._problem = make(**case.sizes)
         self._journal = journal
         ours = [Entry(case.name, OURS, describe(candidate)) for candidate in case.candidates]
         self.contenders = {(OURS, entry.variant): partial(self._load, entry) for entry in ours}
@@ -175,17 +240,23 @@ class TorchWorkload:
     def _load(self, entry: Entry) -> Call:
         kernel = tilegen.load(self._journal.kernel_path(entry))
 
-        def call() -> torch.Tensor:
+        def call() -> torch.Tensor | tuple[torch.Tensor, ...]:
             kernel(*self._problem.arguments)
             return self._problem.out
 
         return call
 
     def check(self, column: str, call: Call) -> None:
-        arguments, out, expected, _ = self._problem
-        out.fill_(torch.nan)
-        compare(call(), arguments[0].float() if column == "copy" else expected)
+        arguments, out, expected, _, copied = self._problem
+        for each in out if isinstance(out, tuple) else [out]:
+            each.fill_(torch.nan)
+        if isinstance(actual := call(), tuple):
+            # Alone, the first query's gradient under a causal mask is a row of rounding errors.
+            actual = torch.cat([each.float() for each in actual], -1)
+        if column == "copy":
+            expected = (arguments[0] if copied is None else copied).float()
+        compare(actual, expected)
 
     def synchronize(self) -> None:
-        if self._problem.out.is_cuda:
+        if self._problem.expected.is_cuda:
             torch.cuda.synchronize()

@@ -1,8 +1,8 @@
 """C = A @ B.T for MXFP8 and NVFP4 operands, whose elements share a scale in blocks along K.
 
 `matmul` takes plain [rows, K / block] scales, and runs on any target. `matmul_by_hand` is for
-Blackwell. Its scales come in the tensor cores' own order, from `mx.chunk_scales`, so they go from
-global to shared to tensor memory without passing through a register.
+Blackwell, and spells out what the compiler does there. Its scales come in the tensor cores' own
+order, from `mx.chunk_scales`, so that no thread has to reorder them.
 """
 
 import numpy as np

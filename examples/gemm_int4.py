@@ -1,10 +1,13 @@
-"""C = A @ W.T, where W is stored in four bits a weight and expanded in registers.
+"""C = A @ W.T, where W is stored in four bits a weight.
 
 A byte holds two neighbouring weights of a row, the first in its low half. The code `q` stands for
 `(q - 8) * scale`, with one scale for every `group` weights along K.
 
-Hopper takes only a product's left operand from registers, so the kernel computes W @ A.T and
-transposes on the way out. The expanded weights never touch shared memory.
+The loop says only what each weight is. The compiler expands two with each instruction, and takes
+them to the tensor cores with no stop in shared memory; see docs/data-movement.md.
+
+`FullCol` gives each warp weights of its own to expand. For many rows use `block_M=128` and
+`threads=256`, and for decoding `block_M=16`. On Hopper `block_K=128` is faster.
 """
 
 import numpy as np
@@ -14,8 +17,19 @@ import tilegen.language as T
 
 
 @tilegen.jit(out_idx=[-1])
-def matmul_int4(M, N, K, group=128, block_M=64, block_N=64, block_K=64, stages=3, dtype="float16"):
-    assert K % 2 == 0 and group % block_K == 0
+def matmul_int4(
+    M,
+    N,
+    K,
+    group=128,
+    block_M=64,
+    block_N=128,
+    block_K=64,
+    stages=3,
+    dtype="float16",
+    threads=128,
+):
+    assert K % 2 == 0
 
     @T.prim_func
     def dequantise_and_multiply(
@@ -24,11 +38,11 @@ def matmul_int4(M, N, K, group=128, block_M=64, block_N=64, block_K=64, stages=3
         Scales: T.Tensor((N, T.ceildiv(K, group)), dtype),
         C: T.Tensor((M, N), dtype),
     ):
-        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M)) as (bx, by):
+        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (bx, by):
             a = T.alloc_shared((block_M, block_K), dtype)
             codes = T.alloc_shared((block_N, block_K // 2), "uint8")
             weights = T.alloc_fragment((block_N, block_K), dtype)
-            total = T.alloc_fragment((block_N, block_M), "float32")
+            total = T.alloc_fragment((block_M, block_N), "float32")
 
             T.clear(total)
             for k in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages):
@@ -36,11 +50,10 @@ def matmul_int4(M, N, K, group=128, block_M=64, block_N=64, block_K=64, stages=3
                 T.copy(Codes[bx * block_N, k * (block_K // 2)], codes)
                 for n, j in T.Parallel(block_N, block_K):
                     code = (T.cast(codes[n, j // 2], "int32") >> (j % 2 * 4)) & 15
-                    scale = Scales[bx * block_N + n, k * block_K // group]
+                    scale = Scales[bx * block_N + n, (k * block_K + j) // group]
                     weights[n, j] = T.cast(code - 8, dtype) * scale
-                T.gemm(weights, a, total, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
-            for m, n in T.Parallel(block_M, block_N):
-                C[by * block_M + m, bx * block_N + n] = total[n, m]
+                T.gemm(a, weights, total, transpose_B=True, policy=T.GemmWarpPolicy.FullCol)
+            T.copy(total, C[by * block_M, bx * block_N])
 
     return dequantise_and_multiply
 
@@ -55,7 +68,7 @@ def main():
     a = rng.standard_normal((20, 256)).astype(np.float16)
     codes = rng.integers(0, 256, (96, 128), np.uint8)
     scales = rng.uniform(0.05, 0.2, (96, 2)).astype(np.float16)
-    c = matmul_int4(20, 96, 256)(a, codes, scales)
+    c = matmul_int4(20, 96, 256, block_M=32)(a, codes, scales)
     expected = a.astype(float) @ dequantise(codes, scales).astype(float).T
     np.testing.assert_allclose(c, expected, rtol=1e-3, atol=1e-3)
     print("The int4 GEMM agrees with NumPy.")

@@ -2,6 +2,8 @@
 
 One launch clears C. In the next, each block multiplies its own run of K and adds the result
 atomically. C is float32, so the order of those additions changes only the last bits.
+
+This is split-K by hand. The compiler splits the plain `gemm.py` by itself, in a fixed order.
 """
 
 import numpy as np

@@ -1,9 +1,12 @@
-"""Softmax over rows of any length, in two passes.
+"""Softmax over rows of any length.
 
 The first pass keeps each row's largest value and its sum of exponentials, rescaling the sum
-whenever the largest value grows. The second writes the result. Minus infinity masks an element,
-and a row that is wholly masked gives zeros.
+whenever the largest value grows. The second writes the result; a row that fits one chunk still has
+its exponentials in registers then. Minus infinity masks an element, and a row that is wholly masked
+gives zeros.
 """
+
+import math
 
 import numpy as np
 
@@ -14,8 +17,12 @@ import tilegen.language as T
 LOWEST = float(np.finfo(np.float32).min)
 
 
-@tilegen.jit(out_idx=[-1])
-def softmax(M, N, block_M=4, block_N=512, dtype="float16"):
+@tilegen.jit(out_idx=[-1], pass_configs={"tl.enable_fast_math": True})
+def softmax(M, N, block_M=None, block_N=None, dtype="float16"):
+    block_N = block_N or (N if N <= 16384 else 4096)
+    block_M = block_M or max(4096 // block_N, 1)
+    chunks = math.ceil(N / block_N)
+
     @T.prim_func
     def softmax_rows(X: T.Tensor((M, N), dtype), Y: T.Tensor((M, N), dtype)):
         with T.Kernel(T.ceildiv(M, block_M)) as bx:
@@ -26,7 +33,7 @@ def softmax(M, N, block_M=4, block_N=512, dtype="float16"):
 
             T.fill(peak, LOWEST)
             T.clear(total)
-            for k in T.serial(T.ceildiv(N, block_N)):
+            for k in T.serial(chunks):
                 T.copy(X[bx * block_M, k * block_N], x)
                 # Past the edge a copy reads zeros, which would count as exp(0).
                 for i, j in T.Parallel(block_M, block_N):
@@ -41,10 +48,13 @@ def softmax(M, N, block_M=4, block_N=512, dtype="float16"):
 
             for i in T.Parallel(block_M):
                 total[i] = T.if_then_else(total[i] == 0, 0.0, 1 / total[i])
-            for k in T.serial(T.ceildiv(N, block_N)):
-                T.copy(X[bx * block_M, k * block_N], x)
+            for k in T.serial(chunks):
+                if block_N < N:
+                    T.copy(X[bx * block_M, k * block_N], x)
+                    for i, j in T.Parallel(block_M, block_N):
+                        x[i, j] = T.exp(x[i, j] - peak[i])
                 for i, j in T.Parallel(block_M, block_N):
-                    x[i, j] = T.exp(x[i, j] - peak[i]) * total[i]
+                    x[i, j] *= total[i]
                 T.copy(x, Y[bx * block_M, k * block_N])
 
     return softmax_rows

@@ -55,6 +55,33 @@ def test_a_broken_rule_is_named(changes, rule):
         TensorMap(**{"array": MEMORY, **PLAIN, **changes})
 
 
+PATCHES = {"data_type": 6, "global_dim": (64, 4, 4, 2), "channels_per_pixel": 64}
+PATCHES |= {"pixel_box_lower_corner": (-1, -1), "pixel_box_upper_corner": (-1, -1)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "rule"),
+    [
+        ({"global_dim": (64, 4)}, "rank is 3 to 5"),
+        ({"global_dim": (64, 4, 4, 2**31 + 1)}, "1 to 2^31"),
+        ({"global_dim": (64, 4, 2)}, "rank 3 takes 1 entries"),
+        ({"pixel_box_lower_corner": (-129, 0)}, "each entry is -128 to 127"),
+        ({"pixel_box_upper_corner": (0, 128)}, "each entry is -128 to 127"),
+        ({"pixel_box_upper_corner": (0, -5)}, "the box holds a pixel"),
+        ({"channels_per_pixel": 264}, "channels_per_pixel is 1 to 256"),
+        ({"channels_per_pixel": 4}, "here 8 bytes, is a multiple of 16"),
+        ({"pixels_per_column": 1025}, "pixels_per_column is 1 to 1024"),
+        ({"element_strides": (1, 9, 1, 1)}, "1 to 8"),
+        ({"swizzle": 2}, "at most the swizzle width of 64"),
+    ],
+)
+def test_a_broken_rule_of_im2col_is_named(changes, rule):
+    fields = PATCHES | {"pixels_per_column": 1024}
+    assert TensorMap.im2col(MEMORY, **fields).box_dim == (64, 1024)
+    with pytest.raises(ArgumentError, match=re.escape(rule)):
+        TensorMap.im2col(MEMORY, **fields | changes)
+
+
 def test_it_accepts_just_what_the_stand_in_driver_does():
     draw, accepted = random.Random(0), 0
 

@@ -130,6 +130,13 @@ def test_fp4_packs_low_nibble_first():
     np.testing.assert_array_equal(mx.pack_fp4(elements), packed, strict=True)
 
 
+def test_fp6_packs_as_one_little_endian_number():
+    codes = np.random.default_rng(1).integers(0, 64, (3, 20), np.uint8)
+    numbers = [sum(int(code) << 6 * n for n, code in enumerate(row)) for row in codes]
+    packed = mx.pack_fp6(codes.view(ml_dtypes.float6_e3m2fn))
+    assert [row.tobytes() for row in packed] == [n.to_bytes(15, "little") for n in numbers]
+
+
 @pytest.mark.parametrize("rows, count, size", [(128, 4, 512), (256, 12, 3072), (130, 5, 2048)])
 def test_scale_chunks_equal_cutlass(rows, count, size):
     codes = np.random.default_rng(2).integers(1, 255, (2, rows, count), np.uint8)
@@ -151,6 +158,7 @@ def test_scale_chunks_equal_cutlass(rows, count, size):
         (lambda: mx.dequantize(np.ones(16, np.uint8), np.ones(1, E8M0)), "dtype of elements"),
         (lambda: mx.pack_fp4(np.ones(3, FP4)), "even length"),
         (lambda: mx.pack_fp4(np.ones(4)), "float4_e2m1fn"),
+        (lambda: mx.pack_fp6(np.ones(6, ml_dtypes.float6_e2m3fn)), "multiple of 4"),
         (lambda: mx.chunk_scales(np.ones(4, E8M0)), "2 or more axes"),
         (lambda: mx.unchunk_scales(np.ones(512, E8M0), 256, 4), "take 1024"),
         (lambda: mx.unchunk_scales(np.ones(512, E8M0), 0, 4), "at least 1"),

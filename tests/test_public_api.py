@@ -64,9 +64,17 @@ def public_api():
     return sorted(lines)
 
 
+def is_extended(old, new):
+    """Whether `new` is the signature `old` with further optional parameters at its end."""
+    added = new.removeprefix(old.removesuffix(")"))
+    is_optional = not re.search(r", \w+(,|\)$)", added)
+    return old.endswith(")") and added != new and added.startswith(", ") and is_optional
+
+
 def test_the_public_names_and_signatures_are_those_recorded():
     recorded, present = set(RECORD.read_text().splitlines()), set(public_api())
-    assert sorted(recorded - present) == [], "programs may rely on these"
+    lost = [old for old in recorded - present if not any(is_extended(old, x) for x in present)]
+    assert sorted(lost) == [], "programs may rely on these"
     assert sorted(present - recorded) == [], "record these, if they are meant to stay for good"
 
 
@@ -75,4 +83,4 @@ def test_the_package_says_that_it_is_typed():
 
 
 if __name__ == "__main__":
-    RECORD.write_text("\n".join(public_api()) + "\n")
+    RECORD.write_text("\n".join(sorted({*RECORD.read_text().splitlines(), *public_api()})) + "\n")

@@ -24,6 +24,7 @@ _HOMES = {
     "PerformanceWarning": "errors",
     "Launch": "launch",
     "TensorMap": "launch",
+    "Schedule": "schedule",
     "Texture": "runtime.call.textures",
     "Surface": "runtime.call.textures",
     "Kernel": "runtime",
@@ -53,13 +54,24 @@ _SUBMODULES = (
     "ops",
     "profiler",
     "sim",
+    "sparse",
     "testing",
     "tune",
 )
 #: TileLang's names for things of ours.
 _ALIASES = {"JITKernel": "Kernel", "DataType": "dtype"}
 #: Modules that `import *` leaves out: those for programs written for TileLang, and PyTorch's.
-_ON_REQUEST = ("autotuner", "carver", "contrib", "torch")
+_ON_REQUEST = (
+    "autotuner",
+    "carver",
+    "contrib",
+    "cuda",
+    "intrinsics",
+    "torch",
+    "transform",
+    "tvm",
+    "utils",
+)
 
 __all__ = [*_HOMES, *_SUBMODULES]
 

@@ -50,7 +50,9 @@ def _entry(
 def _mma_sync() -> Iterator[_Entry]:
     """The operands of one warp's `mma.sync`. Registers are counted in elements: with two to a
     32-bit register, `r2-3` is the second register. The 8-bit layouts also serve the 6- and 4-bit
-    types of `kind::f8f6f4` and `kind::mxf8f6f4`, which take a byte each.
+    types of `kind::f8f6f4` and `kind::mxf8f6f4`, which take a byte each. A sparse instruction takes
+    the stored half of A in the same layouts, and two fragments of B. Its metadata is counted in
+    16-bit words; tf32 has the 16-bit layout, and each warp of a `wgmma` has these too.
     """
     for m in 16, 8:
         yield _entry(f"C, {m}x8", "m n", fragments.mma_c, m)
@@ -61,6 +63,8 @@ def _mma_sync() -> Iterator[_Entry]:
         yield _entry(f"B, {bits}-bit, n8k{k}", "n k", fragments.mma_b, k, bits)
     yield _entry("Scales of A", "m scale", fragments.mma_scale_a, 4)
     yield _entry("Scales of B", "n scale", fragments.mma_scale_b, 4)
+    for bits in 8, 16:
+        yield _entry(f"Metadata of a sparse {bits}-bit A", "m word", fragments.mma_metadata, bits)
 
 
 def _ldmatrix() -> Iterator[_Entry]:
@@ -114,6 +118,8 @@ def _tensor_memory() -> Iterator[_Entry]:
     for rows in 128, 256:
         yield _entry(f"Scales, {rows} rows", "row scale", tmem.tmem_scales, rows, 8)
     yield _entry("Scales of B, M = 128, pair", "n scale", tmem.tmem_scales, 256, 8, halved=True)
+    for bits in 8, 16:
+        yield _entry(f"Metadata of a sparse {bits}-bit A", "m word", tmem.tmem_metadata, bits)
 
 
 def _tcgen05_ld() -> Iterator[_Entry]:

@@ -16,6 +16,8 @@ from tilegen.errors import ArgumentError
 __all__ = ["DataType", "Interleave", "L2Promotion", "Launch", "OobFill", "Swizzle", "TensorMap"]
 
 _Code = TypeVar("_Code", bound=IntEnum)
+#: The bits of an im2col map's corners and of an instruction's offsets, by rank (PTX ISA 5.5.4.1).
+IM2COL_BITS = {3: 16, 4: 8, 5: 5}
 
 
 class DataType(IntEnum):
@@ -104,6 +106,8 @@ class TensorMap:
 
     cuda.h asks that each stride cover the dimension before it. Drivers take the dimensions in any
     order, so only strides that make elements overlap are refused, unless `allow_overlap` is set.
+
+    `TensorMap.im2col` makes the other kind of map, for convolutions.
     """
 
     array: Any = field(repr=False)
@@ -117,6 +121,10 @@ class TensorMap:
     l2_promotion: L2Promotion
     oob_fill: OobFill
     allow_overlap: bool
+    #: Empty, unless the map is for im2col.
+    pixel_box_lower_corner: tuple[int, ...] = ()
+    pixel_box_upper_corner: tuple[int, ...] = ()
+    is_im2col: bool = False
 
     def __init__(
         self,
@@ -159,6 +167,42 @@ class TensorMap:
         self._check_modes()
         self._check_packed_types()
 
+    @classmethod
+    def im2col(
+        cls,
+        array: Any,
+        data_type: int | None = None,
+        global_dim: Iterable[int] | None = None,
+        global_strides: Iterable[int] | None = None,
+        *,
+        pixel_box_lower_corner: Iterable[int],
+        pixel_box_upper_corner: Iterable[int],
+        channels_per_pixel: int,
+        pixels_per_column: int,
+        element_strides: Iterable[int] | None = None,
+        interleave: int = Interleave.NONE,
+        swizzle: int = Swizzle.NONE,
+        l2_promotion: int = L2Promotion.NONE,
+        oob_fill: int = OobFill.NONE,
+        allow_overlap: bool = False,
+    ) -> TensorMap:
+        """The arguments of `cuTensorMapEncodeIm2col`, for an NWC, NHWC or NDHWC array.
+
+        The corners list W first. A filter's first tap visits the pixels from the lower corner to
+        the last pixel plus the upper corner. `box_dim` becomes (channels, pixels).
+        """
+        made = object.__new__(cls)
+        made.__dict__.update(
+            is_im2col=True,
+            pixel_box_lower_corner=_integers("pixel_box_lower_corner", pixel_box_lower_corner),
+            pixel_box_upper_corner=_integers("pixel_box_upper_corner", pixel_box_upper_corner),
+        )
+        tensor = array, data_type, global_dim, global_strides
+        modes = interleave, swizzle, l2_promotion, oob_fill
+        box = channels_per_pixel, pixels_per_column
+        TensorMap.__init__(made, *tensor, box, element_strides, *modes, allow_overlap=allow_overlap)
+        return made
+
     @property
     def rank(self) -> int:
         return len(self.global_dim)
@@ -176,13 +220,18 @@ class TensorMap:
 
     def _check_ranges(self) -> None:
         rank, require = self.rank, self._require
-        require(1 <= rank <= 5, "global_dim", "the rank is 1 to 5")
+        least = 3 if self.is_im2col else 1
+        require(least <= rank <= 5, "global_dim", f"the rank is {least} to 5")
         require(
             len(self.global_strides) == rank - 1,
             "global_strides",
             f"rank {rank} takes {rank - 1} strides, in bytes, for dimensions 1 and up",
         )
-        for name, most in (("global_dim", 2**32), ("box_dim", 256), ("element_strides", 8)):
+        limits = {"global_dim": 2**32, "box_dim": 256, "element_strides": 8}
+        if self.is_im2col:
+            del limits["box_dim"]
+            self._check_pixel_box()
+        for name, most in limits.items():
             values = getattr(self, name)
             require(len(values) == rank, name, f"rank {rank} takes {rank} entries")
             rule = f"each entry is 1 to {'2^32' if most == 2**32 else most}"
@@ -191,6 +240,25 @@ class TensorMap:
             all(0 <= stride < 2**40 for stride in self.global_strides),
             "global_strides",
             "each stride is at least 0 and below 2^40",
+        )
+
+    def _check_pixel_box(self) -> None:
+        require, (channels, pixels) = self._require, self.box_dim
+        require(max(self.global_dim) <= 2**31, "global_dim", "each entry is 1 to 2^31")
+        require(1 <= channels <= 256, "box_dim", "channels_per_pixel is 1 to 256")
+        require(1 <= pixels <= 1024, "box_dim", "pixels_per_column is 1 to 1024")
+        sizes, half = self.global_dim[1:-1], 1 << IM2COL_BITS[self.rank] - 1
+        for name in ("pixel_box_lower_corner", "pixel_box_upper_corner"):
+            corner = getattr(self, name)
+            require(len(corner) == len(sizes), name, f"rank {self.rank} takes {len(sizes)} entries")
+            rule = f"at rank {self.rank}, each entry is {-half} to {half - 1}"
+            require(all(-half <= at < half for at in corner), name, rule)
+        sides = zip(sizes, self.pixel_box_lower_corner, self.pixel_box_upper_corner, strict=True)
+        require(
+            all(lower < size + upper for size, lower, upper in sides),
+            "pixel_box_upper_corner",
+            f"the box holds a pixel, so each of the sizes {sizes} plus its upper corner is "
+            f"greater than its lower corner {self.pixel_box_lower_corner}",
         )
 
     def _check_alignment(self, address: int) -> None:

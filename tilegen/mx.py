@@ -29,6 +29,7 @@ __all__ = [
     "dequantize",
     "nvfp4_tensor_scale",
     "pack_fp4",
+    "pack_fp6",
     "quantize",
     "unchunk_scales",
     "unpack_fp4",
@@ -122,6 +123,19 @@ def unpack_fp4(packed: ArrayLike) -> _Array:
     pairs = _typed("packed", packed, ("uint8", "int8")).view(np.uint8)
     codes = np.stack([pairs & 15, pairs >> 4], axis=-1)
     return codes.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(DTYPES[E2M1].numpy)
+
+
+def pack_fp6(elements: ArrayLike) -> _Array:
+    """6-bit floats as uint8, four to three bytes along the last axis, the first in the low bits."""
+    codes = _typed("elements", elements, (E2M3, E3M2)).view(np.uint8)
+    if codes.shape[-1] % 4:
+        raise ArgumentError(
+            f"cannot pack rows of {codes.shape[-1]} elements four to three bytes\n"
+            "Pad the last axis to a multiple of 4."
+        )
+    a, b, c, d = (codes[..., n::4] & 63 for n in range(4))
+    triples = np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], axis=-1)
+    return triples.reshape(*codes.shape[:-1], codes.shape[-1] // 4 * 3)
 
 
 def chunk_scales(scales: ArrayLike) -> _Array:

@@ -35,6 +35,8 @@ class Selection:
     held_out: bool = False
     #: An interpreter that has TileLang and Triton, to compile their kernels anew.
     peers_python: str | None = None
+    #: For the ladders, whose clocks are not known. None is each card's own in the table.
+    clock_mhz: float | None = None
 
     def of(self, items: Iterable[_Item]) -> list[_Item]:
         return [item for item in items if re.search(self.only, str(item))][:: self.every]

@@ -73,6 +73,8 @@ class Walk(NamedTuple):
     group: int = 0
     #: Start the next tile's loads before the epilogue.
     prefetch: bool = False
+    #: Each persistent block has a run of consecutive tiles. Otherwise they are dealt in turn.
+    in_runs: bool = False
 
 
 def without_roles(gemm: Gemm, walk: Walk, tcgen05: bool):
@@ -83,7 +85,9 @@ def without_roles(gemm: Gemm, walk: Walk, tcgen05: bool):
     (M, N, K), (block_M, block_N, block_K), stages = gemm.shape, gemm.tile, gemm.stages
     rows, columns, steps = M // block_M, N // block_N, K // block_K
     blocks, group = walk.blocks or rows * columns, walk.group or rows
-    in_flight = stages > walk.ahead + 1
+    in_flight, tiles = stages > walk.ahead + 1, rows * columns
+    #: In the order of tiles: from one block's to the next block's, and from one turn to the next.
+    spacing, stride = (-(-tiles // blocks), 1) if walk.in_runs else (1, blocks)
     OfA, OfB, OfC = gemm.tensors()
 
     def corner(tile):
@@ -115,8 +119,10 @@ def without_roles(gemm: Gemm, walk: Walk, tcgen05: bool):
             total = (T.alloc_tmem if tcgen05 else T.alloc_fragment)((block_M, block_N), "float32")
             full, done = T.alloc_barrier([32] * stages), T.alloc_barrier(1)
             gemm.pin_layouts(a, b)
-            for turn in T.serial(T.ceildiv(rows * columns - block, blocks) if walk.blocks else 1):
-                tile, first = turn * blocks + block, turn * steps
+            start = block * spacing
+            stop = T.min(start + spacing, tiles) if walk.in_runs else tiles
+            for turn in T.serial(T.ceildiv(stop - start, stride) if walk.blocks else 1):
+                tile, first = start + turn * stride, turn * steps
                 row, column = corner(tile)
                 if turn == 0 or not walk.prefetch:
                     for k in range(walk.ahead):
@@ -138,9 +144,9 @@ def without_roles(gemm: Gemm, walk: Walk, tcgen05: bool):
                         T.tcgen05_gemm(*operands, **how, mbar=done)
                     if not in_flight:
                         wait_for_mma(done, first + k)
-                if walk.prefetch and tile + blocks < rows * columns:
+                if walk.prefetch and tile + stride < stop:
                     for k in range(walk.ahead):
-                        load(A, B, a, b, full, corner(tile + blocks), k, first + steps + k)
+                        load(A, B, a, b, full, corner(tile + stride), k, first + steps + k)
                 if in_flight:
                     wait_for_mma(done, first + steps - 1)
                 T.copy(total, C[row, column])

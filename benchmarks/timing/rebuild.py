@@ -1,7 +1,7 @@
 """Turns a published GEMM's tile, depth and list of techniques into a kernel of ours.
 
-The rules read only the row's description, never its speed. They were written before any estimate
-was made. Where our kernel differs from the published one, the rule's comment says so.
+The rules read only the row's description, never its speed. Only the published code is a reason to
+change one. Where our kernel differs from the published one, the rule's comment says so.
 """
 
 from __future__ import annotations
@@ -89,6 +89,7 @@ def _walk(text: str, stages: int, gpu: str) -> Walk:
         blocks=find_machine(gpu).multiprocessors if "persistent" in text else 0,
         group=_number(r"tile groups of (\d+)", text),
         prefetch="next tile's loads" in text,
+        in_runs="plain order" in text,
     )
 
 

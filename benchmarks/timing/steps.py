@@ -4,7 +4,7 @@ A ladder is the rows of one source with the same card, shape and types. `rebuild
 each row that it can. Every two of those whose measured speeds differ by more than 10% are a step,
 and the model must make the faster one faster; equal times count as wrong. Steps between neighbours
 in speed are the hardest, so they are also counted by themselves. The cards' clocks are not known,
-so only the ratios are compared.
+so only the ratios are compared. `--clock-mhz` shows how much the order and the speeds depend on it.
 """
 
 from __future__ import annotations
@@ -86,13 +86,15 @@ class Step(NamedTuple):
         return self.estimated > 1
 
 
-def climb(rungs: list[Rung]) -> list[Step]:
+def climb(rungs: list[Rung], clock_mhz: float | None) -> list[Step]:
     """Estimates each rung, and prints it and the steps that come out in the wrong order."""
     speeds = []
     for rung in rungs:
-        found = estimate(rung.recipe.kernel(), rung.recipe.gpu)
+        found = estimate(rung.recipe.kernel(), rung.recipe.gpu, clock_mhz)
         speeds.append(2e-12 * math.prod(rung.recipe.gemm.shape) / found.seconds)
         print(f"  {rung.name:64}{rung.tflops:7.0f}{speeds[-1]:7.0f}  {found.limit}")
+    errors = [rung.tflops / speed - 1 for rung, speed in zip(rungs, speeds, strict=True)]
+    print(f"  The times: {describe_errors(errors)}")
     steps = []
     for (i, slow), (j, fast) in itertools.combinations(enumerate(rungs), 2):
         if _is_step([slow.tflops, fast.tflops]):
@@ -115,7 +117,7 @@ def run(selection: Selection) -> bool:
             print(f"  {name:64}not reproduced: {reason}")
             reasons[reason] += 1
         if _is_step([rung.tflops for rung in rungs]):
-            steps += climb(rungs)
+            steps += climb(rungs, selection.clock_mhz)
     for reason, count in reasons.most_common():
         print(f"{count} rows are not reproduced: {reason}.")
     if not steps:
@@ -124,8 +126,11 @@ def run(selection: Selection) -> bool:
     kinds = {"steps": steps, "steps between neighbours": [s for s in steps if s.neighbours]}
     for kind, some in kinds.items():
         print(f"{sum(step.in_order for step in some)} of {len(some)} {kind} are in order.")
-    narrow = sum(1 < step.estimated < TIE for step in steps)
-    print(f"{narrow} of those in order are so by less than {TIE - 1:.0%}, which is nearly a tie.")
+    clear = [step for step in steps if max(step.estimated, 1 / step.estimated) >= TIE]
+    print(
+        f"{len(steps) - len(clear)} are estimated within {TIE - 1:.0%} of a tie. "
+        f"Of the other {len(clear)}, {sum(step.in_order for step in clear)} are in order."
+    )
     print(f"The steps' sizes: {describe_errors([s.estimated / s.measured - 1 for s in steps])}")
     share = sum(step.in_order for step in steps) / len(steps)
     return verdict(share >= TARGET, "the same order in nine steps of ten")

@@ -14,13 +14,13 @@ from tilegen.emitters import (
     InOut,
     InRegisters,
     InShared,
+    Layout,
     MmaPlan,
     Operands,
     Target,
     WarpGrid,
     round_up,
 )
-from tilegen.layout import Layout
 
 OPCODE = "mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32"
 

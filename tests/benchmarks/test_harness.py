@@ -61,12 +61,16 @@ def results(journal, workload, rounds=3):
 
 def test_the_cases_cover_every_goal_and_count_their_work():
     cases = {case.name: case for case in every_case(TARGETS["sm_90a"])}
-    assert len(cases) == 6 + 6 + 2 + 4 + 3 * 4 * 2
-    assert {case.family for case in cases.values()} == set(GOALS)
+    assert len(cases) == 6 + 6 + 2 + 4 + 3 * 4 * 2 + 2 * 2 * 2 + 2 + 14
+    assert {case.family for case in cases.values()} == set(GOALS) - {"mxfp8", "nvfp4"}
     assert cases["gemm-8192x8192x8192"].rate(1) == pytest.approx(1099.5, 1e-4)
     assert cases["attention-128-16384"].rate(1) == pytest.approx(2199.0, 1e-4)
     assert cases["attention-128-16384-causal"].rate(1) == pytest.approx(1099.5, 1e-4)
+    assert cases["backward-128-16384"].rate(1) == pytest.approx(5497.6, 1e-4)
+    assert cases["mla-128x128x4096"].rate(1) == pytest.approx(146.03, 1e-4)
     assert cases["softmax-32768x4096"].rate(1) == pytest.approx(536.9, 1e-4)
+    assert cases["conv-128x28x256x512"].rate(1) == pytest.approx(236.8, 1e-3)
+    assert cases["decoding-32x8x4x8192x128"].rate(1) == pytest.approx(1073.7, 1e-4)
     for case in cases.values():
         assert len(set(map(describe, case.candidates))) == len(case.candidates) > 1
 

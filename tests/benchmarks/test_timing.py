@@ -31,6 +31,22 @@ def test_a_part_runs_on_a_few_rows(part, only, summary, capsys):
     assert re.search(summary, capsys.readouterr().out)
 
 
+@needs_measurements
+def test_a_ladder_runs_at_the_clock_that_is_asked_for(capsys):
+    biases = []
+    for clock in ([], ["--clock-mhz", "1580"]):
+        main(["steps", "--only", "Blackwell.* K=1024", *clock])
+        biases += re.findall(r"The times: .* bias (\S+)%", capsys.readouterr().out)
+    assert float(biases[0]) > float(biases[1]) + 10
+
+
+@pytest.mark.parametrize(("part", "clock"), [("steps", "0"), ("steps", "nan"), ("fa3", "1580")])
+def test_a_clock_that_cannot_be_used_is_refused(part, clock, capsys):
+    with pytest.raises(SystemExit):
+        main([part, "--clock-mhz", clock])
+    assert "error: --clock-mhz" in capsys.readouterr().err
+
+
 def test_the_cost_of_an_estimate_is_measured_in_another_process(capsys):
     main(["cost", "--only", "GEMM.*sm_90a"])
     seconds, peak, before = map(float, capsys.readouterr().out.splitlines()[-2].split()[-3:])
@@ -97,12 +113,13 @@ def test_rows_that_give_the_same_kernel_make_no_step():
     [
         ("1", "no roles; 4 warps"),
         ("4", "no roles; stages-2 ahead; persistent, tile groups of 2; the next tile's loads"),
+        ("3", "no roles; stages-2 ahead; persistent, plain order; the next tile's loads"),
     ],
 )
 def test_the_gemm_without_roles_is_right(gpu, stages, techniques):
     recipe = rebuild.recipe(described(gpu, "128x64x64", stages, techniques))
-    # So that a block has several tiles.
-    walk = recipe.walk._replace(blocks=min(recipe.walk.blocks, 2))
+    # So that some blocks have several tiles, and in runs of two the last has none.
+    walk = recipe.walk._replace(blocks=min(recipe.walk.blocks, 4))
     kernel, rng = recipe._replace(walk=walk).kernel(), np.random.default_rng(0)
     a, b, c = (rng.integers(-2, 3, x.shape).astype(x.dtype) for x in harness.zeros_for(kernel))
     kernel.check(a, b, c)

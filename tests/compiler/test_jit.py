@@ -165,3 +165,24 @@ def test_launches_repeat_in_python_and_share_only_global_memory():
                 tile = T.alloc_shared(4, T.float32)
             with T.Kernel(1):
                 T.copy(tile, A)  # here
+
+
+def test_an_equal_schedule_is_neither_traced_nor_compiled_again(builds, monkeypatch):
+    @tilegen.jit
+    def fill(schedule):
+        @T.prim_func
+        def main(X: T.Tensor((4,), "float32")):
+            with T.Kernel(1):
+                for k in T.Pipelined(4, schedule=schedule.moved("X", stage=1)):
+                    X[k] = 0
+
+        return main
+
+    def made(depth, lines=()):
+        return tilegen.Schedule([("X", "compute")], depths={"a": depth}, lines=lines)
+
+    first = fill(made(2))
+    assert fill(made(2, ["a.py:1", "a.py:2"])) is first
+    assert fill(made(3)) is not first
+    monkeypatch.setattr(fill, "_trace", None)
+    assert fill(made(2)) is first and len(builds) == 2

@@ -22,6 +22,7 @@ inline uint32_t cast_smem_ptr_to_uint(void const* pointer) {
 #include <cute/tensor.hpp>
 #include <cute/atom/mma_atom.hpp>
 #include <cute/atom/mma_traits_sm89.hpp>
+#include <cute/atom/mma_traits_sm90_gmma_sparse.hpp>
 #include <cute/atom/mma_traits_sm100.hpp>
 #include <cute/atom/copy_traits_sm100.hpp>
 #include <cutlass/detail/sm100_blockscaled_layout.hpp>
@@ -60,6 +61,9 @@ void fragments() {
   mma<SM80_16x8x16_F32F16F16F32_TN>("mma 16 16 16");
   mma<SM80_16x8x4_F32TF32TF32F32_TN>("mma 16 4 32");
   mma<SM80_16x8x8_F32TF32TF32F32_TN>("mma 16 8 32");
+  mma<SM80_8x8x32_S32S4S4S32_TN>("mma 8 32 4");
+  mma<SM80_16x8x32_S32S4S4S32_TN>("mma 16 32 4");
+  mma<SM80_16x8x64_S32S4S4S32_TN>("mma 16 64 4");
   mma<SM80_8x8x16_S32S8S8S32_TN>("mma 8 16 8");
   mma<SM80_16x8x16_S32S8S8S32_TN>("mma 16 16 8");
   mma<SM89_16x8x32_F32E4M3E4M3F32_TN>("mma 16 32 8");
@@ -75,6 +79,9 @@ void fragments() {
   printf("wgmma A 32"), SHOW(GMMA::ALayout_64x8);
   printf("wgmma A 16"), SHOW(GMMA::ALayout_64x16);
   printf("wgmma A 8"), SHOW(GMMA::ALayout_64x32);
+  printf("metadata 32"), SHOW(GMMA::ELayout_64x16);
+  printf("metadata 16"), SHOW(GMMA::ELayout_64x32);
+  printf("metadata 8"), SHOW(GMMA::ELayout_64x64);
 #define MATRICES(count, type, t)                                       \
   MEMBER("ldmatrix " #count " " #t, DstLayout, Copy_Traits<SM75_##type##_LDSM_##t>); \
   MEMBER("stmatrix " #count " " #t, SrcLayout, Copy_Traits<SM90_##type##_STSM_##t>)
@@ -121,6 +128,9 @@ void tensor_memory() {
   tmem_scales<128, 1, true, Mode::ScaleFactorDuplicated4by1>("whole");
   tmem_scales<256, 2, false, Mode::ScaleFactorDuplicated4by1>("whole");
   tmem_scales<256, 2, false, Mode::ScaleFactorDuplicated2by2>("halved");
+  tmem<tmem_e_frg<float>, 128, 16>("metadata 32");
+  tmem<tmem_e_frg<half_t>, 128, 32>("metadata 16");
+  tmem<tmem_e_frg<uint8_t>, 128, 64>("metadata 8");
 #define LOAD(shape, count)                                                                     \
   MEMBER("ld " #shape " " #count, DstLayout, Copy_Traits<SM100_TMEM_LOAD_##shape##count##x>);  \
   MEMBER("ld " #shape " " #count, ValID, Copy_Traits<SM100_TMEM_LOAD_##shape##count##x>);      \

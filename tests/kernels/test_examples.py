@@ -89,11 +89,13 @@ def test_int4_gemm():
 
 
 @on_both
-@pytest.mark.parametrize(("columns", "dtype"), [(1100, "float16"), (77, "float32")])
-def test_softmax_with_masked_rows(columns, dtype):
+@pytest.mark.parametrize(
+    ("columns", "chunk", "dtype"), [(1100, 512, "float16"), (77, None, "float32")]
+)
+def test_softmax_with_masked_rows(columns, chunk, dtype):
     x = normal((6, columns), dtype, 3) - 20
     x[1], x[2, :-5] = -np.inf, -np.inf
-    y, expected = call(softmax.softmax(6, columns, dtype=dtype), x), softmax.reference(x)
+    y, expected = call(softmax.softmax(6, columns, 4, chunk, dtype), x), softmax.reference(x)
     assert_rounded(y, expected, FLOAT32_NOISE * expected)
     assert_equal(y[1], 0)
 

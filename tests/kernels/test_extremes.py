@@ -11,6 +11,7 @@ from tests.kernels.harness import (
     blank,
     call,
     exact,
+    execute,
     integers,
     on,
     on_both,
@@ -407,3 +408,27 @@ def test_a_slice_between_any_two_ends(dtype):
         [range(start, start + 32), range(max(start, 0), min(stop, 64))] for start, stop in pairs
     ]
     assert_equal(b, [[a[i] if i in kept else 0 for i in row] for row, kept in inside])
+
+
+def test_a_mask_is_exact_for_any_run_time_bound():
+    """Its terms are gathered into one bound for each thread, whose sum must not overflow."""
+
+    @T.prim_func
+    def masked(Y: T.Tensor((3, 40, 72), "float32"), low: T.int32, high: T.int32, far: T.int64):
+        with T.Kernel(3) as block:
+            tile = T.alloc_fragment((40, 72), "float32")
+            for i, j in T.Parallel(40, 72):
+                key = block * 8 + j
+                seen = low < key - 2 * i and not key >= high
+                tile[i, j] = T.if_then_else(seen, 1.0, 0.0) + T.if_then_else(
+                    T.cast(i + j, "int64") <= far or high - 1 < i, 2.0, 0.0
+                )
+            T.copy(tile, Y[block, :, :])
+
+    kernel, (block, i, j) = tilegen.compile(masked), np.indices((3, 40, 72))
+    most, key = 2**31 - 1, block * 8 + j
+    for low, high, far in [(-9, 37, 50), (-most - 1, most, -(2**63)), (most, 1 - most, 2**63 - 1)]:
+        result = np.zeros((3, 40, 72), np.float32)
+        execute(kernel, result, low, high, far)
+        seen = (low < key - 2 * i) & (key < high)
+        assert_equal(result, (seen + 2 * ((i + j <= far) | (high - 1 < i))).astype(np.float32))

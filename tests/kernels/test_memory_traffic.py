@@ -14,27 +14,14 @@ def traffic(kernel, *arguments):
     return tilegen.sim.run(launch)
 
 
-@pytest.mark.parametrize(
-    ("target", "result"), [("sm_80", "float16"), ("sm_80", "float32"), ("sm_90a", "float16")]
-)
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("result", ["float16", "float32"])
 @pytest.mark.parametrize(("depth", "transposes"), [(64, "nt"), (32, "tn"), (16, "nn")])
 def test_a_gemm_has_no_bank_conflicts(depth, transposes, target, result):
     product = Product((64,) * 3, (64, 64, depth), accumulator=result, transposes=transposes)
     kernel = tilegen.compile(product.function(), target=target)
     report = traffic(kernel, integers((64, 64)), integers((64, 64)), blank((64, 64), result))
     assert report.total.shared_bytes > 0 and report.bank_conflicts == 0, report
-
-
-@pytest.mark.parametrize(("depth", "transposes"), [(64, "nt"), (32, "tn"), (16, "nn")])
-def test_only_the_staged_store_of_a_float32_result_has_conflicts_on_hopper(depth, transposes):
-    function = Product((64,) * 3, (64, 64, depth), transposes=transposes).function()
-    arguments = integers((64, 64)), integers((64, 64)), blank((64, 64))
-    staged = traffic(tilegen.compile(function, target="sm_90a"), *arguments)
-    # TMA's swizzle puts two rows of 8-byte stores in the same banks: one more pass per 128 bytes.
-    assert staged.bank_conflicts == 64 * 64 * 4 // 128
-    options = {"tilegen.staged_stores": False}
-    direct = traffic(tilegen.compile(function, target="sm_90a", pass_configs=options), *arguments)
-    assert direct.bank_conflicts == 0, direct
 
 
 @on_both
@@ -45,7 +32,7 @@ def test_attention_has_no_bank_conflicts():
 
 @on_both
 @pytest.mark.parametrize(
-    ("dtype", "rows", "columns"), [("float32", 64, 64), ("float16", 64, 128), ("float32", 32, 32)]
+    ("dtype", "rows", "columns"), [("int8", 128, 128), ("float16", 64, 64), ("float32", 32, 32)]
 )
 def test_a_transpose_through_shared_memory_is_coalesced_and_free_of_conflicts(dtype, rows, columns):
     @T.prim_func

@@ -1,9 +1,20 @@
 """Tiles that pass through a ring are the same tiles to whatever else touches them."""
 
 import numpy as np
+import pytest
 
+import tilegen
 import tilegen.language as T
-from tests.kernels.harness import EVERY_SCHEDULE, assert_equal, blank, integers, on, on_both, run
+from tests.kernels.harness import (
+    EVERY_SCHEDULE,
+    agrees,
+    assert_equal,
+    blank,
+    integers,
+    on,
+    on_both,
+    run,
+)
 
 
 @on_both
@@ -76,3 +87,59 @@ def test_the_mask_of_a_load_that_runs_ahead_is_that_of_its_own_trip():
     run(clipped, a, c)
     kept = a[:, :200].astype(float)
     assert_equal(c, kept @ kept.T)
+
+
+@on("sm_100a")
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_tile_for_a_loop_of_no_trips_arrives_before_its_memory_is_reused(is_nested):
+    @T.prim_func
+    def alternate(
+        A: T.Tensor((128, 32), "float16"),
+        B: T.Tensor((96, 16), "float16"),
+        C: T.Tensor((128, 16), "float32"),
+        trips: T.int32,
+    ):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((128, 32), "float16"), T.alloc_shared((32, 16), "float16")
+            c = T.alloc_fragment((128, 16), "float32")
+            T.copy(A, a)
+            T.fill(c, 1)
+            for _ in T.serial(trips if is_nested else 1):
+                for k in T.Pipelined(3 if is_nested else trips, num_stages=2):
+                    T.copy(B[32 * k, 0], b)
+                    for i, j in T.Parallel(128, 16):
+                        c[i, j] *= -1
+                    T.gemm(a, b, c)
+            T.copy(c, C)
+
+    for trips in (0, 2):
+        kernel = agrees(alternate, integers((128, 32)), integers((96, 16)), blank((128, 16)), trips)
+    assert any(operation.role == "mma" for operation in kernel.schedules[0].operations)
+
+
+@on("sm_100a")
+def test_a_tile_that_no_mma_reads_has_arrived_before_its_memory_is_used_again():
+    def program(schedule=None):
+        @T.prim_func
+        def main(
+            A: T.Tensor((64, 16), "float16"), trips: T.int32, C: T.Tensor((64, 16), "float32")
+        ):
+            with T.Kernel(1):
+                a, b = T.alloc_shared((64, 16), "float16"), T.alloc_shared((16, 16), "float16")
+                c = T.alloc_fragment((64, 16), "float32")
+                T.fill(c, 1)
+                T.copy(A, a)
+                for k in T.Pipelined(trips, num_stages=2, schedule=schedule):
+                    T.copy(A[k * 16, 0], b)
+                    T.gemm(a, b, c, transpose_B=True)
+                    for i, j in T.Parallel(64, 16):
+                        c[i, j] = T.max(c[i, j], 0.0)
+                T.copy(c, C)
+
+        return main
+
+    (own,) = tilegen.compile(program()).schedules
+    operations = [op._replace(role="compute") if op.role != "load" else op for op in own.operations]
+    c = blank((64, 16))
+    run(program(tilegen.Schedule(operations)), integers((64, 16)), 0, c, schedules=EVERY_SCHEDULE)
+    assert_equal(c, np.ones_like(c))

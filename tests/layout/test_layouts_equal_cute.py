@@ -40,7 +40,9 @@ def assert_fragment(layout, *name):
 def test_mma_sync_fragments(m, k, bits, scaled):
     name = "scaled" if scaled else "mma", m, k, bits
     assert_fragment(fragments.mma_a(m, k, bits), *name, "ALayout")
-    assert_fragment(fragments.mma_b(k, bits), *name, "BLayout")
+    # CuTe's B of m16n8k32 gives an element to two lanes. By the manual it is that of m8n8k32.
+    of_b = ("mma", 8, k, bits) if (k, bits) == (32, 4) else name
+    assert_fragment(fragments.mma_b(k, bits), *of_b, "BLayout")
     assert_fragment(fragments.mma_c(m), *name, "CLayout")
 
 
@@ -52,6 +54,15 @@ def test_mma_sync_scales(k, bits, block):
         elements = cute.table(*cute.modes("scaled", 16, k, bits, f"{member}Layout"))[:, ::block]
         column, row = np.divmod(elements, layout.shape[0])
         np.testing.assert_array_equal(held(layout), row + layout.shape[0] * (column // block))
+
+
+@pytest.mark.parametrize("bits", [8, 16, 32])
+def test_sparsity_metadata_in_registers(bits):
+    # CuTe lists the elements of A that each thread's word describes.
+    per_word = 8 if bits == 32 else 16
+    column, row = np.divmod(cute.table(*cute.modes("metadata", bits))[:, ::per_word], 64)
+    layout = fragments.mma_metadata(bits).tile("warp", (4, 1))
+    np.testing.assert_array_equal(held(layout), row + 64 * (column // per_word))
 
 
 def test_wgmma_accumulators():
@@ -134,6 +145,16 @@ def test_tmem_a():
         layout = tmem.tmem_a(m, k, bits, **options)
         np.testing.assert_array_equal(addresses(layout, bits), expected)
         assert tmem.tmem_columns(layout, bits) == 8
+
+
+@pytest.mark.parametrize("bits", [8, 16, 32])
+def test_sparsity_metadata_in_tensor_memory(bits):
+    # CuTe's addresses count the elements of A that are described.
+    per_word = 8 if bits == 32 else 16
+    shape, stride = cute.modes("tmem metadata", bits, 512 // bits)
+    expected = cute.table(shape[0], stride[0])[:, ::per_word] // per_word
+    found = addresses(tmem.tmem_metadata(bits), 16)
+    np.testing.assert_array_equal(found[:, : expected.shape[1]], expected)
 
 
 @pytest.mark.parametrize("form, rows", [("whole", 128), ("whole", 256), ("halved", 256)])

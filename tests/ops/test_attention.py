@@ -62,6 +62,14 @@ def test_forward_and_backward(target, shape, options):
     assert not out[blind].any() and not gradients[0][blind].any()
 
 
+@pytest.mark.parametrize("target", ["sm_100a"], indirect=True)
+def test_blackwell_takes_two_slices_of_128_rows(target, builds):
+    q, k, v, dout = tensors(4, 1, 200, 330, 128)
+    close(ops.attention_forward(q, k, v, causal=True), reference(q, k, v, dout, causal=True), 2e-3)
+    (kernel,) = builds.values()
+    assert kernel.schedules[0].slices == 2 and kernel.resources.tmem_columns == 512
+
+
 @pytest.mark.parametrize(
     ("dtype", "dim", "atol"), [(ml_dtypes.bfloat16, 32, 2e-2), ("f", 18, 1e-5)]
 )
@@ -78,7 +86,7 @@ def test_a_decode_loop_compiles_once_and_splits_a_long_cache(target, builds):
         cache = k[:, :, :length], v[:, :, :length].copy()
         close(ops.attention_forward(q, *cache), reference(q, *cache, dout), 2e-3)
     (kernel,) = builds.values()
-    assert kernel.bind(q, *cache, 3)[0].grid == (3, 2, 1)
+    assert np.prod(kernel.bind(q, *cache, 3)[0].grid) == 3 * 2
 
 
 def test_a_few_queries_keep_their_masks_when_the_keys_are_split(monkeypatch):

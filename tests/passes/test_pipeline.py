@@ -70,7 +70,8 @@ def test_every_statement_that_the_passes_add_is_printed_on_one_line_with_its_mak
         if isinstance(kind, type) and issubclass(kind, Stmt) and kind.__module__ == nodes.__name__
     }
     cases = [(attention(), "sm_80"), (gemm(4096, 4096), "sm_100a"), (meeting, "sm_80")]
-    for function, target in [*cases, (shuffled, "sm_80"), (gemm(), "sm_90a")]:
+    turns = attention(128, block_N=128), "sm_90a"
+    for function, target in [*cases, (shuffled, "sm_80"), (gemm(), "sm_90a"), turns]:
         program = traced(function, target)
         for step in PASSES:
             program = run_pass(step, program)

@@ -69,6 +69,23 @@ def _launch(host, kernel):
         block.run(kernel.body)
 
 
+def _expanded(stored, words, step):
+    """The whole of a sparse matrix. Each stored float32 has two indices, of its two halves."""
+    indices = (words[..., None] >> np.arange(0, 16, 2) & 3).reshape(len(words), -1)
+    places = (indices + np.arange(indices.shape[1]) // 2 * 4)[:, ::step] // step
+    whole = np.zeros((len(stored), 2 * stored.shape[1]), stored.dtype)
+    np.put_along_axis(whole, places, stored, 1)
+    return whole
+
+
+def _patch_matrix(image, window):
+    padded = np.pad(image, [(0, 0), *[(window.pad, window.pad)] * 2, (0, 0)])
+    reach, step, gap = window.reach, window.stride, window.dilation
+    taps = np.lib.stride_tricks.sliding_window_view(padded, (reach, reach), (1, 2))
+    taps = np.moveaxis(taps[:, ::step, ::step, :, ::gap, ::gap], 3, -1)
+    return taps.reshape(-1, window.size**2 * image.shape[3])
+
+
 def _uninitialised(shape, dtype):
     dtype = numpy_dtype(dtype)
     return np.full(shape, np.nan if is_float(dtype) else 0x55).astype(dtype)
@@ -160,6 +177,10 @@ class _Lanes:
 
     def array(self, buffer):
         lanes = (self.count,) if buffer.scope == "local" else ()
+        if buffer.patches:
+            return _patch_matrix(self.array(buffer.patches[0]), buffer.patches[1])
+        if not buffer.is_reshaped:
+            buffer = buffer.root
         if buffer.base is not None:
             assert buffer.strides is None, "strided views are not interpreted"
             bits = self.array(buffer.base).reshape(-1).view(numpy_dtype(buffer.dtype))
@@ -310,6 +331,11 @@ class _Lanes:
         if scales := gemm.scales:
             a = a * widen(self.read(scales.a)).reshape(len(a), -1).repeat(scales.block_a, 1)
             b = b * widen(self.read(scales.b)).reshape(len(b.T), -1).repeat(scales.block_b, 1).T
+        if gemm.extras:
+            (extra,) = gemm.extras
+            assert extra.name == "metadata", "only its emitter knows what another extra means"
+            words = self.matrix(extra.region, extra.dims)
+            a = _expanded(a, words, step=2 if gemm.a.buffer.dtype == "float32" else 1)
         product = -(a @ b) if gemm.negate_a != gemm.negate_b else a @ b
         if not self.uniform(gemm.clear):
             product += self.matrix(gemm.c, gemm.dims[2])

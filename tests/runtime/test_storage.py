@@ -1,7 +1,10 @@
 """Saved kernels."""
 
 import dataclasses
+import hashlib
+import json
 import pickle
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +15,7 @@ import pytest
 import tilegen
 import tilegen.language as T
 from tests.runtime import programs
-from tilegen import ArgumentError
+from tilegen import ArgumentError, Schedule
 from tilegen.runtime import storage
 
 #: y = x * sms + a, by way of a workspace, for sm_80 and sm_90a. Never regenerate it.
@@ -48,6 +51,62 @@ print([name for name in sys.modules if name.startswith(("tvm", "torch")) or "nvr
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "sm_90a [0.5 3.5 6.5]\n[]\n", done.stderr
+
+
+SCHEDULE = Schedule(
+    [("a", "load"), ("c", "mma", 1), ("größe", "compute")],
+    [("compute", 8, 232)],
+    {"a": 3},
+    [("c", "größe")],
+    slices=2,
+    prefetch=True,
+    lines=["k.py:3", "k.py:4", "k.py:5", "k.py:6"],
+)
+
+
+def scheduled(target, *schedules):
+    return tilegen.Kernel(dataclasses.replace(programs.axpy(target).program, schedules=schedules))
+
+
+def index_of(path):
+    """The version, the index and the rest, by the format's description."""
+    data = path.read_bytes()
+    (version,), (size,) = struct.unpack_from("<I", data, 8), struct.unpack_from("<I", data, 52)
+    return version, json.loads(data[56 : 56 + size]), data[56 + size :]
+
+
+def test_each_target_keeps_its_schedules_and_reading_them_needs_no_compiler(tmp_path):
+    other = SCHEDULE.moved("c", stage=0)
+    scheduled("sm_90a", SCHEDULE, other).save(path := tmp_path / "k", [scheduled("sm_80", other)])
+    assert tilegen.load(path, "sm_80").schedules == (other,)
+    script = f"""
+import sys, tilegen
+schedules = tilegen.load({str(path)!r}, "sm_90a").schedules
+print(ascii(schedules), type(schedules[0]) is tilegen.Schedule, "tvm" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == f"{(SCHEDULE, other)!a} True False\n", done.stderr
+
+
+def test_schedules_leave_the_first_format_as_it_was(tmp_path):
+    assert tilegen.load(SAMPLE).schedules == tilegen.load(SAMPLE_TMA).schedules == ()
+    scheduled("sm_90a", SCHEDULE).save(path := tmp_path / "k")
+    (version, new, _), (_, old, _) = index_of(path), index_of(SAMPLE_TMA)
+    assert (version, new["programs"][0].keys()) == (1, old["programs"][0].keys())
+
+
+@pytest.mark.parametrize(
+    "schedules",
+    [[], None, [[3]], [[{}]], [[{"operations": [["a", "boss"]]}]], [[{"operations": [], "x": 1}]]],
+)
+def test_a_whole_file_with_bad_schedules_is_refused(saved, schedules):
+    _, index, rest = index_of(saved)
+    text = json.dumps(index | {"schedules": schedules}).encode()
+    body = struct.pack("<I", len(text)) + text + rest
+    size, digest = struct.pack("<Q", len(body)), hashlib.sha256(body).digest()
+    saved.write_bytes(saved.read_bytes()[:12] + size + digest + body)
+    with pytest.raises(ArgumentError, match="malformed"):
+        tilegen.load(saved)
 
 
 def test_a_target_can_be_chosen_from_a_file():

@@ -12,6 +12,8 @@ TYPES = {
     "s32": np.int32,
     "s8": np.int8,
     "u8": np.uint8,
+    "s4": ml_dtypes.int4,
+    "u4": ml_dtypes.uint4,
     "e4m3": ml_dtypes.float8_e4m3fn,
     "e5m2": ml_dtypes.float8_e5m2,
     "e2m3": ml_dtypes.float6_e2m3fn,
@@ -27,7 +29,7 @@ def matrix(kind, *shape):
     """Small integers, so that every product and sum is exact in every type."""
     if kind.startswith("ue"):
         return (2.0 ** RANDOM.integers(-2, 3, shape)).astype(TYPES[kind])
-    return RANDOM.integers(0 if kind == "u8" else -3, 4, shape).astype("f4").astype(TYPES[kind])
+    return RANDOM.integers(0 if kind[0] == "u" else -3, 4, shape).astype("f4").astype(TYPES[kind])
 
 
 def product(a, b):
@@ -44,6 +46,8 @@ def pack(codes, bits):
 def register_bytes(values, kind, packed=False):
     """Each row as it lies in registers or tensor memory."""
     data = np.ascontiguousarray(values).view("u1")
+    if kind in ("s4", "u4"):
+        return pack(data & 15, 4)
     if kind == "e2m1":
         return pack(data, 4) if packed else data << 2
     return data

@@ -138,6 +138,8 @@ def test_the_simulator_loads_no_compiler():
     packages = {".".join(name.split(".")[:2]) for name in loaded.stdout.split()}
     assert {name for name in packages if name.startswith(("tilegen.", "tvm", "cuda"))} == {
         "tilegen._moved",
+        "tilegen.dlpack",
         "tilegen.errors",
+        "tilegen.launch",
         "tilegen.sim",
     }

@@ -12,7 +12,7 @@ from tests.sim.harness import cuda
 from tilegen import KernelError
 
 
-def run_mma(opcode, a, b, c, target, extra="", scales=None):
+def run_mma(opcode, a, b, c, target, extra="", scales=None, name="mma"):
     """Gives the fragments of D. Inputs are [lane, register]."""
     kind, letter = ("double", "d") if c.dtype == "f8" else ("u32", "r")
     d = c.copy()
@@ -21,7 +21,7 @@ def run_mma(opcode, a, b, c, target, extra="", scales=None):
     extra = extra.format(a=f"%{nc + na + nb}", b=f"%{nc + na + nb + 1}")
     source = f"""KERNEL({kind}* a, {kind}* b, {kind}* d, u32* s) {{
       a += T * {na}; b += T * {nb}; d += T * {nc};
-      asm("mma.sync.aligned.{opcode} {",".join(lists)}{extra};"
+      asm("{name}.sync.aligned.{opcode} {",".join(lists)}{extra};"
           : {mx.constraints("+" + letter, "d", nc)}
           : {mx.constraints(letter, "a", na)}, {mx.constraints(letter, "b", nb)},
             "r"(s[T]), "r"(s[32 + T]));
@@ -41,6 +41,9 @@ def run_mma(opcode, a, b, c, target, extra="", scales=None):
         (8, 16, "s32.s8.u8", ""),
         (16, 16, "s32.u8.s8", ""),
         (16, 32, "s32.s8.s8", "satfinite."),
+        (8, 32, "s32.u4.s4", ""),
+        (16, 32, "s32.s4.u4", ""),
+        (16, 64, "s32.s4.s4", ""),
         (16, 16, "f16.e5m2.e4m3", ""),
         (16, 32, "f32.e4m3.e5m2", ""),
         (16, 32, "f32.e2m1.e3m2", "kind::f8f6f4."),

@@ -287,3 +287,35 @@ def test_a_programmatic_launch_must_wait_before_using_memory():
     for waits, kinds in ((1, []), (0, ["dependent launch"])):
         report = cuda(source, np.zeros(32, "i4"), np.int32(waits), programmatic=True)
         assert [warning.kind for warning in report.warnings] == kinds
+
+
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [
+        ("ask(); wait(&ready, 0); out[0] = is_cancelled(); proxy();", "saw a request fail"),
+        ("if (blockIdx.x) return; for (int i = 0; i < 9; ++i) __syncthreads();", "exited"),
+    ],
+    ids=["after a failure", "after a block has exited"],
+)
+def test_a_request_to_cancel_that_is_undefined(before, words):
+    source = """__shared__ uint4 response; __shared__ u64 ready;
+    DEVICE void ask() {
+      expect(&ready, 16);
+      if (blockIdx.x == 0) PTX("clusterlaunchcontrol.try_cancel.async.shared::cta"
+        ".mbarrier::complete_tx::bytes.multicast::cluster::all.b128 [%0], [%1];",
+        "r"(at(&response)), "r"(at(&ready)));
+    }
+    DEVICE u32 is_cancelled() {
+      u32 yes;
+      asm volatile("{ .reg .b128 r; .reg .pred p; ld.shared.b128 r, [%1];"
+        "clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p, r; selp.u32 %0, 1, 0, p; }"
+        : "=r"(yes) : "r"(at(&response)) : "memory");
+      return yes;
+    }
+    KERNEL(int* outs) {
+      int* out = outs + blockIdx.x;
+      init(&ready, 1); cluster_sync();
+      BEFORE ask(); wait(&ready, 1);
+    }""".replace("BEFORE", before)
+    with pytest.raises(KernelError, match=words):
+        cuda(source, np.zeros(2, "i4"), target="sm_100a", threads=1, blocks=2, cluster=2)

@@ -10,6 +10,9 @@ import pytest
 import tilegen
 import tilegen.language as T
 from examples.attention import attention
+from examples.gemm_sparse import matmul_sparse
+from tests.kernels.harness import integers
+from tests.kernels.test_sparse import matmul as sparse_matmul
 from tests.tune import kernels
 from tests.tune.kernels import X, accumulate, double, statuses, tuned_double
 from tilegen import cli
@@ -17,8 +20,10 @@ from tilegen.autotuner import AutoTuner, get_autotune_inputs, set_autotune_input
 from tilegen.hardware.targets import TARGETS
 from tilegen.ir.printer import show
 from tilegen.passes.options import Options
+from tilegen.sparse import compress, prune
 from tilegen.toolkit import nvrtc
 from tilegen.tune import Records, Space, TuningError, compiling
+from tilegen.tune.traces import Parameters
 
 FACTOR = 2
 
@@ -44,6 +49,19 @@ def test_the_choice_is_simulated_and_called_an_estimate(caplog, tmp_path):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(kernel))(X), 2 * X)
     kernel.tuning.plot(tmp_path / "plot.svg")
     assert ET.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+
+
+def test_sparse_metadata_is_not_made_up():
+    tuned = tilegen.autotune(configs={"stages": [2]}, workers=0, estimate=False)
+    kernel = tuned(tilegen.jit(matmul_sparse.func, out_idx=-1, target="sm_80"))(32, 32, 64, 32, 32)
+    assert kernel.awaits == ["E"]
+    a, b = prune(integers((32, 64))), integers((32, 64))
+    values, metadata = compress(a)
+    np.testing.assert_array_equal(kernel(values, metadata.T.copy(), b), a @ b.T)
+    assert [trial.status for trial in kernel.tuning.trials] == ["simulated"]
+    # Bytes of metadata reach the product through a fragment of words.
+    by_bytes = sparse_matmul((32, 32, 64), (32, 32, 64), "int8", "uint8")
+    assert Parameters(by_bytes, ()).cannot_make_up({}) == ["E"]
 
 
 def test_an_eager_kernel_updates_its_argument_once():

@@ -5,6 +5,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
+from benchmarks.schedules.kernels.attention_backward import backward
 from examples.attention import attention
 from examples.gemm import matmul
 from examples.rms_norm import rms_norm
@@ -115,3 +116,18 @@ def test_a_bound_is_below_the_estimate(target, size, config):
     kernel = tilegen.compile(matmul.get_tir(size, size, size, **config), -1, target)
     estimate_ms = 1e3 * kernel.estimate(*np.zeros((2, size, size), np.float16)).seconds
     assert 0.4 * estimate_ms < bound.ms <= estimate_ms
+
+
+def test_tiles_that_fit_tensor_memory_only_by_aliases_are_not_crowded():
+    def bound(function):
+        target = TARGETS["sm_100a"]
+        return Bounds(target, target.machine).of(counted(function), Options())
+
+    def forward(block_M, block_N):
+        tiles = {"block_M": block_M, "block_N": block_N, "stages": 2, "threads": 256}
+        return bound(attention.get_tir(4, 16, 16, 4096, 4096, 128, **tiles))
+
+    # FlashAttention-4's tiles. Each fills all 512 columns.
+    assert not forward(256, 128).is_crowded and forward(256, 192).is_crowded
+    assert not bound(backward(2, 16, 8192, 128, 128, 128, 1, 256)).is_crowded
+    assert in_order([128, 256], lambda rows: forward(rows, 128)) == [256, 128]

@@ -1,10 +1,13 @@
 """The choice with no GPU: the first cut, then the timing model."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import tilegen
 import tilegen.language as T
+from examples.attention import attention
 from examples.gemm import matmul
 from tests.tune.kernels import accumulate, ragged_sums, repeated, statuses, tuned_double
 from tilegen import ops
@@ -159,3 +162,46 @@ def test_a_plain_op_estimates_nothing_but_uses_an_earlier_ranking(monkeypatch):
 
     monkeypatch.setattr(Kernel, "estimate", estimate)
     assert chosen(tune=True) == chosen() != plain
+
+
+def test_the_best_tile_is_tried_with_the_next_best_schedules(monkeypatch):
+    function, sizes = retargeted(attention, target="sm_90a"), (1, 1, 1, 1024, 1024, 64)
+    configs = [{"block_M": 64, "block_N": 32, "threads": 128}]
+    second = retargeted(function, pass_configs=function.pass_configs | {"tilegen.schedule_rank": 1})
+    favourite = second(*sizes, **configs[0]).schedules
+
+    def estimate(kernel, *args, gpu):
+        return Estimate(1e-5 if kernel.schedules == favourite else 2e-5, 0, 0, "")
+
+    monkeypatch.setattr(Kernel, "estimate", estimate)
+    for _ in ("searched", "recalled"):
+        tuning = tuning_of(function, configs, *sizes, workers=0)
+        assert tuning.config["pass_configs"] == {"tilegen.schedule_rank": 1}
+        assert tuning.kernel.schedules == favourite and len(tuning.trials) == 3
+    (plain,) = tuning_of(function, configs, *sizes, workers=0, schedule=False).trials
+    assert plain.estimate_ms == 0.02
+
+
+def test_schedules_can_be_the_values_of_an_axis():
+    @tilegen.jit(out_idx=-1, target="sm_90a")
+    def product(schedule=None):
+        @T.prim_func
+        def main(A: T.Tensor((64, 2048), "float16"), C: T.Tensor((64, 64), "float32")):
+            with T.Kernel(1):
+                a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+                T.clear(c)
+                for k in T.Pipelined(32, num_stages=2, schedule=schedule):
+                    T.copy(A[0, 64 * k], a)
+                    T.gemm(a, a, c, transpose_B=True)
+                T.copy(c, C)
+
+        return main
+
+    (own,) = product().schedules
+    shallow, deep = (dataclasses.replace(own, depths={"a": depth}) for depth in (2, 6))
+    for _ in ("searched", "recalled"):
+        tuning = tuning_of(product, {"schedule": [shallow, deep]}, workers=1)
+        assert (
+            tuning.config == {"schedule": deep} and tuning.kernel.schedules[0].depths == deep.depths
+        )
+        assert tilegen.Schedule(**tuning.trials[1].config["schedule"]) == shallow

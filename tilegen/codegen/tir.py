@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import groupby
 from math import prod
 from typing import Any
 
 from tvm import tirx
 
 from tilegen.codegen.mma import MmaCode
-from tilegen.codegen.rings import RingCode
+from tilegen.codegen.rings import RingCode, Slots
 from tilegen.emitters.asm import Address
 from tilegen.emitters.barriers import fence_proxy, sync_cluster
 from tilegen.emitters.builder import FULL_WARP, Builder, TensorMapRecipe
-from tilegen.emitters.copy import tma
-from tilegen.emitters.copy.tma import emit_explicit_copy
+from tilegen.emitters.copy.bulk import emit_explicit_copy, emit_store
+from tilegen.emitters.copy.protocol import TmaPlan
+from tilegen.emitters.copy.tensor_maps import map_address
 from tilegen.emitters.copy.tmem import TensorTile, transfer
+from tilegen.emitters.mma.macros import check_same_threads, emit_warp_copy
+from tilegen.emitters.mma.registry import blaming
+from tilegen.emitters.six_bits import PackedTensor, PackedTile
 from tilegen.emitters.storage import Fragment, GlobalTensor, LocalView, SharedTile
 from tilegen.emitters.thread import shuffles
 from tilegen.emitters.thread.inline_ptx import emit_inline, parameter_for
@@ -25,12 +30,14 @@ from tilegen.emitters.thread.intrinsics import set_registers
 from tilegen.emitters.thread.parallel import emit_parallel
 from tilegen.emitters.thread.statements import ThreadCode
 from tilegen.errors import CompileError
-from tilegen.hardware.targets import WARP_THREADS, Threads
+from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Threads
 from tilegen.ir.effects import accesses
-from tilegen.ir.expr import Var, cast, const, dtype_of, variable
+from tilegen.ir.expr import Expr, Var, cast, const, dtype_of, variable
 from tilegen.ir.inline import InlinePtx, is_dependent
-from tilegen.ir.nodes import Block, Buffer, For, Intrinsic, Parallel, Stmt
-from tilegen.ir.walk import contains, walk
+from tilegen.ir.macros import WarpCopy, WarpMma
+from tilegen.ir.nodes import Block, Break, Buffer, For, If, Intrinsic, Parallel, Region, Stmt
+from tilegen.ir.walk import contains, find, walk
 from tilegen.layout.core import Layout
 from tilegen.passes.analysis.occupancy import Roles, plan_roles
 from tilegen.passes.analysis.sites import sites
@@ -49,13 +56,18 @@ from tilegen.passes.nodes import (
     Fold,
     Mma,
     MmaWait,
+    Producer,
     Rearrange,
+    Ring,
     RingStep,
     ThreadGroup,
+    TileLoop,
     Transfer,
+    Turn,
 )
 from tilegen.passes.plans import Arena
 from tilegen.passes.program import Draft, TileProgram
+from tilegen.schedule import ASSIST
 
 _MOST_BLOCKS = 2**31 - 1
 
@@ -80,18 +92,34 @@ def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
     draft, body, arena = Draft.of(program), program.body, program.arena
     assert arena
     roles = plan_roles(draft, body)
-    out = Builder(draft.target, draft.facts, roles.threads, functions)
-    scalars = {symbol: out.declare(symbol) for symbol in draft.symbols}
+    has_roles = contains(body, Mma, ThreadGroup, Producer, BulkCopy, Intrinsic)
+    out = (Builder if has_roles else _WithoutRoles)(
+        draft.target, draft.facts, roles.threads, functions
+    )
+    scalars = {var: out.declare(var) for var in (*draft.symbols, *draft.host_values)}
     code = _KernelCode(out, draft, body, arena)
     code.run(body, roles)
     tensors = {
         buffer: (pointer, max(view.alignment_bytes for view in code.views[buffer]))
         for buffer, pointer in code.pointers.items()
     }
+    draft.requirements.extend((test, why) for why, test in out.requirements.items())
     program, cooperative = draft.finish(body), bool(code.grid_counter)
     return DeviceCode(
         program, arena, out.finish(), tensors, out.tensor_maps, scalars, roles, cooperative
     )
+
+
+def _load_of(stmt: Stmt) -> object:
+    """The same for the parts of one tile's load, which one thread issues in one go."""
+    return (stmt.ring, stmt.dst.buffer) if isinstance(stmt, BulkCopy) and stmt.ring else object()
+
+
+class _WithoutRoles(Builder):
+    """Such a kernel's first loads need not wait for a shuffle."""
+
+    def _warp_number(self) -> Expr:
+        return self.thread // WARP_THREADS
 
 
 class _KernelCode(ThreadCode):
@@ -102,7 +130,7 @@ class _KernelCode(ThreadCode):
         out.bind(kernel.thread, out.thread)
         for var, axis in zip(kernel.blocks, "xyz", strict=True):
             out.bind(var, cast(out.axis(f"blockIdx.{axis}", _MOST_BLOCKS), dtype_of(var)))
-        if draft.workers is not None:
+        if draft.workers is not None and draft.workers not in draft.host_values:
             out.bind(
                 draft.workers, out.value("mov.u32", "int32", "%%nctaid.x") // kernel.cluster[0]
             )
@@ -117,7 +145,12 @@ class _KernelCode(ThreadCode):
         self._barriers = mbarriers_in(body)
         for buffer in dict.fromkeys([*(a.region.buffer for a in accesses(*body)), *self._barriers]):
             self._house(buffer)
-        self._rings = {ring: RingCode(out, ring, arena, self._shared) for ring in rings_in(body)}
+        slots: dict[object, Slots] = {}
+        self._rings: dict[Ring, RingCode] = {}
+        for ring in rings_in(body):
+            if (key := (ring.tiles, ring.depth)) not in slots:
+                slots[key] = Slots(out, ring, arena)
+            self._rings[ring] = RingCode(out, ring, arena, slots[key])
         self._mma = MmaCode(out, self.block, self._shared + arena.scratch)
         #: The accumulators of the author's asynchronous MMAs, and who issues them.
         self._explicit = [
@@ -128,10 +161,22 @@ class _KernelCode(ThreadCode):
         self._stores_in_bulk = any(
             isinstance(s, BulkCopy) and s.dst.buffer.scope == "global" for s in every
         )
-        self._maps = dict.fromkeys(s.plan.recipe for s in every if isinstance(s, BulkCopy))
+        plans = (s.plan for s in every if isinstance(s, BulkCopy))
+        self._maps = dict.fromkeys(plan.recipe for plan in plans if isinstance(plan, TmaPlan))
         self._free_numbers = free_barrier_numbers(body, draft.facts)
         self._numbers = {draft.block: self._free_numbers.pop(0) if self._free_numbers else 0}
+        #: Warpgroups that take turns each wait at a named barrier of their own.
+        self._groups = draft.block.count // WARPGROUP_THREADS * contains(body, Turn)
+        self._first_turn = self._reserve(self._groups)
+        #: Where the assist role tells the author's threads that it is done with tensor memory.
+        self._assist = next((role for role in split_roles(body)[0] if role.name == ASSIST), None)
+        self._joining = self._reserve(bool(self._assist))
         self.grid_counter: Buffer | None = None
+
+    def _reserve(self, count: int) -> int:
+        """The first of so many named barriers in a row. No kernel with roles names its own."""
+        taken, self._free_numbers = self._free_numbers[:count], self._free_numbers[count:]
+        return taken[0] if taken else 0
 
     def _house(self, buffer: Buffer) -> None:
         out, root, layouts = self.out, buffer.root, self._draft.layouts
@@ -141,13 +186,13 @@ class _KernelCode(ThreadCode):
             base = self.pointers[root] if root.address is None else cast(root.address, "int64")
             # An earlier grid may still be writing, and read-only loads can move above the wait.
             written = self._dependent or root in self._draft.written
-            out.storage[buffer] = view = GlobalTensor(out, buffer, base, written=written)
+            tensor = PackedTensor if buffer.packed else GlobalTensor
+            out.storage[buffer] = view = tensor(out, buffer, base, written=written)
             self.views.setdefault(root, []).append(view)
         elif buffer.scope in ("shared", "barrier"):
             layout = layouts.get(buffer) or Layout.dense(buffer.whole().extents)
-            out.storage[buffer] = SharedTile(
-                out, buffer, self._shared + self._arena.starts[root], layout
-            )
+            tile = PackedTile if buffer.packed and DTYPES[buffer.dtype].bits == 6 else SharedTile
+            out.storage[buffer] = tile(out, buffer, self._shared + self._arena.starts[root], layout)
         elif buffer.scope == "fragment":
             out.storage[buffer] = Fragment(out, buffer.name, buffer.dtype, layouts[buffer])
         elif buffer.scope == "tmem":
@@ -166,21 +211,69 @@ class _KernelCode(ThreadCode):
         if not added:
             self._consume(body)
             return
-        helpers = Threads(block.count, roles.threads - block.count)
-        with out.when(out.member_of(helpers)), out.acting_as(helpers):
-            if roles.registers:
-                set_registers(out, roles.registers[0], more=False)
-            if self._dependent:
-                out.ptx("griddepcontrol.wait")
-            for number, role in enumerate(added):
-                warp = Threads(block.count + number * WARP_THREADS, WARP_THREADS)
-                with out.when(out.member_of(warp)), out.acting_as(warp), out.elected():
-                    self.block(role.body)
-            self._leave()
+        others = Threads(block.count, roles.threads - block.count)
+        with out.when(out.member_of(others)), out.acting_as(others):
+            self._added_roles([role for role in added if role.name != ASSIST], roles)
         with out.otherwise(), out.acting_as(block):
             if roles.registers:
                 set_registers(out, roles.registers[1], more=True)
             self._consume(consumer)
+
+    def _added_roles(self, others: list[Producer], roles: Roles) -> None:
+        """The assist role's warpgroup comes first. A role that is a single thread has a warp."""
+        out, assist = self.out, self._assist
+        with ExitStack() as rest:
+            if assist and assist.threads:
+                with out.when(out.member_of(assist.threads)), out.acting_as(assist.threads):
+                    self._begin_role(roles.assist_registers)
+                    self.block(assist.body)
+                    self._finish_stores()
+                    self._join_assist("bar.arrive")
+                    self._leave()
+                rest.enter_context(out.otherwise())
+                start = assist.threads.stop
+                rest.enter_context(out.acting_as(Threads(start, roles.threads - start)))
+            self._begin_role(roles.registers[0] if roles.registers else 0)
+            self._share_out(others, out.team.start)
+            self._leave()
+
+    def _share_out(self, roles: list[Producer], start: int) -> None:
+        """In one `if`, or ptxas takes a later role's warp to have diverged in an earlier one."""
+        out, (role, *later) = self.out, roles
+        warps = role.threads or Threads(start, WARP_THREADS)
+        with out.when(out.member_of(warps)), out.acting_as(warps):
+            self._run_role(role)
+        if later:
+            with out.otherwise():
+                self._share_out(later, warps.stop)
+
+    def _run_role(self, role: Producer) -> None:
+        with nullcontext() if role.threads else self.out.elected():
+            self.block(role.body)
+        if role.threads:
+            self.out.ptx("cp.async.wait_all")
+
+    def _begin_role(self, registers: int) -> None:
+        if registers:
+            set_registers(self.out, registers, more=False)
+        if self._dependent:
+            self.out.ptx("griddepcontrol.wait")
+
+    def _finish_stores(self) -> None:
+        if self._stores_in_bulk:
+            self.out.ptx("cp.async.bulk.wait_group.read", 0)
+
+    def _join_assist(self, opcode: str) -> None:
+        """Tensor memory is freed only when the assist role has read the last of it."""
+        if self._assist:
+            self.out.ptx("tcgen05.fence::before_thread_sync")
+            self.out.ptx(opcode, self._joining, self._draft.block.count + WARPGROUP_THREADS)
+            self.out.ptx("tcgen05.fence::after_thread_sync")
+
+    def _turn(self, group: Expr, *, takes: bool) -> None:
+        whose = group if takes else (group + 1) % self._groups
+        opcode = "bar.sync" if takes else "bar.arrive"
+        self.out.ptx(opcode, whose + self._first_turn, 2 * WARPGROUP_THREADS)
 
     @property
     def _in_cluster(self) -> bool:
@@ -198,7 +291,7 @@ class _KernelCode(ThreadCode):
             return
         with out.elected():
             for recipe in self._maps:
-                out.ptx("prefetch.tensormap", Address(tma.map_address(out, recipe)))
+                out.ptx("prefetch.tensormap", Address(map_address(out, recipe)))
             for offset, count in counts:
                 out.ptx("mbarrier.init.shared::cta.b64", Address(self._shared + offset), count)
             if out.target.has_tma:
@@ -219,9 +312,16 @@ class _KernelCode(ThreadCode):
 
     def _consume(self, body: Block) -> None:
         out, columns = self.out, self._arena.tmem_columns
+        # Every turn that is taken has been passed on: the last group passes the first at once.
+        if self._groups:
+            with out.when(out.warp >= 4 * (self._groups - 1)):
+                self._turn(const(self._groups - 1), takes=False)
         self.block(body)
-        if self._stores_in_bulk:
-            out.ptx("cp.async.bulk.wait_group.read", 0)
+        if self._groups:
+            with out.when(out.warp < 4):
+                self._turn(const(0), takes=True)
+        self._finish_stores()
+        self._join_assist("bar.sync")
         self._leave()
         if columns:
             with out.when(tirx.EQ(out.warp, const(0))):
@@ -253,14 +353,18 @@ class _KernelCode(ThreadCode):
         out = self.out
         done: list[Threads] = []
         with ExitStack() as branches:
-            for stmt in block:
+            for stmt, *parts in (list(run) for _, run in groupby(block, _load_of)):
                 if not isinstance(stmt, ThreadGroup) or any(map(stmt.threads.meets, done)):
                     branches.close()
                     done.clear()
                 elif done:
                     branches.enter_context(out.otherwise())
                 out.mark(stmt.span)
-                self.statement(stmt)
+                if isinstance(stmt, BulkCopy) and stmt.ring:
+                    with out.elected():
+                        self._rings[stmt.ring].load([stmt, *find(parts, BulkCopy)])
+                else:
+                    self.statement(stmt)
                 done += [stmt.threads] if isinstance(stmt, ThreadGroup) else []
 
     def statement(self, stmt: Stmt) -> None:
@@ -270,10 +374,15 @@ class _KernelCode(ThreadCode):
                 with out.when(out.member_of(stmt.threads)), out.acting_as(stmt.threads):
                     self.block(stmt.body)
             case AsyncLoop() if stmt.ring:
-                with self._rings[stmt.ring].filling():
-                    emit_parallel(stmt, out, self.block, asynchronous=True)
+                with self._rings[stmt.ring].copying():
+                    emit_parallel(
+                        stmt, out, self.block, asynchronous=True, frugal=stmt.ring.is_copied
+                    )
             case Parallel():
                 emit_parallel(stmt, out, self.block, asynchronous=isinstance(stmt, AsyncLoop))
+            case TileLoop() if stmt.until is not None:
+                with out.loop(stmt.extent, stmt.var, unroll=False):
+                    self.block((*stmt.body, If(stmt.until, (Break(),))))
             case For(kind="serial") if contains(stmt.body, RingStep, BulkCopy):
                 # Unrolled, a producer's loop would need more registers than its role keeps.
                 with out.loop(stmt.extent, stmt.var, unroll=False):
@@ -285,9 +394,14 @@ class _KernelCode(ThreadCode):
             case Barrier():
                 self._barrier(stmt)
             case RingStep():
-                getattr(self._rings[stmt.ring], stmt.step)()
+                getattr(self._rings[stmt.ring], stmt.step)(stmt)
+            case Turn():
+                self._turn(self.out.warp // 4, takes=stmt.takes)
             case BulkCopy() if stmt.leaders and stmt.leaders < out.team.count:
                 with out.when(tirx.EQ((out.thread - out.team.start) % stmt.leaders, const(0))):
+                    self._bulk_copy(stmt)
+            case BulkCopy() if stmt.rows:
+                with out.when(out.one_lane()):
                     self._bulk_copy(stmt)
             case BulkCopy():
                 with out.elected():
@@ -305,6 +419,14 @@ class _KernelCode(ThreadCode):
             case Transfer():
                 tile = storage[stmt.tile.buffer]
                 transfer(out, tile, stmt.tile.starts, storage[stmt.fragment], load=stmt.load)
+            case WarpCopy():
+                emit_warp_copy(out, stmt, self.block)
+            case WarpMma():
+                self._mma.issue_in_warp(stmt)
+            case Intrinsic(name="set_private", args=(Region() as place, value)):
+                out.store(place.buffer, place.starts, value)
+            case Intrinsic(name="same_threads"):
+                check_same_threads(out, stmt, *stmt.args)
             case InlinePtx():
                 with self._ordering_tensor_memory() if signals(stmt) else ExitStack():
                     emit_inline(out, stmt)
@@ -349,12 +471,11 @@ class _KernelCode(ThreadCode):
         out, plan = self.out, copy.plan
         tensor = copy.dst if copy.dst.buffer.scope == "global" else copy.src
         out.storage[tensor.buffer].rely_on_alignment(16)
-        if tensor is copy.dst:
-            tma.emit_store(out, plan, copy.dst, copy.src, add=copy.add)
-        elif copy.ring:
-            self._rings[copy.ring].load(copy)
-        else:
-            emit_explicit_copy(out, copy, plan)
+        with blaming(plan.by, "emit", copy.span):
+            if tensor is copy.dst:
+                emit_store(out, plan, copy)
+            else:
+                emit_explicit_copy(out, copy, plan)
 
     def _sync_grid(self) -> None:
         """Each block counts itself in, and waits for the count to reach the next multiple."""

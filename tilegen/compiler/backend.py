@@ -25,7 +25,7 @@ from tilegen.runtime.program import Program, Resources
 from tilegen.toolkit import nvrtc
 
 #: Choices that cost registers. A kernel that is short of only a few may do without them.
-_HUNGRY, _FEW_SPILLED_BYTES = ("persistent", "split_masks", "overlap"), 512
+_HUNGRY, _FEW_SPILLED_BYTES = ("stream_k", "persistent", "split_masks", "overlap"), 512
 
 
 def compile_program(
@@ -38,23 +38,32 @@ def compile_program(
     log = log or Log()
     # A sample of the function need not be a valid program.
     check_size(function, lambda part: _to_cuda(part, target, options, Log(is_verified=False))[0])
-    first, made = _compile(function, target, options, outputs, log)
+    first, short = _compile(function, target, options, outputs, log)
     if first.warnings and first.resources.spill_bytes <= _FEW_SPILLED_BYTES:
-        for choice in (c for c in _HUNGRY if c in made and getattr(options, c) is None):
+        # With no spill, it is only the order of the wgmmas that ptxas objects to.
+        choices = _HUNGRY if first.resources.spill_bytes else _HUNGRY[::-1]
+        made = {choice for variant in short for choice in variant.program.applied}
+        general, is_fast = options, any(variant.is_fast for variant in short)
+        for choice in (c for c in choices if c in made and getattr(options, c) is None):
             changes: dict[str, Any] = {choice: False}
-            options, again = replace(options, **changes), replace(log, programs={}, texts={})
-            program, _ = _compile(function, target, options, outputs, again)
+            general, again = replace(general, **changes), replace(log, programs={}, texts={})
+            fast = general if is_fast else options
+            try:
+                program, _ = _compile(function, target, fast, outputs, again, general)
+            except CompileError:
+                break  # The tiles fit only with that choice.
             if not program.warnings:
                 log.programs, log.texts = again.programs, again.texts
-                note = f"{SLOW}: {function.span}: {choice} is off, since registers would run out\n"
+                off = f"{choice} is off{' for unaligned sizes' * (not is_fast)}"
+                note = f"{SLOW}: {function.span}: {off}, since registers would run out\n"
                 return replace(program, explanation=program.explanation + note)
     return first
 
 
 def _to_cuda(
-    function: Function, target: Target, options: Options, log: Log
+    function: Function, target: Target, options: Options, log: Log, general: Options | None = None
 ) -> tuple[str, dict[str, Variant], LaunchCompiler]:
-    compiler = LaunchCompiler(function, target, options, log)
+    compiler = LaunchCompiler(function, target, options, log, general)
     variants: dict[str, Variant] = {}
     for kernel in function.kernels:
         for variant, suffix in zip(compiler.compile(kernel), ("", "_general"), strict=False):
@@ -70,10 +79,15 @@ def _to_cuda(
 
 
 def _compile(
-    function: Function, target: Target, options: Options, outputs: tuple[int, ...], log: Log
-) -> tuple[Program, set[str]]:
-    """The program, and the options whose rewrites were applied."""
-    source, variants, compiler = _to_cuda(function, target, options, log)
+    function: Function,
+    target: Target,
+    options: Options,
+    outputs: tuple[int, ...],
+    log: Log,
+    general: Options | None = None,
+) -> tuple[Program, list[Variant]]:
+    """The program, and the variants that may be short of registers."""
+    source, variants, compiler = _to_cuda(function, target, options, log, general)
     check_source(source, function.span)
     flags = [*options.nvrtc_flags, *(["--use_fast_math"] if options.fast_math else [])]
     with log.timing("NVRTC and ptxas"):
@@ -83,7 +97,8 @@ def _compile(
     for variant, usage in zip(variants.values(), usages, strict=True):
         _check_registers(variant, usage, assembly)
 
-    recipe, every = Recipe(function, symbols_of(function)), list(variants.values())
+    every = list(variants.values())
+    recipe = Recipe(function, symbols_of(function), every)
     lines = (line for n, v in variants.items() for line in explain(n, v, assembly.entries[n]))
     program = Program(
         function.name,
@@ -92,7 +107,7 @@ def _compile(
         outputs,
         recipe.workspaces(every),
         tuple((recipe.formula(test), why) for test, why in compiler.requirements),
-        tuple(recipe.step(name, variant) for name, variant in variants.items()),
+        tuple(recipe.step(n, v, assembly.entries[n].registers) for n, v in variants.items()),
         source,
         assembly.ptx,
         assembly.cubin,
@@ -105,8 +120,10 @@ def _compile(
         ),
         "\n".join(lines) + "".join(f"{SLOW}: {function.span}: {n}\n" for n in assembly.notes),
         tuple(_warnings(function, variants, assembly)),
+        tuple(each for v in every if v.is_fast for each in v.program.schedules),
     )
-    return program, {choice for variant in every for choice in variant.program.applied}
+    spilled = [variant for variant, usage in zip(every, usages, strict=True) if usage.spill_bytes]
+    return program, every if assembly.notes else spilled
 
 
 def _entry(name: str, variant: Variant) -> Entry:

@@ -20,9 +20,11 @@ class PassConfigKey(StrEnum):
     CLUSTER = "tilegen.cluster"
     PING_PONG = "tilegen.ping_pong"
     OVERLAP = "tilegen.overlap"
+    SCHEDULE_RANK = "tilegen.schedule_rank"
     STAGED_STORES = "tilegen.staged_stores"
     SPLIT_MASKS = "tilegen.split_masks"
     SPLIT_K = "tilegen.split_k"
+    STREAM_K = "tilegen.stream_k"
     PROMOTE = "tilegen.promote"
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
@@ -106,8 +108,10 @@ _SCHEDULE = {
     PassConfigKey.CLUSTER: (range(1, 3), "1 or 2"),
     PassConfigKey.PING_PONG: _ON_OR_OFF,
     PassConfigKey.OVERLAP: _ON_OR_OFF,
+    PassConfigKey.SCHEDULE_RANK: (range(2**31), "a rank of 0 or more"),
     PassConfigKey.STAGED_STORES: _ON_OR_OFF,
     PassConfigKey.SPLIT_MASKS: _ON_OR_OFF,
+    PassConfigKey.STREAM_K: _ON_OR_OFF,
     PassConfigKey.PROMOTE: _ON_OR_OFF,
     PassConfigKey.SPLIT_K: (range(1, 2**31), "a count of 1 or more"),
 }

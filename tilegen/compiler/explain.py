@@ -35,6 +35,7 @@ def explain(entry: str, variant: Variant, usage: Usage) -> Iterator[str]:
     yield from (f"{SLOW}: {n.span}: {n.text}" for n in program.notes if n.topic == SLOW)
     if usage.spill_bytes:
         yield f"{SLOW}: {program.kernel.span}: {spilling(entry, usage)}"
+    yield from map(repr, program.schedules)
     yield ""
 
 

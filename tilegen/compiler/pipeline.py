@@ -33,9 +33,9 @@ _COMPILER = ("codegen", "compiler", "emitters", "hardware", "ir", "layout", "pas
 def compiler_version() -> str:
     """A digest of the compiler's source, which unlike a release number follows every edit."""
     digest = hashlib.sha256(f"{tvm.__version__} {library.release()}".encode())
-    for package in _COMPILER:
-        for file in sorted((_PACKAGE / package).rglob("*.py")):
-            digest.update(file.read_bytes())
+    files = [file for package in _COMPILER for file in sorted((_PACKAGE / package).rglob("*.py"))]
+    for file in (*files, _PACKAGE / "schedule.py"):
+        digest.update(file.read_bytes())
     return digest.hexdigest()
 
 

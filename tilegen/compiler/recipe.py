@@ -16,10 +16,13 @@ from tilegen.ir.inline import is_dependent
 from tilegen.ir.nodes import Buffer, Function
 from tilegen.ir.printer import show
 from tilegen.launch import DataType, L2Promotion
+from tilegen.passes.analysis.occupancy import is_streamed, residency_limits
+from tilegen.passes.plans import MULTIPROCESSORS
 from tilegen.runtime.program import (
     SM_COUNT,
     Argument,
     Formula,
+    Im2colMapArgument,
     PointerArgument,
     ScalarArgument,
     ScalarParameter,
@@ -62,12 +65,14 @@ _MAP_TYPES = {
     32: DataType.UINT32,
     64: DataType.UINT64,
 }
+_PADDED_TYPES: dict[object, DataType] = {4: DataType.U4_ALIGN16B, 6: DataType.U6_ALIGN16B}
 
 
 class Recipe:
-    def __init__(self, function: Function, symbols: Symbols) -> None:
+    def __init__(self, function: Function, symbols: Symbols, variants: Iterable[Variant]) -> None:
         self._function = function
-        self._names: dict[Buffer | Var, str] = {}
+        self._names: dict[Buffer | Var, str] = {MULTIPROCESSORS: SM_COUNT}
+        self._values = {k: v for each in variants for k, v in each.program.host_values.items()}
         for named in (*function.params, *symbols.sizes, *function.workspaces):
             self.name(named)
 
@@ -84,6 +89,8 @@ class Recipe:
             return known
         if isinstance(size, tirx.Var) and size in self._names:
             return self._names[size]
+        if isinstance(size, tirx.Var) and size in self._values:
+            return self.formula(self._values[size])
         if "float" not in dtype_of(size):
             if operator := _OPERATORS.get(type(size)):
                 return operator, self.formula(size.a), self.formula(size.b)
@@ -134,29 +141,47 @@ class Recipe:
         )
 
     def _tensor_map(self, recipe: TensorMapRecipe) -> TensorMapArgument:
-        """Four-bit elements move as bytes."""
-        tensor, bits = recipe.tensor, packed_bits(recipe.tensor.dtype)
-        per_element, strides = 8 // min(bits, 8), strides_of(tensor)
+        """Four-bit elements move as bytes, unless they are padded."""
+        tensor, strides = recipe.tensor, strides_of(recipe.tensor)
+        bits = 6 if tensor.packed else packed_bits(tensor.dtype)
+        types = _PADDED_TYPES if recipe.padded else _MAP_TYPES
+        per_element = 2 if bits == 4 and not recipe.padded else 1
         sizes = [self.formula(tensor.shape[dim]) for dim in recipe.dims]
-        return TensorMapArgument(
+        plain = TensorMapArgument(
             self.name(tensor.base or tensor),
-            int(_MAP_TYPES.get(tensor.dtype, _MAP_TYPES[bits])),
-            (sizes[0] if bits > 4 else ("//", sizes[0], 2), *sizes[1:]),
+            int(types.get(tensor.dtype, types[bits])),
+            (sizes[0] if per_element == 1 else ("//", sizes[0], 2), *sizes[1:]),
             tuple(("//", ("*", self.formula(strides[dim]), bits), 8) for dim in recipe.dims[1:]),
             (recipe.box[0] // per_element, *recipe.box[1:]),
             recipe.swizzle.tensor_map_code,
             int(L2Promotion.L2_128B),
         )
+        if not (window := recipe.filter):
+            return plain
+        return Im2colMapArgument(
+            **vars(plain),
+            lower_corner=(-window.pad,) * 2,
+            upper_corner=(window.pad - (window.reach - 1),) * 2,
+            element_strides=(1, window.stride, window.stride, 1),
+        )
 
-    def step(self, entry: str, variant: Variant) -> Step:
+    def _scalar(self, var: Var) -> Formula:
+        return self.formula(var) if var in self._values else self.name(var)
+
+    def step(self, entry: str, variant: Variant, registers: int) -> Step:
+        """`registers` are those that ptxas gave each thread."""
         code, kernel = variant.code, variant.program.kernel
         arguments: list[Argument] = [PointerArgument(self.name(tensor)) for tensor in code.tensors]
         arguments += map(self._tensor_map, code.tensor_maps)
-        arguments += [ScalarArgument(self.name(var), dtype_of(var)) for var in code.scalars]
+        arguments += [ScalarArgument(self._scalar(var), dtype_of(var)) for var in code.scalars]
         x, y, z = map(self.formula, kernel.grid)
         arena = variant.code.arena
-        if variant.program.workers is not None:
+        if (workers := variant.program.workers) is not None and workers in self._values:
+            x = self.formula(workers * kernel.cluster[0])
+        elif workers is not None:
             resident, blocks = code.roles.resident_blocks(variant.program, arena), kernel.cluster[0]
+            if is_streamed(variant.program):
+                resident = min(residency_limits(variant.program, registers).values())
             x = "min", x, ("*", ("max", ("//", ("*", SM_COUNT, resident), blocks), 1), blocks)
         sizes = {b: arena.sizes.get(b, 8 * b.size) for b in arena.starts if b.scope != "tmem"}
         return Step(

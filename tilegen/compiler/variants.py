@@ -27,8 +27,9 @@ from tilegen.ir.expr import (
     variables_in,
 )
 from tilegen.ir.facts import Facts
-from tilegen.ir.nodes import Buffer, Function, Intrinsic, Kernel
+from tilegen.ir.nodes import Buffer, For, Function, Intrinsic, Kernel
 from tilegen.ir.printer import show
+from tilegen.ir.walk import find, rewrite
 from tilegen.passes.analysis.packing import OutOfSharedMemory
 from tilegen.passes.driver import Log, run_passes
 from tilegen.passes.options import Options
@@ -55,6 +56,11 @@ class Variant:
     @property
     def program(self) -> TileProgram:
         return self.code.program
+
+    @property
+    def is_fast(self) -> bool:
+        """Whether it is a launch's first variant, and not the general one behind it."""
+        return self.program.speculative
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,15 @@ class LaunchCompiler:
     """Takes the launches of one function through the passes, and writes their TIR."""
 
     def __init__(
-        self, function: Function, target: Target, options: Options, log: Log | None = None
+        self,
+        function: Function,
+        target: Target,
+        options: Options,
+        log: Log | None = None,
+        general: Options | None = None,
     ) -> None:
+        """`general` has the options of the general variants, if they differ."""
+        self._general_options = general or options
         self._target, self._options, self._log = target, options, log or Log()
         self._symbols = symbols_of(function)
         #: The CUDA functions that the module needs: each one's text, and its name.
@@ -105,11 +118,24 @@ class LaunchCompiler:
         if constant(condition) == 1:
             return [fast]
         try:
-            general = self._variant(kernel, assumed, [], speculative=False)
+            general = self._general(kernel, assumed)
         except CompileError as error:
             self.requirements.append((condition, error.message.partition("\n")[0]))
             return [fast]
+        known = {why for _, why in self.requirements}
+        own = [(test, why) for test, why in general.program.requirements if why not in known]
+        self.requirements += [(tirx.Or(condition, test), why) for test, why in own]
         return [replace(fast, condition=condition), replace(general, condition=tirx.Not(condition))]
+
+    def _general(self, kernel: Kernel, assumed: dict[Var, int]) -> Variant:
+        """An author's schedule is for the fast variant, and may name a role that this one lacks."""
+        try:
+            return self._variant(kernel, assumed, [], speculative=False)
+        except CompileError:
+            if not any(loop.schedule for loop in find(kernel.body, For)):
+                raise
+        body = rewrite(kernel.body, lambda s: [replace(s, schedule=None) if type(s) is For else s])
+        return self._variant(replace(kernel, body=body), assumed, [], speculative=False)
 
     def _assumptions(self, kernel: Kernel) -> dict[Var, int]:
         """`T.assume(n % 8 == 0)` of a size is used, and so is checked at each launch."""
@@ -137,7 +163,8 @@ class LaunchCompiler:
         symbols = list(dict.fromkeys([*self._symbols.scalars, *self._symbols.sizes]))
         facts, failures = self._facts(multiples, ones), list[OutOfSharedMemory]()
         variant = {"symbols": symbols, "speculative": speculative, "has_other_variant": has_other}
-        for options, loss in _economies(self._options, failures):
+        first = self._options if speculative else self._general_options
+        for options, loss in _economies(first, failures):
             traced = TileProgram.traced(kernel, self._target, options, facts, **variant)
             try:
                 draft = Draft.of(run_passes(traced, self._log))
@@ -148,7 +175,7 @@ class LaunchCompiler:
                 draft.note(SLOW, f"to fit shared memory, {loss}", kernel.span)
             with self._log.timing("writing TIR"):
                 return Variant(write_tir(draft, self.functions))
-        failure = failures[len(_ECONOMIES) - 1]
+        failure = failures[len(_ECONOMIES)]
         raise CompileError(failure.message, failure.span)
 
     def _facts(self, multiples: dict[Var, int], ones: list[Var]) -> Facts:
@@ -165,11 +192,14 @@ def _economies(
 ) -> Iterator[tuple[Options, str]]:
     """The options to try in turn, with what each loses. `failures` grows as they are tried.
 
+    The first to go are the tiles that the author never asked for, which is no loss to report.
     Barriers, padding and an MMA's copies of its operands are the compiler's own. If only they are
     too much, it gives up stages, and then the instructions that need them.
     """
     losses: list[str] = []
     frugal = list(_FRUGAL_EMITTERS)
+    yield options, ""
+    options = replace(options, extra_tiles=False)
     while True:
         for given_up, loss in _ECONOMIES:
             if given_up and set(given_up) <= set(failures[-1].untouched):
@@ -193,7 +223,8 @@ def _wishes(kernel: Kernel) -> tuple[dict[Var, int], list[Var]]:
     """What would align every row to 16 bytes: factors for some symbols, and others being 1."""
     factors: dict[Var, int] = {}
     ones: dict[Var, None] = {}
-    for buffer in dict.fromkeys(access.region.buffer for access in accesses(*kernel.body)):
+    named = (access.region.buffer for access in accesses(*kernel.body))
+    for buffer in dict.fromkeys(each.patches[0] if each.patches else each for each in named):
         if buffer.scope != "global" or buffer.address is not None:
             continue
         steps = buffer.shape[1:][-1:] if buffer.strides is None else buffer.strides[:-1]
@@ -202,8 +233,11 @@ def _wishes(kernel: Kernel) -> tuple[dict[Var, int], list[Var]]:
         factor = VECTOR_BITS // packed_bits(buffer.dtype)
         for step in map(as_expr, steps):
             if not Facts().divides(factor, step):
+                # A row of one-byte scales, `K // 32`, need only be whole words.
+                block = constant(step.b) if isinstance(step, tirx.FloorDiv) else None
+                words = 4 * block if block and packed_bits(buffer.dtype) == 8 and block > 8 else 1
                 for var in sorted(variables_in(step), key=lambda var: var.name):
-                    factors[var] = lcm(factors.get(var, 1), factor)
+                    factors[var] = lcm(factors.get(var, 1), factor, words)
     return factors, list(ones)
 
 

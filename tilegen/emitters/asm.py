@@ -9,7 +9,7 @@ from typing import Any
 
 from tvm import tirx
 
-from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.dtypes import DTYPES, NIBBLE_INTEGERS
 from tilegen.ir.expr import Expr, constant, dtype_of
 
 #: This many consecutive registers are passed as one pointer. With a reference for each register
@@ -38,9 +38,14 @@ class Address:
 
 
 def storage_dtype(dtype: str) -> str:
-    """Floats narrower than 32 bits travel as their bits, so that CUDA needs no header for them."""
+    """Floats narrower than 32 bits travel as their bits, so that CUDA needs no header for them.
+
+    A 4-bit integer travels as a byte of the same value.
+    """
     info = DTYPES[dtype]
-    return f"uint{8 * info.bytes}" if info.kind == "float" and info.bits < 32 else dtype
+    if info.kind == "float" and info.bits < 32:
+        return f"uint{8 * info.bytes}"
+    return NIBBLE_INTEGERS.get(dtype, dtype)
 
 
 def c_type(dtype: str) -> str:

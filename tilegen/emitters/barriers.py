@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tvm import tirx
+
 from tilegen.emitters.asm import Address
 from tilegen.emitters.builder import Builder
 from tilegen.ir.expr import Expr, cast, const
@@ -23,6 +25,16 @@ def sync_cluster(out: Builder) -> None:
 
 def fence_proxy(out: Builder) -> None:
     out.ptx("fence.proxy.async.shared::cta")
+
+
+def end_basic_block(out: Builder) -> None:
+    """ptxas moves a wait or an arrival past the work around it, but not across a branch.
+
+    This one costs 4 instructions. It is never taken in a kernel with shared memory, but ptxas
+    cannot know that.
+    """
+    never = tirx.EQ(out.value("mov.u32", "int32", "%%dynamic_smem_size"), const(0))
+    out.ptx("{{ idle: @!{0} bra.uni on; nanosleep.u32 0; bra.uni idle; on: }}", never)
 
 
 def expect_bytes(out: Builder, barrier: Expr, size: Expr | int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from tilegen.hardware.dtypes import DTYPES, WORD_INTEGERS
 from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Target, Threads
 from tilegen.ir.expr import Expr, Var, as_expr, cast, const, constant, dtype_of, variable
 from tilegen.ir.facts import Facts
-from tilegen.ir.nodes import Buffer, Size, buffer_of
+from tilegen.ir.nodes import Buffer, Filter, Size, buffer_of
 from tilegen.ir.printer import show
 
 #: A call of this name in the printed CUDA becomes a `#line` directive.
@@ -42,6 +42,10 @@ class TensorMapRecipe:
     dims: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: SwizzleMode
+    #: For a map in im2col mode, whose box is (channels, pixels).
+    filter: Filter | None = None
+    #: Whether each 16 elements of 4 or 6 bits are padded to 16 bytes in shared memory.
+    padded: bool = False
 
 
 def c_name(name: str) -> str:
@@ -62,6 +66,8 @@ class Builder:
         #: Where each buffer but a private array lives; see `tilegen.emitters.storage`.
         self.storage: dict[Buffer, Any] = {}
         self.tensor_maps: dict[TensorMapRecipe, Var] = {}
+        #: What each launch must check of its sizes, by the error that it gives otherwise.
+        self.requirements: dict[str, Expr] = {}
         self.scalars = Scalars(self)
         #: The CUDA functions that the module needs: each one's text, and its name.
         self._functions = functions
@@ -75,22 +81,26 @@ class Builder:
         #: For an integer variable: how many paths lead to it from values that are not computed.
         self._paths: dict[Var, int] = {}
         self.span: Span | None = None
+        #: How many instructions have been written, by the first two parts of their opcodes.
+        self.counts: Counter[str] = Counter()
         self.team = Threads(0, threads)
         #: All of a kernel's tcgen05 instructions are for one block, or all for a pair.
         self.cta_group = 1
         self.thread = self.axis("threadIdx.x", threads)
         self.lane = self.let(self.thread % WARP_THREADS, "lane")
-        # The shuffle tells ptxas that the value is the same in a whole warp, so that role branches
-        # are not divergent and descriptors live in uniform registers.
         self._block_warp = variable("warp")
         facts.count(self._block_warp, threads // WARP_THREADS)
-        warp = self.thread // WARP_THREADS
-        self.bind(self._block_warp, self.shuffle("idx", warp, const(0)))
+        self.bind(self._block_warp, self._warp_number())
         #: The address of the block's shared memory, and the same as a descriptor holds it.
         self.shared = self.let(tirx.call_extern("int32", "tg_shared_base"), "shared")
         self.shared_units = self.let(self.opaque(self.shared // 16 % (1 << 14)), "units")
         #: The warp's number within `team`.
         self.warp = self._block_warp
+
+    def _warp_number(self) -> Expr:
+        """The shuffle tells ptxas that the value is the same in a whole warp, so that role branches
+        are not divergent and descriptors live in uniform registers."""
+        return self.shuffle("idx", self.thread // WARP_THREADS, const(0))
 
     # Statements
 
@@ -260,6 +270,13 @@ class Builder:
         yield
         self.team, self.warp, self._outside, self._hoisted = outer
 
+    def one_lane(self) -> Expr:
+        """True in one lane of each warp, always the same."""
+        if not self.target.has_tma:
+            return tirx.EQ(self.lane, const(0))
+        code = "{{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 {0}, 1, 0, p; }}"
+        return tirx.NE(self.value(code, "uint32", pure=False), const(0, "uint32"))
+
     @contextmanager
     def elected(self) -> Iterator[None]:
         """One thread of the team, always the same, runs the block."""
@@ -267,10 +284,7 @@ class Builder:
         if outer.count == 1:
             yield
             return
-        code = "{{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 {0}, 1, 0, p; }}"
-        chosen = tirx.EQ(self.lane, const(0))
-        if self.target.has_tma:
-            chosen = tirx.NE(self.value(code, "uint32", pure=False), const(0, "uint32"))
+        chosen = self.one_lane()
         first = self.member_of(Threads(outer.start, WARP_THREADS))
         with self.when(chosen if outer.warps == 1 else tirx.And(first, chosen)):
             self.team = Threads(outer.start, 1)
@@ -330,7 +344,9 @@ class Builder:
         always = guard is None or constant(guard) == 1
         wrapper = Wrapper(opcode, operands, None if always else guard, dtype)
         found = re.search(r"(?:mbarrier|elect)\.\w+", opcode) or re.match(r"[\w.]*", opcode)
-        stem = "_".join((found[0] if found else "").split(".")[:2]) or "pin"
+        parts = (found[0] if found else "").split(".")[:2]
+        self.counts[".".join(parts)] += 1
+        stem = "_".join(parts) or "pin"
         name = f"tg_{stem}_{len(self._functions)}"
         name = self._functions.setdefault(wrapper.source(pure=pure), name)
         return tirx.call_extern(dtype or "void", name, *wrapper.arguments)

@@ -15,7 +15,7 @@ from tvm import ir, tirx
 
 from tilegen.emitters.asm import storage_dtype
 from tilegen.hardware.atoms import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, F64
-from tilegen.hardware.dtypes import DTYPES, packed_bits
+from tilegen.hardware.dtypes import DTYPES, NIBBLE_INTEGERS, packed_bits
 from tilegen.hardware.targets import Target
 from tilegen.ir.expr import (
     SIGNED,
@@ -33,12 +33,15 @@ from tilegen.ir.expr import (
 from tilegen.ir.facts import Facts
 from tilegen.ir.intrinsics import FLOAT_FUNCTIONS, FUNCTIONS
 
-NARROW_FLOATS = frozenset(name for name in DTYPES if storage_dtype(name) != name)
-_NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16", "bool"})
+NARROW_FLOATS = frozenset(
+    name for name in DTYPES if storage_dtype(name) != name and "float" in name
+)
+_NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16", "bool", *NIBBLE_INTEGERS})
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.And, tirx.Or)
 #: Bits of exponent and of mantissa, and the largest finite code.
 _MINIFLOATS = {E4M3: (4, 3, 0x7E), E5M2: (5, 2, 0x7B)}
 _MINIFLOATS |= {E2M3: (2, 3, 31), E3M2: (3, 2, 31), E2M1: (2, 1, 7)}
+_LARGEST = {E4M3: 448, E5M2: 57344}
 _BIT_CASTS = {
     (F32, 32): "__float_as_uint",
     (32, F32): "__uint_as_float",
@@ -53,6 +56,28 @@ def reinterpret(value: Expr, dtype: str) -> Expr:
 
 def _extern(name: str, dtype: str, *args: Expr) -> Expr:
     return tirx.call_pure_extern(storage_dtype(dtype), name, *args)
+
+
+def _narrowed(lowered: Expr, dtype: str) -> Expr:
+    """C's conversion, and its like for the 4-bit integers, which keep the low bits."""
+    if dtype not in NIBBLE_INTEGERS:
+        return cast(lowered, dtype)
+    low = cast(lowered, "int32") & 15
+    return cast((low ^ 8) - 8 if dtype == "int4" else low, storage_dtype(dtype))
+
+
+def _unclamped(value: Expr, dtype: str) -> Expr:
+    """`min(max(x, -448), 448)` on its way to FP8 needs only the `max`, which decides what becomes
+    of a NaN. The conversion saturates by itself."""
+    if dtype not in _LARGEST or not isinstance(value, tirx.Min | tirx.Max):
+        return value
+    inner, limit = value.a, _float_literal(value.b) * (1 if isinstance(value, tirx.Min) else -1)
+    is_number = isinstance(inner, tirx.Min | tirx.Max) and not np.isnan(_float_literal(inner.b))
+    return inner if is_number and limit >= _LARGEST[dtype] else value
+
+
+def _float_literal(value: Expr) -> float:
+    return value.value if isinstance(value, tirx.FloatImm) else np.nan
 
 
 class Scope(Protocol):
@@ -76,6 +101,8 @@ class Scalars:
             return self._out.lookup(expr)
         if kind is tirx.IntImm and expr.value == -(2**31) and dtype_of(expr) == "int32":
             return tirx.Sub(const(1 - 2**31), const(1))  # In C, -2147483648 is a long.
+        if kind is tirx.IntImm and dtype_of(expr) in NIBBLE_INTEGERS:
+            return const(expr.value, storage_dtype(dtype_of(expr)))
         if kind in (tirx.IntImm, ir.StringImm):
             return expr
         if kind is Load:
@@ -105,7 +132,7 @@ class Scalars:
         return cast(self.lower(expr), "int32") if dtype in _NARROW_INTEGERS else self.lower(expr)
 
     def _wrap(self, lowered: Expr, dtype: str) -> Expr:
-        return self._round(lowered, dtype) if dtype in NARROW_FLOATS else cast(lowered, dtype)
+        return self._round(lowered, dtype) if dtype in NARROW_FLOATS else _narrowed(lowered, dtype)
 
     def _binary(self, expr: Expr, dtype: str) -> Expr:
         kind = type(expr)
@@ -186,7 +213,7 @@ class Scalars:
             return tirx.NE(lowered, const(0, dtype_of(lowered)))
         if "float" in source and dtype in _NARROW_INTEGERS:
             lowered = cast(lowered, "int32")
-        return cast(lowered, dtype)
+        return _narrowed(lowered, dtype)
 
     def _widen(self, bits: Expr, dtype: str) -> Expr:
         value = self._out.value
@@ -230,7 +257,8 @@ class Scalars:
         if opcode and rounded and len(values) % 2 == 0:
             bits *= 2
             pairs = zip(values[::2], values[1::2], strict=True)
-            parts = [self._out.value(opcode, f"uint{bits}", b.value, a.value) for a, b in pairs]
+            wide = ([_unclamped(each.value, dtype) for each in pair] for pair in pairs)
+            parts = [self._out.value(opcode, f"uint{bits}", b, a) for a, b in wide]
         else:
             parts = [reinterpret(value, f"uint{max(bits, 8)}") for value in values]
         word = cast(parts[0], "uint32")
@@ -244,13 +272,13 @@ class Scalars:
             lowered = map(self.lower, args)
             return tirx.call_extern(storage_dtype(dtype) if dtype else "void", name, *lowered)
         if name == "reinterpret":
-            return self._reinterpret(self.lower(args[0]), storage_dtype(dtype))
+            return self._reinterpret(args[0], dtype)
         if name in ("popcount", "clz"):
             bits = DTYPES[dtype_of(args[0])].bits
-            word = cast(cast(self.lower(args[0]), f"uint{bits}"), f"uint{max(bits, 32)}")
+            word = cast(_narrowed(self.lower(args[0]), f"uint{bits}"), f"uint{max(bits, 32)}")
             function = {"popcount": "__popc", "clz": "__clz"}[name] + "ll" * (bits == 64)
             excess = max(32 - bits, 0) if name == "clz" else 0
-            return cast(_extern(function, "int32", word) - excess, dtype)
+            return _narrowed(_extern(function, "int32", word) - excess, dtype)
         if name == "dp4a":
             words = (cast(self.lower(arg), "int32") for arg in args)
             return cast(self._out.value("dp4a.s32.s32", "int32", *words), dtype)
@@ -261,7 +289,13 @@ class Scalars:
             return self._wrap(self._float_function({"abs": "fabs"}.get(name, name), *wide), dtype)
         return self._wrap(_extern("tg_abs", dtype_of(wide[0]), *wide), dtype)
 
-    def _reinterpret(self, lowered: Expr, dtype: str) -> Expr:
+    def _reinterpret(self, value: Expr, dtype: str) -> Expr:
+        lowered = self.lower(value)
+        if dtype in NIBBLE_INTEGERS:
+            return _narrowed(lowered, dtype)
+        if dtype_of(value) == "int4":
+            lowered = _narrowed(lowered, "uint4")
+        dtype = storage_dtype(dtype)
         source, bits = dtype_of(lowered), DTYPES[dtype].bits
         if source != dtype and "float" in source:
             held = "uint32" if bits == 32 else "int64"

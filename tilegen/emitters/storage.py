@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import reduce
 from math import prod
 
 from tvm import tirx
@@ -11,6 +12,7 @@ from tvm import tirx
 from tilegen.emitters.asm import Address, Out, c_type, storage_dtype
 from tilegen.emitters.builder import Builder, flat_index
 from tilegen.emitters.scalars import reinterpret
+from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.expr import (
     TRUE,
@@ -21,6 +23,7 @@ from tilegen.ir.expr import (
     const,
     constant,
     dtype_of,
+    equal,
     widened,
 )
 from tilegen.ir.facts import Facts
@@ -29,6 +32,12 @@ from tilegen.layout.core import OFFSET, REG, Layout
 
 #: The widest access that one thread can make.
 VECTOR_BITS = 128
+#: `*{0} = *{0} & {1} | {2}`, atomically. A swap is the only integer atomic of 16 bits.
+_MERGE_16_BITS = (
+    "{{ .reg .b16 seen, old, merged; .reg .pred lost; mov.b16 seen, 0; again: mov.b16 old, seen; "
+    "and.b16 merged, old, {1}; or.b16 merged, merged, {2}; "
+    "atom.global.cas.b16 seen, {0}, old, merged; setp.ne.b16 lost, seen, old; @lost bra again; }}"
+)
 
 
 class Registers:
@@ -56,7 +65,7 @@ class Registers:
     def get(self, reg: Size) -> Expr:
         if self.per_word == 1:
             return self.word(reg)
-        return _from_bits(self.word(reg) >> self._shift(reg), self.dtype)
+        return from_bits(self.word(reg) >> self._shift(reg), self.dtype)
 
     def setter(self, reg: Size, value: Expr) -> Store:
         if self.per_word > 1:
@@ -77,7 +86,7 @@ class Registers:
             self._out.assign(self.word(first + reg), word)
 
 
-def _from_bits(word: Expr, dtype: str) -> Expr:
+def from_bits(word: Expr, dtype: str) -> Expr:
     bits = packed_bits(dtype)
     if bits == 4:
         word &= const(15, dtype_of(word))
@@ -134,33 +143,49 @@ class Memory(ABC):
         return self.base + (offset // 2 if self.bits == 4 else offset * (self.bits // 8))
 
     @property
+    def hint(self) -> tuple[str, list[Expr]]:
+        """The modifier and the last operand that give an access the buffer's eviction policy."""
+        if not self.buffer.eviction:
+            return "", []
+        opcode = f"createpolicy.fractional.L2::{self.buffer.eviction}.b64"
+        return ".L2::cache_hint", [self._out.value(opcode, "uint64", "1.0")]
+
+    def _store(self, shape: str, address: Expr, value: Expr, guard: Expr) -> None:
+        hint, policy = self.hint
+        self._out.ptx(
+            f"st.{self.space}{hint}.{shape}", Address(address), value, *policy, guard=guard
+        )
+
+    @property
     def _load_opcode(self) -> str:
-        return f"ld.{self.space}{'.nc' * self.constant}"
+        return f"ld.{self.space}{'.nc' * self.constant}{self.hint[0]}"
 
     def load(self, indices: Sequence[Expr]) -> Expr:
         dtype = "uint8" if self.bits <= 8 else self.buffer.dtype
         opcode, where = f"{self._load_opcode}.b{max(self.bits, 8)}", Address(self.address(indices))
-        value = self._out.value(opcode, dtype, where, guard=self.guard(indices), pure=self.constant)
+        guard, policy = self.guard(indices), self.hint[1]
+        value = self._out.value(opcode, dtype, where, *policy, guard=guard, pure=self.constant)
         if self.bits == 4:
             value = cast(value, "uint32") >> cast(self.offset(indices) % 2 * 4, "uint32")
-        return value if self.bits > 8 else _from_bits(value, self.buffer.dtype)
+        return value if self.bits > 8 else from_bits(value, self.buffer.dtype)
 
     def store(self, indices: Sequence[Expr], value: Expr) -> None:
         out = self._out
         indices = [out.let(index, "index") for index in indices]
         address, guard = self.address(indices), self.guard(indices)
         if self.bits == 4:
-            # Another thread may be writing the other half of the byte.
-            address = out.let(address, "address")
-            nibble = cast(address % 4, "int32") * 2 + cast(self.offset(indices) % 2, "int32")
-            shift, word = cast(nibble * 4, "uint32"), Address(address // 4 * 4)
-            bits = out.let(out.scalars.pack([value]) << shift)
-            out.ptx(f"red.{self.space}.and.b32", word, ~(const(15, "uint32") << shift), guard=guard)
-            out.ptx(f"red.{self.space}.or.b32", word, bits, guard=guard)
-            self.rely_on_alignment(4)
+            code = out.let(out.scalars.pack([value]))
+            self._store_nibble(out.let(address, "address"), self.offset(indices), code, guard)
         else:
             value = cast(value, "uint8") if self.buffer.dtype == "bool" else value
-            out.ptx(f"st.{self.space}.b{self.bits}", Address(address), value, guard=guard)
+            self._store(f"b{self.bits}", address, value, guard)
+
+    def _store_nibble(self, address: Expr, offset: Expr, code: Expr, guard: Expr) -> None:
+        """By atomics on its word, since another thread may write the other half of the byte."""
+        word, kept, bits = _in_word(address, offset, code, 4)
+        self._out.ptx(f"red.{self.space}.and.b32", word, kept, guard=guard)
+        self._out.ptx(f"red.{self.space}.or.b32", word, bits, guard=guard)
+        self.rely_on_alignment(4)
 
     def _vector(self, registers: Registers) -> tuple[str, Expr | list[Expr]]:
         words, bits = registers.words(), registers.count * self.bits
@@ -175,11 +200,22 @@ class Memory(ABC):
             for word in registers.words():
                 self._out.assign(word, const(0, dtype_of(word)))
         shape, words = self._vector(registers)
-        self._out.ptx(f"{self._load_opcode}.{shape}", Out(words), Address(address), guard=guard)
+        opcode, policy = f"{self._load_opcode}.{shape}", self.hint[1]
+        self._out.ptx(opcode, Out(words), Address(address), *policy, guard=guard)
 
     def store_vector(self, registers: Registers, address: Expr, guard: Expr) -> None:
         shape, words = self._vector(registers)
-        self._out.ptx(f"st.{self.space}.{shape}", Address(address), words, guard=guard)
+        self._store(shape, address, words, guard)
+
+
+def _in_word(
+    address: Expr, offset: Expr, code: Expr, size_bytes: int
+) -> tuple[Address, Expr, Expr]:
+    """The word around a 4-bit element, the mask of its other bits, and the code in its place."""
+    nibble = cast(address % size_bytes, "int32") * 2 + cast(offset % 2, "int32")
+    shift, dtype = cast(nibble * 4, "uint32"), f"uint{8 * size_bytes}"
+    kept, bits = ~(const(15, "uint32") << shift), code << shift
+    return Address(address // size_bytes * size_bytes), cast(kept, dtype), cast(bits, dtype)
 
 
 class SharedTile(Memory):
@@ -235,7 +271,7 @@ def global_run(buffer: Buffer, facts: Facts) -> tuple[int, int]:
     strides = strides_of(buffer)
     dims = [dim for dim, size in enumerate(buffer.shape) if constant(size) != 1]
     inner = next((dim for dim in reversed(dims) if facts.value(strides[dim]) == 1), None)
-    if inner is None or (buffer.base or buffer).address is not None:
+    if inner is None or buffer.packed or buffer.root.address is not None:
         return len(strides) - 1, 1
     steps = [facts.divisor(strides[dim]) for dim in dims if dim != inner]
     return inner, power_dividing(VECTOR_BITS // packed_bits(buffer.dtype), *steps)
@@ -283,6 +319,42 @@ class GlobalTensor(Memory):
     def run(self, indices: Sequence[Expr]) -> tuple[int, int]:
         dim, longest = global_run(self.buffer, self._out.facts)
         return dim, power_dividing(longest, self._out.facts.divisor(indices[dim]))
+
+    def _store_nibble(self, address: Expr, offset: Expr, code: Expr, guard: Expr) -> None:
+        """A last word that overhangs the tensor is left alone, for a swap of its first half."""
+        out, span = self._out, self._span()
+        last, least = out.facts.bounds(offset)[1], out.facts.bounds(span)[0]
+        if out.facts.divides(8, span) or last < least // 8 * 8:
+            super()._store_nibble(address, offset, code, guard)
+            return
+        if not (out.facts.divides(4, span) or last < least // 4 * 4):
+            self._require_even_bytes(span)
+        fits = out.let(address // 4 * 4 + 4 <= self.base + span // 2, "fits")
+        super()._store_nibble(address, offset, code, conjunction([guard, fits]))
+        with out.when(conjunction([guard, tirx.Not(fits)])):
+            out.ptx(_MERGE_16_BITS, *_in_word(address, offset, code, 2))
+
+    def _span(self) -> Expr:
+        """How many elements lie from the first to the last."""
+        sizes = [_wide(size) for size in self.buffer.shape]
+        if self.buffer.strides is None:
+            return as_expr(prod(sizes), "int64")
+        steps = ((size - 1) * stride for size, stride in zip(sizes, self.strides, strict=True))
+        return as_expr(1 + sum(steps), "int64")
+
+    def _require_even_bytes(self, span: Expr) -> None:
+        out, buffer = self._out, self.buffer
+        why = (
+            f"{buffer.name} has an odd number of bytes, and its 4-bit elements are stored singly\n"
+            "That takes an atomic, and the narrowest has two bytes. Pad its rows to a multiple of "
+            "four elements, or fill a fragment and T.copy that, which stores whole bytes."
+        )
+        empty = [equal(as_expr(size), 0) for size in buffer.shape if constant(size) is None]
+        if constant(span) is not None:
+            raise CompileError(why, out.span)
+        # The host cannot see the sizes of a tensor whose address the device computes.
+        if buffer.root.address is None:
+            out.requirements[f"{out.span}: {why}"] = reduce(tirx.Or, empty, equal(span % 4, 0))
 
 
 class LocalView:

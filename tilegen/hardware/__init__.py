@@ -23,8 +23,11 @@ from tilegen.hardware.descriptors import (
     WgmmaDescriptor,
     instruction_descriptor,
 )
+from tilegen.hardware.targets import CP_ASYNC_BITS, WARP_THREADS
 
 __all__ = [
+    "CP_ASYNC_BITS",
+    "WARP_THREADS",
     "BlockScaledDescriptor",
     "InstructionDescriptor",
     "MmaSyncAtom",

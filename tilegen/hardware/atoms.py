@@ -8,7 +8,7 @@ operands mean tf32. Each `select_*` function gives the largest atom that divides
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from tilegen.hardware.targets import TARGETS, Target, find_target
 F16, BF16, F32, F64, S32 = "float16", "bfloat16", "float32", "float64", "int32"
 E4M3, E5M2, E8M0 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
 E2M3, E3M2, E2M1 = "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"
-INT8, FP8 = ("uint8", "int8"), (E4M3, E5M2)
+INT4, INT8, FP8 = ("uint4", "int4"), ("uint8", "int8"), (E4M3, E5M2)
 F8F6F4 = (*FP8, E2M3, E3M2, E2M1)
 
 #: One wgmma or tcgen05.mma reads this much of each operand row (PTX ISA 9.7.15.2, 9.7.16.2.1).
@@ -101,6 +101,11 @@ class MmaSyncAtom(Atom):
             parts.append("ue8m0" if self.scaling.dtype == E8M0 else "ue4m3")
         return ".".join(parts)
 
+    @property
+    def sparse_ptx(self) -> str:
+        """The form with twice the K, of which A stores half (PTX ISA 9.7.14.6.3)."""
+        return replace(self, k=2 * self.k).ptx.replace("mma.", "mma.sp::ordered_metadata.")
+
 
 @dataclass(frozen=True)
 class WgmmaAtom(Atom):
@@ -123,6 +128,11 @@ class WgmmaAtom(Atom):
     @property
     def ptx(self) -> str:
         return f"wgmma.mma_async.sync.aligned.m{self.m}n{self.n}k{self.k}.{self._ptx_types}"
+
+    @property
+    def sparse_ptx(self) -> str:
+        """The form with twice the K, of which A stores half (PTX ISA 9.7.15.6.3)."""
+        return replace(self, k=2 * self.k).ptx.replace(".sync", ".sp.sync")
 
 
 @dataclass(frozen=True)
@@ -222,6 +232,11 @@ class Tcgen05Atom(Atom):
         scaled = f".block_scale.block{self.scaling.block}" if self.scaling else ""
         return f"tcgen05.mma{form}.cta_group::{self.cta_group}.kind::{self.kind}{scaled}"
 
+    @property
+    def sparse_ptx(self) -> str:
+        """The form with twice the K, of which A stores half (PTX ISA 9.7.16.10.9.2)."""
+        return self.ptx.replace(".cta_group", ".sp.cta_group")
+
 
 @cache
 def mma_sync_atoms() -> tuple[MmaSyncAtom, ...]:
@@ -231,6 +246,7 @@ def mma_sync_atoms() -> tuple[MmaSyncAtom, ...]:
         ((BF16,), (F32,), [(16, 8), (16, 16)], "sm_80"),
         ((F32,), (F32,), [(16, 4), (16, 8)], "sm_80"),
         (INT8, (S32,), [(8, 16), (16, 16), (16, 32)], "sm_80"),
+        (INT4, (S32,), [(8, 32), (16, 32), (16, 64)], "sm_80"),
         (FP8, (F32, F16), [(16, 16), (16, 32)], "sm_89"),
         ((F64,), (F64,), [(8, 4)], "sm_80"),
         ((F64,), (F64,), [(16, 4), (16, 8), (16, 16)], "sm_90a"),

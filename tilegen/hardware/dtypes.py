@@ -28,12 +28,14 @@ class DType:
 
 #: The integer types that fill whole registers.
 WORD_INTEGERS = ("int32", "uint32", "int64", "uint64")
+#: The integer types that lie two to a byte, low nibble first, each with its type of one byte.
+NIBBLE_INTEGERS = {"int4": "int8", "uint4": "uint8"}
 DTYPES = {
     dtype.name: dtype
     for dtype in (
         DType("bool", 8, "bool", "u8"),
-        *(DType(f"int{bits}", bits, "int", f"s{bits}") for bits in (8, 16, 32, 64)),
-        *(DType(f"uint{bits}", bits, "uint", f"u{bits}") for bits in (8, 16, 32, 64)),
+        *(DType(f"int{bits}", bits, "int", f"s{bits}") for bits in (4, 8, 16, 32, 64)),
+        *(DType(f"uint{bits}", bits, "uint", f"u{bits}") for bits in (4, 8, 16, 32, 64)),
         *(DType(f"float{bits}", bits, "float", f"f{bits}") for bits in (16, 32, 64)),
         DType("bfloat16", 16, "float", "bf16"),
         DType("float8_e4m3fn", 8, "float", "e4m3"),

@@ -70,6 +70,8 @@ class Machine:
     launch_ns: float = _row(3700, 3700, 3700, 3700, source=_FLASHGPU, guessed="A100 H200 B200")
     #: From one block's end to the first instruction of the block that takes its place.
     block_launch_cycles: float = _row(400, 400, 400, 400, source="", guessed="all")
+    #: From a request to cancel a cluster's launch to the answer.
+    cancel_latency: float = _row(0, 0, 0, 290, source="FlashGPU-Sim, its notes on the B200")
 
     # What is resident on a multiprocessor
 

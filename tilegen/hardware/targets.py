@@ -15,6 +15,8 @@ MAX_BLOCK_THREADS = 1024
 REGISTERS_PER_SM = 65536
 MAX_THREAD_REGISTERS = 255
 TMEM_COLUMNS = 512
+#: The least that cp.async can move (PTX ISA 9.7.9.25.3.1).
+CP_ASYNC_BITS = 32
 #: Shared memory that the driver keeps for itself in each resident block.
 RESERVED_SHARED_BYTES = 1024
 

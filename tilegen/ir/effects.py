@@ -27,6 +27,9 @@ from tilegen.ir.nodes import (
 )
 from tilegen.ir.walk import blocks, contains, expressions
 
+#: Stands for the extent of a dimension in which an index may point anywhere.
+_ALL_ROWS = 2**62
+
 
 class Access(NamedTuple):
     region: Region
@@ -65,13 +68,22 @@ def _(stmt: Store) -> Iterator[Access]:
 
 @operands.register
 def _(stmt: Copy) -> Iterator[Access]:
-    yield read(stmt.src)
-    yield write(stmt.dst, reads=stmt.add, atomic=stmt.add)
+    src, dst = (_any_rows(side) if stmt.rows else side for side in (stmt.src, stmt.dst))
+    yield read(src)
+    yield write(dst, reads=stmt.add, atomic=stmt.add)
+    if stmt.rows:
+        yield read(stmt.rows)
+
+
+def _any_rows(side: Region) -> Region:
+    if side.buffer.scope != "global":
+        return side
+    return Region(side.buffer, side.starts, (_ALL_ROWS, *side.extents[1:]))
 
 
 @operands.register
 def _(stmt: Gemm) -> Iterator[Access]:
-    yield from map(read, (stmt.a, stmt.b))
+    yield from map(read, stmt.factors)
     if stmt.scales:
         yield from map(read, (stmt.scales.a, stmt.scales.b))
     yield write(stmt.c, reads=constant(stmt.clear) != 1)

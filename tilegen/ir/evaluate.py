@@ -16,7 +16,7 @@ class NotStaticError(Exception):
     """The expression depends on something that is not known while compiling."""
 
 
-_BINARY: dict[type, Callable[[Any, Any], Any]] = {
+BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,
@@ -51,7 +51,7 @@ def evaluate(expr: Expr, values: Mapping[Var, Any], default: int | None = None) 
         if isinstance(node, tirx.Var) and node in values:
             return values[node]
         if dtype_of(node) in ("int32", "int64", "bool"):
-            if combine := _BINARY.get(type(node)):
+            if combine := BINARY.get(type(node)):
                 return combine(visit(node.a), visit(node.b))
             if isinstance(node, tirx.Not):
                 return np.logical_not(visit(node.a))

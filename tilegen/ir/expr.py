@@ -122,6 +122,14 @@ def called(expr: Expr) -> tuple[str, list[Expr]]:
     return str(name.value), args
 
 
+def equal(value: Expr, other: int | Expr) -> Expr:
+    return tirx.EQ(value, as_expr(other, dtype_of(value)))
+
+
+def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+    return tirx.Select(condition, if_true, if_false)
+
+
 def conjunction(conditions: Iterable[Expr]) -> Expr:
     parts = [condition for condition in conditions if constant(condition) in (None, 0)]
     if any(constant(part) == 0 for part in parts):
@@ -202,6 +210,15 @@ def terms(expr: Expr) -> list[tuple[int, Expr]]:
         if scale is not None:
             return [(scale * factor, term) for factor, term in terms(rest)]
     return [(1, expr)]
+
+
+def signed_terms(expr: Expr, scale: int) -> list[tuple[int, Expr]]:
+    """The terms of `scale * expr`, also those of sums that are widened to 64 bits."""
+    found = []
+    for factor, term in terms(expr):
+        widens = isinstance(term, tirx.Cast) and (dtype_of(term.value), dtype_of(term)) == SIGNED
+        found += signed_terms(term.value, scale * factor) if widens else [(scale * factor, term)]
+    return found
 
 
 def separate(index: Expr, moving: Iterable[Var]) -> tuple[Expr, Expr] | None:

@@ -44,8 +44,8 @@ _LARGEST_DIVISOR = 2**20
 #: The analyzer's infinity.
 _UNBOUNDED = 2**63 - 1
 _LIMITS = {"bool": (0, 1)}
-_LIMITS |= {f"int{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (8, 16, 32, 64)}
-_LIMITS |= {f"uint{n}": (0, 2**n - 1) for n in (8, 16, 32, 64)}
+_LIMITS |= {f"int{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (4, 8, 16, 32, 64)}
+_LIMITS |= {f"uint{n}": (0, 2**n - 1) for n in (4, 8, 16, 32, 64)}
 
 _SHIFTS = {tirx.LShift: tirx.Mul, tirx.RShift: tirx.FloorDiv}
 _ON_BOOLEANS = (tirx.And, tirx.Or, tirx.Not, tirx.EQ, tirx.NE, tirx.Cast)

@@ -74,6 +74,25 @@ INTRINSICS = {
     "clc_try_cancel": Signature("wb", signals=True, capability=100),
     "clc_is_canceled": Signature("r", capability=100),
     "clc_first_block": Signature("r", capability=100),
+    # The compiler's own. Where a sum that blocks share is over, until its join takes that place.
+    "end_of_sum": Signature(),
+    # A fragment, and a row of a workspace that holds its threads' registers in their own order.
+    "store_registers": Signature("rw"),
+    # The same, and a private array that may hold the first registers of that row already.
+    "add_registers": Signature("xrr"),
+    # Fills such an array from a row if a condition holds, and else with zeros.
+    "load_registers": Signature("wre"),
+    # A slot of the queue of tiles, its two barriers and its lap's parity; then the counter, or for
+    # a reader whether the slot holds an answer of cluster launch control -> the number in it.
+    "request_tile": Signature("wbbea", capability=90),
+    "receive_tile": Signature("rbbee", capability=90),
+    # The statements of `tilegen.ir.macros`.
+    "warp_copy": Signature("wr"),
+    "warp_mma": Signature("rrxr*"),
+    # A store to a private array that outlasts its iteration, in a loop whose layout is fixed.
+    "set_private": Signature("we"),
+    # A macro's thread index less the block's, and how many threads it is for. It is only checked.
+    "same_threads": Signature("ee"),
     # The kinds of `tilegen.ir.inline.InlinePtx`, which has its own roles and targets: one that does
     # only what it declares, one that acquires or releases, the author's text, a step of a schedule
     # by hand, and a copy in the asynchronous proxy.

@@ -16,13 +16,14 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import prod
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tvm import tirx
 
 from tilegen.errors import Span
-from tilegen.ir.expr import Expr, Var, as_expr, const, constant
+from tilegen.ir.expr import Expr, Var, as_expr, conjunction, const, constant
 from tilegen.layout import Layout
+from tilegen.schedule import Schedule
 
 #: A `local` buffer is private to each thread; a mutable scalar is one of shape (1,).
 Scope: TypeAlias = Literal["global", "shared", "fragment", "local", "tmem", "barrier"]
@@ -32,6 +33,43 @@ Size: TypeAlias = int | Expr
 MAKER: ContextVar[str] = ContextVar("maker", default="")
 
 _BUFFERS: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A square filter that slides over an NHWC image. Its methods take any kind of integer."""
+
+    size: int
+    stride: int
+    dilation: int
+    pad: int
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+    def outputs(self, pixels: Any) -> Any:
+        """In how many places it fits along a side of the image."""
+        return (pixels + (2 * self.pad - self.reach)) // self.stride + 1
+
+    def corner(self, shape: Sequence[Any], row: Any) -> tuple[Any, Any, Any]:
+        """The (n, y, x) of the first tap, for a row of the patch matrix."""
+        down, across = map(self.outputs, shape[1:3])
+        line = row // across
+        y, x = (at * self.stride - self.pad for at in (line % down, row % across))
+        return line // down, y, x
+
+    def tap(self, shape: Sequence[Any], column: Any) -> tuple[Any, Any, Any]:
+        """The (dy, dx, channel) of a column of the patch matrix."""
+        number = column // shape[3]
+        dy, dx = (at * self.dilation for at in (number // self.size, number % self.size))
+        return dy, dx, column % shape[3]
+
+    def element(self, shape: Sequence[Any], row: Any, column: Any) -> tuple[list[Any], list[Any]]:
+        """The image's indices for an element of the patch matrix, and when the column exists."""
+        (n, y, x), (dy, dx, channel) = self.corner(shape, row), self.tap(shape, column)
+        exists = [column >= 0, column < self.size * self.size * shape[3]]
+        return [n, y + dy, x + dx, channel], exists
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +94,14 @@ class Buffer:
     #: A parameter that describes an array. ("TensorMap", its swizzle in bytes), whose shape is its
     #: box; or ("Texture" or "Surface", its channels), whose shape gives only the rank.
     descriptor: tuple[str, int] | None = None
+    #: A read-only view that is the patch matrix of this image under this filter: a row for each
+    #: output pixel, and a column for each tap and channel. Only a `Copy` names it.
+    patches: tuple[Buffer, Filter] | None = None
+    #: A view of a tensor whose accesses give L2 this hint: "evict_first", for one.
+    eviction: str | None = None
+    #: In a tensor, 6-bit elements take 6 bits and not a byte. In a shared tile, each 16 elements of
+    #: 4 or 6 bits lie together at the start of 16 bytes; see `layout.shared.padded_tile`.
+    packed: bool = False
     #: What expressions refer to this buffer by; see `buffer_of`.
     handle: Expr = field(init=False, repr=False)
 
@@ -75,7 +121,17 @@ class Buffer:
         """The buffer that owns the storage: itself, or the base of a view."""
         return self.base or self
 
+    @property
+    def is_reshaped(self) -> bool:
+        """Whether its indices may mean other elements than its root's do."""
+        root = self.root
+        return bool(self.patches) or self.shape is not root.shape or self.dtype != root.dtype
+
     def load(self, indices: Sequence[Size]) -> Expr:
+        if self.patches:
+            image, window = self.patches
+            at, exists = window.element(image.shape, *map(as_expr, indices))
+            return tirx.Select(conjunction(exists), image.load(at), const(0, self.dtype))
         return tirx.BufferLoad(self.handle, [as_expr(index) for index in indices])
 
     def whole(self) -> Region:
@@ -167,6 +223,8 @@ class For(Stmt):
     #: The author's schedule: for each statement of the body but `Let`s, its place and its lag.
     order: tuple[int, ...] | None = None
     stage: tuple[int, ...] | None = None
+    #: The author's own schedule, which the compiler only validates.
+    schedule: Schedule | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,6 +275,9 @@ class Copy(Stmt):
     multicast: Expr | None = None
     #: If not 0, the first of every so many threads issues a copy, with corners of its own.
     leaders: int = 0
+    #: A shared tile with, for each row of the copy, its row in the tensor, which has two
+    #: dimensions. Only the passes set this, and no entry is negative.
+    rows: Region | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,6 +296,16 @@ class Scales:
 
 
 @dataclass(frozen=True, eq=False)
+class Extra:
+    """A further operand of a GEMM, to which the emitter gives its meaning."""
+
+    name: str
+    region: Region
+    #: The dimensions of the buffer that hold its rows and its columns.
+    dims: tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
 class Gemm(Stmt):
     """`c = (0 if clear else c) + a @ b`, with c being m x n.
 
@@ -250,7 +321,8 @@ class Gemm(Stmt):
     clear: Expr
     transpose_a: bool = False
     transpose_b: bool = False
-    policy: Literal["square", "full_row", "full_col"] = "square"
+    #: How C is split among warps: by a rule, or into so many rows and columns.
+    policy: Literal["square", "full_row", "full_col"] | tuple[int, int] = "square"
     negate_a: bool = False
     negate_b: bool = False
     scales: Scales | None = None
@@ -262,6 +334,14 @@ class Gemm(Stmt):
     barrier: Region | None = None
     #: Two blocks share the MMA: each holds its own m rows of a and c, and half of b's n.
     pair: bool = False
+    #: In the order of their names. With these, a or b may be compressed or packed, and so have a
+    #: fraction of k. With "metadata" alone, a is half of a sparse matrix; see `tilegen.sparse`.
+    extras: tuple[Extra, ...] = ()
+
+    @property
+    def factors(self) -> tuple[Region, ...]:
+        """A, B and the extras."""
+        return self.a, self.b, *(extra.region for extra in self.extras)
 
 
 ReduceKind: TypeAlias = Literal["sum", "max", "min", "and", "or", "xor"]

@@ -20,6 +20,7 @@ from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.walk import walk
 from tilegen.layout import Layout
+from tilegen.schedule import Schedule
 
 #: Each operator with its precedence, which is Python's.
 _INFIX = {
@@ -162,6 +163,8 @@ class Printer:
             return f"{{{', '.join(sorted(map(self.value, value)))}}}"
         if isinstance(value, Layout):
             return f"<{value} over {value.shape}>"
+        if isinstance(value, Schedule):
+            return f"Schedule({self.fields(value, 'lines')})"
         if dataclasses.is_dataclass(value):
             return f"{type(value).__name__}({self.fields(value)})"
         return self.expr(value) if hasattr(value, "ty") else repr(value)

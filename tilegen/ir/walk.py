@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tvm import ir
 
 from tilegen.ir.expr import Expr, Var, map_loads, substitute, variables_in
-from tilegen.ir.nodes import Block, Buffer, Region, Scales, Stmt, buffer_of
+from tilegen.ir.nodes import Block, Buffer, Extra, Region, Scales, Stmt, buffer_of
 
 S = TypeVar("S", bound=Stmt)
 
@@ -82,6 +82,8 @@ def _expressions(value: object) -> Iterator[Expr]:
         yield value.address
     elif isinstance(value, Scales):
         yield from _expressions((value.a, value.b, value.k_start))
+    elif isinstance(value, Extra):
+        yield from _expressions(value.region)
     elif isinstance(value, tuple):
         for item in value:
             yield from _expressions(item)
@@ -116,6 +118,8 @@ def map_operands(
             return Region(visit(value.buffer), visit(value.starts), value.extents)
         if isinstance(value, Scales):
             return replace(value, a=visit(value.a), b=visit(value.b), k_start=visit(value.k_start))
+        if isinstance(value, Extra):
+            return replace(value, region=visit(value.region))
         return tuple(map(visit, value)) if type(value) is tuple else value
 
     names = _field_names(type(stmt))[1]

@@ -127,6 +127,7 @@ from tilegen.language.threads.extern import (
 from tilegen.language.threads.inline_ptx import ptx, ptx_in, ptx_inout, ptx_out
 from tilegen.language.threads.ptx_atomics import atom, red
 from tilegen.language.threads.tensor_cores import (
+    alloc_wgmma_desc,
     dec_max_nreg,
     inc_max_nreg,
     set_max_nreg,
@@ -157,6 +158,7 @@ from tilegen.language.threads.warp import (
     warp_reduce_min,
     warp_reduce_sum,
 )
+from tilegen.language.threads.warp_mma import ptx_ldmatrix, ptx_mma
 from tilegen.language.tiles.atomics import (
     atomic_add,
     atomic_addx2,
@@ -175,10 +177,12 @@ from tilegen.language.tiles.gemm import (
     GemmWarpPolicy,
     gemm,
     gemm_scaled,
+    gemm_sp,
     mma_gemm_blockscaled,
     tcgen05_gemm,
     tcgen05_gemm_blockscaled,
     wgmma_gemm,
+    wgmma_gemm_sp,
 )
 from tilegen.language.tiles.reducers import (
     alloc_reducer,
@@ -270,6 +274,8 @@ from tilegen.language.tracing.values import Value, dtype
 
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 symbolic = dynamic
+alloc_tcgen05_smem_desc = alloc_wgmma_desc
+warpgroup_wait = wait_wgmma
 c2d_im2col = im2col
 print = device_print
 call_pure_extern = call_extern
@@ -296,10 +302,12 @@ pow = raised
 round = rounded
 
 bool = dtype("bool")
+int4 = dtype("int4")
 int8 = dtype("int8")
 int16 = dtype("int16")
 int32 = dtype("int32")
 int64 = dtype("int64")
+uint4 = dtype("uint4")
 uint8 = dtype("uint8")
 uint16 = dtype("uint16")
 uint32 = dtype("uint32")
@@ -326,8 +334,9 @@ float8_e4m3 = dtype("float8_e4m3")
 float4_e2m1_unpacked = dtype("float4_e2m1_unpacked")
 ptr = dtype("ptr")
 handle = dtype("handle")
-# Programs list these among other types. A buffer or a value of them is refused.
-int4, uint4 = (str.__new__(dtype, name) for name in ("int4", "uint4"))
+# Programs list AMD's types among others. A buffer or a value of them is refused.
+float8_e4m3fnuz = str.__new__(dtype, "float8_e4m3fnuz")
+float8_e5m2fnuz = str.__new__(dtype, "float8_e5m2fnuz")
 
 # fmt: off
 __all__ = [  # noqa: RUF022
@@ -338,6 +347,7 @@ __all__ = [  # noqa: RUF022
     "Vectorized", "abs", "access_ptr", "acos", "address_of", "align_up", "all_sync",
     "alloc_barrier", "alloc_buffer", "alloc_cluster_barrier", "alloc_fragment", "alloc_global",
     "alloc_local", "alloc_reducer", "alloc_shared", "alloc_tmem", "alloc_var",
+    "alloc_tcgen05_smem_desc", "alloc_wgmma_desc", "warpgroup_wait",
     "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio", "annotate_layout",
     "annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc", "annotate_restrict_buffers",
     "any_sync", "asin", "assume", "atan", "atan2", "atom", "atomic_add", "atomic_addx2",
@@ -354,29 +364,30 @@ __all__ = [  # noqa: RUF022
     "finalize_reducer", "float", "float16", "float32", "float4_e2m1_unpacked", "float4_e2m1fn",
     "float64", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3", "float8_e4m3fn", "float8_e5m2",
     "float8_e8m0fnu", "floor", "floordiv", "floormod", "fma", "fmod", "gemm", "gemm_scaled",
-    "get_block_binding", "get_block_bindings", "get_block_extent", "get_lane_idx",
+    "gemm_sp", "get_block_binding", "get_block_bindings", "get_block_extent", "get_lane_idx",
     "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_warp_group_idx",
     "get_warp_idx", "get_warp_idx_sync", "grid", "half", "handle", "if_then_else", "im2col",
     "import_source", "inc_max_nreg", "index_to_coordinates", "infinity", "int", "int16", "int32",
-    "int64", "int8", "isfinite", "isinf", "isnan", "ldmatrix", "log", "log10", "log1p", "log2",
-    "long", "macro", "make_tensor", "match_any_sync", "max", "max_value", "mbarrier_arrive",
+    "int4", "int64", "int8", "isfinite", "isinf", "isnan", "ldmatrix", "log", "log10", "log1p",
+    "log2", "long", "macro", "make_tensor", "match_any_sync", "max", "max_value", "mbarrier_arrive",
     "mbarrier_arrive_count", "mbarrier_arrive_drop", "mbarrier_arrive_expect_tx",
     "mbarrier_complete_tx", "mbarrier_expect_tx", "mbarrier_init", "mbarrier_inval",
     "mbarrier_test_wait", "mbarrier_try_wait", "mbarrier_wait_parity", "min", "min_value",
     "mma_gemm_blockscaled", "named_barrier_arrive", "nearbyint", "no_set_max_nreg", "parallel",
     "pdl_sync", "pdl_trigger", "popcount", "pow", "prefetch_tensor_map", "prim_func", "print",
-    "ptr", "ptx", "ptx_commit_group", "ptx_cp_async", "ptx_in", "ptx_inout", "ptx_out",
-    "ptx_wait_group", "red", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand",
-    "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init",
-    "reducer_update", "redux", "reinterpret", "reshape", "round", "rsqrt", "serial", "set_max_nreg",
-    "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short",
-    "sigmoid", "sin", "sinh", "sqrt", "stmatrix", "surface_load", "surface_store", "symbolic",
-    "sync_grid", "sync_threads", "sync_warp", "tan", "tanh", "tcgen05_cp_warpx4", "tcgen05_gemm",
-    "tcgen05_gemm_blockscaled", "tcgen05_mma_arrive", "tcgen05_sf_warp_transpose", "tensor_load",
-    "tensor_store", "tex", "tfloat32", "thread_binding", "tma_copy", "tma_store_wait", "transpose",
-    "trunc", "truncdiv", "truncmod", "tvm_thread_allreduce", "tvm_warp_shuffle", "uint", "uint16",
-    "uint32", "uint64", "uint8", "uniform_sync", "unroll", "use_swizzle", "vectorized", "view",
-    "wait_wgmma", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min",
-    "warp_reduce_sum", "wgmma_gemm", "ws",
+    "ptr", "ptx", "ptx_commit_group", "ptx_cp_async", "ptx_in", "ptx_inout", "ptx_ldmatrix",
+    "ptx_mma", "ptx_out", "ptx_wait_group", "red", "reduce", "reduce_absmax", "reduce_abssum",
+    "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum",
+    "reducer_init", "reducer_update", "redux", "reinterpret", "reshape", "round", "rsqrt", "serial",
+    "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right",
+    "short", "sigmoid", "sin", "sinh", "sqrt", "stmatrix", "surface_load", "surface_store",
+    "symbolic", "sync_grid", "sync_threads", "sync_warp", "tan", "tanh", "tcgen05_cp_warpx4",
+    "tcgen05_gemm", "tcgen05_gemm_blockscaled", "tcgen05_mma_arrive", "tcgen05_sf_warp_transpose",
+    "tensor_load", "tensor_store", "tex", "tfloat32", "thread_binding", "tma_copy",
+    "tma_store_wait", "transpose", "trunc", "truncdiv", "truncmod", "tvm_thread_allreduce",
+    "tvm_warp_shuffle", "uint", "uint16", "uint32", "uint4", "uint64", "uint8", "uniform_sync",
+    "unroll", "use_swizzle", "vectorized", "view", "wait_wgmma", "warp_reduce_bitand",
+    "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "wgmma_gemm",
+    "wgmma_gemm_sp", "ws",
 ]
 # fmt: on

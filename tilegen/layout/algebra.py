@@ -49,6 +49,29 @@ def corner(layout: Layout, extents: Sequence[int]) -> Layout:
     return Layout(kept, [*layout.replicas, *idle], layout.swizzle, extents).compact()
 
 
+def for_fewer_warps(layout: Layout, warps: int) -> Layout | None:
+    """The same loop, with the work of any further warps done in turn by the first so many."""
+    registers = layout.extent(REG)
+
+    def folded(digit: Digit) -> list[Digit] | None:
+        nonlocal registers
+        extent, stride, axis = digit
+        kept = min(extent, max(warps // stride, 1))
+        if axis != WARP or kept == extent:
+            return [digit]
+        if extent % kept or (kept > 1 and warps % stride):
+            return None
+        turns, registers = Digit(extent // kept, registers, REG), registers * (extent // kept)
+        return [turns, Digit(kept, stride, WARP)]
+
+    dims = [[folded(digit) for digit in dim] for dim in (*layout.dims, layout.replicas)]
+    if any(None in dim for dim in dims):
+        return None
+    *flat, replicas = ([new for digits in dim for new in digits or ()] for dim in dims)
+    result = Layout(flat, [d for d in replicas if d.axis != REG], shape=layout.shape).compact()
+    return result if covers_threads(result, warps) else None
+
+
 def side_by_side(layout: Layout, counts: Sequence[int], bits: int) -> Layout:
     """Repeat a tile of `bits`-bit elements along the columns of tensor memory."""
     step = tmem_columns(layout, bits) * 32 // bits

@@ -14,6 +14,19 @@ class Automatic:
     """Whatever layout suits the instructions that use the tile."""
 
 
+class Dictated(Layout, Automatic):
+    """The layout that an instruction gives a tile, annotated or not. It is there to be read."""
+
+    @classmethod
+    def of(cls, layout: Layout) -> Dictated:
+        return cls(layout.dims, layout.replicas, layout.swizzle, layout.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and vars(self) == vars(other)
+
+    __hash__ = Layout.__hash__
+
+
 def make_swizzled_layout(buffer: object, *options: object, **keywords: object) -> Automatic:
     """A layout free of bank conflicts, which is what a shared tile gets anyway."""
     return Automatic()

@@ -16,6 +16,7 @@ __all__ = [
     "mma_a",
     "mma_b",
     "mma_c",
+    "mma_metadata",
     "mma_scale_a",
     "mma_scale_b",
     "stmatrix",
@@ -26,7 +27,7 @@ __all__ = [
 #: Every fragment gives each of eight rows to four neighbouring lanes.
 _GROUP, _QUAD = (8, 4, LANE), (4, 1, LANE)
 #: The K of mma.sync for each element width (PTX ISA 9.7.14.1).
-MMA_DEPTHS = {4: (64,), 8: (16, 32), 16: (8, 16), 32: (4, 8), 64: (4, 8, 16)}
+MMA_DEPTHS = {4: (32, 64), 8: (16, 32), 16: (8, 16), 32: (4, 8), 64: (4, 8, 16)}
 
 
 def _operand(rows: int, k: int, bits: int) -> Layout:
@@ -47,7 +48,7 @@ def mma_a(m: int, k: int, bits: int) -> Layout:
     require_choice(
         f"for k = {k} and {bits}-bit elements, m",
         m,
-        (8, 16) if (k, bits) in ((16, 8), (4, 64)) else (16,),
+        (8, 16) if (k, bits) in ((32, 4), (16, 8), (4, 64)) else (16,),
     )
     return _operand(m, k, bits)
 
@@ -77,6 +78,18 @@ def mma_scale_b(count: int) -> Layout:
     """The 8 x `count` scales of B; `thread-id-b` and `byte-id-b` pick as they do for A."""
     require_choice("count", count, (1, 2, 4))
     return Layout([[_GROUP], [(count, 1, REG)]], replicas=[_QUAD])
+
+
+def mma_metadata(bits: int) -> Layout:
+    """The metadata of a sparse A for one warp, in 16-bit words (PTX ISA 9.7.14.6.2).
+
+    It covers 16 rows, and 32 stored bytes of each. `bits` is the width of A's elements. From 16
+    bits on, that takes half of the lanes, and the sparsity selector picks the replica that is read.
+    """
+    require_choice("bits", bits, (8, 16, 32))
+    if bits == 8:
+        return Layout([[(2, 1, LANE), _GROUP], [(2, 2, LANE), (2, 1, REG)]])
+    return Layout([[(2, 1, REG), _GROUP], [(2, 1, LANE)]], replicas=[(2, 2, LANE)])
 
 
 def ldmatrix(count: int, transposed: bool = False) -> Layout:

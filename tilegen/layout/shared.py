@@ -13,6 +13,10 @@ from tilegen.layout.core import OFFSET, Digit, Layout, Swizzle
 __all__ = ["MatrixView", "matrix_view", "scale_chunks", "swizzled_tile"]
 
 _ELEMENT_BITS = (4, 8, 16, 32, 64, 128)
+#: What one `tcgen05.cp.32x128b.warpx4` copies of one-byte scales (PTX ISA 9.7.16.10.7).
+CHUNK_ROWS, CHUNK_SCALES = 128, 4
+#: The elements of a `padded_tile` that lie together, and the bytes that they take.
+PADDED_RUN = 16
 
 
 def element_swizzle(mode: SwizzleMode, element_bits: int) -> Swizzle | None:
@@ -53,6 +57,30 @@ def swizzled_tile(shape: Sequence[int], element_bits: int, mode: SwizzleMode) ->
     *outer, box, row, column = boxes.dims
     swizzle = element_swizzle(mode, element_bits)
     return Layout([*outer, row, box + column], swizzle=swizzle, shape=shape)
+
+
+def padded_tile(shape: Sequence[int], element_bits: int, mode: SwizzleMode) -> Layout:
+    """A `swizzled_tile` of 4- or 6-bit elements, as the kinds that mix types read it.
+
+    Each 16 elements start 16 bytes (PTX ISA 9.7.16.10.4.4). Offsets count nibbles for 4-bit
+    elements. For 6-bit ones they count bytes, as if each had one.
+
+    >>> print(padded_tile((8, 128), 4, SwizzleMode.B128))
+    [8:256@offset, 8:32@offset 16:1@offset] swizzle(3, 5, 3)
+    """
+    tile = swizzled_tile(shape, 8, mode)
+    if element_bits != 4:
+        return tile
+    *outer, (*boxes, last) = ([d._replace(stride=2 * d.stride) for d in dim] for dim in tile.dims)
+    columns = [*boxes, (last.extent // PADDED_RUN, 2 * PADDED_RUN, OFFSET), (PADDED_RUN, 1, OFFSET)]
+    return Layout([*outer, columns], swizzle=element_swizzle(mode, 4), shape=shape)
+
+
+def in_bytes(padded: Layout, element_bits: int) -> Layout:
+    """The `swizzled_tile` of bytes that takes the same room as a `padded_tile`."""
+    mode = swizzle_mode(padded, 4 if element_bits == 4 else 8)
+    assert mode is not None
+    return swizzled_tile(padded.shape, 8, mode)
 
 
 def scale_chunks(rows: int, scales: int) -> Layout:

@@ -12,7 +12,14 @@ from tilegen.hardware.atoms import KINDS
 from tilegen.hardware.descriptors import require_choice
 from tilegen.layout.core import LANE, REG, TMEM_COLUMN, TMEM_LANE, Layout
 
-__all__ = ["tmem_a", "tmem_accumulator", "tmem_columns", "tmem_registers", "tmem_scales"]
+__all__ = [
+    "tmem_a",
+    "tmem_accumulator",
+    "tmem_columns",
+    "tmem_metadata",
+    "tmem_registers",
+    "tmem_scales",
+]
 
 _Digits = list[tuple[int, int, str]]
 #: The shapes of tcgen05.ld and tcgen05.st, each with its largest `.x` count (PTX ISA 9.7.16.8.3).
@@ -75,6 +82,19 @@ def tmem_scales(rows: int, scales: int, *, halved: bool = False) -> Layout:
         row = [(columns, 4, TMEM_COLUMN), (32, 1, TMEM_LANE)]
     scale = [(-(-scales // 4), 4 * columns, TMEM_COLUMN), (4, 1, TMEM_COLUMN)]
     return Layout([row, scale], [(copies, 32, TMEM_LANE)], shape=(rows, scales))
+
+
+def tmem_metadata(bits: int) -> Layout:
+    """Two columns of the metadata of 128 rows of a sparse A, in 16-bit words (PTX ISA 9.7.16.10.8).
+
+    `bits` is the width of A's elements. With 8, one instruction reads both columns. With more, the
+    sparsity selector picks one.
+    """
+    require_choice("bits", bits, (8, 16, 32))
+    if bits == 8:
+        return Layout([[(128, 1, TMEM_LANE)], [(4, 1, TMEM_COLUMN)]])
+    row = [(8, 16, TMEM_LANE), (2, 1, TMEM_COLUMN), (8, 1, TMEM_LANE)]
+    return Layout([row, [(2, 2, TMEM_COLUMN), (2, 8, TMEM_LANE)]])
 
 
 def tmem_columns(layout: Layout, bits: int) -> int:

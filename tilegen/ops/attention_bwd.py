@@ -27,11 +27,16 @@ from tilegen.ops.attention_fwd import sizes_for
 from tilegen.tune.space import Space
 
 _ROWS_PER_BLOCK = 32
+_LOG2_E = math.log2(math.e)
+
+
+def _place(b: Any, head: Any, query: Any) -> tuple[Any, ...]:
+    return b, head, query // _ROWS_PER_BLOCK, query % _ROWS_PER_BLOCK
 
 
 @T.macro
 @no_type_check
-def _key_tile(p, Q, K, V, LogSum, dOut, D, dQ, b, kv, key, block_M, block_N, stages):
+def _key_tile(p, Q, K, V, Shift, dOut, D, dQ, b, kv, key, block_M, block_N, stages):
     """Adds one tile of keys' terms to dQ, and gives their own gradients."""
     queries, keys, (width, v_width) = Q.shape[2], K.shape[2], p.widths
     k, v = T.alloc_shared((block_N, width), p.dtype), T.alloc_shared((block_N, v_width), p.dtype)
@@ -49,7 +54,6 @@ def _key_tile(p, Q, K, V, LogSum, dOut, D, dQ, b, kv, key, block_M, block_N, sta
     level, behind = key + queries - keys, 1 if p.causal else p.window
     start = T.max(level - behind + 1, 0) // block_M if behind else 0
     end = T.min(level + block_N - 1 + p.window, queries) if p.window else queries
-    log2e = math.log2(math.e)
     T.copy(K[b, kv, key, 0], k)
     T.copy(V[b, kv, key, 0], v)
     T.clear(dk)
@@ -63,14 +67,14 @@ def _key_tile(p, Q, K, V, LogSum, dOut, D, dQ, b, kv, key, block_M, block_N, sta
             T.gemm(k, q, weights, transpose_B=True, clear_accum=True, policy=ROWS)
             for j, i in T.Parallel(block_N, block_M):
                 seen = p.sees(row + i + keys - queries, key + j, keys)
-                power = weights[j, i] * (p.scale * log2e) - LogSum[b, head, row + i, 0] * log2e
+                power = weights[j, i] * (p.scale * _LOG2_E) - Shift[_place(b, head, row + i)]
                 weights[j, i] = T.if_then_else(seen, T.exp2(power), 0.0)
             T.copy(weights, narrow)
             T.gemm(narrow, d_out, dv, policy=ROWS)
 
             T.gemm(v, d_out, d_weights, transpose_B=True, clear_accum=True, policy=ROWS)
             for j, i in T.Parallel(block_N, block_M):
-                ds[j, i] = weights[j, i] * (d_weights[j, i] - D[b, head, row + i, 0]) * p.scale
+                ds[j, i] = weights[j, i] * (d_weights[j, i] - D[_place(b, head, row + i)]) * p.scale
             T.gemm(ds, q, dk, policy=ROWS)
 
             T.copy(ds, ds_shared)
@@ -91,9 +95,12 @@ def gradients(Q, K, V, Out, LogSum, dOut, problem, block_M, block_N, stages, thr
     LogSum: T.Tensor(p.per_query(batch, queries), "float32")
     dOut: p.tensor("d_out", batch, p.heads, queries, p.v_dim)
     dQ, dK, dV = T.empty(Q.shape, p.dtype), T.empty(K.shape, p.dtype), T.empty(V.shape, p.dtype)
-    D, Sums = T.alloc_global(LogSum.shape, "float32"), T.alloc_global(Q.shape, "float32")
-
     rows, by_queries = _ROWS_PER_BLOCK, (T.ceildiv(queries, _ROWS_PER_BLOCK), p.heads, batch)
+    # In whole blocks of rows, TMA can load these two whatever the number of queries.
+    padded = batch, p.heads, by_queries[0], rows
+    D, Shift = T.alloc_global(padded, "float32"), T.alloc_global(padded, "float32")
+    Sums = T.alloc_global(Q.shape, "float32")
+
     with T.Kernel(*by_queries) as (bx, head, b):
         p.assume_aligned(Out, dOut)
         terms = T.alloc_fragment((rows, p.widths[1]), "float32")
@@ -102,14 +109,16 @@ def gradients(Q, K, V, Out, LogSum, dOut, problem, block_M, block_N, stages, thr
             place = b, head, bx * rows + i, j
             terms[i, j] = T.cast(Out[place], "float32") * dOut[place]
         T.reduce_sum(terms, sums, dim=1)
-        T.copy(sums, D[b, head, bx * rows : (bx + 1) * rows, 0])
+        T.copy(sums, D[b, head, bx, 0])
+        for i in T.Parallel(rows):
+            Shift[b, head, bx, i] = LogSum[b, head, bx * rows + i, 0] * _LOG2_E
         for i, j in T.Parallel(rows, p.dim):
             Sums[b, head, bx * rows + i, j] = 0
 
     with T.Kernel(T.ceildiv(keys, block_N), p.kv_heads, batch, threads=threads) as (bx, kv, b):
         p.assume_aligned(Q, K, V, dOut)
         key = bx * block_N
-        dk, dv = _key_tile(p, Q, K, V, LogSum, dOut, D, Sums, b, kv, key, block_M, block_N, stages)
+        dk, dv = _key_tile(p, Q, K, V, Shift, dOut, D, Sums, b, kv, key, block_M, block_N, stages)
         T.copy(dk, dK[b, kv, key, 0])
         T.copy(dv, dV[b, kv, key, 0])
 

@@ -40,7 +40,8 @@ def prefill(Q, K, V, problem, block_M, block_N, stages, threads):
     with T.Kernel(tiles, p.heads, batch, threads=threads) as (bx, head, b):
         p.assume_aligned(Q, K, V)
         # Under a causal mask the last queries have the most work, so they start first.
-        row = (tiles - 1 - bx if p.causal else bx) * block_M
+        # TMA stores only at rows that are plainly not negative.
+        row = (T.max(tiles - 1 - bx, 0) if p.causal else bx) * block_M
         level = row + keys - queries
         start = p.reach(level, keys)[0] // block_N
         stop = T.ceildiv(p.reach(level + block_M - 1, keys)[1], block_N)
@@ -150,26 +151,22 @@ def _space(problem: Problem, target: Target) -> Any:
     # Widths that are no power of two make the most of the registers, where no mask prefers squares.
     odd = [80, 96] if problem.causal or problem.window else [80, 96, 112, 144, 176]
     space = Space(
-        block_M=[128, 64],
+        block_M=[*([256] if target.has_tcgen05 else []), 128, 64],
         block_N=[128, 64, 32, *(odd if target.has_wgmma else [])],
         stages=[2, 3],
         threads=[256, 128],
     )
     if target.has_wgmma or target.has_tcgen05:
-        # With 64 rows each, one warpgroup's softmax can run under the other's products.
-        return space.where(lambda block_M, threads: 2 * block_M == threads)
+        # With rows of its own, one warpgroup's softmax can run under the other's products. An MMA
+        # takes 64 rows on Hopper, and up to 128 on Blackwell.
+        return space.where(lambda block_M, threads: min(2 * block_M, 256) == threads)
     return space.where(lambda block_M, threads: 2 * block_M >= threads)
 
 
 def _untuned_space(problem: Problem, target: Target) -> Any:
-    """On Hopper, three stages in a persistent block may leave ptxas a few registers short.
-
-    The compiler would then start again without persistence, which doubles the first call's time.
-    """
-    configs = _space(problem, target).expand()
-    if not target.has_wgmma or problem.causal or problem.window:
-        return configs
-    return [c | {"tilegen.persistent": False} if c["stages"] > 2 else c for c in configs]
+    """A third stage would take the room of the added roles, the next queries or the output."""
+    configs, is_recent = _space(problem, target).expand(), target.has_wgmma or target.has_tcgen05
+    return [config for config in configs if config["stages"] == 2 or not is_recent]
 
 
 def _decode_space(problem: Problem, target: Target) -> Space:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from tilegen.emitters.copy.tma import TmaPlan
+from tilegen.emitters.copy.protocol import BulkPlan
 from tilegen.emitters.mma.protocol import MmaEmitter, MmaPlan
 from tilegen.errors import Span
 from tilegen.hardware.descriptors import SwizzleMode
@@ -28,9 +28,10 @@ from tilegen.ir.nodes import (
     Store,
 )
 from tilegen.layout.core import Layout
+from tilegen.schedule import COMPUTE, LOAD
 
 S = TypeVar("S", bound=Stmt)
-Step: TypeAlias = Literal["acquire", "commit", "wait", "release", "skip"]
+Step: TypeAlias = Literal["acquire", "commit", "wait", "release", "skip", "select", "age", "relay"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +68,13 @@ class Mma(Gemm):
 
     plan: MmaPlan
     by: MmaEmitter
-    #: The swizzles in which the plan can read A and B, if it has descriptors for them.
-    swizzles: tuple[tuple[SwizzleMode, ...], tuple[SwizzleMode, ...]]
+    #: The swizzles in which the plan can read each operand, if it has descriptors for it.
+    swizzles: tuple[tuple[SwizzleMode, ...], ...]
     #: C must keep its registers even when it is discarded. In the straight code around a rotated
     #: loop, ptxas would otherwise give each trip's scores their own, and spill.
     in_place: bool = False
+    #: The tensor memory to which it copies its scales, if its plan wants them `InChunks`.
+    scale_copies: tuple[Region, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +141,24 @@ class Ring:
     #: "multicast": both blocks of a cluster fill each slot, so each reader releases it in both.
     #: "pair": the first block's issuer serves both, and waits on its own barriers alone.
     scope: Literal["block", "multicast", "pair"] = "block"
+    #: The roles at its two ends. Only the load role fills it from tensors, and a tile that the
+    #: readers pass on, and do not give back, has a ring with no `empty`.
+    filler: str = LOAD
+    readers: tuple[str, ...] = (COMPUTE,)
+    #: Each slice of the tiles' rows has barriers of its own.
+    slices: int = 1
+    #: For how many more rounds of its loop a slot is kept, by readers in later stages.
+    lag: int = 0
+    #: A role that has passed a slot on does not even read it until it comes back.
+    is_exclusive: bool = True
+    #: The load role's threads fill it, and not TMA alone. Each of their warps arrives at `full`.
+    is_copied: bool = False
+    #: With one slot: every other lap has its tile this many columns on, overlapping the last's.
+    shift: int = 0
+
+    @property
+    def joins_roles(self) -> bool:
+        return self.empty is not None or self.filler != LOAD
 
 
 def mbarriers(tile: Buffer, name: str, depth: int, arrivals: int) -> Buffer:
@@ -148,15 +169,34 @@ def mbarriers(tile: Buffer, name: str, depth: int, arrivals: int) -> Buffer:
 
 @dataclass(frozen=True, eq=False)
 class RingStep(Stmt):
+    """A role's statements use the slot that it last acquired, waited for or selected.
+
+    A role that holds several slots keeps numbered notes of them. "acquire" and "wait" write the
+    `note`, unless it is 0; "select" reads it; and "age" copies the note before it, once a round.
+
+    cp.async can signal only its own block. So in the second block of a pair, the idle issuer
+    runs "relay": it waits for a slot of a ring that `is_copied`, and then tells the first block.
+    """
+
     step: Step
     ring: Ring
+    #: Which slice, if the ring has several.
+    part: Expr | None = None
+    note: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Turn(Stmt):
+    """A warpgroup takes its turn at the tensor cores, or else passes it on to the next."""
+
+    takes: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BulkCopy(Copy):
     """A copy by TMA. Unless it is the author's or fills a ring, it is a store."""
 
-    plan: TmaPlan
+    plan: BulkPlan
     ring: Ring | None = None
 
 
@@ -169,14 +209,20 @@ class AsyncLoop(Parallel):
 
 @dataclass(frozen=True, eq=False)
 class Producer(Stmt):
-    """A warp role that the compiler added. One thread runs the body, beside the author's."""
+    """A role that the compiler added, which runs beside the author's threads."""
 
     body: Block
+    name: str = LOAD
+    #: None for a single thread.
+    threads: Threads | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class TileLoop(For):
     """A persistent block's loop over the grid's tiles, whose global accesses are independent."""
+
+    #: If given, the loop ends after the first trip that makes this true.
+    until: Expr | None = None
 
 
 def fields_of(stmt: Stmt) -> dict[str, Any]:
@@ -211,6 +257,12 @@ def _(stmt: Fold | Rearrange) -> Iterator[Access]:
 def _(stmt: Transfer) -> Iterator[Access]:
     tile, fragment = stmt.tile, stmt.fragment.whole()
     yield from (read(tile), write(fragment)) if stmt.load else (read(fragment), write(tile))
+
+
+@operands.register
+def _(stmt: Mma) -> Iterator[Access]:
+    yield from operands.dispatch(Gemm)(stmt)
+    yield from map(write, stmt.scale_copies)
 
 
 @operands.register

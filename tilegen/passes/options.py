@@ -18,6 +18,9 @@ class Options:
     barriers: bool = True
     #: Let the author's shared tiles share memory where their lifetimes do not meet.
     shared_reuse: bool = True
+    #: Let the compiler keep in shared memory, for speed alone, what the author does not: side
+    #: loads, and the tile that holds a sum's first value.
+    extra_tiles: bool = True
     #: The deepest that any ring may be, where shared memory cannot hold the author's stages.
     most_stages: int | None = None
     #: Names of emitters that are never chosen unless the author forces them.
@@ -37,12 +40,16 @@ class Options:
     ping_pong: bool | None = None
     #: Rotate a loop so that its last MMA runs under the next trip's other work.
     overlap: bool | None = None
+    #: Take the schedule that the search ranks this far behind its best, or else its last.
+    schedule_rank: int | None = None
     #: Store fragments to global memory through shared memory, in wide pieces or by TMA.
     staged_stores: bool | None = None
     #: Split loops so that only the trips at a mask's edge test it.
     split_masks: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.
     split_k: int | None = None
+    #: Share the trips of the last waves' tiles out evenly among persistent blocks.
+    stream_k: bool | None = None
     #: On Ada and Hopper, add FP8 products to a float32 sum at least every 128 of K.
     promote: bool | None = None
 

@@ -19,46 +19,64 @@ from tilegen.passes.check.convergence import check_convergence
 from tilegen.passes.check.limits import check_limits
 from tilegen.passes.check.races import check_races
 from tilegen.passes.check.target import check_target
+from tilegen.passes.copies.drains import drain_accumulators
 from tilegen.passes.copies.epilogue import stage_stores
 from tilegen.passes.copies.selection import choose_copies
+from tilegen.passes.copies.warp_stores import store_by_warps
+from tilegen.passes.grid.cache_hints import hint_streamed_loads
+from tilegen.passes.grid.join import join_sums
+from tilegen.passes.grid.next_tile import load_next_tile_ahead
 from tilegen.passes.grid.plan import plan_grid
 from tilegen.passes.grid.residency import plan_residency
+from tilegen.passes.grid.streaming import stream_tiles
+from tilegen.passes.grid.tile_ping_pong import ping_pong_tiles
 from tilegen.passes.grid.tile_scheduler import schedule_tiles
 from tilegen.passes.layout.conversions import insert_conversions
 from tilegen.passes.layout.decomposition import decompose_tile_operations
+from tilegen.passes.layout.expansions import halve_expansions
 from tilegen.passes.layout.inference import infer_layouts
+from tilegen.passes.layout.joined_loads import join_loads
 from tilegen.passes.layout.live_ranges import split_live_ranges
 from tilegen.passes.layout.placement import place_fragments
 from tilegen.passes.layout.row_sums import defer_row_sums
+from tilegen.passes.layout.side_loads import stage_side_loads
 from tilegen.passes.layout.swizzles import lay_out_shared
 from tilegen.passes.layout.tensor_memory import lay_out_tensor_memory
 from tilegen.passes.memory.allocation import allocate
 from tilegen.passes.memory.barriers import insert_barriers
 from tilegen.passes.memory.cp_async_waits import merge_cp_async_waits
 from tilegen.passes.memory.register_budgets import check_register_budgets
+from tilegen.passes.memory.role_registers import share_registers
 from tilegen.passes.memory.tmem_fences import place_tmem_fences
 from tilegen.passes.memory.wgmma_waits import complete_wgmma_waits, expose_wgmma_reads
 from tilegen.passes.mma.explicit import check_cta_groups, fence_authors_copies
+from tilegen.passes.mma.padding import pad_operands
+from tilegen.passes.mma.quantised import feed_quantised_operands
+from tilegen.passes.mma.scales import stage_scales
 from tilegen.passes.mma.selection import choose_emitters
 from tilegen.passes.normalize.exponents import fuse_exponents
+from tilegen.passes.normalize.initial_values import defer_initial_values
 from tilegen.passes.normalize.predication import predicate_divergent_code
 from tilegen.passes.normalize.reinterpretation import place_reinterpreted_fragments
 from tilegen.passes.normalize.role_barriers import join_role_barriers
 from tilegen.passes.normalize.simplify import simplify
 from tilegen.passes.normalize.split_k import split_k
+from tilegen.passes.normalize.streaming import (
+    inline_single_trips,
+    join_short_rows,
+    keep_tiles_in_registers,
+)
 from tilegen.passes.normalize.thread_groups import form_thread_groups
 from tilegen.passes.program import Pass
 from tilegen.passes.schedule.clears import fold_clears
+from tilegen.passes.schedule.k_steps import prefetch_operands
 from tilegen.passes.schedule.loads import plan_loads
-from tilegen.passes.schedule.loop_rotation import split_and_rotate_loops
+from tilegen.passes.schedule.masks import split_at_masks
 from tilegen.passes.schedule.mma_waits import place_mma_waits
-from tilegen.passes.schedule.mma_warp import add_mma_warp
-from tilegen.passes.schedule.ping_pong import ping_pong_warpgroups
-from tilegen.passes.schedule.register_prefetch import prefetch_operands
 from tilegen.passes.schedule.rings import merge_rings
+from tilegen.passes.schedule.scheduling import schedule_loops
 from tilegen.passes.schedule.software_pipelining import pipeline_loads
-from tilegen.passes.schedule.tile_ping_pong import ping_pong_tiles
-from tilegen.passes.schedule.warp_specialization import specialize_warps
+from tilegen.passes.schedule.tables import read_tables_ahead
 
 STAGES: dict[str, tuple[Pass, ...]] = {
     "check": (
@@ -75,33 +93,47 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         join_role_barriers,
         predicate_divergent_code,
         place_reinterpreted_fragments,
+        defer_initial_values,
+        inline_single_trips,
+        join_short_rows,
+        keep_tiles_in_registers,
         split_k,
         fuse_exponents,
     ),
     "mma": (
+        feed_quantised_operands,
         choose_emitters,
         check_cta_groups,
         fence_authors_copies,
     ),
     "layout": (
         decompose_tile_operations,
+        join_loads,
         split_live_ranges,
+        # From mma: they replace a tile's value, which its other values must not hinder.
+        pad_operands,
+        stage_scales,
         lay_out_tensor_memory,
         infer_layouts,
         place_fragments,
         insert_conversions,
         lay_out_shared,
+        stage_side_loads,
+        halve_expansions,
         defer_row_sums,
+        # From grid: it needs the layouts, and the scheduler must see its loop.
+        stream_tiles,
     ),
     "schedule": (
+        fold_clears,
         plan_loads,
-        specialize_warps,
+        schedule_loops,
         pipeline_loads,
         merge_rings,
-        split_and_rotate_loops,
+        split_at_masks,
+        # Without its mask, a fill may have become a clear.
         fold_clears,
         prefetch_operands,
-        add_mma_warp,
     ),
     "copies": (
         # From grid: clusters and persistence decide how much shared memory is left for staging.
@@ -109,12 +141,18 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         plan_residency,
         stage_stores,
         choose_copies,
+        store_by_warps,
+        drain_accumulators,
     ),
     "grid": (
+        hint_streamed_loads,
         schedule_tiles,
-        # From schedule: these two work on the loop over tiles.
+        join_sums,
+        # From schedule: they work with the loop over tiles in place.
+        read_tables_ahead,
         place_mma_waits,
         ping_pong_tiles,
+        load_next_tile_ahead,
     ),
     "memory": (
         merge_cp_async_waits,
@@ -123,10 +161,9 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         # From check: an author whose tiles do not fit should hear of that first.
         check_accumulators,
         insert_barriers,
-        # From schedule: a turn must hold no barrier.
-        ping_pong_warpgroups,
         complete_wgmma_waits,
         check_register_budgets,
+        share_registers,
         place_tmem_fences,
     ),
     "advice": (

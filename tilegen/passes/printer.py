@@ -12,6 +12,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from tilegen.emitters.copy.protocol import TmaPlan
 from tilegen.ir.expr import Var, constant, dtype_of
 from tilegen.ir.inline import InlinePtx
 from tilegen.ir.nodes import Buffer, Intrinsic, Stmt
@@ -32,6 +33,7 @@ from tilegen.passes.nodes import (
     ThreadGroup,
     TileLoop,
     Transfer,
+    Turn,
 )
 from tilegen.passes.program import TileProgram
 
@@ -86,6 +88,7 @@ class ProgramPrinter(Printer):
         """A variable needs a suffix only while another of its name is in scope."""
         if isinstance(thing, Buffer):
             self._mentioned |= dict.fromkeys([thing.root, thing])
+            super().name(thing.root)
             return super().name(thing)
         if thing in self._variables:
             return self._variables[thing]
@@ -135,6 +138,8 @@ class ProgramPrinter(Printer):
                 )
             case RingStep():
                 return f"{node.step} {value(node.ring)}", ("step", "ring")
+            case Turn():
+                return "take turn" if node.takes else "pass turn", ("takes",)
             case Mma():
                 text = f"mma {value(node.c)} += {value(node.a)} @ {value(node.b)} by {node.by.name}"
                 hidden = "dims", "transpose_a", "transpose_b", "plan", "by", "swizzles"
@@ -152,7 +157,11 @@ class ProgramPrinter(Printer):
                 text = f"load {tile} -> {fragment}" if node.load else f"store {fragment} -> {tile}"
                 return text, ("tile", "fragment", "load")
             case BulkCopy():
-                text = f"tma {value(node.src)} -> {value(node.dst)} box={node.plan.recipe.box}"
+                plan = node.plan
+                how = (
+                    f"box={plan.recipe.box}" if isinstance(plan, TmaPlan) else f"by {plan.by.name}"
+                )
+                text = f"tma {value(node.src)} -> {value(node.dst)} {how}"
                 return text, ("src", "dst", "plan")
             case AsyncLoop():
                 text = f"async parallel {self.listed(node.vars)} < {node.extents}"

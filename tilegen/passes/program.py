@@ -24,13 +24,23 @@ from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Block, Buffer, Kernel, Size, Stmt
 from tilegen.layout.core import Layout
 from tilegen.passes.options import Options
-from tilegen.passes.plans import Arena, GridPlan, Home, Placed, PlannedLoad
+from tilegen.passes.plans import (
+    Arena,
+    GridPlan,
+    Holdup,
+    Home,
+    Loader,
+    Placed,
+    PlannedLoad,
+    SharedSum,
+)
+from tilegen.schedule import Schedule
 
 #: The topic of notes about whatever is slower than the author would expect.
 SLOW = "slow path"
 #: What a pass may find that it cannot do for a load, a loop or a kernel.
 Technique: TypeAlias = Literal[
-    "pipelining", "producer", "issuer", "rotation", "cluster", "persistence"
+    "pipelining", "producer", "issuer", "rotation", "cluster", "persistence", "stream-K"
 ]
 
 
@@ -68,6 +78,8 @@ class TileProgram:
     origins: Mapping[Buffer, Buffer] = field(default_factory=dict)
     #: For each buffer that is a placement of a fragment, which one it is.
     placements: Mapping[Buffer, Placed] = field(default_factory=dict)
+    #: For each tile that a schedule gives one address with others, the first of those.
+    aliases: Mapping[Buffer, Buffer] = field(default_factory=dict)
     #: The buffers that the passes added. A load names its buffer, but does not keep it alive.
     buffers: Sequence[Buffer] = field(default_factory=list)
     #: The global ones among them, and whether each starts as zeros.
@@ -85,14 +97,24 @@ class TileProgram:
     #: Why a technique was not applied at a line; empty if the author ruled it out. The advice
     #: gives this as the cause, where the schedule turns out to lose by it.
     obstacles: Mapping[tuple[Technique, Span | None], str] = field(default_factory=dict)
+    #: By the line of each scheduled loop whose MMAs wait for other work.
+    holdups: Mapping[Span | None, Holdup] = field(default_factory=dict)
 
     # What one pass decides
 
     homes: Mapping[Buffer, Home] = field(default_factory=dict)
     loads: Sequence[PlannedLoad] = ()
+    #: None if the load role, should there be one, is a single thread.
+    loader: Loader | None = None
+    #: One for each pipelined loop, in program order.
+    schedules: Sequence[Schedule] = ()
     grid: GridPlan | None = None
     #: If the kernel is persistent, the number of blocks or clusters that were launched.
     workers: Var | None = None
+    #: Integers that the host works out for each launch, from the symbols and `MULTIPROCESSORS`.
+    #: If `workers` is none of them, there is one for each tile, or as many as are resident.
+    host_values: Mapping[Var, Expr] = field(default_factory=dict)
+    shared_sum: SharedSum | None = None
     arena: Arena | None = None
 
     @staticmethod
@@ -131,6 +153,7 @@ class Draft(TileProgram):
     layouts: dict[Buffer, Layout]
     origins: dict[Buffer, Buffer]
     placements: dict[Buffer, Placed]
+    aliases: dict[Buffer, Buffer]
     buffers: list[Buffer]
     workspaces: list[tuple[Buffer, bool]]
     written: set[Buffer]
@@ -139,6 +162,7 @@ class Draft(TileProgram):
     applied: set[str]
     notes: dict[Note, None]
     obstacles: dict[tuple[Technique, Span | None], str]
+    holdups: dict[Span | None, Holdup]
 
     @staticmethod
     def of(program: TileProgram) -> Draft:
@@ -162,6 +186,7 @@ class Draft(TileProgram):
     def like(self, buffer: Buffer, **changes: Any) -> Buffer:
         """A new buffer that differs from an old one in `changes`."""
         plain: dict[str, Any] = {"strides": None, "base": None, "address": None, "arrivals": ()}
+        plain |= {"patches": None, "eviction": None, "packed": False}
         new = self.keep(replace(buffer, **plain | changes))
         if new.name == buffer.name:
             self.origins[new] = self.origin(buffer)

@@ -49,7 +49,7 @@ from tilegen.passes.normalize.simplify import simplify
 from tilegen.passes.printer import ProgramPrinter
 from tilegen.passes.program import Pass, TileProgram, name_of
 from tilegen.passes.schedule.mma_waits import place_mma_waits
-from tilegen.passes.schedule.warp_specialization import specialize_warps
+from tilegen.passes.schedule.scheduling import schedule_loops
 
 Invariant: TypeAlias = Callable[[TileProgram], Iterator[Fault]]
 
@@ -83,7 +83,10 @@ def well_formed(program: TileProgram) -> Iterator[Fault]:
     """Variables are in scope, ranks and types agree, and a group lies within its threads."""
     planned = [program.grid.rank] if program.grid else []
     workers = [] if program.workers is None else [program.workers]
-    yield from faults_in(program.kernel, [*program.symbols, *planned, *workers])
+    if program.shared_sum and (stream := program.shared_sum.stream):
+        planned += stream.first, stream.count
+    known = *program.symbols, *program.host_values, *planned, *workers
+    yield from faults_in(program.kernel, known)
     for stmt, threads, _ in sites(program.body, program.block):
         if isinstance(stmt, ThreadGroup) and not threads.covers(stmt.threads):
             yield stmt, f"it reaches beyond {threads}"
@@ -175,10 +178,10 @@ def tiles_have_layouts(program: TileProgram) -> Iterator[Fault]:
 
 
 def roles_stand_first(program: TileProgram) -> Iterator[Fault]:
-    """The added roles open the body. Each is one thread, and so has no fragment and no barrier."""
+    """The added roles open the body. One that is a single thread has no fragment and no barrier."""
     roles, consumer = split_roles(program.body)
     yield from ((role, "it follows the author's code") for role in find(consumer, Producer))
-    for stmt in walk(roles):
+    for stmt in walk(role for role in roles if not role.threads):
         in_registers = any(access.buffer.scope == "fragment" for access in own_accesses(stmt))
         if in_registers or isinstance(stmt, Barrier | Parallel | ThreadGroup):
             yield stmt, "an added role runs it"
@@ -193,7 +196,11 @@ def rings_are_complete(program: TileProgram) -> Iterator[Fault]:
         needed = ["commit", "wait", *(["acquire", "release"] if ring.empty else [])]
         some = next(iter(found.values()))
         yield from ((some, f"its ring has no {step}") for step in needed if step not in found)
-        if any(barrier.size != ring.depth for barrier in (ring.full, ring.empty) if barrier):
+        if any(
+            barrier.size != ring.depth * ring.slices
+            for barrier in (ring.full, ring.empty)
+            if barrier
+        ):
             yield some, "its ring has not one mbarrier for each slot"
 
 
@@ -240,7 +247,7 @@ def tiles_have_addresses(program: TileProgram) -> Iterator[Fault]:
                 or arena.starts[tile] + arena.sizes[tile] > limits[tile.scope]
             ):
                 yield stmt, f"{tile.name} has no room"
-        for a, b in combinations(tiles, 2):
+        for a, b in combinations(() if isinstance(stmt, RingStep) else tiles, 2):
             if arena.overlap(a, b):
                 yield stmt, f"{a.name} and {b.name} overlap"
 
@@ -260,7 +267,7 @@ INVARIANTS: dict[Pass, tuple[Invariant, ...]] = {
     infer_layouts: (loops_have_layouts,),
     place_fragments: (fragments_are_placed,),
     lay_out_shared: (tiles_have_layouts,),
-    specialize_warps: (roles_stand_first, rings_are_complete),
+    schedule_loops: (roles_stand_first, rings_are_complete),
     choose_copies: (copies_have_plans,),
     schedule_tiles: (roles_loop_over_tiles,),
     place_mma_waits: (mmas_are_waited_for,),

@@ -8,6 +8,7 @@ from tilegen.launch import DataType, Swizzle
 from tilegen.runtime.formula import Formula, show, show_all
 from tilegen.runtime.program import (
     Argument,
+    Im2colMapArgument,
     PointerArgument,
     Program,
     ScalarArgument,
@@ -59,8 +60,12 @@ def _argument(argument: Argument) -> str:
         return argument.tensor
     if isinstance(argument, ScalarArgument):
         return f"{argument.dtype}({show(argument.value)})"
+    kind, more = "TensorMap", ""
+    if isinstance(argument, Im2colMapArgument):
+        corners = argument.lower_corner, argument.upper_corner
+        kind, more = "TensorMap.im2col", f", corners={corners}, steps={argument.element_strides}"
     return (
-        f"TensorMap({argument.tensor}, {DataType(argument.data_type).name}, "
+        f"{kind}({argument.tensor}, {DataType(argument.data_type).name}, "
         f"{show_all(argument.dims)}, {show_all(argument.strides_bytes)}, "
-        f"box={show_all(argument.box)}, swizzle={Swizzle(argument.swizzle).name})"
+        f"box={show_all(argument.box)}, swizzle={Swizzle(argument.swizzle).name}{more})"
     )

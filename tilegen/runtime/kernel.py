@@ -16,6 +16,7 @@ from tilegen.runtime.fast_path import MISS
 from tilegen.runtime.host_source import host_source
 from tilegen.runtime.program import Program, Resources
 from tilegen.runtime.runner import Runner
+from tilegen.schedule import Schedule
 
 if TYPE_CHECKING:
     from tilegen.hardware.machine import Machine
@@ -101,6 +102,11 @@ class Kernel:
     @property
     def resources(self) -> Resources:
         return self.program.resources
+
+    @property
+    def schedules(self) -> tuple[Schedule, ...]:
+        """One for each pipelined loop, in program order. `T.Pipelined(schedule=)` takes one."""
+        return self.program.schedules
 
     def explain(self) -> str:
         """Instructions, layouts and schedule, and every slow path with its cause."""

@@ -316,9 +316,9 @@ def _count(name: str, value: Any, most: int) -> int:
 
 def _dtype_name(dtype: Any) -> str:
     name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
-    if name not in DTYPES or name == "float4_e2m1fn":
+    if name not in DTYPES or DTYPES[name].bits == 4:
         raise ArgumentError(
-            f"dtype is {dtype!r}\nGive one of tilegen's, such as float16; for float4, pack two "
+            f"dtype is {dtype!r}\nGive one of tilegen's, such as float16; for 4 bits, pack two "
             "elements into each uint8."
         )
     return name

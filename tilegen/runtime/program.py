@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tilegen.runtime.formula import SM_COUNT, Formula
+from tilegen.schedule import Schedule
 
 __all__ = [
     "SM_COUNT",
     "Argument",
     "Formula",
+    "Im2colMapArgument",
     "PointerArgument",
     "Program",
     "Resources",
@@ -35,7 +37,7 @@ class TensorParameter:
     axes of size 1 or over empty tensors gets 0, or 1 on the last axis, so that an odd stride which
     is never used cannot cost a fast path. Strides are never negative.
 
-    Sizes and strides count elements, also for float4_e2m1fn, whose arguments hold two elements in
+    Sizes and strides count elements, also for the 4-bit types, whose arguments hold two elements in
     a byte, low nibble first, and so have half the last dimension.
     """
 
@@ -94,6 +96,15 @@ class TensorMapArgument:
     box: tuple[int, ...]
     swizzle: int = 0
     l2_promotion: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Im2colMapArgument(TensorMapArgument):
+    """The same for `TensorMap.im2col`. Its `box` is (channels, pixels)."""
+
+    lower_corner: tuple[int, ...]
+    upper_corner: tuple[int, ...]
+    element_strides: tuple[int, ...]
 
 
 Argument: TypeAlias = PointerArgument | ScalarArgument | TensorMapArgument
@@ -159,6 +170,8 @@ class Program:
     explanation: str = field(default="", repr=False)
     #: For the compiler to repeat on a cache hit; the runtime only stores them.
     warnings: tuple[str, ...] = ()
+    #: For the author to read: those of each launch's fast variant, in program order.
+    schedules: tuple[Schedule, ...] = field(default=(), repr=False)
 
     @property
     def passed_parameters(self) -> list[TensorParameter | ScalarParameter]:

@@ -85,10 +85,14 @@ class Runner:
         return self.result(invocation)
 
     def prepare(
-        self, args: Sequence[Any], simulated: bool = False, runs: bool = True
+        self, args: Sequence[Any], simulated: bool = False, runs: bool = True, kept: bool = False
     ) -> Invocation:
-        """Check the arguments and allocate the other tensors. Writes to none of the arguments."""
+        """Check the arguments and allocate the other tensors. Writes to none of the arguments.
+
+        A call that is `kept` to run later must see changes to its inputs, so it copies none.
+        """
         arrays, integers, floats = self.signature.read(args)
+        arrays = arrays if kept else self.signature.realigned(arrays)
         device = self.signature.device_of(arrays)
         if simulated:
             gpu = None
@@ -199,6 +203,7 @@ class Runner:
 
         machine = model.choose_machine(self.target.name, gpu, clock_mhz)
         arrays, integers, floats = self.signature.read(args)
+        arrays = self.signature.realigned(arrays)
         device = self.signature.device_of(arrays)
         plan = self._plan(arrays, integers, machine.multiprocessors)
         if device is not None:

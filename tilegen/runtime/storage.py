@@ -4,6 +4,10 @@
     body: index size (u32) | index (JSON) | the programs' cubins, PTX and CUDA text
 
 Integers are little-endian. The index gives each long field as an offset and a size.
+
+A reader refuses a program with a field that it does not know, but skips an unknown key of the
+index. So schedules, which no call needs, have a key of their own: a file without it has none, and a
+release that knows nothing of schedules opens a file that has them.
 """
 
 from __future__ import annotations
@@ -28,6 +32,7 @@ from tilegen.hardware.targets import TARGETS
 from tilegen.launch import DataType, Swizzle
 from tilegen.runtime.formula import compiled
 from tilegen.runtime.program import (
+    Im2colMapArgument,
     PointerArgument,
     Program,
     Resources,
@@ -37,6 +42,7 @@ from tilegen.runtime.program import (
     TensorMapArgument,
     TensorParameter,
 )
+from tilegen.schedule import Schedule
 
 VERSION = 1
 #: The name of a file that is still being written.
@@ -57,6 +63,7 @@ _RECORDS: dict[str, type] = {
     "pointer_argument": PointerArgument,
     "scalar_argument": ScalarArgument,
     "tensor_map_argument": TensorMapArgument,
+    "im2col_map_argument": Im2colMapArgument,
 }
 _KINDS = {record: kind for kind, record in _RECORDS.items()}
 
@@ -67,12 +74,15 @@ def write(path: Path, programs: Sequence[Program], sources: Mapping[str, str]) -
     records = []
     for program in programs:
         records.append(record := _encode(dataclasses.replace(program, cubin=b"")))
+        del record["schedules"]
         for name in _BLOBS:
             value = getattr(program, name)
             data = value.encode() if isinstance(value, str) else value
             record[name] = (len(blobs), len(data))
             blobs += data
-    index = json.dumps({"programs": records, "sources": dict(sources)}).encode()
+    schedules = [list(map(dataclasses.asdict, program.schedules)) for program in programs]
+    parts = {"programs": records, "sources": dict(sources), "schedules": schedules}
+    index = json.dumps(parts).encode()
     body = _INDEX_SIZE.pack(len(index)) + index + blobs
     header = _HEADER.pack(_MAGIC, VERSION, len(body), hashlib.sha256(body).digest())
     partial = path.parent / f".{os.urandom(8).hex()}.partial"
@@ -90,7 +100,12 @@ def read(path: Path) -> tuple[list[Program], dict[str, str]]:
     try:
         start = _INDEX_SIZE.size + _INDEX_SIZE.unpack_from(body)[0]
         index = json.loads(body[_INDEX_SIZE.size : start])
-        programs = [_program(record, body[start:]) for record in index["programs"]]
+        records = index["programs"]
+        schedules = index.get("schedules", [[]] * len(records))
+        programs = [
+            dataclasses.replace(_program(record, body[start:]), schedules=_schedules(listed))
+            for record, listed in zip(records, schedules, strict=True)
+        ]
         if not programs:
             raise ValueError("it holds no program")
         if not all(isinstance(file, str) for file in index["sources"].values()):
@@ -176,6 +191,13 @@ def _program(record: dict[str, Any], blobs: bytes) -> Program:
     return program
 
 
+def _schedules(listed: list[dict[str, Any]]) -> tuple[Schedule, ...]:
+    try:
+        return tuple(Schedule(**fields) for fields in listed)
+    except ArgumentError as error:
+        raise ValueError(error.message.partition("\n")[0]) from error
+
+
 def _check_numbers(program: Program) -> None:
     """The rules that calls rely on without checking them."""
     tensors = [
@@ -192,6 +214,8 @@ def _check_numbers(program: Program) -> None:
             if isinstance(item, TensorMapArgument):
                 holds &= len(item.dims) == len(item.strides_bytes) + 1
                 DataType(item.data_type), Swizzle(item.swizzle)
+            if isinstance(item, Im2colMapArgument):
+                holds &= len(item.box) == 2
     if not holds:
         raise ValueError("a size, an alignment or a count is out of range")
 

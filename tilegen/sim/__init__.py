@@ -24,7 +24,7 @@ from tilegen.sim.grid import Grid, Options
 from tilegen.sim.linker import link
 from tilegen.sim.memory import undo
 from tilegen.sim.parser import parse
-from tilegen.sim.plugin import Warp, instruction
+from tilegen.sim.plugin import Warp, instruction, rate
 from tilegen.sim.report import Counts, Finding, Report
 from tilegen.sim.scheduler import Scheduler
 from tilegen.sim.timing.estimate import Estimate
@@ -32,7 +32,17 @@ from tilegen.sim.timing.estimate import Estimate
 if TYPE_CHECKING:
     from tilegen.launch import Launch
 
-__all__ = ["Counts", "Estimate", "Finding", "Report", "Warp", "estimate", "instruction", "run"]
+__all__ = [
+    "Counts",
+    "Estimate",
+    "Finding",
+    "Report",
+    "Warp",
+    "estimate",
+    "instruction",
+    "rate",
+    "run",
+]
 
 
 def run(

@@ -19,7 +19,7 @@ from tilegen.sim.linker import Program, initial_bytes
 from tilegen.sim.machine import Block, Cluster, Stateful, Warp
 from tilegen.sim.memory import FaultError, Journal, Place, Region, SharedRegion
 from tilegen.sim.parser import Variable
-from tilegen.sim.tensor_map import TiledTensor
+from tilegen.sim.tensor_map import TiledTensor, tensor_of
 
 if TYPE_CHECKING:
     from tilegen.launch import Launch
@@ -155,7 +155,7 @@ class Grid(Stateful):
                 blob = (n + 1).to_bytes(8, "little")
             else:
                 blob = f"tensor map {n}".encode().ljust(128, b".")
-                self.tensors[blob] = TiledTensor(value, region)
+                self.tensors[blob] = tensor_of(value, region)
         else:
             raise ArgumentError(
                 f"{name} is a {type(value).__name__}\nThe simulator takes NumPy arrays, "

@@ -56,6 +56,9 @@ def _table(name: str) -> Array:
         return np.abs(_table("e4m3"))
     if name in ("s8", "u8"):
         return np.arange(256).astype("i1" if name == "s8" else "u1").astype(np.float32)
+    if name in ("s4", "u4"):
+        sign = 8 * (name == "s4")
+        return ((np.arange(16) ^ sign) - sign).astype(np.float32)
     form = FORMATS[name]
     codes = np.arange(1 << form.exponent_bits + form.mantissa_bits)
     exponent, mantissa = np.divmod(codes, 1 << form.mantissa_bits)

@@ -1,4 +1,4 @@
-"""Lets other packages give the simulator the semantics of more instructions."""
+"""Lets other packages give the simulator the semantics of more instructions, and their rates."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from tilegen.errors import Error
+from tilegen.errors import ArgumentError, Error
 from tilegen.sim import machine, memory
 from tilegen.sim.decode import Decoder, Instruction, Pointer, Run, decodes
 from tilegen.sim.lanes import UNIT, Array, Registers, flags_of, storage
@@ -17,6 +17,7 @@ from tilegen.sim.memory import FaultError
 from tilegen.sim.parser import Address
 
 Semantics = TypeVar("Semantics", bound=Callable[["Warp"], None])
+_RATES: dict[str, float] = {}
 
 
 class Warp:
@@ -90,7 +91,7 @@ class Warp:
 def instruction(pattern: str) -> Callable[[Semantics], Semantics]:
     """Registers `function(warp)` for the opcodes that have the name and modifiers of `pattern`.
 
-    Modifiers match in any order, and the pattern with the most wins: "mma.sp" takes the sparse
+    Modifiers match in any order, and the pattern with the most wins: "mma.b1" takes the 1-bit
     forms away from the built-in "mma". An `.aligned` instruction waits for all of its warp.
     """
 
@@ -100,6 +101,26 @@ def instruction(pattern: str) -> Callable[[Semantics], Semantics]:
         return function
 
     return register
+
+
+def rate(sass: str, cycles: float | None) -> None:
+    """Tells the timing model for how long an MMA keeps a tensor core busy. None takes that back.
+
+    `sass` is the first parts of its opcode in the disassembly, as in "BMMA.168256".
+    """
+    is_time = cycles is None or (isinstance(cycles, int | float) and 0 < cycles < np.inf)
+    if not (isinstance(sass, str) and sass and is_time):
+        raise ArgumentError(
+            f"{sass!r} cannot take {cycles!r} cycles\nGive a SASS opcode and a positive number."
+        )
+    _RATES.pop(sass, None)
+    _RATES.update({sass: cycles} if cycles else {})
+
+
+def stated_cycles(opcode: str) -> float | None:
+    """What `rate` was told of a SASS instruction. The longest match wins."""
+    matches = (known for known in _RATES if f"{opcode}.".startswith(f"{known}."))
+    return _RATES.get(max(matches, key=len, default=""))
 
 
 def _decode(d: Decoder, function: Callable[[Warp], None]) -> Run:

@@ -1,17 +1,17 @@
-"""Which bytes of global and shared memory a box of a tensor map covers (PTX ISA 5.5)."""
+"""Which bytes of global and shared memory a tensor copy covers, in each mode (PTX ISA 5.5)."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Container, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilegen.launch import IM2COL_BITS, TensorMap
 from tilegen.sim.lanes import UNIT, Array, common
 from tilegen.sim.memory import FaultError, Place, Region
-
-if TYPE_CHECKING:
-    from tilegen.launch import TensorMap
 
 # By CUtensorMapDataType. Types 13 to 15 are packed, and 14 and 15 are padded in shared memory.
 _TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32", "f32", "f32")
@@ -38,8 +38,19 @@ class Window(NamedTuple):
     """The offset of its first byte in global memory, for each cluster of a batch."""
     runs: Place
     """Its bytes from there on, in the box's order."""
-    part: tuple[slice, ...]
+    part: tuple[slice | Array, ...]
     """Where they belong in the box, outermost dimension first."""
+    present: Array | None = None
+    """If the box is a list of rows: which of each cluster's rows lie inside the tensor.
+
+    `starts` then has an offset for each row. An absent row repeats one that is present, so that
+    the clusters of a batch need not agree on which those are.
+    """
+
+    def size_bytes(self) -> int:
+        """Over the whole batch."""
+        rows = len(self.starts) if self.present is None else int(self.present.sum())
+        return rows * len(self.runs.offsets) * self.runs.width
 
     def place(self) -> Place:
         return Place(np.add.outer(self.starts, self.runs.offsets).ravel(), self.runs.width)
@@ -48,8 +59,8 @@ class Window(NamedTuple):
 class TiledTensor:
     """A tensor map over its array. Packed types are counted here in bytes, not in values."""
 
-    def __init__(self, tensor_map: TensorMap, region: Region) -> None:
-        self.region = region
+    def __init__(self, tensor_map: TensorMap, region: Region, box: Sequence[int] = ()) -> None:
+        self.region, self.map = region, tensor_map
         code = int(tensor_map.data_type)
         self.bits, self.padded = _BITS[code], code >= _FIRST_PADDED
         self.type = _TYPES[code] if code < len(_TYPES) else f"b{self.bits}"
@@ -61,14 +72,30 @@ class TiledTensor:
         self.steps = list(tensor_map.element_strides)
         if not self.interleaved:
             self.steps[0] = 1
-        box = [self._units(tensor_map.box_dim[0]), *tensor_map.box_dim[1:]]
-        self.counts = [-(-extent // step) for extent, step in zip(box, self.steps, strict=True)]
+        box = box or [-(-n // s) for n, s in zip(tensor_map.box_dim, self.steps, strict=True)]
+        self.counts = [self._units(box[0]), *box[1:]]
         self.shape = (*self.counts[::-1], self.element_bytes)
         self.box_bytes = math.prod(self.shape)
         self.fill = np.zeros(self.element_bytes, np.uint8)
         if tensor_map.oob_fill:
             self.fill[:] = [*[0xFF] * (self.element_bytes - 1), 0x7F]
         self._lay_out_box()
+
+    def in_mode(self, mode: str) -> TiledTensor:
+        """The map as an instruction of this mode sees it. Faults if the two do not go together."""
+        if (mode == "im2col") != self.map.is_im2col:
+            kind = "im2col" if self.map.is_im2col else "tiled"
+            raise FaultError(f"a copy in {mode} mode cannot use a tensor map of the {kind} kind")
+        return self if mode in ("tile", "im2col") else self._four_rows
+
+    @cached_property
+    def _four_rows(self) -> TiledTensor:
+        if self.rank != 2 or self.counts[1] != 1:
+            raise FaultError(
+                f"the tensor map's box is {self.map.box_dim}\n"
+                "gather4 and scatter4 take a map of rank 2 whose box is one row."
+            )
+        return FourRows(self.map, self.region, (self.map.box_dim[0], 4))
 
     def _units(self, values: Any) -> Any:
         return values * self.bits // 8 if self.bits < 8 else values
@@ -150,6 +177,8 @@ class TiledTensor:
             if window:
                 part = box[:, *window.part]
                 part[...] = inside.reshape(part.shape)
+        if window and window.present is not None:
+            box.reshape(batch, *self.shape)[~window.present] = self.fill
         if self.padded:
             runs = box.reshape(-1, 2 * self.bits)
             box = np.pad(runs, ((0, 0), (0, 16 - 2 * self.bits)), constant_values=0xFF)
@@ -163,3 +192,85 @@ class TiledTensor:
             data = np.packbits(bits.ravel(), bitorder="little")
         part: Array = data.reshape(-1, *self.shape)[:, *window.part]
         return part.ravel().view(UNIT[window.runs.width])
+
+
+class RowList(TiledTensor):
+    """A box whose rows each have coordinates of their own."""
+
+    def rows_at(self, coordinates: Array) -> Array:
+        """The rows' coordinates in dimensions 1 and up: [clusters, rows, rank - 1]."""
+        raise NotImplementedError
+
+    def locate_rows(self, coordinates: Array) -> tuple[Array, Array]:
+        """For each cluster and row: its offset from the first element, and whether it exists."""
+        rows = self.rows_at(coordinates)
+        present = ((rows >= 0) & (rows < self.extents[1:])).all(-1)
+        return rows @ self.strides[1:], np.asarray(present)
+
+    def window(self, coordinates: Array, storing: bool) -> Window | None:
+        self._check_start(coordinates, storing)
+        offsets, present = self.locate_rows(coordinates)
+        batch, column, length = len(coordinates), self._units(coordinates[:, 0]), self.extents[0]
+        length += -length % (16 // self.element_bytes) * storing
+        ends = np.clip(np.stack([-column, length - column], 1), 0, self.counts[0])
+        low, high = common((ends * present.any(1, keepdims=True)).ravel(), batch).tolist()
+        if low >= high:
+            return None
+        offsets += ((column + low) * self.element_bytes + self.region.first_element)[:, None]
+        rows: Any = slice(None)
+        if storing:
+            rows = common(present.ravel(), batch).nonzero()[0]
+            offsets, present = offsets[:, rows], present[:, rows]
+            if not np.diff(np.sort(offsets)).all():
+                raise FaultError("race on a row that one scatter names twice\nName each row once.")
+        else:
+            offsets = np.where(present, offsets, offsets[np.arange(batch), present.argmax(1), None])
+        size = (high - low) * self.element_bytes
+        width = math.gcd(16, size, int(np.bitwise_or.reduce(offsets, None)))
+        self.region.require(int(offsets.min()), int(offsets.max()) + size)
+        runs = Place(np.arange(0, size, width), width)
+        return Window(offsets, runs, (rows, slice(low, high)), present)
+
+
+class FourRows(RowList):
+    """gather4 and scatter4, whose coordinates are a column and four rows (PTX ISA 5.5.3.4)."""
+
+    def rows_at(self, coordinates: Array) -> Array:
+        return coordinates[:, 1:, None]
+
+
+class Im2colTensor(RowList):
+    """Its coordinates are (c, w, ..., n) and then the filter's offsets (PTX ISA 5.5.4)."""
+
+    def rows_at(self, coordinates: Array) -> Array:
+        """The filter's base steps along W within the pixel box, and carries like an odometer."""
+        corners = self.map.pixel_box_lower_corner, self.map.pixel_box_upper_corner
+        moves, places = np.arange(self.counts[1])[None], []
+        for dim, (lower, upper) in enumerate(zip(*corners, strict=True), 1):
+            start, offset = coordinates[:, dim, None], coordinates[:, self.rank + dim - 1, None]
+            last, step = self.extents[dim] - 1 + upper, self.steps[dim]
+            if start.min() < lower or start.max() > last:
+                at = start.min() if start.min() < lower else start.max()
+                raise FaultError(
+                    f"the filter's base is at {at} along {'WHD'[dim - 1]}\n"
+                    f"It must be within the map's pixel box, from {lower} to {last}."
+                )
+            if offset.max() >> (bits := IM2COL_BITS[self.rank]):
+                raise FaultError(f"the im2col offset {offset.max()} does not fit {bits} bits")
+            beyond = moves - ((last - start) // step + 1)
+            laps, along = np.divmod(beyond, (last - lower) // step + 1)
+            places.append(offset + np.where(beyond < 0, start + moves * step, lower + along * step))
+            moves = np.where(beyond < 0, 0, laps + 1)
+        return np.stack([*places, coordinates[:, self.rank - 1, None] + moves], -1)
+
+
+def tensor_of(tensor_map: TensorMap, region: Region) -> TiledTensor:
+    if tensor_map.is_im2col:
+        return Im2colTensor(tensor_map, region, tensor_map.box_dim)
+    return TiledTensor(tensor_map, region)
+
+
+def mode_of(modifiers: Container[str]) -> str:
+    """The mode of a tensor copy: "tile", "im2col", "gather4" or "scatter4"."""
+    named = (mode for mode in ("im2col", "tile::gather4", "tile::scatter4") if mode in modifiers)
+    return next(named, "tile").removeprefix("tile::")

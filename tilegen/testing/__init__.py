@@ -1,10 +1,11 @@
-"""Helpers for tests: pytest `marks`, a check of MMA `emitters`, and a kernel's `layouts`."""
+"""Helpers for tests: pytest `marks`, a check of `emitters`, and a kernel's `layouts`."""
 
 from __future__ import annotations
 
 import importlib
 from typing import Any
 
+from tilegen.testing.closeness import torch_assert_close
 from tilegen.testing.marks import (
     main,
     requires_cuda,
@@ -31,6 +32,7 @@ __all__ = [
     "requires_cuda_compute_version_lt",
     "requires_package",
     "set_random_seed",
+    "torch_assert_close",
 ]
 
 #: These need the whole compiler, which the decorators do not.

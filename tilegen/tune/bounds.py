@@ -13,8 +13,8 @@ from dataclasses import replace
 from math import ceil, prod
 from typing import NamedTuple, TypeVar
 
-from tilegen.emitters.mma.protocol import GemmRequest, InRegisters, MmaPlan
-from tilegen.emitters.mma.registry import emitters
+from tilegen.emitters.mma.protocol import GemmRequest, InRegisters, MmaPlan, extras_of
+from tilegen.emitters.mma.registry import emitters, is_fma
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.machine import SCHEDULERS, Machine
 from tilegen.hardware.targets import (
@@ -26,11 +26,12 @@ from tilegen.hardware.targets import (
     WARPGROUP_THREADS,
     Target,
 )
+from tilegen.ir.expr import constant
 from tilegen.ir.nodes import Gemm
 from tilegen.layout.core import WARP
 from tilegen.passes.analysis.occupancy import SPARE_REGISTERS
-from tilegen.passes.mma.matrices import matrices_of
-from tilegen.passes.normalize.split_k import default_parts
+from tilegen.passes.analysis.waves import default_parts, has_thin_wave
+from tilegen.passes.mma.matrices import matrices_of, request_of
 from tilegen.passes.options import Options
 from tilegen.tune.work import Phase, Work
 
@@ -50,7 +51,7 @@ class Bound(NamedTuple):
     serial_ms: float
     #: The share of a thread's registers, or of tensor memory, that its fragments seem to need.
     pressure: float
-    #: Whether it counts on split-K. Joining the parts is a cost that nothing can hide.
+    #: Whether it counts on split-K or stream-K. Joining the parts is a cost that nothing can hide.
     is_split: bool
 
     @property
@@ -91,21 +92,12 @@ class Bounds:
         )
 
     def product(self, gemm: Gemm, work: Work, options: Options) -> _Product:
-        a, b, c, *scales = matrices_of(gemm)
-        shape = c.rows, c.columns, a.columns
         by_rows = any(g.a.buffer.scope == "fragment" for p in work.phases for g, _ in p.products)
-        request = GemmRequest(
-            *shape,
-            a.matrix,
-            b.matrix,
-            c.matrix,
+        request = request_of(
+            gemm,
             warps=ceil(work.threads / WARP_THREADS),
             policy="full_row" if by_rows and gemm.policy == "square" else gemm.policy,
             tf32=options.tf32 or gemm.asynchronous,
-            scale_a=scales[0].matrix if scales else None,
-            scale_b=scales[1].matrix if scales else None,
-            scale_blocks=(gemm.scales.block_a, gemm.scales.block_b) if gemm.scales else (0, 0),
-            pair=gemm.pair,
         )
         key = request, gemm.emitter, options.disabled_emitters
         if key not in self._products:
@@ -116,7 +108,8 @@ class Bounds:
         plans = []
         for name, emitter in emitters().items():
             named = (f"{name}.".startswith(f"{other}.") for other in ([forced] if forced else off))
-            if name != "fma" and any(named) == bool(forced):
+            suits = not is_fma(emitter) and extras_of(emitter).keys() == gemm.extras.keys()
+            if suits and any(named) == bool(forced):
                 try:
                     plans.append(emitter.plan(gemm, self.target))
                 except Exception:  # A plug-in's fault is for the compiler to report.
@@ -134,7 +127,8 @@ class Bounds:
 
 def _on_tensor_cores(gemm: GemmRequest, plan: MmaPlan) -> _Product:
     row_bytes = plan.k * DTYPES[plan.b.dtype].bits / 8
-    reads_a = gemm.a.space == "shared"
+    # As a share of what is read of a row of B.
+    reads_a = (gemm.a.space == "shared") * gemm.a.shape[1] / gemm.k
     if not isinstance(plan.c, InRegisters):
         # Each tcgen05 instruction takes up to 128 rows of A, and reads all of B.
         of_b = ceil(gemm.m / 128) * gemm.n * row_bytes / (2 if gemm.pair else 1)
@@ -171,17 +165,34 @@ class _Launch:
         work = self._work
         loops = [phase for phase in work.phases if phase.products]
         sums = {gemm.c.buffer for gemm in self._products}
-        if len(loops) != 1 or loops[0].parent is not work.phases[0] or len(sums) > 1:
+        if len(loops) != 1 or loops[0].parent is not work.phases[0]:
             return None, 1
-        default = default_parts(work.blocks, int(loops[0].trips), self._target)
+        if len(sums) > 1 and (
+            loops[0].reductions or any(constant(g.clear) for g in self._products)
+        ):
+            return None, 1
+        together = 2 if loops[0].operations and work.threads <= WARPGROUP_THREADS else 1
+        default = default_parts(work.blocks, int(loops[0].trips), self._target, together)
         return loops[0], self._options.split_k or (default if work.is_static else 1)
 
     def bound(self) -> Bound:
+        options, whole = self._options, self._bound(streams=False)
+        is_thin = has_thin_wave(self._blocks, self._machine.multiprocessors)
+        is_open = is_thin and not options.split_k if options.stream_k is None else options.stream_k
+        if self._split and self._uses_tma and self._parts == 1 and is_open:
+            return min(whole, self._bound(streams=True), key=lambda bound: bound.ms)
+        return whole
+
+    def _bound(self, *, streams: bool) -> Bound:
+        """With stream-K, the multiprocessors have equal shares of the trips."""
         work, machine = self._work, self._machine
         # The busiest multiprocessor has at least this many blocks, in so many waves.
         blocks = max(self._blocks / machine.multiprocessors, 1)
         waves = max(blocks / self._resident(), 1)
-        if work.is_even:
+        if streams:
+            blocks = self._blocks / machine.multiprocessors
+            waves = blocks / self._resident()
+        elif work.is_even:
             blocks, waves = ceil(blocks), ceil(ceil(blocks) / self._resident())
         busy, rings = defaultdict[str, float](float), 0.0
         for phase in work.phases:
@@ -193,7 +204,7 @@ class _Launch:
             busy["latency"] += waves * share * max(alone, ring)
             rings += waves * share * ring
         # The first load comes before the units' work, and the last stores after it.
-        ends = self._end_cycles() + self._joining_cycles()
+        ends = self._end_cycles() + self._joining_cycles(max(self._parts, 1 + streams))
         least = {unit: value + ends * (unit != "stores") for unit, value in busy.items()}
         stored = work.blocks * sum(phase.stored_bytes for phase in work.phases)
         for unit, read, written, rate in (
@@ -205,7 +216,7 @@ class _Launch:
         serial = sum(busy.values()) + rings + waves * (ends + self._wait_cycles())
         unit = max(least, key=lambda unit: (least[unit], unit != "latency"))
         ms, serial_ms = self._ms(least[unit]), self._ms(serial)
-        return Bound(ms, unit, serial_ms, self._pressure(), self._parts > 1)
+        return Bound(ms, unit, serial_ms, self._pressure(), self._parts > 1 or streams)
 
     def _ms(self, cycles: float) -> float:
         return (self._machine.launch_ns + cycles / self._machine.cycles(1)) / 1e6
@@ -275,12 +286,12 @@ class _Launch:
         first = machine.cycles(machine.l2_latency_ns) * any(phase.loads for phase in phases)
         return first + phases[0].stored_bytes / machine.port_bytes * bool(self._products)
 
-    def _joining_cycles(self) -> float:
-        """After a split sum, each part writes its own and counts itself in. The last reads all."""
-        if self._parts == 1:
+    def _joining_cycles(self, parts: int) -> float:
+        """After a split sum, each part writes its own and counts itself in. One reads the rest."""
+        if parts == 1:
             return 0
         total, machine = next(iter(self._products)).c, self._machine
-        moved = (1 + self._parts) * prod(total.extents) * DTYPES[total.buffer.dtype].bytes
+        moved = parts * prod(total.extents) * DTYPES[total.buffer.dtype].bytes
         return moved / machine.port_bytes + 3 * machine.cycles(machine.l2_latency_ns)
 
     def _wait_cycles(self) -> float:
@@ -318,9 +329,6 @@ class _Launch:
         work, threads = self._work, self._work.threads
         operands = max((product.registers for product in self._products.values()), default=0)
         needed = self._held_bytes / 4 / threads + operands
-        if self._parts > 1:
-            # Joining holds the sum so far, and the part that is being loaded.
-            needed = max(needed, 2 * work.fragment_bytes / 4 / threads)
         registers = min(REGISTERS_PER_SM // threads, MAX_THREAD_REGISTERS)
         in_tmem = work.fragment_bytes - self._held_bytes
         return max((needed + SPARE_REGISTERS) / registers, in_tmem / _TMEM_BYTES)

@@ -37,6 +37,8 @@ from tilegen.tune.workers import reason_of
 
 #: On a GPU the first cut keeps a fifth of the space, but at least this many.
 _FEWEST_TRIALS = 24
+#: How many of the scheduler's best schedules are tried for a tile.
+_SCHEDULES = 3
 
 
 def bucket(size: int) -> int:
@@ -270,12 +272,21 @@ class Problem:
         half_of_the_card = self.machines.machine.multiprocessors // 2
         if products == 1 and candidate.launches[0].blocks <= half_of_the_card:
             values |= {"split_k": (1, 2, 4, 8)}
+        elif products == 1 and target.has_tma and candidate.bound.is_split:
+            values |= {"stream_k": (False, True)}
         return [
             {f"tilegen.{name}": value}
             for name, choices in values.items()
             if products and getattr(candidate.build.options, name) is None
             for value in choices
-        ]
+        ] + self.runners_up(candidate)
+
+    def runners_up(self, candidate: Candidate) -> list[dict[str, Any]]:
+        """The changes that take the next best schedules, which quick bounds may have misjudged."""
+        is_open = candidate.build.options.schedule_rank is None
+        if not (is_open and traces.has_several_orders(candidate.build.function)):
+            return []
+        return [{"tilegen.schedule_rank": rank} for rank in range(1, _SCHEDULES)]
 
     def recall(self, name: str, trial: Trial) -> Candidate | None:
         """The candidate of a recorded trial, if it is in the space and still the same program."""

@@ -13,7 +13,7 @@ from tilegen.tune.problem import Candidate, Problem
 from tilegen.tune.records import NO_GPU, Record, Records
 from tilegen.tune.report import Progress
 from tilegen.tune.search import Search
-from tilegen.tune.trials import COMPILED, GOOD, digest, vote
+from tilegen.tune.trials import COMPILED, DUPLICATE, GOOD, digest, vote
 from tilegen.tune.workers import Failure, Pool, Process
 
 #: How many candidates the model ranks, if the author does not say. Each costs about two seconds.
@@ -78,6 +78,7 @@ class _Ranking:
         self._ledger = Ledger(problem, records, NO_GPU, places)
         self._progress = Progress(problem.name, settings.progress if places > 1 else False)
         self._simulator = Pool([Process()])
+        self._may_vary = settings.schedule and settings.estimate and not is_provisional
 
     def run(self, search: str) -> Solution:
         ledger = self._ledger
@@ -87,7 +88,7 @@ class _Ranking:
                 best = self._leader(ledger.standings())
                 if best and self._is_unchecked(best):
                     self._simulate(best)
-                elif not (best and self._find_rival(best)):
+                elif not (best and (self._find_rival(best) or self._vary_schedule(best))):
                     return ledger.conclude(best, search)
 
     def _fill(self, extra: int = 0) -> bool:
@@ -102,6 +103,22 @@ class _Ranking:
                     found = True
                 self._progress.advance(ledger.trials.values())
         return found
+
+    def _vary_schedule(self, best: Candidate) -> bool:
+        """Once, compile and estimate the leader's next best schedules. Whether there were any."""
+        problem, ledger = self._problem, self._ledger
+        is_due = self._may_vary and ledger.estimate_ms(best) is not None
+        self._may_vary, seen = False, [ledger.built[best].kernel.schedules]
+        field = [problem.rescheduled(best, c) for c in problem.runners_up(best) if is_due]
+        field = [candidate for candidate in field if candidate.name not in ledger.trials]
+        self._progress.begin("schedules", len(field))
+        for candidate, future in [(each, ledger.compile(each)) for each in field]:
+            if kernel := ledger.compiled(candidate, future.result()):
+                twin = Failure(DUPLICATE, "the search has no further schedule")
+                ledger.enter(candidate, twin if kernel.schedules in seen else Failure(COMPILED, ""))
+                seen.append(kernel.schedules)
+            self._progress.advance(ledger.trials.values())
+        return bool(field)
 
     def _flaws(self, candidate: Candidate) -> tuple[int, int]:
         kernel = self._ledger.built[candidate].kernel

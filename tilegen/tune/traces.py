@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from tilegen.ir import nodes as ir
-from tilegen.ir.effects import accesses, reads, writes
+from tilegen.ir.effects import accesses, own_accesses, reads, writes
 from tilegen.ir.expr import constant, dtype_of, variables_in
 from tilegen.ir.printer import show
-from tilegen.ir.walk import walk
+from tilegen.ir.walk import bound_by, expressions, find, walk
 
 #: An argument, its axis unless it is a scalar, and the name of the size that it gives.
 Axis = tuple[int, int | None, str]
+_WORK = (ir.Gemm, ir.Copy, ir.Reduce, ir.Parallel)
 
 
 class Parameters:
@@ -50,14 +52,36 @@ class Parameters:
         return tuple(index for index, tensor in tensors if tensor in blind)
 
     def cannot_make_up(self, sizes: Mapping[str, float]) -> list[str]:
-        """What only a caller knows: sizes, scalars, and tensors that may be lengths or indices."""
+        """What only a caller knows: sizes, scalars, and tensors of lengths, indices or codes."""
         blind = [self._passed[index].name for index in self.overwritten()]
         needed = [p.name for p in self._passed if not isinstance(p, ir.Buffer)]
         for size in (size for tensor in self._tensors for size in tensor.shape):
             needed += [] if isinstance(size, int) else sorted(v.name for v in variables_in(size))
-        integers = [t.name for t in self._tensors if t.dtype in ("int32", "int64")]
+        codes = {t for t in _sources_of_extras(self._function) if "int" in t.dtype}
+        integers = [t.name for t in self._tensors if t.dtype in ("int32", "int64") or t in codes]
         missing = [name for name in needed if name not in sizes]
         return list(dict.fromkeys([*missing, *(name for name in integers if name not in blind)]))
+
+
+def _sources_of_extras(function: ir.Function) -> set[ir.Buffer]:
+    """The buffers whose values reach a product's further operands, such as sparse metadata."""
+    every = [stmt for kernel in function.kernels for stmt in walk(kernel.body)]
+    flows: dict[object, set[object]] = defaultdict(set)
+    for stmt in every:
+        own = list(own_accesses(stmt))
+        sources: set[object] = {access.buffer.root for access in own if access.reads}
+        sources.update(*map(variables_in, expressions(stmt)))
+        for result in (*bound_by(stmt), *(access.buffer.root for access in own if access.writes)):
+            flows[result] |= sources
+    news: list[object] = [
+        extra.region.buffer.root for s in every if isinstance(s, ir.Gemm) for extra in s.extras
+    ]
+    found: set[object] = set()
+    while news:
+        if (node := news.pop()) not in found:
+            found.add(node)
+            news += flows[node]
+    return {node for node in found if isinstance(node, ir.Buffer)}
 
 
 def pipelined_products(function: ir.Function) -> int:
@@ -66,3 +90,17 @@ def pipelined_products(function: ir.Function) -> int:
     loops = [stmt for stmt in statements if isinstance(stmt, ir.For) and stmt.stages]
     loading = [loop for loop in loops if any(a.buffer.scope == "global" for a in accesses(loop))]
     return max((sum(isinstance(s, ir.Gemm) for s in walk(x.body)) for x in loading), default=0)
+
+
+def has_several_orders(function: ir.Function) -> bool:
+    """Whether a pipelined loop holds a product and other work than loads, to order and overlap."""
+    for loop in (each for kernel in function.kernels for each in find(kernel.body, ir.For)):
+        work = [s for s in walk(loop.body) if isinstance(s, _WORK) and not _is_load(s)]
+        is_open = loop.stages and loop.schedule is None
+        if is_open and len(work) > 1 and any(isinstance(stmt, ir.Gemm) for stmt in work):
+            return True
+    return False
+
+
+def _is_load(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Copy) and stmt.src.buffer.scope == "global"

@@ -209,7 +209,7 @@ class _Counter:
     def _loop(self, loop: ir.For | ir.While, parent: Phase, times: Any) -> None:
         trips, stages, start, outer = 1, 1, self._lifetimes.clock, self._outer
         if isinstance(loop, ir.For):
-            trips, stages = self._trips(loop), max(*(loop.stage or [loop.stages - 1]), 0) + 1
+            trips, stages = self._trips(loop), max(loop.stages, 1)
             self._outer = {**outer, loop.var: trips}
         self._phases.append(phase := Phase(_mean(times * trips), stages, parent))
         self._block(loop.body, phase, times * trips)
@@ -255,8 +255,9 @@ class _Counter:
             blocks = prod(extent for var, extent in self._grid.items() if var in changing)
             # The loads of single elements have had their repeats taken out already.
             once = _bytes(buffer, self._distinct(changing, elements)) if not self._inner else size
-            known = self._footprints.get((buffer, stores), 0)
-            self._footprints[buffer, stores] = max(known, once * blocks)
+            # The patches of a convolution, and a view with a cache hint, are no new bytes.
+            key = buffer.root if buffer.patches or not buffer.is_reshaped else buffer, stores
+            self._footprints[key] = max(self._footprints.get(key, 0), once * blocks)
 
     def _elements(self, body: ir.Block, phase: Phase, times: Any) -> None:
         """Statements that work on single elements."""

@@ -178,21 +178,23 @@ def test_the_check_fails_a_wrong_emitter_and_an_idle_one():
     assert "cheap" not in emitters.emitters()
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_built_in_emitters_import_only_documented_public_names(name):
+@pytest.mark.parametrize("name", emitters.emitters())
+def test_built_in_emitters_use_only_documented_public_names(name):
+    """import-linter holds them to `tilegen.emitters`, whose modules have other names too."""
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    tree = ast.parse(inspect.getsource(inspect.getmodule(BUILT_IN[name])))
-    assert not any(isinstance(node, ast.Import) for node in ast.walk(tree))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("tilegen"):
-            for alias in node.names:
-                home = importlib.import_module(node.module)
-                # The package imports the built-in emitters, so they name the modules behind it.
-                public = emitters if alias.name in emitters.__all__ else home
-                assert alias.name in public.__all__
-                assert getattr(public, alias.name) is getattr(home, alias.name)
-                assert re.search(rf"`[^`\n]*\b{alias.name}\b", manual), alias.name
-        assert not (isinstance(node, ast.Attribute) and is_anothers_secret(node))
+    for node in ast.walk(
+        ast.parse(inspect.getsource(inspect.getmodule(emitters.emitters()[name])))
+    ):
+        used = []
+        if isinstance(node, ast.ImportFrom) and node.module == "tilegen.emitters":
+            used = [(emitters, alias.name) for alias in node.names]
+        elif isinstance(node, ast.Attribute):
+            assert not is_anothers_secret(node)
+            if (owner := ast.unparse(node.value)) in ("fragments", "hardware", "tensor_memory"):
+                used = [(getattr(emitters, owner), node.attr)]
+        for home, word in used:
+            assert word in home.__all__
+            assert re.search(rf"`[^`\n]*\b{word}\b", manual), word
 
 
 def is_anothers_secret(node):

@@ -1,19 +1,26 @@
 """`T.gemm_scaled` in every format, on the instructions that scale and on those that do not."""
 
+import re
+
+import numpy as np
 import pytest
 
 import tilegen
 import tilegen.language as T
+from benchmarks.movement.kernels.scaled import scaled_gemm, scaled_gemm_problem
 from tests.kernels.blackwell.checks import assert_runs_on, numeric, quantized, stored
 from tests.kernels.harness import (
+    EVERY_SCHEDULE,
     assert_rounded,
     blank,
     on,
     refused,
     run,
+    sass,
     slow_paths,
     summation_slack,
 )
+from tilegen import mx
 
 pytestmark = numeric
 
@@ -120,6 +127,76 @@ def test_fp4_that_is_not_contiguous_along_k_is_transposed():
     assert_rounded(c, values @ values[32:64].T, summation_slack(values, values[32:64].T))
     assert_runs_on(kernel, "(UTC)?OMMA")
     assert "must be transposed" in slow_paths(kernel)
+
+
+@on("sm_100a")
+@pytest.mark.parametrize(
+    "formats, order, n, K",
+    [
+        ("nvfp4 nvfp4", "rows", 256, 768),
+        ("mxfp8_e4m3 mxfp4", "chunks", 128, 384),
+        ("mxfp4 mxfp4", "columns", 128, 320),
+    ],
+)
+def test_a_pair_copies_scales_of_any_order_to_tensor_memory(formats, order, n, K, monkeypatch):
+    monkeypatch.setenv("TILEGEN_SIM_SMS", "2")
+    sizes = {"M": 144, "N": 2 * n + 16, "K": K, "formats": formats.split(), "order": order}
+    function = scaled_gemm(**sizes, block_M=128, block_N=n, block_K=128, stages=2, threads=128)
+    inputs, (expected,) = scaled_gemm_problem(np.random.default_rng(0), **sizes)
+    c, options = (
+        blank(expected.shape, "bfloat16"),
+        {"tilegen.cluster": 2, "tilegen.persistent": True},
+    )
+    kernel = run(function, *inputs, c, schedules=EVERY_SCHEDULE, pass_configs=options)
+    assert_rounded(c, expected, 1e-5 * np.abs(expected).max())
+    assert_runs_on(kernel, r"UTC.MMA\.2CTA")
+    assert "UTCCP" in sass(kernel) and not re.search(r"\b(STTM|LDG)", sass(kernel))
+
+
+def packed_product(K, writes=False):
+    @T.prim_func
+    def main(
+        A: T.Tensor((128, K * 3 // 4), "uint8"),
+        Scales: T.Tensor((128, K // 32), "float8_e8m0fnu"),
+        C: T.Tensor((128, 128), "float32"),
+    ):
+        with T.Kernel(1, threads=256):
+            elements = T.view(A, (128, K), "float6_e3m2fn")
+            a, scales = (
+                T.alloc_shared((128, 128), elements.dtype),
+                T.alloc_shared((128, 4), Scales.dtype),
+            )
+            c = T.alloc_fragment(C.shape, "float32")
+            T.clear(c)
+            for k in T.Pipelined(T.ceildiv(K, 128), num_stages=2):
+                T.copy(elements[0, k * 128], a)
+                T.copy(Scales[0, k * 4], scales)
+                T.gemm_scaled(a, a, c, scales, scales, transpose_B=True)
+            T.copy(c, C)
+            if writes:
+                elements[0, 0] = 1.0  # refused
+
+    return main
+
+
+@pytest.mark.parametrize(
+    "target, K", [("sm_100a", 512), ("sm_100a", 160), ("sm_80", 160)], indirect=["target"]
+)
+def test_packed_fp6(target, K):
+    a, scales, values = quantized(128, K, "mxfp6_e3m2")
+    # NumPy aligns to 16 bytes, and padded TMA needs 32.
+    room = np.zeros(96 * K + 32, np.uint8)
+    packed = room[(16 - room.ctypes.data) % 32 :][: 96 * K].reshape(128, -1)
+    packed[...] = mx.pack_fp6(a)
+    kernel = run(packed_product(K), packed, scales, c := blank((128, 128)))
+    assert_rounded(c, values @ values.T, summation_slack(values, values.T))
+    assert bool(re.search(r"\bLDG", sass(kernel))) == (K % 128 != 0)
+
+
+@on("sm_100a")
+def test_packed_fp6_cannot_be_written():
+    with refused("share bytes"):
+        tilegen.compile(packed_product(128, writes=True))
 
 
 @on("sm_100a")

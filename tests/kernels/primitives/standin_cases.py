@@ -7,6 +7,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
+from tests.kernels import test_convolution
 from tests.kernels.harness import assert_equal, blank, integers
 from tests.kernels.primitives import test_copies, test_images
 from tests.runtime.standin import driver as standin
@@ -113,3 +114,10 @@ def test_a_map_over_a_host_array_follows_it_to_the_gpu():
 def test_a_dependent_kernel_has_the_launch_attribute():
     tilegen.compile(test_copies.dependent_gemm(True))(integers((64, 128)), blank((64, 64)))
     assert standin.launches[-1].programmatic
+
+
+def test_a_convolution_has_its_map_encoded_for_im2col():
+    shape, window = (2, 9, 12, 32), (3, 2, 2, 1)
+    kernel = tilegen.compile(test_convolution.convolution(shape, window, tile=(64, 128, 32)))
+    test_convolution.check(kernel, shape, window)
+    assert standin.calls["cuTensorMapEncodeIm2col"] == 1

@@ -135,6 +135,8 @@ class Attention:
     #: "before" starts the scores from the mask, and "after" selects among the products.
     mask: str = "after"
     dynamic: bool = False
+    #: The threads store the queries themselves, so a barrier must stand before the first product.
+    gathered: bool = False
 
     def function(self):
         (m, n), dim, heads = self.tile, self.dim, self.heads
@@ -160,7 +162,11 @@ class Attention:
                 diagonal = bx * m + keys - queries
                 begin = T.max(diagonal - self.window + 1, 0) // n if self.window else 0
                 end = T.min(keys, diagonal + m) if self.causal else keys
-                T.copy(Q[head, bx * m, 0], q)
+                if self.gathered:
+                    for i, j in T.Parallel(m, dim):
+                        q[i, j] = Q[head, T.min(bx * m + i, queries - 1), j]
+                else:
+                    T.copy(Q[head, bx * m, 0], q)
                 T.fill(peak, LOWEST)
                 T.clear(total)
                 T.clear(out)

@@ -54,6 +54,23 @@ def test_dynamic_lengths():
         attention.check(kernel, lengths, ["shuffled"])
 
 
+@on("sm_90a", "sm_100a")
+def test_uneven_tiles_are_dealt_in_pairs():
+    """Nine tiles make a round of pairs and a ragged end on two multiprocessors."""
+    attention = Attention(300, 280, 3)
+    kernel = build(attention.function(), persistent=True)
+    assert_applied(kernel, "in pairs", "second slot")
+    attention.check(kernel, schedules=["shuffled"])
+
+
+@on("sm_90a")
+def test_no_barrier_stands_within_the_first_turn():
+    attention = Attention(heads=1, gathered=True)
+    kernel = build(attention.function(), **ON)
+    assert_applied(kernel, "ping-pong", "rotated")
+    attention.check(kernel, schedules=["shuffled"])
+
+
 @on("sm_90a")
 def test_keys_are_multicast_to_an_odd_count_of_query_tiles():
     assert_applied(Attention(264, 72, causal=False).run(**ON, cluster=2), "multicast")

@@ -90,7 +90,8 @@ def test_one_rung_alone(target, schedule, words):
 def test_every_rung_at_once(target, gemm):
     kernel = gemm.run(**ON)
     if gemm.start:
-        assert not applied(kernel, "clear")
+        # For tcgen05 the sum starts from zero all the same, and its first value is added last.
+        assert applied(kernel, "clear") == applied(kernel, "added last") == (target == "sm_100a")
     else:
         assert_applied(kernel, "persistent", "panels", PAIRED[target], "clear")
         assert applied(kernel, "staged") or gemm.epilogue == "residual"

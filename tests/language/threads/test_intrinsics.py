@@ -2,9 +2,11 @@
 
 import tilegen.language as T
 from tests.language.harness import table, trace
+from tilegen.cuda.intrinsics import TensorCoreIntrinEmitter
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.intrinsics import INTRINSICS
+from tilegen.ir.walk import find
 
 
 def every_operation(A):
@@ -35,11 +37,17 @@ def every_operation(A):
     T.tcgen05_cp_warpx4(words[1, :], scales)
     T.clc_try_cancel_multicast(answer, ready)
     A[0, 0] = T.clc_is_canceled(answer) + T.clc_get_first_ctaid_x(answer)
+    macros = TensorCoreIntrinEmitter(
+        block_row_warps=2, block_col_warps=1, warp_row_tiles=16, warp_col_tiles=16, chunk=16
+    )
+    a, b, c = T.alloc_fragment((32, 16), T.float16), *(T.alloc_local(8, T.float16) for _ in "bc")
+    macros.ldmatrix_b(b, T.alloc_shared((16, 16), T.float16), 0)
+    macros.mma(a, b, c)
 
 
 def intrinsics():
     function, _ = trace(every_operation, table(4, 4), threads=64)
-    return [each for each in function.kernels[0].body if isinstance(each, ir.Intrinsic)]
+    return find(function.kernels[0].body, ir.Intrinsic)
 
 
 def test_arguments_have_their_roles():
@@ -47,7 +55,9 @@ def test_arguments_have_their_roles():
     # A block's rank follows from its index, so the front end never asks the hardware.
     # Inline PTX brings its own roles, so its kinds promise no arguments.
     inline = {"instruction", "atomic_ordering", "ptx", "handshake", "bulk"}
-    assert {each.name for each in statements} == INTRINSICS.keys() - {"cluster_rank", *inline}
+    added = {"end_of_sum", "request_tile", "receive_tile"}
+    added |= {f"{verb}_registers" for verb in ("store", "load", "add")}
+    assert {s.name for s in statements} == INTRINSICS.keys() - {"cluster_rank", *inline, *added}
     for statement in statements:
         for position, argument in enumerate(statement.args):
             role = INTRINSICS[statement.name].role(position)

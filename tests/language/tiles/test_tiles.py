@@ -158,7 +158,7 @@ MISTAKES = {
     "shapes differ": lambda A: T.copy(A[:8, :], *tiles("float32")),  # here
     "reaches outside": lambda A: T.copy(A, tiles("float32")[0][1, 0]),  # here
     "is a tile": lambda A: A * 2,  # here
-    "not a data type": lambda A: T.alloc_shared(4, T.int4),  # here
+    "not a data type": lambda A: T.alloc_shared(4, "int3"),  # here
     "compile time": lambda A: T.alloc_shared(T.get_thread_binding(), "int8"),  # here
     "K is 32 in A but 16 in B": lambda A: product("half", "half", accumulator(16, 32)),
     "16 x 16": lambda A: product("half", "half", accumulator(16, 8), transpose_B=True),

@@ -17,15 +17,14 @@ def product(kind="plain", M=4096, N=4096, K=4096, tile=(128, 256, 64), stages=3,
         A: T.Tensor((M, K), F16),
         B: T.Tensor((K, N), F16),
         B2: T.Tensor((K, N), F16),
-        Codes: T.Tensor((K, N), "int8"),
-        Image: T.Tensor((M // 1024, 32, 32, 256), F16),
+        Raw: T.Tensor((K, N), "bfloat16"),
         Rows: T.Tensor((M,), "int32"),
         C: T.Tensor((M, N), F16),
     ):
         with T.Kernel(T.ceildiv(N, n), T.ceildiv(M, m), threads=threads) as (bx, by):  # kernel
             a, b = T.alloc_shared((m, k), F16), T.alloc_shared((k, n), F16)
             b2 = T.alloc_shared((k, n), F16)
-            codes = T.alloc_shared((k, n), "int8")
+            raw = T.alloc_shared((k, n), "bfloat16")
             c, c2 = T.alloc_fragment((m, n), F32), T.alloc_fragment((m, n), F32)
             if kind == "unswizzled":
                 T.annotate_layout({a: T.Layout((m, k), lambda i, j: i * k + j)})
@@ -39,23 +38,22 @@ def product(kind="plain", M=4096, N=4096, K=4096, tile=(128, 256, 64), stages=3,
             if kind == "gated":
                 T.clear(c2)
             for step in T.Pipelined(T.ceildiv(K, k), num_stages=stages):  # loop
-                if kind == "gathered":
+                if kind in ("gathered", "gathered once"):
                     for i, j in T.Parallel(m, k):  # gather
                         a[i, j] = A[Rows[by * m + i], step * k + j]
-                elif kind == "paged":
+                elif kind == "some pages":
                     for page in T.serial(m // 16):
                         row = Rows[by * (m // 16) + page] * 16
-                        T.copy(A[row, step * k], a[page * 16 : page * 16 + 16, :])  # page
-                elif kind == "convolved":
-                    T.im2col(Image, a, by, step, 3, 1, 1, 1)  # im2col
+                        if row >= 0:
+                            T.copy(A[row, step * k], a[page * 16 : page * 16 + 16, :])  # page
                 else:
                     T.copy(A[by * m, step * k], a)  # load of A
-                if kind == "dequantised":
-                    T.copy(Codes[step * k, bx * n], codes)
+                if kind == "computed":
+                    T.copy(Raw[step * k, bx * n], raw)
                     for i, j in T.Parallel(k, n):  # conversion
-                        b[i, j] = T.cast(codes[i, j], F16)
+                        b[i, j] = T.exp2(T.log2(T.cast(raw[i, j], "float32")))
                 elif kind == "converted on the way":
-                    T.copy(Codes[step * k, bx * n], b)  # converting load
+                    T.copy(Raw[step * k, bx * n], b)  # converting load
                 else:
                     T.copy(B[step * k, bx * n], b)  # load of B
                 T.gemm(a, b, c)  # product
@@ -65,6 +63,8 @@ def product(kind="plain", M=4096, N=4096, K=4096, tile=(128, 256, 64), stages=3,
             if kind == "gated":
                 for i, j in T.Parallel(m, n):
                     c[i, j] *= c2[i, j]
+            if kind == "gathered once":
+                Rows[by * m + bx] = 0
             if kind == "activated":
                 for i, j in T.Parallel(m, n):  # epilogue
                     c[i, j] = T.tanh(c[i, j]) * T.exp(c[i, j])
@@ -129,6 +129,25 @@ def attention(kind="plain", tokens=4096, heads=32, dim=128, n=128, stages=2, thr
             T.copy(out, Out[head, bx * m, 0])
 
     return forward
+
+
+def recurrence(rows=128 * 132, width=128, steps=1024):
+    """Each product needs all of the last one's result, as in a recurrent network."""
+
+    @T.prim_func
+    def recurrent(X: T.Tensor((rows, width), F16), W: T.Tensor((steps, width, width), F16)):
+        with T.Kernel(rows // 128, threads=128) as b:
+            state, w = T.alloc_shared((128, width), F16), T.alloc_shared((width, width), F16)
+            total = T.alloc_fragment((128, width), F32)
+            T.copy(X[b * 128, 0], state)
+            for step in T.Pipelined(steps, num_stages=4):
+                T.copy(W[step, :, :], w)
+                T.gemm(state, w, total, clear_accum=True)  # product
+                for i, j in T.Parallel(128, width):  # activation
+                    state[i, j] = T.tanh(total[i, j])
+            T.copy(state, X[b * 128, 0])
+
+    return recurrent
 
 
 def row_sums(by="threads", rows=1 << 16, columns=4096):

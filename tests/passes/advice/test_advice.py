@@ -7,9 +7,10 @@ import pytest
 
 import tilegen
 import tilegen.language as T
+from benchmarks.timing.harness import estimate
 from examples import attention as textbook
-from examples.attention_backward import attention_backward
 from examples.attention_blackwell import attention as by_hand
+from examples.gemm_fp8 import matmul_fp8
 from examples.gemm_hopper import matmul as hopper_by_hand
 from examples.rms_norm import rms_norm
 from examples.softmax import softmax
@@ -19,6 +20,7 @@ from tests.passes.advice.programs import (
     grid_stride,
     naive_product,
     product,
+    recurrence,
     row_sums,
     stream,
     transpose,
@@ -32,9 +34,9 @@ from tilegen.passes.advice.memory_traffic import (
     report_wasted_sectors,
 )
 from tilegen.passes.advice.roles import report_lost_roles
-from tilegen.passes.advice.sampling import POINTS
 from tilegen.passes.advice.stalls import report_stalls
 from tilegen.passes.advice.survey import profile_of
+from tilegen.passes.analysis.sampling import POINTS
 from tilegen.passes.driver import Log, run_passes
 from tilegen.passes.program import SLOW
 
@@ -54,7 +56,7 @@ def marked(note):
 
 
 def added_by(step, function, target=HOPPER, **options):
-    before, after = around(step, function, target, fast_math=True, **options)
+    before, after = around(step, function, target, **{"fast_math": True} | options)
     assert after.body == before.body
     return [marked(note) for note in after.notes if note not in before.notes]
 
@@ -79,41 +81,83 @@ def test_report_stalls_names_a_load_that_is_not_ahead(target, stages):
 @pytest.mark.parametrize(
     ("kind", "says"),
     [
-        ("paged", "^<page>: the MMAs wait .* only a part of the tile"),
-        ("dequantised", "^<conversion>: the tensor cores stand idle"),
+        ("some pages", "^<page>: the MMAs wait .* only a part of the tile"),
+        ("computed", "^<conversion>: the tensor cores stand idle.*needs b from <conversion>"),
         ("converted on the way", "^<converting load>: the MMAs wait .* through their registers"),
-        ("convolved", "^<im2col>: the tensor cores stand idle"),
     ],
 )
-def test_report_stalls_names_what_the_multiplying_warps_do_to_an_operand(kind, says, target):
+def test_report_stalls_names_what_is_done_to_an_operand(kind, says, target):
     assert_one_says(added_by(report_stalls, product(kind, K=2304, tile=SQUARE), target), says)
 
 
 @pytest.mark.parametrize(
     ("variant", "target", "says"),
     [
-        ({"kind": "moved"}, HOPPER, "^<softmax>.*<moved> comes after its last MMA .<values>"),
-        ({"kind": "narrowed at once"}, HOPPER, "<narrow softmax> overwrites p, which <values> "),
-        ({"kind": "paged"}, HOPPER, "^<softmax>.*not rotated, since its own warps load tiles"),
-        ({"stages": 1}, HOPPER, "^<softmax>.*<values>. reads has one stage"),
+        ({"stages": 1}, HOPPER, "1 stage cannot cover the latency"),
         ({"n": 256, "dim": 64}, HOPPER, r"^<softmax>.*would take \d+ registers"),
-        ({}, BLACKWELL, "^<softmax>.*wait in full for 2 MMAs.*needs s from the MMA at <scores>"),
+        ({"threads": 128}, HOPPER, "^<softmax>.*the MMA at <scores>"),
+        ({"n": 256, "dim": 64}, BLACKWELL, "^<softmax>.*the issuer waits.*<values> needs p from"),
+        ({}, BLACKWELL, "^<softmax>.*the issuer waits.*128 rows for each warpgroup"),
     ],
     ids=str,
 )
 def test_report_stalls_names_what_keeps_softmax_from_under_an_mma(variant, target, says):
-    assert_one_says(added_by(report_stalls, attention(**variant), target), says)
+    (line,) = added_by(report_stalls, attention(**variant), target)
+    assert re.search(says, line), line
 
 
 @pytest.mark.parametrize("target", [HOPPER, BLACKWELL])
-def test_report_stalls_counts_the_full_waits_of_attention_backward(target):
-    function = attention_backward.get_tir(4, 16, 16, 4096, 4096, 128)
-    lines = added_by(report_stalls, replace(function, kernels=function.kernels[1:]), target)
-    assert_one_says(lines, "wait in full for 3 MMAs", "needs (p|dq) from the MMA")
+def test_report_stalls_names_the_two_lines_of_a_recurrence(target):
+    (line,) = added_by(report_stalls, recurrence(), target)
+    assert "<activation> needs total from the MMA at <product>" in line
+    assert "the MMA at <product> needs state from <activation>" in line
+    assert estimate(tilegen.compile(recurrence(), target=target)).tensor_use < 0.6
+
+
+@pytest.mark.parametrize("target", [HOPPER, BLACKWELL])
+def test_report_stalls_names_the_option_that_forbids_overlap(target):
+    lines = added_by(report_stalls, attention(), target, overlap=False)
+    assert_one_says(lines, "^<softmax>.*tilegen.overlap is off")
 
 
 def test_report_stalls_finds_a_ring_that_is_too_shallow():
     assert_one_says(added_by(report_stalls, product(stages=2)), "2 stages cannot cover")
+
+
+@pytest.mark.parametrize(
+    ("target", "tile", "threads", "enough"),
+    [
+        (AMPERE, SQUARE, 256, 3),  # One block fits the registers, and L2's share is slow.
+        (AMPERE, (128, 256, 32), 256, 3),
+        (HOPPER, SQUARE, 256, 4),  # A release crosses the cluster.
+        (HOPPER, (128, 256, 32), 256, 4),
+        (HOPPER, (128, 256, 64), 256, 3),
+        (HOPPER, (128, 64, 64), 128, 3),  # L2 limits it at any depth.
+        (BLACKWELL, SQUARE, 128, 3),  # Two blocks share the tensor cores.
+        (BLACKWELL, (128, 256, 64), 256, 3),
+        (BLACKWELL, (128, 256, 32), 256, 5),
+    ],
+    ids=str,
+)
+def test_a_ring_gets_a_line_if_the_timing_model_gains_by_a_stage(target, tile, threads, enough):
+    cycles, lines = [], []
+    for stages in (enough - 1, enough, enough + 1)[: 2 + (target != AMPERE)]:
+        kernel = tilegen.compile(product(tile=tile, stages=stages, threads=threads), target=target)
+        cycles.append(estimate(kernel).cycles)
+        lines.append(f"{stages} stages cannot cover the latency. Raise" in slow_paths(kernel))
+    assert cycles[0] > 1.15 * cycles[1] and cycles[1] < 1.1 * cycles[-1]
+    assert lines[0] and not any(lines[1:])
+
+
+def test_report_stalls_asks_for_no_stage_that_cannot_fit():
+    lines = added_by(report_stalls, product(tile=(128, 128, 128)))
+    assert_one_says(lines, "3 stages cannot cover the latency, and no more fit")
+
+
+def test_report_stalls_judges_the_ring_of_a_scaled_product():
+    shallow, deep = (matmul_fp8.get_tir(8192, 8192, 8192, 128, 64, stages) for stages in (3, 4))
+    assert_one_says(added_by(report_stalls, shallow), "3 stages cannot cover")
+    assert "cannot cover" not in "".join(added_by(report_stalls, deep))
 
 
 def test_report_stalls_weighs_an_epilogue_against_the_main_loop():
@@ -134,23 +178,23 @@ def test_report_stalls_finds_tiles_that_are_too_small():
 
 
 def test_a_stall_takes_over_the_note_that_gave_its_cause():
-    assert_one_says(all_advice(product("paged"), AMPERE), "is not pipelined")
+    assert_one_says(all_advice(product("some pages"), AMPERE), "is not pipelined")
 
 
 @pytest.mark.parametrize(
     ("kind", "target", "says"),
     [
-        ("gathered", HOPPER, "^<gather>: no producer role loads a.*TMA copies boxes"),
-        ("gated", BLACKWELL, "^<loop>: no issuer role, and so no block pair.*<second product>"),
-        ("initial", BLACKWELL, "^<loop>: no issuer role.*<product>. does not start from zero"),
-        ("dequantised", BLACKWELL, "^<loop>: no issuer role.*writes b"),
-        ("summed", BLACKWELL, "^<kernel>: no block pair.*<second product> is a second"),
+        ("gathered once", HOPPER, "^<gather>: no producer role loads a.*also writes Rows"),
+        ("initial", BLACKWELL, "^<kernel>: no block pair.*touches an output"),
+        ("computed", BLACKWELL, "^<kernel>: no block pair.*half of one b"),
         ("initial", HOPPER, "^<kernel>: no multicast"),
         ("polling", HOPPER, "^<kernel>: blocks are neither persistent.*<poll> may wait"),
     ],
 )
 def test_report_lost_roles_gives_the_cause(kind, target, says):
-    assert_one_says(added_by(report_lost_roles, product(kind, tile=SQUARE), target), says)
+    # Under fast math the compiler moves a first value out of the way by itself.
+    function, fast = product(kind, tile=SQUARE), kind != "initial"
+    assert_one_says(added_by(report_lost_roles, function, target, fast_math=fast), says)
 
 
 def test_report_lost_roles_says_what_goes_with_the_producer():
@@ -169,7 +213,8 @@ def test_report_lost_roles_accepts_the_authors_choice(target, off):
 def test_report_idle_card_counts_blocks_and_waves():
     few = added_by(report_idle_card, row_sums(rows=512, columns=65536))
     assert_one_says(few, "^<rows>: the grid has 4 blocks, which leaves 128 of the H100's 132")
-    ragged = added_by(report_idle_card, product(M=2304, N=2048))
+    assert not added_by(report_idle_card, product(M=2304, N=2048))
+    ragged = added_by(report_idle_card, product(M=2304, N=2048), stream_k=False)
     assert_one_says(ragged, "144 blocks take 2 waves", "the last has only 12")
     assert not added_by(report_idle_card, product(M=2304, N=2048), BLACKWELL)
 
@@ -231,7 +276,13 @@ FAST = {
     "wide GEMM": (product, TARGETS),
     "GEMM of run-time height": (lambda: gemm(T.dynamic("m"), 4096, 4096), TARGETS),
     "GEMM by hand": (lambda: hopper_by_hand.get_tir(4096, 4096, 4096), [HOPPER]),
+    "gated GEMM": (lambda: product("gated", tile=SQUARE), TARGETS[1:]),
+    "sum of two products": (lambda: product("summed", tile=SQUARE), TARGETS[1:]),
+    "gathered GEMM": (lambda: product("gathered", stages=4), TARGETS[1:]),
     "attention": (attention, [HOPPER]),
+    "paged attention": (lambda: attention("paged"), [HOPPER]),
+    "attention with a statement moved": (lambda: attention("moved"), [HOPPER]),
+    "attention that narrows at once": (lambda: attention("narrowed at once"), [HOPPER]),
     "causal": (lambda: textbook.attention.get_tir(4, 16, 4, 4096, 4096, 64, True), TARGETS[:2]),
     "dim 256": (lambda: textbook.attention.get_tir(4, 8, 8, 4096, 4096, 256), TARGETS[:2]),
     "attention by hand": (lambda: by_hand.get_tir(4, 16, 4096, 128), [BLACKWELL]),

@@ -11,6 +11,7 @@ from tilegen.passes.memory.allocation import allocate
 from tilegen.passes.memory.barriers import insert_barriers
 from tilegen.passes.memory.cp_async_waits import merge_cp_async_waits
 from tilegen.passes.memory.register_budgets import check_register_budgets
+from tilegen.passes.memory.role_registers import share_registers
 from tilegen.passes.memory.tmem_fences import place_tmem_fences
 from tilegen.passes.memory.wgmma_waits import complete_wgmma_waits, expose_wgmma_reads
 from tilegen.passes.nodes import Barrier
@@ -110,3 +111,12 @@ def test_place_tmem_fences_stand_on_both_sides_of_the_barrier():
     assert outline(handover) == ["Transfer", "InlinePtx", "Barrier", "InlinePtx", "Mma"]
     sides = [fence.code.removeprefix("tcgen05.fence::") for fence in find(handover, InlinePtx)]
     assert sides == ["before_thread_sync", "after_thread_sync"]
+
+
+def test_share_registers_gives_the_loaders_registers_to_the_compute_role():
+    before, after = around(share_registers, attention(128, block_N=128))
+    ((compute, load),) = (schedule.roles for schedule in after.schedules)
+    assert not before.schedules[0].roles and after.body == before.body
+    assert (compute.name, compute.warps, load.name, load.warps) == ("compute", 8, "load", 1)
+    # Registers are allocated to whole warpgroups, and an even share is 168.
+    assert 256 * compute.registers + 128 * load.registers <= 65536 and compute.registers > 168

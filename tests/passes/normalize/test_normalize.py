@@ -1,5 +1,7 @@
 import math
 
+import pytest
+
 import tilegen.language as T
 from tests.passes.harness import (
     around,
@@ -92,14 +94,23 @@ def test_place_reinterpreted_fragments_moves_the_bits_to_shared_memory():
     assert_same_meaning(function, after)
 
 
-def test_split_k_shares_the_trips_and_asks_for_workspaces():
+def test_split_k_shares_the_trips():
     before, after = around(split_k, gemm(128, 128, 64 * 10), split_k=4)
     assert list(map(constant, after.kernel.grid)) == [1, 1, 4]
     (loop,) = find(after.body, For)
     trips = [evaluate(loop.extent, {after.kernel.blocks[2]: part}) for part in range(4)]
     assert trips == [3, 3, 3, 1]
-    assert [zeroed for _, zeroed in after.workspaces] == [False, True]
-    assert not before.workspaces and len(after.written) == len(before.written) + 2
+    assert after.shared_sum.piece and not before.shared_sum
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "streams"),
+    [(12, 8192, True), (11, 8192, False), (12, 256, False), (232, 8192, False)],
+    ids=["1.1 waves", "one wave", "a short sum", "21.1 waves"],
+)
+def test_split_k_leaves_the_trips_open_only_where_a_thin_wave_costs(rows, depth, streams):
+    _, after = around(split_k, gemm(128 * rows, 256 * 12, depth, block_N=256, threads=256))
+    assert bool(after.shared_sum and after.shared_sum.stream) == streams
 
 
 def test_fuse_exponents_scales_both_sides_of_the_difference_under_fast_math():

@@ -1,25 +1,24 @@
 import pytest
 
 import tilegen.language as T
+from benchmarks.movement.cases import CASES
 from tests.passes.harness import around, attention, gemm, kernel, outline
-from tilegen.hardware.targets import Threads
+from tilegen.ir.effects import touched
 from tilegen.ir.evaluate import evaluate
 from tilegen.ir.expr import constant
-from tilegen.ir.nodes import For, Intrinsic, Let
+from tilegen.ir.nodes import For, Let
 from tilegen.ir.walk import find
 from tilegen.passes.analysis.statements import rings_in, split_roles
-from tilegen.passes.nodes import AsyncLoop, Mma, MmaWait, RingStep
+from tilegen.passes.nodes import AsyncLoop, Mma, MmaWait, Turn
 from tilegen.passes.schedule.clears import fold_clears
+from tilegen.passes.schedule.k_steps import prefetch_operands
 from tilegen.passes.schedule.loads import plan_loads
-from tilegen.passes.schedule.loop_rotation import split_and_rotate_loops
+from tilegen.passes.schedule.masks import split_at_masks
 from tilegen.passes.schedule.mma_waits import place_mma_waits
-from tilegen.passes.schedule.mma_warp import add_mma_warp
-from tilegen.passes.schedule.ping_pong import ping_pong_warpgroups
-from tilegen.passes.schedule.register_prefetch import prefetch_operands
 from tilegen.passes.schedule.rings import merge_rings
+from tilegen.passes.schedule.scheduling import schedule_loops
 from tilegen.passes.schedule.software_pipelining import pipeline_loads
-from tilegen.passes.schedule.tile_ping_pong import ping_pong_tiles
-from tilegen.passes.schedule.warp_specialization import specialize_warps
+from tilegen.passes.schedule.tables import read_tables_ahead
 
 
 def main_loops(program):
@@ -31,13 +30,31 @@ def main_loops(program):
 @pytest.mark.parametrize(("target", "role"), [("sm_80", "consumer"), ("sm_90a", "producer")])
 def test_plan_loads_chooses_a_role_and_changes_no_statement(target, role):
     before, after = around(plan_loads, gemm(stages=4), target)
-    planned = [(load.tile.name, load.role, load.depth, bool(load.tma)) for load in after.loads]
+    planned = [(load.tile.name, load.role, load.depth, load.is_bulk) for load in after.loads]
     assert planned == [(name, role, 4, role == "producer") for name in "ab"]
     assert after.body == before.body and not before.loads
 
 
-def test_specialize_warps_puts_each_side_of_the_ring_in_its_role():
-    _, after = around(specialize_warps, gemm(threads=256))
+@pytest.mark.parametrize(("name", "reads"), [("gathered-gemm", 0), ("paged-256-by-pages", 2)])
+def test_read_tables_ahead_leaves_no_read_between_a_slots_acquire_and_its_commit(name, reads):
+    def in_a_trip(program):
+        loader = split_roles(program.body)[0][0]
+        (loop,) = (loop for loop in find(loader.body, For) if loop.stages)
+        tables = ("Rows", "Table")
+        return [
+            any(b.scope == "global" and b.name in tables for b in touched(stmt)) or step
+            for stmt, step in zip(loop.body, outline(loop.body), strict=True)
+        ]
+
+    before, after = map(in_a_trip, around(read_tables_ahead, CASES[name].function("sm_90a")))
+    assert True in before[before.index("acquire") : before.index("commit")]
+    assert True not in after[after.index("acquire") : after.index("commit")]
+    assert after.count(True) >= reads
+    assert reads or True not in after
+
+
+def test_schedule_loops_puts_each_side_of_the_ring_in_its_role():
+    _, after = around(schedule_loops, gemm(threads=256))
     ((loop,),) = (role.body for role in split_roles(after.body)[0])
     assert outline(loop.body) == ["acquire", "BulkCopy", "BulkCopy", "commit"]
     assert [outline(loop.body) for loop in main_loops(after)] == [["wait", "Mma", "release"]]
@@ -70,16 +87,17 @@ def test_merge_rings_gives_two_loops_over_one_tile_one_ring():
     assert len({mma.a.buffer for mma in find(after.body, Mma)}) == 1
 
 
-def test_split_and_rotate_loops_makes_the_two_mmas_neighbours():
-    before, after = around(split_and_rotate_loops, attention())
+def test_schedule_loops_makes_the_two_mmas_neighbours():
+    before, after = around(schedule_loops, attention())
     (old,), (new,) = main_loops(before), main_loops(after)
     assert (constant(old.extent), constant(new.extent)) == (16, 15)
-    assert outline(new.body)[1:7] == ["wait", "Mma", "release"] * 2
+    steps = [stmt for stmt in new.body if not isinstance(stmt, Let | Turn)]
+    assert outline(steps)[:6] == ["wait", "Mma", "release"] * 2
     assert len(find(after.body, Mma)) == 4, "one more before the loop, and one after it"
 
 
-def test_split_and_rotate_loops_leaves_the_mask_to_the_diagonal():
-    _, after = around(split_and_rotate_loops, attention(causal=True), overlap=False)
+def test_split_at_masks_leaves_the_mask_to_the_diagonal():
+    _, after = around(split_at_masks, attention(causal=True), overlap=False)
     values = {after.kernel.blocks[0]: 3}
     for name in (stmt for stmt in after.body if isinstance(stmt, Let)):
         values[name.var] = evaluate(name.value, values)
@@ -90,7 +108,7 @@ def test_split_and_rotate_loops_leaves_the_mask_to_the_diagonal():
 @pytest.mark.parametrize(("K", "first"), [(512, "For"), (T.dynamic("K") * 64, "If")])
 def test_fold_clears_keeps_the_zeros_only_for_a_loop_with_no_trips(K, first):
     _, after = around(fold_clears, gemm(K=K))
-    assert outline(split_roles(after.body)[1])[0] == first
+    assert outline(after.body)[0] == first
     (loop,), (mma,) = main_loops(after), find(after.body, Mma)
     assert [evaluate(mma.clear, {loop.var: k}) for k in range(3)] == [True, False, False]
 
@@ -103,8 +121,8 @@ def test_prefetch_operands_multiplies_from_registers_in_steps():
     assert after.body[after.body.index(loop) + 1] is steps[0], "the last step ends after the loop"
 
 
-def test_add_mma_warp_leaves_the_authors_threads_the_epilogue():
-    _, after = around(add_mma_warp, gemm(), "sm_100a")
+def test_schedule_loops_leaves_the_authors_threads_the_epilogue():
+    _, after = around(schedule_loops, gemm(), "sm_100a")
     (_, issuer), epilogue = split_roles(after.body)
     assert outline(issuer.body) == ["acquire", "For", "commit"]
     assert outline(epilogue) == ["wait", "Transfer", "release", "Parallel"]
@@ -119,24 +137,9 @@ def test_place_mma_waits_keeps_one_wgmma_in_flight_and_releases_a_trip_later():
     assert [wait.pending for wait in find(after.body, MmaWait)] == [1, 0]
 
 
-def test_ping_pong_tiles_doubles_the_consumers_and_not_the_rings():
-    before, after = around(ping_pong_tiles, gemm(4096, 4096), ping_pong=True)
-    groups = split_roles(after.body)[1]
-    assert [group.threads for group in groups] == [Threads(0, 128), Threads(128, 128)]
-    assert (before.kernel.threads, after.kernel.threads) == (128, 256)
-    assert rings_in(after.body) == rings_in(before.body)
-    assert all("skip" in outline(find(group.body, RingStep)) for group in groups)
-
-
-def test_ping_pong_warpgroups_passes_the_turn_to_the_other_group():
-    _, after = around(ping_pong_warpgroups, attention(128, block_N=128))
+def test_schedule_loops_passes_the_turn_to_the_other_group():
+    _, after = around(schedule_loops, attention(128, block_N=128))
     (loop,) = main_loops(after)
-    wait, arrive = find(loop.body, Intrinsic)
-    assert (wait.name, arrive.name) == ("sync_threads", "named_arrive")
-    turn = loop.body[loop.body.index(wait) : loop.body.index(arrive)]
-    assert outline(turn).count("Mma") == 2 and "MmaWait" not in outline(turn)
-    numbers = [
-        [evaluate(stmt.args[0], {after.kernel.thread: thread}) for stmt in (wait, arrive)]
-        for thread in (0, 128)
-    ]
-    assert numbers[0] == numbers[1][::-1] != numbers[1]
+    taking, passing = find(loop.body, Turn)
+    turn = loop.body[loop.body.index(taking) : loop.body.index(passing)]
+    assert taking.takes and not passing.takes and outline(turn).count("Mma") == 2

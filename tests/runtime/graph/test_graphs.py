@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
+from tests.kernels.speed.programs import Gemm, build
 from tests.runtime import programs
 from tilegen import ArgumentError
 from tilegen.hardware.targets import find_target
@@ -213,3 +214,19 @@ def test_a_refused_update_changes_nothing(pool, native):
         executable.update(node, node.result)
     executable.launch()
     np.testing.assert_array_equal(node.result, 6 * X)
+
+
+def test_a_graph_clears_the_counts_of_a_shared_sum_at_each_launch():
+    """The update to a single trip leaves nothing to share, and so no workspace."""
+    gemm, pool, graph = Gemm((64, 64, 0), (64, 64, 32), dynamic="K"), Pool(), Graph()
+    kernel = build(gemm.function(), "sm_90a", stream_k=True)
+    calls = [gemm.arguments((64, 64, depth)) for depth in (96, 32, 64)]
+    c = pool.array(calls[0][3])
+    node = graph.call(kernel, *map(pool.array, calls[0][:3]), c)
+    executable = graph.instantiate()
+    for a, b, bias, _ in calls:
+        for sign in (1, -1):
+            executable.update(node, *map(pool.array, (sign * a, b, bias)), c)
+            executable.launch()
+            executable.synchronize()
+            np.testing.assert_array_equal(c, sign * a.astype(float) @ b)

@@ -399,9 +399,17 @@ def cuFuncSetAttribute(handle, attribute, value):
 
 
 def cuTensorMapEncodeTiled(result, *arguments):
+    _encode(tensor_maps.read, result, arguments)
+
+
+def cuTensorMapEncodeIm2col(result, *arguments):
+    _encode(tensor_maps.read_im2col, result, arguments)
+
+
+def _encode(read, result, arguments):
     need(_context().capability >= 90, NOT_SUPPORTED, "tensor maps need compute capability 9.0")
     need(result % 64 == 0, INVALID_VALUE, "the map must be aligned to 64 bytes")
-    fields, broken = tensor_maps.read(*arguments)
+    fields, broken = read(*arguments)
     need(not broken, INVALID_VALUE, broken)
     handle = _new("map", context=_context(), address=arguments[2], fields=fields)
     # The second word has every bit set, so that tests can see which ones are cleared.
@@ -435,7 +443,8 @@ def _argument(raw):
 
     if len(raw) == 128:
         found = _get(int.from_bytes(raw[:8], "little"), "map")
-        return TensorMap(memory(found.address), **found.fields, allow_overlap=True)
+        make = TensorMap if "box_dim" in found.fields else TensorMap.im2col
+        return make(memory(found.address), **found.fields, allow_overlap=True)
     value = np.frombuffer(raw, f"u{len(raw)}")[0]
     if (found := objects.get(int(value))) and found.kind == "image":
         return found.image

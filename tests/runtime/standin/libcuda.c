@@ -106,7 +106,13 @@ static CUresult forward(const char *name, const uint64_t *args, uint64_t count) 
     (CUtensorMap * a, CUtensorMapDataType b, cuuint32_t c, void *d, const cuuint64_t *e,           \
      const cuuint64_t *f, const cuuint32_t *g, const cuuint32_t *h, CUtensorMapInterleave i,       \
      CUtensorMapSwizzle j, CUtensorMapL2promotion k, CUtensorMapFloatOOBfill l),                   \
-    a, b, c, d, e, f, g, h, i, j, k, l)
+    a, b, c, d, e, f, g, h, i, j, k, l)                                                            \
+  X(cuTensorMapEncodeIm2col,                                                                       \
+    (CUtensorMap * a, CUtensorMapDataType b, cuuint32_t c, void *d, const cuuint64_t *e,           \
+     const cuuint64_t *f, const int *g, const int *h, cuuint32_t i, cuuint32_t j,                  \
+     const cuuint32_t *k, CUtensorMapInterleave l, CUtensorMapSwizzle m,                           \
+     CUtensorMapL2promotion n, CUtensorMapFloatOOBfill o),                                         \
+    a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
 
 #pragma GCC diagnostic ignored "-Wint-conversion"
 #define DEFINE(name, parameters, ...)                                                              \

@@ -1,4 +1,4 @@
-"""cuTensorMapEncodeTiled's requirements, in the order in which cuda.h 13.0 lists them."""
+"""The requirements of the two encoders, in the order in which cuda.h 13.0 lists them."""
 
 import ctypes
 
@@ -23,6 +23,31 @@ def read(data_type, rank, address, dims, strides, box, steps, interleave, swizzl
         "oob_fill": fill,
     }
     return fields, first_broken(address, *fields.values())
+
+
+def read_im2col(data_type, rank, address, dims, strides, lower, upper, channels, pixels, *rest):
+    if not 3 <= rank <= 5 or not (lower and upper):
+        return None, "the rank is 3 to 5, and no array is NULL"
+    box = (ctypes.c_uint32 * rank)(channels, *[1] * (rank - 1))
+    fields, broken = read(data_type, rank, address, dims, strides, ctypes.addressof(box), *rest)
+    if broken:
+        return None, broken
+    lower, upper = ((ctypes.c_int * (rank - 2)).from_address(at)[:] for at in (lower, upper))
+    del fields["box_dim"]
+    fields |= {"pixel_box_lower_corner": lower, "pixel_box_upper_corner": upper}
+    fields |= {"channels_per_pixel": channels, "pixels_per_column": pixels}
+    return fields, first_broken_in_pixel_box(fields["global_dim"], lower, upper, pixels)
+
+
+def first_broken_in_pixel_box(dims, lower, upper, pixels):
+    least, most = {3: (-32768, 32767), 4: (-128, 127), 5: (-16, 15)}[len(dims)]
+    rules = {
+        "globalDim": max(dims) <= 2**31,
+        "corners": all(least <= offset <= most for offset in (*lower, *upper)),
+        "area": all(n - 1 + b >= a for n, a, b in zip(dims[1:], lower, upper, strict=False)),
+        "pixelsPerColumn": 0 < pixels <= 1024,
+    }
+    return next((rule for rule, holds in rules.items() if not holds), None)
 
 
 def first_broken(address, data_type, dims, strides, box, steps, interleave, swizzle, l2, fill):

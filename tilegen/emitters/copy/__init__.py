@@ -1,4 +1,7 @@
-"""The instructions that exist to move tiles: `cp_async`, `tma`, and `tmem` for tensor memory.
+"""The instructions that exist to move tiles.
 
-Any other copy is a parallel loop of loads and stores, which `tilegen.emitters.thread` emits.
+`protocol` says what a copy emitter answers, and `registry` lists the emitters: `tma`, `padded`,
+`im2col`, `scatter4` and `loops`. The first four build on `tensor_maps`, and `bulk` issues their
+plans. A loop is emitted by `tilegen.emitters.thread`, which calls `cp_async` for its vectors.
+`tmem` moves tiles of tensor memory.
 """

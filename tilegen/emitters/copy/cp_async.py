@@ -11,9 +11,6 @@ from tilegen.emitters.builder import Builder
 from tilegen.emitters.storage import Memory
 from tilegen.ir.expr import Expr, const, constant
 
-#: The least that cp.async can move (PTX ISA 9.7.9.25.3.1).
-ASYNC_BITS = 32
-
 
 def copy_async(
     out: Builder,
@@ -35,4 +32,7 @@ def copy_async(
     present = tirx.all(wanted, source.guard(indices))
     if constant(present) != 1:
         operands.append(tirx.Select(present, const(size_bytes), const(0)))
-    out.ptx(f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global", *operands)
+    hint, policy = source.hint
+    out.ptx(
+        f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global{hint}", *operands, *policy
+    )

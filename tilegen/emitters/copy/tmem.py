@@ -1,4 +1,4 @@
-"""Tiles in tensor memory, and moving them to and from registers."""
+"""Tiles in tensor memory, and moving them to and from registers or from shared memory."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from contextlib import nullcontext
 from tilegen.emitters.asm import Address, Out
 from tilegen.emitters.builder import Builder
 from tilegen.emitters.storage import Fragment
+from tilegen.hardware.descriptors import Tcgen05Descriptor
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import WARP_THREADS
-from tilegen.ir.expr import Expr, as_expr, cast
+from tilegen.ir.expr import Expr, as_expr, cast, const
 from tilegen.ir.nodes import Size
 from tilegen.layout.core import LANE, REG, TMEM_COLUMN, TMEM_LANE, WARP, Digit, Layout
 
@@ -30,6 +31,13 @@ class TensorTile:
         indices = [cast(index, "int32") for index in indices]
         lane = self.layout.locate(*indices).get(TMEM_LANE, 0)
         return self.base + lane * (1 << 16) + self.column(indices)
+
+
+def copy_chunk(out: Builder, address: Expr, source_units: Expr) -> None:
+    """Copy 512 bytes of scales to four columns. The source's address counts units of 16 bytes."""
+    high = const(Tcgen05Descriptor(0, 0, 128).encode() >> 32, "uint32")
+    descriptor = out.value("mov.b64", "uint64", [source_units, high])
+    out.ptx(f"tcgen05.cp.cta_group::{out.cta_group}.32x128b.warpx4", Address(address), descriptor)
 
 
 def register_layout(layout: Layout, dtype: str, warps: int) -> Layout:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from itertools import product
 
-from tvm import tirx
-
-from tilegen.emitters.builder import Builder
-from tilegen.emitters.mma.operands import Operands
-from tilegen.emitters.mma.protocol import Declined, GemmRequest, InRegisters, InShared, MmaPlan
-from tilegen.emitters.mma.warp_grid import WarpGrid
-from tilegen.hardware.targets import Target
-from tilegen.ir.expr import cast
-from tilegen.layout import Layout
+from tilegen.emitters import (
+    Builder,
+    Declined,
+    GemmRequest,
+    InRegisters,
+    InShared,
+    Layout,
+    MmaPlan,
+    Operands,
+    Target,
+    WarpGrid,
+    cast,
+)
 
 #: Added to the cost, so that any tensor-core plan wins however much it pads.
 _LAST_RESORT = 1e6
@@ -53,6 +57,6 @@ class Fma:
             b = operands.b.fetch(layout.select([1, None]), k)
             with out.loop(layout.extent("reg"), unroll=True) as register:
                 row, column = layout.element(reg=register)
-                term = tirx.Mul(cast(a.get(row, 0), wide), cast(b.get(column, 0), wide))
-                total = tirx.Add(cast(operands.c.get(row, column), wide), term)
+                term = cast(a.get(row, 0), wide) * cast(b.get(column, 0), wide)
+                total = cast(operands.c.get(row, column), wide) + term
                 operands.c.set(row, column, cast(total, dtype))

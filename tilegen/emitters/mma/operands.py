@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from tvm import tirx
+
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.copy.tmem import TensorTile
+from tilegen.emitters.copy.tmem import TensorTile, copy_chunk
 from tilegen.emitters.scalars import reinterpret
 from tilegen.emitters.storage import Fragment, SharedTile
 from tilegen.emitters.thread.parallel import emit_parallel
@@ -15,7 +17,7 @@ from tilegen.hardware.descriptors import Tcgen05Descriptor, WgmmaDescriptor
 from tilegen.ir.expr import FALSE, Expr, as_expr, cast, const, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, Parallel, Region, Size, Store
 from tilegen.layout.core import Layout
-from tilegen.layout.shared import matrix_view
+from tilegen.layout.shared import CHUNK_ROWS, in_bytes, matrix_view
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,17 @@ class SharedOperand(_Window):
     def k_major(self) -> bool:
         return self.dims[1] > self.dims[0]
 
+    def load(self, row: Size, column: Size) -> Expr:
+        """One element. Each thread may ask for its own."""
+        return self.region.buffer.load(self.indices(row, column))
+
     def fetch(self, layout: Layout, column: Size = 0) -> RegisterOperand:
         """Load the columns from `column` on into registers, by ldmatrix where it can."""
         out, source = self._out, self.region.buffer
         buffer = Buffer(f"{source.name}_part", layout.shape, source.dtype, "fragment")
         fragment = out.storage[buffer] = Fragment(out, buffer.name, buffer.dtype, layout)
         i, j = variable("i"), variable("j")
-        copy = Store(buffer, (i, j), source.load(self.indices(i, j + column)))
+        copy = Store(buffer, (i, j), self.load(i, j + column))
         emit_parallel(Parallel((i, j), layout.shape, (copy,), layout), out, self._emit)
         return RegisterOperand(fragment, layout)
 
@@ -86,7 +92,10 @@ class SharedOperand(_Window):
     ) -> Expr:
         """The 64 bits for an instruction whose operand starts at that element."""
         outer, inner = sorted(self.dims)
-        view = matrix_view(self.tile.layout, self.tile.bits, outer, inner)
+        layout, element_bits = self.tile.layout, self.tile.bits
+        if self.region.buffer.packed:
+            layout, element_bits = in_bytes(layout, element_bits), 8
+        view = matrix_view(layout, element_bits, outer, inner)
         assert view, "the compiler gives a described operand one of the plan's layouts"
         bits = kind(0, *view.byte_offsets(not self.k_major), view.mode).encode()
         out, indices = self._out, self.indices(row, column)
@@ -117,8 +126,24 @@ class TensorOperand(_Window):
 
 
 @dataclass(frozen=True)
+class ChunkOperand(TensorOperand):
+    """Scales in shared memory, and the tile of tensor memory that is theirs for this MMA."""
+
+    source: SharedTile
+    _out: Builder
+
+    def copy(self, column: int) -> None:
+        """Copy every row's four scales from `column` on. This thread's later MMAs wait for that."""
+        out = self._out
+        first = out.opaque(out.shared_units + (self.source.base - out.shared) // 16)
+        for row in range(0, self.tile.layout.shape[0], CHUNK_ROWS):
+            chunk = self.source.offset(self.indices(row, column))
+            copy_chunk(out, self.address(row, column), first + chunk // 16)
+
+
+@dataclass(frozen=True)
 class Operands:
-    """Each is a `SharedOperand`, `RegisterOperand` or `TensorOperand`, as the plan placed it."""
+    """Each is the kind of operand above that goes with its placement in the plan."""
 
     a: Any
     b: Any
@@ -131,3 +156,9 @@ class Operands:
     scale_b: Any = None
     #: Where this tile begins along the K that the scales cover.
     k_start: Size = 0
+    extras: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def accumulate(self) -> Expr:
+        """The opposite of `clear`."""
+        return tirx.Not(self.clear)

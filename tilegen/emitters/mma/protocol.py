@@ -3,18 +3,23 @@
 An emitter sees every GEMM as C[m, n] += A[m, k] B[n, k], however the author stored the operands.
 Its plan says where it wants each one. The compiler moves, transposes, converts and pads the
 operands that are not there already, and tells the author.
+
+An instruction may have further operands, such as metadata or zero points. These *extras* go by
+name, and are placed like any other.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from tilegen.emitters.builder import Builder
+from tilegen.emitters.declined import Declined as Declined
 from tilegen.emitters.mma.operands import Operands
 from tilegen.hardware.atoms import E4M3, F32, Scaling
 from tilegen.hardware.descriptors import SwizzleMode
-from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.dtypes import DTYPES, NIBBLE_INTEGERS
 from tilegen.hardware.targets import MAX_THREAD_REGISTERS, Target
 from tilegen.layout.core import Layout
 
@@ -27,6 +32,8 @@ class Matrix:
     space: Literal["shared", "registers", "tensor"]
     #: K is its last dimension.
     k_major: bool = True
+    #: Its rows and columns. With extras, a compressed or packed A or B has fewer columns than K.
+    shape: tuple[int, int] = field(default=(0, 0), compare=False)
 
     @property
     def bits(self) -> int:
@@ -34,8 +41,8 @@ class Matrix:
 
     @property
     def byte_dtype(self) -> str:
-        """Its dtype, or e4m3 for a narrower float, all of whose values e4m3 holds."""
-        return E4M3 if self.bits < 8 else self.dtype
+        """Its dtype, or for a narrower one, the type of one byte that holds all its values."""
+        return NIBBLE_INTEGERS.get(self.dtype, E4M3 if self.bits < 8 else self.dtype)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,8 @@ class GemmRequest:
     #: The warps that run the operation, and the number of the first within its block.
     warps: int = 4
     first_warp: int = 0
-    policy: Literal["square", "full_row", "full_col"] = "square"
+    #: How the author would like C split among warps: by a rule, or into so many rows and columns.
+    policy: Literal["square", "full_row", "full_col"] | tuple[int, int] = "square"
     #: Whether float32 operands may lose their low 13 bits.
     tf32: bool = False
     #: With block scales: A's, B's, and how many elements along K share one in each.
@@ -60,6 +68,7 @@ class GemmRequest:
     pair: bool = False
     #: What a thread has at launch. One instruction's operands must fit, whatever setmaxnreg adds.
     registers: int = MAX_THREAD_REGISTERS
+    extras: Mapping[str, Matrix] = field(default_factory=dict, hash=False)
 
     @property
     def dtypes(self) -> tuple[str, str, str]:
@@ -88,6 +97,8 @@ class InShared:
     k_major: bool
     #: The layouts that its descriptors can read, best first.
     swizzles: tuple[SwizzleMode, ...] = ()
+    #: What one descriptor covers of each row along K.
+    step_bytes: int = 32
 
     @classmethod
     def described(cls, dtype: str, k_major: bool, extent: int) -> InShared:
@@ -98,6 +109,11 @@ class InShared:
         size_bytes = extent * DTYPES[dtype].bits // 8
         fitting = (mode for mode in modes if k_major or size_bytes % mode.width_bytes == 0)
         return cls(dtype, k_major, tuple(fitting))
+
+
+@dataclass(frozen=True)
+class InPaddedShared(InShared):
+    """Each 16 elements of 4 or 6 bits are packed together, and padded to 16 bytes."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +128,33 @@ class InTensorMemory:
     layout: Layout
 
 
-Placement: TypeAlias = InShared | InRegisters | InTensorMemory
+@dataclass(frozen=True)
+class InChunks:
+    """Scales in shared memory, in the chunks of 128 rows by 4 scales that `tcgen05.cp` copies."""
+
+    dtype: str
+    #: Of the tile in tensor memory that `emit` is given to copy them to.
+    layout: Layout
+
+
+Placement: TypeAlias = InShared | InRegisters | InTensorMemory | InChunks
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The opcodes with which asynchronous instructions end in counted groups."""
+
+    #: After the instructions of one GEMM.
+    commit: str
+    #: Its operand is how many of the newest groups may still be running.
+    wait: str
+    #: Before the instructions, if anything must make registers ready for them.
+    fence: str = ""
+
+
+WGMMA_GROUPS = Groups(
+    "wgmma.commit_group.sync.aligned", "wgmma.wait_group.sync.aligned", "wgmma.fence.sync.aligned"
+)
 
 
 @dataclass(frozen=True)
@@ -127,31 +169,38 @@ class MmaPlan:
     #: Estimated cycles of one multiprocessor. The cheapest plan wins.
     cost: float
     #: "none": all threads issue, and it is done on return. "group": all threads issue, and it
-    #: ends with a wgmma group. "barrier": one thread issues, and a tcgen05 commit signals the end.
+    #: ends as `groups` says. "barrier": one thread issues, and a tcgen05 commit signals the end.
     completion: Literal["none", "group", "barrier"] = "none"
     #: Whether `emit` honours `Operands.clear`, and `negate_a` and `negate_b`. If not, the compiler
     #: has seen to them.
     clears: bool = False
     negates: bool = False
-    scale_a: InRegisters | InTensorMemory | None = None
-    scale_b: InRegisters | InTensorMemory | None = None
+    scale_a: InRegisters | InTensorMemory | InChunks | None = None
+    scale_b: InRegisters | InTensorMemory | InChunks | None = None
     #: Why this is slower than the instruction could be, if it is.
     slow: str = ""
     #: Whatever `emit` needs to know.
     detail: Any = None
-
-
-@dataclass(frozen=True)
-class Declined:
-    """Why an emitter cannot run a GEMM, with the nearest choice that it could."""
-
-    reason: str
-    #: The target lacks the instruction, so that no other choice of the author's would help.
-    absent: bool = False
+    #: Where each of the request's extras must be. A layout may have more columns.
+    extras: Mapping[str, InShared | InRegisters | InTensorMemory] = field(
+        default_factory=dict, hash=False
+    )
+    #: None for wgmma's.
+    groups: Groups | None = None
+    #: How long the tensor cores are busy, for the scheduler. None for the card's dense peak.
+    cycles: float | None = None
+    #: A value of each extra with which zeros in A and B add nothing to C. It pads that extra, as 0
+    #: does otherwise. Only with these can operands be loaded a step of K ahead.
+    blanks: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 class MmaEmitter(Protocol):
-    """One family of matrix instructions. Keeps no state between calls."""
+    """One family of matrix instructions. Keeps no state between calls.
+
+    One that takes extras has an attribute such as `extras = {"metadata": "mk"}`, and is asked only
+    about GEMMs with just those. The letters are the axes that the operand's rows and columns
+    follow: m, n, k, or _ for none.
+    """
 
     name: str
 
@@ -160,3 +209,9 @@ class MmaEmitter(Protocol):
 
     def emit(self, plan: MmaPlan, operands: Operands, out: Builder) -> None:
         """Issue the instructions. The compiler owns every barrier, fence, commit and wait."""
+
+
+def extras_of(emitter: MmaEmitter) -> Mapping[str, str]:
+    """The axes of each further operand that the emitter takes."""
+    found = getattr(emitter, "extras", None)
+    return found if isinstance(found, Mapping) else {}

@@ -1,35 +1,48 @@
-"""Which MMA emitters exist: the built-in ones, decorated ones, and installed entry points."""
+"""Which MMA emitters and plug-ins exist: built-in ones, decorated ones, and entry points."""
 
 from __future__ import annotations
 
 import hashlib
 import inspect
+import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilegen.emitters.mma.fma import Fma
-from tilegen.emitters.mma.mma_sync import MmaSync
-from tilegen.emitters.mma.protocol import MmaEmitter
-from tilegen.emitters.mma.tcgen05 import Tcgen05
-from tilegen.emitters.mma.wgmma import Wgmma
-from tilegen.errors import CompileError
+from tilegen.emitters.copy.protocol import BulkEmitter
+from tilegen.emitters.copy.registry import copy_emitters
+from tilegen.emitters.mma.protocol import MmaEmitter, extras_of
+from tilegen.errors import CompileError, Error, Span
 
 ENTRY_POINT_GROUP = "tilegen.emitters"
 E = TypeVar("E")
 
-_BUILT_IN: dict[str, Any] = {
-    emitter.name: emitter
-    for emitter in (Tcgen05(), Tcgen05(weight_stationary=True), Wgmma(), MmaSync(), Fma())
+#: Fastest first, each with its module, its class and its arguments. They import `tilegen.emitters`
+#: as any plug-in does, so they load when they are first needed.
+_BUILT_IN: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "tcgen05": ("tcgen05", "Tcgen05", {}),
+    "tcgen05.ws": ("tcgen05", "Tcgen05", {"weight_stationary": True}),
+    "wgmma": ("wgmma", "Wgmma", {}),
+    "mma.sync": ("mma_sync", "MmaSync", {}),
+    "fma": ("fma", "Fma", {}),
+    "tcgen05.sp": ("sparse", "SparseTcgen05", {}),
+    "wgmma.sp": ("sparse", "SparseWgmma", {}),
+    "mma.sp": ("sparse", "SparseMmaSync", {}),
+    "fma.sp": ("sparse", "SparseFma", {}),
 }
 #: Each plug-in, with a digest of its code as it was when it registered.
-_PLUG_INS: dict[str, tuple[MmaEmitter, str]] = {}
+_PLUG_INS: dict[str, tuple[Any, str]] = {}
 
 
 def register(emitter: E) -> E:
-    """Add an emitter, given as a class or an instance; it replaces a plug-in of the same name."""
+    """Add an emitter, given as a class or an instance; it replaces a plug-in of the same name.
+
+    One whose `completion` is "bulk" is for copies, and any other for GEMMs.
+    """
     instance: Any = emitter() if isinstance(emitter, type) else emitter
     name = getattr(instance, "name", None)
     if not isinstance(name, str) or not all(hasattr(instance, m) for m in ("plan", "emit")):
@@ -41,6 +54,12 @@ def register(emitter: E) -> E:
             f"the emitter name {name!r} is taken by a built-in one\n"
             "Choose another name. The plan with the lowest cost wins, whoever makes it."
         )
+    for extra, axes in extras_of(instance).items():
+        if not isinstance(axes, str) or not re.fullmatch("[mn_][nk_]", axes):
+            raise CompileError(
+                f"the emitter {name} gives its operand {extra!r} the axes {axes!r}\n"
+                "Give m, n or _ for its rows, and then n, k or _ for its columns."
+            )
     _PLUG_INS[name] = instance, _code_digest(type(instance))
     return emitter
 
@@ -74,19 +93,57 @@ def _load_entry_points() -> None:
             ) from error
 
 
+@cache
+def _built_in() -> dict[str, MmaEmitter]:
+    return {
+        name: getattr(import_module(f"{__package__}.{module}"), kind)(**options)
+        for name, (module, kind, options) in _BUILT_IN.items()
+    }
+
+
 def emitters() -> dict[str, MmaEmitter]:
-    """Every emitter by name: the built-in ones, fastest first, and then the plug-ins."""
-    _load_entry_points()
-    return _BUILT_IN | {name: _PLUG_INS[name][0] for name in sorted(_PLUG_INS)}
+    """Every MMA emitter by name: the built-in ones, fastest first, and then the plug-ins."""
+    return _built_in() | {each.name: each for each in plug_ins() if not _copies(each)}
 
 
-def plug_ins() -> list[MmaEmitter]:
+def copy_plug_ins() -> list[BulkEmitter]:
+    return list(filter(_copies, plug_ins()))
+
+
+def _copies(emitter: object) -> bool:
+    return getattr(emitter, "completion", None) == "bulk"
+
+
+def plug_ins() -> list[Any]:
     _load_entry_points()
     return [_PLUG_INS[name][0] for name in sorted(_PLUG_INS)]
 
 
-def is_built_in(emitter: MmaEmitter) -> bool:
-    return emitter.name in _BUILT_IN
+def is_built_in(emitter: MmaEmitter | BulkEmitter) -> bool:
+    return emitter.name in _BUILT_IN or any(emitter is each for each in copy_emitters())
+
+
+def is_fma(emitter: MmaEmitter) -> bool:
+    """Whether it is one of the last resorts, which use no tensor core."""
+    return is_built_in(emitter) and emitter.name.startswith("fma")
+
+
+@contextmanager
+def blaming(emitter: Any, method: str, span: Span | None) -> Iterator[None]:
+    """A plug-in's crash is an error that names it, and never a reason to try another emitter."""
+    try:
+        yield
+    except Exception as error:
+        if is_built_in(emitter):
+            raise
+        kind = type(emitter)
+        reason = error.message if isinstance(error, Error) else repr(error)
+        raise CompileError(
+            f"the emitter {emitter.name} failed in {method}(): {reason}\n"
+            f"Mend {kind.__module__}.{kind.__qualname__}, or name it in the pass config "
+            '"tilegen.disabled_emitters".',
+            span,
+        ) from error
 
 
 def plug_in_fingerprint() -> str:

@@ -43,8 +43,12 @@ class WarpGrid:
                     grids.append(grid)
 
         def rank(grid: WarpGrid) -> tuple[int, ...]:
-            liking = {"square": grid.m + grid.n, "full_row": grid.m, "full_col": grid.n}
-            return grid.m * grid.n, -grid.spare, liking[gemm.policy], grid.m
+            rules = {"square": grid.m + grid.n, "full_row": grid.m, "full_col": grid.n}
+            policy = gemm.policy
+            liking = (
+                rules[policy] if isinstance(policy, str) else policy != (grid.rows, grid.columns)
+            )
+            return grid.m * grid.n, -grid.spare, liking, grid.m
 
         return min(grids, key=rank, default=None)
 

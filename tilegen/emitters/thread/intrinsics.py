@@ -19,13 +19,13 @@ from tilegen.emitters.barriers import (
 )
 from tilegen.emitters.builder import FULL_WARP, Builder
 from tilegen.emitters.copy.cp_async import copy_async
-from tilegen.emitters.copy.tmem import TensorTile
+from tilegen.emitters.copy.tmem import TensorTile, copy_chunk
 from tilegen.emitters.scalars import NARROW_FLOATS, reinterpret
 from tilegen.emitters.storage import GlobalTensor, SharedTile, address_of, memory_of
+from tilegen.emitters.thread import sharing
 from tilegen.emitters.thread.atomics import Atomic
 from tilegen.emitters.thread.shuffles import shuffle
 from tilegen.errors import CompileError
-from tilegen.hardware.descriptors import Tcgen05Descriptor
 from tilegen.ir.expr import Expr, cast, const, constant, dtype_of
 from tilegen.ir.nodes import Intrinsic, Region
 from tilegen.layout.algebra import corner
@@ -51,7 +51,13 @@ _INSTRUCTIONS = {
 }
 
 Handler = Callable[..., "Expr | None"]
-_HANDLERS: dict[str, Handler] = {}
+_HANDLERS: dict[str, Handler] = {
+    "store_registers": sharing.store_registers,
+    "add_registers": sharing.add_registers,
+    "load_registers": sharing.load_registers,
+    "request_tile": sharing.request_tile,
+    "receive_tile": sharing.receive_tile,
+}
 
 
 def _handles(function: Handler) -> Handler:
@@ -307,16 +313,11 @@ def _tcgen05_copy_scales(
         raise CompileError(
             "this copy and the kernel's MMAs differ in use_2cta\nGive them all the same.", stmt.span
         )
-    high = const(Tcgen05Descriptor(0, 0, 128).encode() >> 32, "uint32")
     first = storage.address(tile.starts) + cast(column, "int32")
     with out.elected():
         out.ptx("tcgen05.fence::after_thread_sync")
         for number, chunk in enumerate(chunks):
-            out.ptx(
-                f"tcgen05.cp.cta_group::{out.cta_group}.32x128b.warpx4",
-                Address(first + _CHUNK_COLUMNS * number),
-                out.value("mov.b64", "uint64", [chunk // 16 % (1 << 14), high]),
-            )
+            copy_chunk(out, first + _CHUNK_COLUMNS * number, chunk // 16 % (1 << 14))
 
 
 @_handles

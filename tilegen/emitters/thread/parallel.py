@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import product
-from math import prod
+from math import gcd, prod
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -18,15 +20,21 @@ from tilegen.emitters.storage import (
     Memory,
     Registers,
     SharedTile,
+    global_run,
     power_dividing,
     strides_of,
 )
+from tilegen.emitters.thread.bank_swaps import Swap, find_swap
+from tilegen.emitters.thread.comparisons import Comparisons
+from tilegen.emitters.thread.packed import PackedCode
+from tilegen.emitters.thread.two_wide import PackedLoop
 from tilegen.emitters.thread.vectorize import Group, Iteration, Table
 from tilegen.hardware.dtypes import packed_bits
-from tilegen.hardware.targets import WARP_THREADS
+from tilegen.hardware.targets import CP_ASYNC_BITS, WARP_THREADS
 from tilegen.ir.effects import accesses, own_accesses, writes
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
+    TRUE,
     Expr,
     Var,
     as_expr,
@@ -49,17 +57,30 @@ from tilegen.layout.core import LANE, OFFSET, REG, WARP, Layout
 _MOST_CORNERS, _MOST_REGISTERS = 64, 1024
 #: The most iterations that are emitted side by side.
 _LARGEST_GROUP = 64
+#: With fewer elements in a thread, a bound for a mask costs as much as it saves.
+_FEWEST_MASKED = 16
+#: The accesses that are unrolled of a long copy: by cp.async, or else waited for together.
+_ISSUED, _AWAITED = 4, 16
 _MOST_NARROW = 2**31 - 1
 
 
 def emit_parallel(
-    loop: Parallel, out: Builder, emit: Callable[[Block], None], *, asynchronous: bool = False
+    loop: Parallel,
+    out: Builder,
+    emit: Callable[[Block], None],
+    *,
+    asynchronous: bool = False,
+    frugal: bool = False,
 ) -> None:
     """Emit a loop over this thread's iterations, a vector's worth (a `Group`) on each trip.
 
     The layouts must already agree: each fragment element that an iteration uses is in the registers
-    of the thread that runs it. `asynchronous` allows cp.async.
+    of the thread that runs it. `asynchronous` allows cp.async. `frugal` is for a role that has
+    few registers.
     """
+    packed = PackedLoop.of(loop, out.team.warps, out.facts)
+    if packed and _emit_packed(packed, out, emit):
+        return
     placement = _Placement(loop, out)
     layout, size = placement.layout, placement.group_size
     body = _once(loop.body, _is_first_replica(layout, out))
@@ -74,7 +95,12 @@ def emit_parallel(
     # Beside accesses to memory, short indices would change the order of NVRTC's instructions.
     short = scopes == {"fragment"} and groups <= _MOST_REGISTERS
     unroll = True if "fragment" in scopes or groups <= 32 else None
-    with out.loop(groups, variable("i", dtype), unroll=unroll) as counter:
+    comparisons = Comparisons(loop, own, out)
+    is_sweep = "fragment" in scopes and dtype == "int32" and layout.extent(REG) >= _FEWEST_MASKED
+    body = comparisons.with_bounds(body) if is_sweep else body
+    batch = _batch(loop, size, out) if frugal and "fragment" not in scopes else groups
+    trips = _in_batches(out, groups, gcd(groups, batch), dtype) if groups > 2 * batch else None
+    with trips or out.loop(groups, variable("i", dtype), unroll=unroll) as counter:
         placement.counter = counter
         shared = [as_expr(index) for index in layout.element(reg=counter * size)]
         first = [out.let(a + b, v.name) for a, b, v in zip(own, shared, loop.vars, strict=True)]
@@ -88,11 +114,56 @@ def emit_parallel(
                 }
                 for indices in (first, shared)
             )
+            if is_sweep:
+                mine |= zip(comparisons.steps, map(add, shared, steps), strict=True)
             iterations.append(Iteration(mine, zeroth))
         padded = zip(first, loop.extents, layout.padded_shape, strict=True)
         exists = conjunction(index < extent for index, extent, span in padded if span > extent)
         group = Group(out, iterations, emit, (counter, groups), placement, asynchronous, short)
-        group.block(body if constant(exists) == 1 else (If(exists, body),))
+        if constant(exists) == 1:
+            group.block(body)
+        else:
+            group.block_where(exists, body)
+
+
+def _batch(loop: Parallel, size: int, out: Builder) -> int:
+    """How many groups of that size to unroll, in a copy from rows of a run-time length."""
+    tensors = (a.region.buffer for a in accesses(loop) if a.buffer.scope == "global")
+    ragged = (t for t in tensors if any(constant(stride) is None for stride in strides_of(t)))
+    widths = [(min(global_run(t, out.facts)[1], size), packed_bits(t.dtype)) for t in ragged]
+    counts = (n * (_ISSUED if n * bits >= CP_ASYNC_BITS else _AWAITED) for n, bits in widths)
+    return max(min(counts, default=_MOST_NARROW) // size, 1)
+
+
+@contextmanager
+def _in_batches(out: Builder, count: int, size: int, dtype: str) -> Iterator[Var]:
+    """Unrolled whole, a long copy would keep the address of each row for the next tile."""
+    with (
+        out.loop(count // size, variable("batch", dtype), unroll=False) as batch,
+        out.loop(size, variable("i", dtype), unroll=True) as step,
+    ):
+        yield out.let(batch * size + step, "i")
+
+
+def _emit_packed(packed: PackedLoop, out: Builder, emit: Callable[[Block], None]) -> bool:
+    """Emit all of a thread's iterations as one group, and say whether that was possible."""
+    loop, count = packed.loop, packed.shape[-1]
+    placement = _Placement(loop, out, count)
+    layout, placement.counter = placement.layout, const(0)
+    own = [out.let(index, "own") for index in layout.element(lane=out.lane, warp=out.warp)]
+    iterations = []
+    for position in range(count):
+        places = list(zip(loop.vars, own, layout.element(reg=position), strict=True))
+        mine = {var: cast(index, dtype_of(var)) + step for var, index, step in places}
+        iterations.append(Iteration(mine, {v: const(step, dtype_of(v)) for v, _, step in places}))
+    is_private = packed.store.buffer.scope == "fragment"
+    first = TRUE if is_private else _is_first_replica(layout, out)
+    group = Group(out, iterations, emit, (variable("i"), 1), placement, converged=first is TRUE)
+    if not (code := PackedCode(packed, group)).is_safe():
+        return False
+    with nullcontext() if first is TRUE else out.when(first):
+        code.emit()
+    return True
 
 
 def _is_first_replica(layout: Layout, out: Builder) -> Expr:
@@ -132,17 +203,21 @@ class _Placement:
 
     counter: Expr
 
-    def __init__(self, loop: Parallel, out: Builder) -> None:
+    def __init__(self, loop: Parallel, out: Builder, group_size: int = 0) -> None:
         assert loop.layout is not None
         self._loop, self._out, self.layout = loop, out, loop.layout
-        self._warps = np.arange(out.team.warps)[:, None, None]
+        # A macro's loop is for one warp, and each of the team's has a corner of its own.
+        warps = min(out.team.warps, self.layout.extent(WARP))
+        self._warps = np.arange(warps)[:, None, None]
+        self._most_corners = _MOST_CORNERS * out.team.warps // warps
         self._lanes = np.arange(WARP_THREADS)[:, None]
         self._enumerable = self.layout.extent(REG) <= _MOST_REGISTERS
         self._registers = np.arange(self.layout.extent(REG) if self._enumerable else 0)
         self._tables: dict[tuple[int, ...], tuple[Sequence[Expr], Table | None]] = {}
+        self._swaps: dict[int, Swap | None] = {}
         self._separated: dict[int, tuple[Expr, tuple[Expr, Expr] | None]] = {}
         self._inner = {var for stmt in walk(loop.body) for var in bound_by(stmt)}
-        self.group_size = self._choose_group()
+        self.group_size = group_size or self._choose_group()
 
     def _choose_group(self) -> int:
         loop, layout = self._loop, self.layout
@@ -169,7 +244,17 @@ class _Placement:
                 while not self._is_additive(wanted):
                     wanted //= 2
                 size = max(size, wanted)
+            elif isinstance(tile, SharedTile) and (swap := self.swap(tile, access.region.starts)):
+                size = max(size, 2 * swap.distance)
         return size
+
+    def swap(self, tile: SharedTile, indices: Sequence[Expr]) -> Swap | None:
+        if tile.bits < 32 or (table := self.offsets(tile, indices)) is None:
+            return None
+        if id(table) not in self._swaps:
+            swap = find_swap(table, tile.bits)
+            self._swaps[id(table)] = swap if swap and self._is_additive(2 * swap.distance) else None
+        return self._swaps[id(table)]
 
     def _is_additive(self, size: int) -> bool:
         """Whether every group of `size` registers has the same shape in the tile."""
@@ -196,7 +281,7 @@ class _Placement:
             for part in parts
         ]
 
-    def _table(self, tile: SharedTile, indices: Sequence[Expr]) -> Table | None:
+    def offsets(self, tile: SharedTile, indices: Sequence[Expr]) -> Table | None:
         """The offset accessed, by corner of the region, warp, lane and register."""
         key = (id(tile), *(index.__chandle__() for index in indices))
         if key not in self._tables:
@@ -211,7 +296,7 @@ class _Placement:
             (low, high), step = facts.bounds(parts[1]), facts.divisor(parts[1]) or 1
             low = low if low == high else -(-max(low, -size) // step) * step
             corners.append(range(low, min(high, size - 1) + 1, step))
-        if not 0 < prod(map(len, corners)) <= _MOST_CORNERS or not self._enumerable:
+        if not 0 < prod(map(len, corners)) <= self._most_corners or not self._enumerable:
             return None
         try:
             moving = self._moving(indices, warp=self._warps, lane=self._lanes, reg=self._registers)
@@ -230,7 +315,7 @@ class _Placement:
         # Lanes give each other's addresses, so the corner must be the same in all of them.
         if any(variables_in(index) & self._inner for index in indices):
             return None
-        if (table := self._table(tile, indices)) is None:
+        if (table := self.offsets(tile, indices)) is None:
             return None
         by_row = table.reshape(*table.shape[:2], 8, 4, -1, packed)
         steps = np.arange(4)[:, None, None] * packed + np.arange(packed)
@@ -264,13 +349,20 @@ class _Placement:
         return True
 
     def address(
-        self, tile: Memory, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
+        self,
+        tile: Memory,
+        indices: Sequence[Expr],
+        position: int,
+        values: Mapping[Var, Expr],
+        swap: Swap | None = None,
     ) -> Expr | None:
         if isinstance(tile, GlobalTensor):
             return self._global_address(tile, indices, position, values)
-        if not isinstance(tile, SharedTile) or self._table(tile, indices) is None:
+        if not isinstance(tile, SharedTile) or self.offsets(tile, indices) is None:
             return None
-        return self._address(tile, indices, lambda lane: {"lane": lane, "reg": 0}, position, values)
+        return self._address(
+            tile, indices, lambda lane: {"lane": lane, "reg": 0}, position, values, swap
+        )
 
     def _global_address(
         self,
@@ -311,13 +403,14 @@ class _Placement:
         source: Callable[[Any], dict[str, Any]],
         position: int,
         values: Mapping[Var, Expr],
+        swap: Swap | None = None,
     ) -> Expr:
         """The address of a thread's own part plus a part that is the same in all threads.
 
         Where no carry passes between the two, the swizzle XORs a few bits of the second into the
         first and the rest is an immediate, so a loop needs few address registers.
         """
-        out, table = self._out, self._table(tile, indices)
+        out, table = self._out, self.offsets(tile, indices)
         assert table is not None
         own = self._moving(indices, warp=out.warp, **source(out.lane))
         common = self._moving(indices, reg=self.counter * self.group_size + position)
@@ -328,18 +421,27 @@ class _Placement:
 
         swizzle, sources = tile.layout.swizzle, source(self._lanes)
         mask = ((1 << swizzle.bits) - 1) << swizzle.base if swizzle else 0
+        mask |= swap.flip if swap else 0
+
+        def flipped(offset: Any, lane: Any = out.lane) -> Any:
+            return offset ^ (lane // swap.lane_bit % 2 * swap.flip) if swap else offset
+
         groups = self._registers[position :: self.group_size]
         wanted = table[:, self._warps, sources["lane"], sources["reg"] + groups]
         moved = self._moving(indices, warp=self._warps, **sources)
         at_origin = self._moving(indices, reg=np.array(0))
         first = tile.layout.locate(*map(np.subtract, moved, at_origin)).get(OFFSET, 0)
         second = table[:, :1, :1, groups]
+        wanted, first = flipped(wanted, self._lanes), flipped(first, self._lanes)
         if tile.bits >= 8 and (wanted == (first ^ (second & mask)) + (second & ~mask)).all():
             size = tile.bits // 8
-            mine = out.invariant(tile.offset(own) * size)
+            mine = out.invariant(flipped(tile.offset(own)) * size)
             rest = out.let(tile.offset(common) * size, "offset")
             return tile.base + (mine ^ (rest & mask * size)) + (rest & ~(mask * size))
         where = source(out.lane)
         where["reg"] = where["reg"] + self.counter * self.group_size + position
         moving = self._moving(indices, warp=out.warp, **where)
-        return tile.address([a + b for a, b in zip(moving, fixed, strict=True)])
+        place = [a + b for a, b in zip(moving, fixed, strict=True)]
+        if swap:
+            return tile.base + flipped(tile.offset(place)) * (tile.bits // 8)
+        return tile.address(place)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from functools import reduce
+from itertools import starmap
 from typing import Any
 
 import numpy as np
+from ml_dtypes import iinfo
 from tvm import tirx
 
-from tilegen.emitters.builder import Builder
+from tilegen.emitters.builder import FULL_WARP, Builder
 from tilegen.emitters.scalars import NARROW_FLOATS, reinterpret
 from tilegen.emitters.storage import Fragment
 from tilegen.hardware.dtypes import DTYPES
@@ -27,6 +30,8 @@ _OPERATORS = {
 }
 #: Beyond this many shuffles for one element, a trip through shared memory is cheaper.
 _MOST_CANDIDATES = 4
+#: An addition waits four cycles for the one before, so a thread with fewer rows cuts long ones up.
+_CHAINS, _LONG_CHAIN = 4, 48
 
 
 def working_dtype(dtype: str) -> str:
@@ -50,7 +55,7 @@ def neutral(kind: str, dtype: str, *, propagate_nan: bool = False) -> Expr:
     if "float" in dtype:
         edge = {"max": -np.inf, "min": np.inf}.get(kind, -0.0)
         return const(edge if propagate_nan or kind == "sum" else np.nan, dtype)
-    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (0, 1) if dtype == "bool" else (iinfo(dtype).min, iinfo(dtype).max)
     ones = -1 if low else high
     return const({"max": low, "min": high, "and": ones}.get(kind, 0), dtype)
 
@@ -88,24 +93,40 @@ def fold(
     layout, dtype = src.layout, working_dtype(dst.dtype)
     kept = layout.select([d for d in range(len(layout.dims)) if d != dim])
     own = as_expr(layout.element(lane=out.lane, warp=out.warp)[dim])
-    reach = sum((d.extent - 1) * w for at, w, d in layout.digits() if at == dim and d.axis != REG)
-    terms: dict[int, list[Expr]] = {}
+    threads = np.indices((out.team.warps, WARP_THREADS))
+    starts = np.unique(layout.element(warp=threads[0], lane=threads[1])[dim])
+    #: By the result's register, and by how many of those starts reach the element.
+    terms: dict[int, dict[int, list[Expr]]] = defaultdict(lambda: defaultdict(list))
     for register in range(src.count):
         indices = layout.element(reg=register)
-        index = indices.pop(dim)
+        reached = int((starts + indices.pop(dim) < layout.shape[dim]).sum())
         term = cast(src.get(register), dtype)
         term = call("abs", dtype, term) if absolute else term
-        if index + reach >= layout.shape[dim]:
-            nothing = neutral(kind, dtype, propagate_nan=propagate_nan)
-            term = tirx.Select(own + index < layout.shape[dim], term, nothing)
-        terms.setdefault(kept.locate(*indices).get(REG, 0), []).append(term)
+        terms[kept.locate(*indices).get(REG, 0)][reached].append(term)
 
     def add(a: Expr, b: Expr) -> Expr:
         return out.let(combine(kind, a, b, propagate_nan=propagate_nan), kind)
 
-    totals = {register: out.let(reduce(add, parts), kind) for register, parts in terms.items()}
-    for extent, stride, axis in layout.dims[dim] if across_lanes else ():
-        for bit in range(extent.bit_length() - 1 if axis == LANE else 0):
+    def part(reached: int, values: list[Expr]) -> Expr:
+        """Padding is masked once for all the elements that the same threads hold."""
+        chains = -(-_CHAINS // len(terms)) if len(values) >= _LONG_CHAIN else 1
+        total = reduce(add, (reduce(add, values[first::chains]) for first in range(chains)))
+        if reached == len(starts):
+            return total
+        nothing = neutral(kind, dtype, propagate_nan=propagate_nan)
+        return tirx.Select(own < int(starts[reached]), total, nothing)
+
+    totals = {r: out.let(reduce(add, starmap(part, by.items())), kind) for r, by in terms.items()}
+    digits = [digit for digit in layout.dims[dim] if digit.axis == LANE and across_lanes]
+    # Lanes that are replicas change no maximum.
+    is_whole_warp = digits and all(digit.axis != LANE for *_, digit in kept.digits())
+    if is_whole_warp and out.target.has_tcgen05 and dtype == "float32" and kind in ("max", "min"):
+        opcode = f"redux.sync.{kind}{'.NaN' * propagate_nan}.f32"
+        for register, total in totals.items():
+            totals[register] = out.let(out.value(opcode, dtype, total, FULL_WARP, pure=False), kind)
+        digits = []
+    for extent, stride, _ in digits:
+        for bit in range(extent.bit_length() - 1):
             distance = const(stride << bit)
             others = {r: shuffle(out, "bfly", total, distance) for r, total in totals.items()}
             totals = {register: add(totals[register], others[register]) for register in totals}

@@ -9,16 +9,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
 from tvm import tirx
 
 from tilegen.emitters.builder import Builder
-from tilegen.emitters.copy.cp_async import ASYNC_BITS, copy_async
+from tilegen.emitters.copy.cp_async import copy_async
 from tilegen.emitters.storage import Fragment, GlobalTensor, Memory, Registers, SharedTile
 from tilegen.emitters.thread.atomics import Atomic, add_vector, widest_add
-from tilegen.ir.effects import element
+from tilegen.emitters.thread.bank_swaps import Swap
+from tilegen.emitters.thread.interleaving import Interleaver, Neighbours
+from tilegen.hardware.targets import CP_ASYNC_BITS
+from tilegen.ir.effects import element, writes
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
     SIGNED,
@@ -28,6 +33,8 @@ from tilegen.ir.expr import (
     Var,
     as_expr,
     cast,
+    conjunction,
+    const,
     divisors_in,
     dtype_of,
     is_lazy,
@@ -35,11 +42,13 @@ from tilegen.ir.expr import (
     map_loads,
     same,
     substitute,
+    variable,
     variables_in,
 )
 from tilegen.ir.nodes import (
     Block,
     Break,
+    Buffer,
     Continue,
     For,
     If,
@@ -66,10 +75,21 @@ class Iteration:
 class Placement(Protocol):
     """What a loop's layout knows about its accesses to shared memory."""
 
+    def offsets(self, tile: SharedTile, indices: Sequence[Expr]) -> Table | None:
+        """The offset accessed, by corner of the region, warp, lane and register."""
+
     def address(
-        self, tile: Memory, indices: Sequence[Expr], position: int, values: Mapping[Var, Expr]
+        self,
+        tile: Memory,
+        indices: Sequence[Expr],
+        position: int,
+        values: Mapping[Var, Expr],
+        swap: Swap | None = None,
     ) -> Expr | None:
         """A cheaper form of the address in the iteration at `position`, which has `values`."""
+
+    def swap(self, tile: SharedTile, indices: Sequence[Expr]) -> Swap | None:
+        """How some lanes should reorder their accesses, to avoid bank conflicts."""
 
     def move_matrices(
         self, tile: SharedTile, indices: Sequence[Expr], registers: Registers, *, load: bool
@@ -106,11 +126,17 @@ class Group:
     short_indices: bool = False
     #: Every lane of the warp is here.
     converged: bool = True
+    #: For the one access that is being emitted: a further condition, and the order of its vectors.
+    guard: Expr = TRUE
+    swap: Swap | None = None
 
     def block(self, block: Block) -> None:
-        for stmt in block:
+        steps = self.iterations[0].in_first_thread.keys()
+        for stmt in Interleaver(steps, self.out.facts, self._is_constant).join(block):
             self.out.mark(stmt.span)
-            if isinstance(stmt, Let):
+            if isinstance(stmt, Neighbours):
+                self._neighbours(stmt)
+            elif isinstance(stmt, Let):
                 self._let(stmt)
             elif isinstance(stmt, Store):
                 self._store(stmt)
@@ -119,6 +145,72 @@ class Group:
             elif not self._together(stmt):
                 for iteration in self.iterations:
                     self.emit(self._alone((stmt,), iteration))
+
+    def block_where(self, exists: Expr, block: Block) -> None:
+        """Emit a block for iterations that may be padding. Its vector loads from tensors come
+        before the branch, so that they are in flight together with those of the other groups."""
+        guarded, written = replace(self, guard=exists), writes(*block)
+
+        def ahead(load: Expr, whole: Expr) -> Expr:
+            tensor, indices = self.out.storage.get(buffer_of(load)), list(load.indices)
+            if not isinstance(tensor, GlobalTensor) or tensor.buffer.root in written:
+                return load
+            if is_lazy(whole, load) or variables_in(load) & inner or not self._can_compute(indices):
+                return load
+            runs = self._runs(tensor, indices)
+            if not runs or any(len(r.members) == 1 or self._straddles(tensor, r) for r in runs):
+                return load
+            guarded._let(Let(name := variable(tensor.buffer.name, tensor.buffer.dtype), load))
+            return name
+
+        plain = [stmt for stmt in block if isinstance(stmt, Let | Store)]
+        if len(plain) == len(block) and not self.asynchronous:
+            inner = {stmt.var for stmt in plain if isinstance(stmt, Let)}
+            for n, stmt in enumerate(plain):
+                self.out.mark(stmt.span)
+                value = map_loads(stmt.value, partial(ahead, whole=stmt.value))
+                plain[n] = replace(stmt, value=value)
+            block = tuple(plain)
+        self.block((If(exists, block),))
+
+    def _is_constant(self, buffer: Buffer) -> bool:
+        memory = self.out.storage.get(buffer)
+        return isinstance(memory, GlobalTensor) and memory.constant and buffer.root.address is None
+
+    def _neighbours(self, stmt: Neighbours) -> None:
+        """Emit them as one access of a larger group, with an iteration for each element."""
+        buffer, (*outer, index) = stmt.first.buffer, stmt.first.starts
+        step, value = variable("step", dtype_of(index)), variable(buffer.name, buffer.dtype)
+        indices, members = (*outer, index + step), []
+        for at, (n, name) in product(self.iterations, enumerate(stmt.names)):
+            own = {step: const(n, dtype_of(step))} | ({} if stmt.load else {value: at.values[name]})
+            members.append((at, name, Iteration(at.values | own, at.in_first_thread)))
+        wide = replace(self, iterations=[each for *_, each in members], placement=None)
+        if stmt.load:
+            wide._let(Let(value, buffer.load(indices)))
+            for at, name, each in members:
+                at.values[name] = each.values[value]
+        else:
+            wide._store(Store(buffer, indices, value))
+
+    def _swapping(self, memory: Memory, indices: Sequence[Expr], runs: list[_Run]) -> Group:
+        """This group, with the order in which it should move these runs."""
+        if self.placement and isinstance(memory, SharedTile):
+            swap, count = self.placement.swap(memory, indices), len(self.iterations)
+            if swap and count % (2 * swap.distance) == 0:
+                in_order = [
+                    [[n + i] for i in range(swap.width)] for n in range(0, count, swap.width)
+                ]
+                if [run.members for run in runs] == in_order:
+                    return replace(self, swap=swap)
+        return self
+
+    def _swapped(self, values: list[Expr]) -> list[Expr]:
+        if not (swap := self.swap):
+            return values
+        values = [self.out.let(value) for value in values]
+        swaps = tirx.NE(self.out.lane & swap.lane_bit, const(0))
+        return [tirx.Select(swaps, values[n ^ swap.distance], v) for n, v in enumerate(values)]
 
     def _varies(self, expr: Expr) -> bool:
         first, *others = self.iterations
@@ -222,7 +314,7 @@ class Group:
 
     def _let(self, stmt: Let) -> None:
         if self._varies(stmt.value):
-            values = [self.out.let(value, stmt.var.name) for value in self._values(stmt.value)]
+            values = [self.out.let(value, stmt.var.name) for value in self.values(stmt.value)]
         else:
             value = self.out.let(self._resolve(stmt.value, self.iterations[0]), stmt.var.name)
             values = [value] * len(self.iterations)
@@ -235,7 +327,7 @@ class Group:
             self.emit(self._alone((replace(stmt, result=own),), iteration))
             iteration.values[result] = own
 
-    def _values(self, expr: Expr) -> list[Expr]:
+    def values(self, expr: Expr) -> list[Expr]:
         """`expr` in each iteration, after loading what it reads from memory."""
         loaded: list[dict[int, Expr]] = [{} for _ in self.iterations]
         done: list[tuple[Expr, list[Expr] | None]] = []
@@ -250,7 +342,7 @@ class Group:
         memory, indices = self.out.storage.get(buffer_of(load)), list(load.indices)
         if not isinstance(memory, Memory) or any(map(loads_in, indices)):
             return None
-        if is_lazy(whole, load) and not self._is_harmless(memory, indices):
+        if is_lazy(whole, load) and not self.is_harmless(memory, indices):
             return None
         if isinstance(memory, SharedTile) and (registers := self._matrices(memory, indices, None)):
             return [registers.get(position) for position in range(registers.count)]
@@ -258,12 +350,13 @@ class Group:
         if runs is None:
             return None
         elements: dict[int, Expr] = {}
+        group = self._swapping(memory, indices, runs)
         for run in runs:
-            values = self._load_run(memory, indices, run)
+            values = group._load_run(memory, indices, run)
             elements |= {i: v for v, users in zip(values, run.members, strict=True) for i in users}
-        return [elements[position] for position in range(len(self.iterations))]
+        return group._swapped([elements[position] for position in range(len(self.iterations))])
 
-    def _is_harmless(self, memory: Memory, indices: Sequence[Expr]) -> bool:
+    def is_harmless(self, memory: Memory, indices: Sequence[Expr]) -> bool:
         """Whether a load may run even where the author's condition would skip it."""
         buffer = memory.buffer
         if isinstance(memory, SharedTile):
@@ -318,7 +411,8 @@ class Group:
     def _address(self, memory: Memory, indices: Sequence[Expr], run: _Run) -> Expr:
         if self.placement:
             first = run.members[0][0]
-            address = self.placement.address(memory, indices, first, self.iterations[first].values)
+            values = self.iterations[first].values
+            address = self.placement.address(memory, indices, first, values, self.swap)
             if address is not None:
                 return address
         return memory.address(run.indices)
@@ -342,7 +436,8 @@ class Group:
         """One vector access; or, where the tensor's edge cuts the run, one for each element."""
         move = memory.load_vector if load else memory.store_vector
         if not self._straddles(memory, run):
-            move(registers, self._address(memory, indices, run), memory.guard(run.indices))
+            guard = conjunction([memory.guard(run.indices), self.guard])
+            move(registers, self._address(memory, indices, run), guard)
             return
         elements = [run.at(step) for step in range(registers.count)]
         with self.out.when(memory.guard(elements[-1])):
@@ -366,15 +461,17 @@ class Group:
         storage = self.out.storage.get(stmt.buffer)
         if self.asynchronous and isinstance(storage, SharedTile) and self._copy(storage, stmt):
             return
-        values = self._values(stmt.value)
+        values = self.values(stmt.value)
         if isinstance(storage, Fragment):
             self._store_registers(storage, stmt, values)
             return
         if isinstance(storage, SharedTile) and self._matrices(storage, stmt.indices, values):
             return
         if isinstance(storage, Memory) and (runs := self._runs(storage, stmt.indices)):
+            group = self._swapping(storage, stmt.indices, runs)
+            values = group._swapped(values)
             for run in runs:
-                self._store_run(storage, stmt, run, [values[users[-1]] for users in run.members])
+                group._store_run(storage, stmt, run, [values[users[-1]] for users in run.members])
             return
         for iteration, value in zip(self.iterations, values, strict=True):
             self.out.store(stmt.buffer, [self._resolve(i, iteration) for i in stmt.indices], value)
@@ -400,7 +497,7 @@ class Group:
         if not runs or width == 1 or len(runs) * width != len(self.iterations):
             return False
         memory.rely_on_alignment(width * memory.bits // 8)
-        values = self._values(cast(value, place.buffer.dtype))
+        values = self.values(cast(value, place.buffer.dtype))
         for run in runs:
             registers = self._packed(memory, [values[users[0]] for users in run.members])
             whole = memory.guard(run.at(width - 1))
@@ -439,7 +536,7 @@ class Group:
         if wanted is not TRUE and not self._can_compute(list(load.indices)):
             return False
         for width in (32, 16, 8, 4, 2, 1):
-            if not ASYNC_BITS <= width * tile.bits <= 4 * ASYNC_BITS:
+            if not CP_ASYNC_BITS <= width * tile.bits <= 4 * CP_ASYNC_BITS:
                 continue
             reads = self._runs(source, list(load.indices), width)
             stores = self._runs(tile, stmt.indices, width)

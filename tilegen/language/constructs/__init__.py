@@ -7,6 +7,7 @@
 | `allocation` | `T.Tensor`, `T.alloc_*`, `T.view` |
 | `layouts` | `T.Layout`, `T.Fragment`, `T.annotate_layout` |
 | `loops` | `T.serial`, `T.Parallel`, `T.Pipelined`, `T.Persistent` |
+| `pipelining` | The `schedule`, `order`, `stage` and `group` of `T.Pipelined` |
 | `tile_scheduler` | `T.PersistentTileScheduler` |
 | `annotations` | The `annotations=` argument that many functions accept |
 """

@@ -8,6 +8,7 @@ from functools import cache
 from math import prod
 from typing import Any
 
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.buffers import Buffer, Variable, describe, size_node
@@ -144,8 +145,8 @@ def alloc_fragment(shape: Any, dtype: object, scope: str = "local.fragment") -> 
 
 
 def alloc_local(shape: Any, dtype: object, scope: str = "local") -> Buffer:
-    """An uninitialised array for each thread."""
-    return allocate(shape, dtype, scope)
+    """An uninitialised array for each thread. As in TileLang, the size 0 gives one element."""
+    return allocate(1 if type(shape) is int and shape == 0 else shape, dtype, scope)
 
 
 def alloc_buffer(shape: Any, dtype: object = "float32", scope: str = "global") -> Buffer:
@@ -238,20 +239,31 @@ def view(src: Buffer, shape: Any = None, dtype: object = None, strides: Any = No
         refuse("a view and its source must both be dense", "Index the source instead.")
     new = DType(src.dtype if dtype is None else dtype)
     sizes: list[Any] = [integer(s, "a dimension") for s in as_list(shape or src.shape)]
-    bits = prod(src.shape) * src.dtype.bits
+    # A 6-bit float takes a byte, unless it is read out of a tensor of another type.
+    root = src.node.root
+    if root.scope == "local" and new != root.dtype and 4 in (new.bits, DType(root.dtype).bits):
+        refuse(
+            f"{src} cannot be viewed as {new}: a thread's array has a byte for each 4-bit element",
+            "View a shared tile or a fragment, or shift and mask the words.",
+        )
+    packed = new.bits == 6 and root.scope == "global" and DType(root.dtype).bits != 6
+    bits = prod(src.shape) * (6 if src.node.packed else packed_bits(str(src.dtype)))
+    new_bits = 6 if packed else packed_bits(str(new))
     free = [dim for dim, size in enumerate(sizes) if isinstance(size, int) and size == -1]
     if len(free) == 1 or (shape is None and sizes):
         dim = free[0] if free else len(sizes) - 1
-        sizes[dim] = bits // (prod(sizes[:dim] + sizes[dim + 1 :]) * new.bits)
-    difference = simplified(bits - prod(sizes) * new.bits)
+        sizes[dim] = bits // (prod(sizes[:dim] + sizes[dim + 1 :]) * new_bits)
+    difference = simplified(bits - prod(sizes) * new_bits)
     if isinstance(difference, Value) or difference:
         refuse(
             f"{src} cannot be viewed as {describe(new, sizes)}",
-            f"It has {bits} bits, and the view {prod(sizes) * new.bits}; the two must be equal.",
+            f"It has {bits} bits, and the view {prod(sizes) * new_bits}; the two must be equal.",
         )
     name, node = tracing("T.view").target_name(f"{src.name}_view"), src.node
     extents = tuple(size_node(size) for size in _sizes(sizes, "a dimension"))
-    result = Buffer(ir.Buffer(name, extents, str(new), node.scope, here(), base=node.root))
+    result = Buffer(
+        ir.Buffer(name, extents, str(new), node.scope, here(), base=root, packed=packed)
+    )
     result.address = src.address
     return result
 

@@ -15,15 +15,19 @@ from tilegen.ir.facts import Facts
 from tilegen.ir.walk import rewrite
 from tilegen.language.constructs.annotations import annotated
 from tilegen.language.constructs.layouts import thread_layout
+from tilegen.language.constructs.pipelining import Finish, pipelining
 from tilegen.language.tracing.indices import Index, integer, simplified, static
 from tilegen.language.tracing.ranges import saturated, trips_of
 from tilegen.language.tracing.scalars import ceildiv, index_to_coordinates, maximum, minimum
 from tilegen.language.tracing.tracer import Tracer, current_kernel, guarded, on_device, refuse
 from tilegen.language.tracing.values import Value, convert, expression, named, type_of
 from tilegen.layout import Layout
+from tilegen.schedule import Schedule
 
 #: A parallel loop whose run-time extent cannot exceed this is one masked pass.
 _LARGEST_MASKED_EXTENT = 4096
+#: The longest serial loop that is unrolled because its index picks registers.
+_MOST_UNROLLED = 16
 
 
 @dataclass(frozen=True)
@@ -66,18 +70,22 @@ def _index(tracer: Tracer, name: str, extent: Index) -> ex.Var:
 
 
 @contextmanager
-def counted(name: str, extent: Index, **fields: Any) -> Iterator[Value]:
-    """A loop from 0 to `extent`, with these fields of `ir.For`."""
+def counted(
+    name: str, extent: Index, finish: Finish | None = None, **fields: Any
+) -> Iterator[Value]:
+    """A loop from 0 to `extent`, with these fields of `ir.For` and those that `finish` sets."""
     tracer = on_device("a loop")
     if isinstance(extent, Value) and extent.type[0] == "u":
         extent = saturated(extent, extent.type[1:])
     count, var = expression(extent), _index(tracer, name, extent)
     frame = tracer.open("loop")
+    frame.is_pipelined = finish is not None
     yield Value(var, frame)
     loop = ir.For(var, count, tracer.close(frame), span=frame.span, **fields)
-    if loop.order is not None:
-        _check_schedule(loop)
-    tracer.emit(loop)
+    is_short = isinstance(extent, int) and extent <= _MOST_UNROLLED
+    if is_short and var in tracer.register_indices and not (finish or fields):
+        loop = replace(loop, kind="unroll")
+    tracer.emit(finish(loop) if finish else loop)
 
 
 @contextmanager
@@ -86,18 +94,6 @@ def nested(extents: Sequence[Index], names: Sequence[str], **fields: Any) -> Ite
     with ExitStack() as stack:
         pairs = zip(_names(names, len(extents)), extents, strict=True)
         yield [stack.enter_context(counted(name, extent, **fields)) for name, extent in pairs]
-
-
-def _check_schedule(loop: ir.For) -> None:
-    assert loop.order is not None and loop.stage is not None
-    count = sum(not isinstance(statement, ir.Let) for statement in loop.body)
-    if len(loop.order) != count or len(loop.stage) != count or len(set(loop.order)) != count:
-        refuse(
-            f"order={list(loop.order)} and stage={list(loop.stage)} do not fit a body of "
-            f"{count} statements",
-            "Give each statement one stage and a place of its own; plain assignments take none.",
-            span=loop.span,
-        )
 
 
 def _ranged(start: Any, stop: Any, step: Any, **fields: Any) -> DeviceLoop:
@@ -153,17 +149,15 @@ def Pipelined(
     group: Any = None,
     *,
     annotations: Any = None,
+    schedule: Schedule | None = None,
 ) -> DeviceLoop:
-    """A sequential loop whose loads may run ahead, through `num_stages` versions of each tile."""
+    """A sequential loop whose loads may run ahead, through `num_stages` versions of each tile.
+
+    The compiler chooses who runs each operation and when, unless it is given a `schedule`, such as
+    an edited one of `kernel.schedules`. TileLang gives one by `order`, `stage` and `group`.
+    """
     stages = static(num_stages, "num_stages")
-    if bool(order) != bool(stage):
-        refuse("T.Pipelined needs both `order` and `stage`, or neither")
-    # Grouped statements and the role -1 describe a schedule of TileLang's; ours is chosen anew.
-    if not order or not stage or group or min(*order, *stage) < 0:
-        return _ranged(start, stop, None, stages=stages)
-    places = tuple(static(place, "a place in `order`") for place in order)
-    lags = tuple(static(lag, "a stage") for lag in stage)
-    return _ranged(start, stop, None, stages=max(stages, max(lags) + 1), order=places, stage=lags)
+    return _ranged(start, stop, None, finish=pipelining(stages, schedule, order, stage, group))
 
 
 def grid(*extents: Any) -> DeviceLoop:

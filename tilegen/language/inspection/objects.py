@@ -29,7 +29,7 @@ _PURE = re.compile(
     r"|contextlib|copy|dataclasses|enum|fractions|itertools|numbers|re|reprlib|string|textwrap"
     r"|types|typing|ml_dtypes|tvm|tvm_ffi|numpy(?!\.(random|ctypeslib|lib\._?(npyio|format|data)))"
     r"|tilegen\.(compat\.math|compiler\.configs|emitters|errors|hardware|integers|ir|language"
-    r"|layout|mx))(\..*)?"
+    r"|layout|mx|schedule))(\..*)?"
 )
 #: Their members that read files, addresses, the clock or other people's variables.
 _IMPURE = {

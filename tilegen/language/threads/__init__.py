@@ -5,6 +5,7 @@
 | `inline_ptx` | `T.ptx`, and the helpers with which the other modules issue instructions |
 | `extern` | Addresses, and calls of the author's own CUDA functions |
 | `warp` | Shuffles, votes, warp reductions, `ldmatrix` and `stmatrix` |
+| `warp_mma` | `mma.sync` and `ldmatrix` on private arrays |
 | `barriers` | Block and grid barriers, mbarriers, fences, dependent launch |
 | `cluster` | Cluster barriers, distributed shared memory, cluster launch control |
 | `async_copies` | `cp.async`, bulk copies and TMA |

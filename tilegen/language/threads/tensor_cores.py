@@ -6,15 +6,44 @@ from math import prod
 from typing import Any
 
 from tilegen.ir import nodes as ir
-from tilegen.language.constructs.buffers import as_box, one_barrier, region_in
+from tilegen.language.constructs.buffers import Box, as_box, one_barrier, region_in
 from tilegen.language.threads.inline_ptx import intrinsic
 from tilegen.language.tracing.indices import integer, static
-from tilegen.language.tracing.tracer import refuse
+from tilegen.language.tracing.tracer import Frame, on_device, refuse
 
 #: PTX ISA, "setmaxnreg".
 _REGISTER_BUDGETS = range(24, 257, 8)
 #: PTX ISA, "tcgen05.cp": the shape 32x128b moves this many 32-bit words.
 _SCALE_WORDS = 128
+
+
+class MatrixDescriptor:
+    """Names the shared tile that a macro's atoms read. The compiler works out the bits."""
+
+    def __init__(self) -> None:
+        self._set: tuple[Box, Frame] | None = None
+
+    def point_at(self, tile: Box) -> None:
+        frame = on_device("a descriptor").frames[-1]
+        if self._set and self._set[1].is_open and self._set[1] is not frame:
+            refuse(
+                "a descriptor that was initialised outside this loop or branch changes in it",
+                "Allocate another one here.",
+            )
+        self._set = tile, frame
+
+    def tile(self) -> Box:
+        if not (self._set and self._set[1].is_open):
+            refuse(
+                "this descriptor is not initialised here",
+                "Initialise it in this block, or in one around it.",
+            )
+        return self._set[0]
+
+
+def alloc_wgmma_desc() -> MatrixDescriptor:
+    """A descriptor for the `init_*_desc` and `*_atom` methods of the macro classes."""
+    return MatrixDescriptor()
 
 
 def wait_wgmma(id: Any) -> None:

@@ -63,7 +63,8 @@ def sync_warp() -> None:
     intrinsic("sync_warp")
 
 
-def _by_warp(what: str, code: str, *operands: Any, **options: Any) -> list[Value]:
+def by_warp(what: str, code: str, *operands: Any, **options: Any) -> list[Value]:
+    """`instruction`, for one that needs every lane."""
     cooperative(what)
     if (threads := prod(current_kernel(what).threads)) % WARP_THREADS:
         refuse(f"{what} needs whole warps, not {threads} threads", "Launch a multiple of 32.")
@@ -73,7 +74,7 @@ def _by_warp(what: str, code: str, *operands: Any, **options: Any) -> list[Value
 def _vote(name: str, mode: str, dtype: str) -> Callable[[Any], Any]:
     def function(predicate: Any) -> Any:
         code = f"vote.sync.{mode} $0, $1, {_MEMBER_MASK}"
-        return _by_warp(f"T.{name}", code, convert(predicate, "bool"), returns=[dtype])[0]
+        return by_warp(f"T.{name}", code, convert(predicate, "bool"), returns=[dtype])[0]
 
     return function
 
@@ -89,13 +90,13 @@ def match_any_sync(value: Any) -> Any:
     value = convert(value, type_of(scalar(value)))
     bits = one_of(value.dtype.bits, (32, 64), "the width of T.match_any_sync")
     code = f"match.any.sync.b{bits} $0, $1, {_MEMBER_MASK}"
-    return _by_warp("T.match_any_sync", code, value, returns=["uint32"])[0]
+    return by_warp("T.match_any_sync", code, value, returns=["uint32"])[0]
 
 
 def elect_sync() -> Any:
     """True in one lane of the warp, always the same."""
     code = f"elect.sync _|$0, {_MEMBER_MASK}"
-    return _by_warp("T.elect_sync", code, returns=["bool"], targets=since(90))[0]
+    return by_warp("T.elect_sync", code, returns=["bool"], targets=since(90))[0]
 
 
 def redux(operation: str, value: Any) -> Any:
@@ -109,7 +110,7 @@ def redux(operation: str, value: Any) -> Any:
     targets = ("sm_100a", "sm_103a") if kind == "f32" else since(80)
     code = f"redux.sync.{operation}.{kind} $0, $1, {_MEMBER_MASK}"
     what = f"T.redux of {dtype}"
-    return _by_warp(what, code, convert(value, dtype), returns=[dtype], targets=targets)[0]
+    return by_warp(what, code, convert(value, dtype), returns=[dtype], targets=targets)[0]
 
 
 def _matrix_row(start: Any, role: str, what: str) -> Place:
@@ -132,7 +133,7 @@ def ldmatrix(row: Any, count: int = 4, trans: bool = False) -> list[Any]:
     results = ", ".join(f"${n}" for n in range(count))
     code = f"{_MEET}; ldmatrix.{shape} {{{results}}}, [${count}]; {_MEET}"
     start = _matrix_row(row, "r", "T.ldmatrix")
-    return _by_warp("T.ldmatrix", code, start, returns=["uint32"] * count)
+    return by_warp("T.ldmatrix", code, start, returns=["uint32"] * count)
 
 
 def stmatrix(row: Any, words: list[Any], trans: bool = False) -> None:
@@ -141,4 +142,4 @@ def stmatrix(row: Any, words: list[Any], trans: bool = False) -> None:
     for word in words:
         one_of(type_of(scalar(word)), ("uint32", "int32"), "the type of a word of T.stmatrix")
     start, data = _matrix_row(row, "w", "T.stmatrix"), [convert(word, "uint32") for word in words]
-    _by_warp("T.stmatrix", code, start, data, targets=since(90))
+    by_warp("T.stmatrix", code, start, data, targets=since(90))

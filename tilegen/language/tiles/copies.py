@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir import nodes as ir
+from tilegen.ir.expr import widened
 from tilegen.language.constructs.allocation import allocate
 from tilegen.language.constructs.annotations import annotated
-from tilegen.language.constructs.buffers import Box, Element, as_box, one_barrier
+from tilegen.language.constructs.buffers import Box, Buffer, Element, as_box, one_barrier
 from tilegen.language.constructs.loops import laid_out, nested
 from tilegen.language.tracing.indices import Index, integer, static
 from tilegen.language.tracing.scalars import all_of
 from tilegen.language.tracing.tracer import cooperative, current_kernel, guarded, on_device, refuse
 from tilegen.language.tracing.values import Value, expression, is_scalar, scalar, select
+
+_EVICTION_POLICIES = ("evict_normal", "evict_first", "evict_last")
 
 
 def _cornered(corner: Element, other: Box) -> Box:
@@ -108,6 +112,21 @@ def is_plain(source: Box, target: Box) -> bool:
     )
 
 
+def _hinted(box: Box, policy: Any) -> Box:
+    """The same slice of a tensor, through a view whose accesses give L2 an eviction policy."""
+    if isinstance(policy, int) and policy in range(len(_EVICTION_POLICIES)):
+        policy = _EVICTION_POLICIES[policy]
+    if policy not in (None, *_EVICTION_POLICIES):
+        refuse(f"the eviction policy is {policy!r}", f"Use one of {_EVICTION_POLICIES}.")
+    tensor = box.buffer
+    if policy in (None, "evict_normal") or tensor.scope() != "global" or tensor.is_reordered:
+        return box
+    node = tensor.access()
+    view = Buffer(replace(node, base=node.root, eviction=policy))
+    view.address = tensor.address
+    return replace(box, buffer=view)
+
+
 def copy(
     src: Any,
     dst: Any,
@@ -121,14 +140,15 @@ def copy(
 ) -> None:
     """Copy a tile, converting its type. An element stands for the corner of a box."""
     on_device("T.copy")
-    disable_tma, prefer_instruction, loop_layout = annotated(
+    disable_tma, eviction_policy, prefer_instruction, loop_layout = annotated(
         annotations,
         "T.copy",
         disable_tma=disable_tma,
+        eviction_policy=eviction_policy,
         prefer_instruction=prefer_instruction,
         parallel_loop_layout=loop_layout,
     )
-    source, target = paired(src, dst, "T.copy")
+    source, target = (_hinted(box, eviction_policy) for box in paired(src, dst, "T.copy"))
     if "barrier" in (source.buffer.scope(), target.buffer.scope()):
         refuse("barriers cannot be copied")
     if is_plain(source, target) and loop_layout is None:
@@ -160,15 +180,16 @@ def tma_copy(
 ) -> None:
     """Start a bulk copy. A load adds its bytes to `barrier`; a store commits a bulk group."""
     tracer = cooperative("T.tma_copy")
-    barrier, cluster_mask, leader_scope_threads, paired_up = annotated(
+    barrier, cluster_mask, leader_scope_threads, eviction_policy, paired_up = annotated(
         annotations,
         "T.tma_copy",
         barrier=barrier,
         cluster_mask=cluster_mask,
         leader_scope_threads=leader_scope_threads,
+        eviction_policy=eviction_policy,
         use_2cta=False,
     )
-    source, target = paired(src, dst, "T.tma_copy")
+    source, target = (_hinted(box, eviction_policy) for box in paired(src, dst, "T.tma_copy"))
     scopes = source.buffer.scope(), target.buffer.scope()
     if scopes not in (("global", "shared"), ("shared", "global")) or source.dtype != target.dtype:
         refuse(
@@ -253,13 +274,33 @@ def im2col(
     image, tile = as_box(img, "the image").buffer, as_box(col, "the tile")
     if len(image.shape) != 4 or len(tile.shape) != 2 or image.scope() != "global":
         refuse(f"T.im2col takes a global NHWC image and a 2-D tile, not {image} and {tile}")
-    _, height, width, channels = image.shape
-    reach = dilation * (kernel - 1) + 1
-    rows, columns = ((size + 2 * pad - reach) // stride + 1 for size in (height, width))
+    sizes: list[Any] = [integer(size, "a size of T.im2col") for size in (kernel, stride, dilation)]
+    if any(isinstance(size, int) and size < 1 for size in sizes):
+        refuse(f"T.im2col's kernel, stride and dilation are {sizes}", "Each must be at least 1.")
+    sizes.append(integer(pad, "the padding"))
+    image, window = _hinted(as_box(image, "the image"), eviction_policy).buffer, ir.Filter(*sizes)
+    row, column = (
+        integer(step, "a step of T.im2col") * extent
+        for step, extent in zip((nhw_step, c_step), tile.shape, strict=True)
+    )
+    is_fixed = all(isinstance(size, int) for size in sizes) and image.address is None
+    if is_fixed and not image.is_reordered:
+        matrix = Buffer(_patch_matrix(image.access(), window))
+        copy(Box(matrix, (row, column), tile.shape, (0, 1)), tile)
+        return
     with each_element("T.im2col", tile.shape, tile) as (i, j):
-        pixel, tap = nhw_step * tile.shape[0] + i, c_step * tile.shape[1] + j
-        y = pixel // columns % rows * stride + tap // (channels * kernel) * dilation - pad
-        x = pixel % columns * stride + tap // channels % kernel * dilation - pad
-        value = image.load([pixel // (rows * columns), y, x, tap % channels])
-        inside = tap < kernel * kernel * channels
-        tile.buffer.store(tile.indices([i, j], tile.sliced), select(inside, value, 0))
+        at, exists = window.element(image.shape, row + i, column + j)
+        value = select(all_of(exists), image.load(at), 0)
+        tile.buffer.store(tile.indices([i, j], tile.sliced), value)
+
+
+def _patch_matrix(image: ir.Buffer, window: ir.Filter) -> ir.Buffer:
+    count, *sides, channels = (n if isinstance(n, int) else widened(n) for n in image.shape)
+    if any(isinstance(side, int) and window.outputs(side) < 1 for side in sides):
+        refuse(
+            f"the filter spans {window.reach} pixels, more than the padded sides of {image.name}",
+            "Use a smaller kernel or dilation, or more padding.",
+        )
+    shape = count * prod(map(window.outputs, sides)), window.size * window.size * channels
+    name, patches = f"{image.name}_patches", (image, window)
+    return replace(image, name=name, shape=shape, strides=None, base=image.root, patches=patches)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import nodes as ir
-from tilegen.language.constructs.allocation import allocate
+from tilegen.language.constructs.allocation import allocate, view
 from tilegen.language.constructs.annotations import annotated
 from tilegen.language.constructs.buffers import Box, Buffer, as_box, one_barrier, region_in
 from tilegen.language.constructs.loops import parallel
@@ -52,10 +53,11 @@ def _matrix(operand: Any, role: str, *scopes: str) -> tuple[Box, ir.Region, tupl
 def _check_types(a: Box, b: Box, c: Box) -> None:
     x, y = DTYPES[a.dtype], DTYPES[b.dtype]
     narrow_floats = x.kind == y.kind == "float" and max(x.bits, y.bits) <= 8
-    if not (x == y or narrow_floats or {x.name, y.name} == {"int8", "uint8"}) or x.kind == "bool":
+    narrow_integers = {x.kind, y.kind} <= {"int", "uint"} and max(x.bits, y.bits) <= 8
+    if not (x == y or narrow_floats or narrow_integers) or x.kind == "bool":
         refuse(
             f"a gemm multiplies {a} by {b}, whose types differ",
-            "A and B need one type; only narrow floats, or int8 and uint8, may mix.",
+            "A and B need one type; only floats, or integers, of 8 bits or fewer may mix.",
             "T.copy one of them to a tile of the other's type.",
         )
     wanted = "float64" if x.name == "float64" else "float32" if x.kind == "float" else "int32"
@@ -64,14 +66,23 @@ def _check_types(a: Box, b: Box, c: Box) -> None:
 
 
 def _product(
-    A: Any, B: Any, C: Any, transpose_A: bool, transpose_B: bool, clear: Any, pair: bool = False
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool,
+    transpose_B: bool,
+    clear: Any,
+    pair: bool = False,
+    *,
+    has_extras: bool = False,
 ) -> tuple[ir.Gemm, tuple[int, int, int]]:
-    """The checked statement, with its m, n and k."""
+    """The checked statement, with its m, n and k. With extras, the emitter judges the types."""
     cooperative("a gemm")
     a, a_region, a_dims = _matrix(A, "A", "shared", "fragment", "tmem")
     b, b_region, b_dims = _matrix(B, "B", "shared", "fragment")
     c, c_region, c_dims = _matrix(C, "C", "fragment", "tmem")
-    _check_types(a, b, c)
+    if not has_extras:
+        _check_types(a, b, c)
     m, k = (a_region.extents[dim] for dim in a_dims[:: -1 if transpose_A else 1])
     depth, n = (b_region.extents[dim] for dim in b_dims[:: -1 if transpose_B else 1])
     n *= 2 if pair else 1
@@ -80,7 +91,7 @@ def _product(
         f"B is {b}{', transposed' * bool(transpose_B)}; C is {c}."
     )
     rule = "A is M x K, B is K x N and C is M x N. Check transpose_A, transpose_B and the tiles."
-    if k != depth:
+    if k != depth and not (has_extras and max(k, depth) % min(k, depth) == 0):
         refuse(f"a gemm's K is {k} in A but {depth} in B", shapes, rule)
     if (m, n) != tuple(c_region.extents[dim] for dim in c_dims):
         refuse(f"a gemm's product is {m} x {n}, which is not the shape of C", shapes, rule)
@@ -88,13 +99,15 @@ def _product(
         refuse("use_2cta needs clusters of two blocks", "Pass cluster_dims=2 to T.Kernel.")
     dims, flags = (a_dims, b_dims, c_dims), (bool(transpose_A), bool(transpose_B))
     statement = ir.Gemm(a_region, b_region, c_region, dims, expression(clear, "bool"), *flags)
-    return replace(statement, pair=bool(pair)), (m, n, k)
+    return replace(statement, pair=bool(pair)), (m, n, max(k, depth))
 
 
 def _emit(statement: ir.Gemm, policy: Any = _SQUARE, mbar: Any = None, **fields: Any) -> None:
     if not isinstance(policy, int) or not 0 <= policy < len(_POLICIES):
         refuse(f"unknown policy {policy!r}", "Use T.GemmWarpPolicy.Square, FullRow or FullCol.")
     emitter, scope = fields.get("emitter"), statement.c.buffer.scope
+    if emitter is not None and not isinstance(emitter, str):
+        refuse(f"`emitter` is an emitter's name, not {emitter!r}")
     wanted = {"wgmma": "fragment", "tcgen05": "tmem"}.get(emitter or "", scope)
     if fields.get("asynchronous") and scope != wanted:
         refuse(
@@ -104,6 +117,17 @@ def _emit(statement: ir.Gemm, policy: Any = _SQUARE, mbar: Any = None, **fields:
     barrier = None if mbar is None else one_barrier(mbar, "a gemm's mbar")
     fields |= {"policy": _POLICIES[policy], "barrier": barrier}
     cooperative("a gemm").emit(replace(statement, **fields))
+
+
+def _extra(name: Any, tile: Any) -> ir.Extra:
+    if not isinstance(name, str):
+        refuse(
+            f"an extra operand has the name {name!r}", "Give each the name that its emitter has."
+        )
+    if isinstance(tile, Buffer) and len(tile.shape) == 1:
+        tile = view(tile, (*tile.shape, 1))
+    _, region, dims = _matrix(tile, name, "shared", "fragment")
+    return ir.Extra(name, region, dims)
 
 
 def gemm(
@@ -121,15 +145,142 @@ def gemm(
     negate_A: bool = False,
     negate_B: bool = False,
     annotations: Any = None,
+    extras: Mapping[str, Any] | None = None,
 ) -> None:
-    """`C += A @ B`, complete on return. `emitter` forces an instruction family by name."""
-    if emitter is not None and not isinstance(emitter, str):
-        refuse(f"`emitter` is an emitter's name, not {emitter!r}")
+    """`C += A @ B`, complete on return. `emitter` forces an instruction family by name.
+
+    `extras` has further tiles by name, for the emitters that take just those.
+    """
     annotated(annotations, "T.gemm")
-    statement, _ = _product(A, B, C, transpose_A, transpose_B, clear_accum)
-    _emit(
-        statement, policy, mbar, emitter=emitter, negate_a=bool(negate_A), negate_b=bool(negate_B)
-    )
+    if extras is not None and not isinstance(extras, Mapping):
+        refuse(f"`extras` is {extras!r}", 'Give a dict of tiles, such as {"zero_point": z}.')
+    statement, _ = _product(A, B, C, transpose_A, transpose_B, clear_accum, has_extras=bool(extras))
+    named = tuple(_extra(name, extras[name]) for name in sorted(extras, key=str)) if extras else ()
+    signs = {"negate_a": bool(negate_A), "negate_b": bool(negate_B)}
+    _emit(statement, policy, mbar, emitter=emitter, extras=named, **signs)
+
+
+def gemm_sp(
+    A_sparse: Any,
+    E: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = _SQUARE,
+    clear_accum: Any = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+    annotations: Any = None,
+    *,
+    emitter: str | None = None,
+) -> None:
+    """`C += A @ B` for a 2:4 sparse A, given as `tilegen.sparse.compress` stores it."""
+    annotated(annotations, "T.gemm_sp")
+    statement = _sparse(A_sparse, E, B, C, transpose_A, transpose_E, transpose_B, clear_accum)
+    _emit(statement, policy, emitter=emitter)
+
+
+def wgmma_gemm_sp(
+    A_sparse: Any,
+    E: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = _SQUARE,
+    clear_accum: Any = False,
+    annotations: Any = None,
+) -> None:
+    """Issue `T.gemm_sp`'s product on wgmma and return; wait with `T.wait_wgmma`."""
+    annotated(annotations, "T.wgmma_gemm_sp")
+    flags = transpose_A, transpose_E, transpose_B
+    statement = _sparse(A_sparse, E, B, C, *flags, clear_accum, in_registers=True)
+    _emit(statement, policy, emitter="wgmma", asynchronous=True)
+
+
+def _sparse(
+    A: Any,
+    E: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool,
+    transpose_E: bool,
+    transpose_B: bool,
+    clear: Any,
+    *,
+    in_registers: bool = False,
+) -> ir.Gemm:
+    """The checked statement. With `in_registers`, its metadata is a whole fragment."""
+    product = A, B, C, transpose_A, transpose_B, clear
+    statement, (m, _, k) = _product(*product, has_extras=True)
+    a, b, c = (as_box(tile, "an operand of T.gemm_sp") for tile in product[:3])
+    _check_types(a, b, c)
+    if {a.dtype.bits, b.dtype.bits} not in ({8}, {16}, {32}):
+        refuse(f"T.gemm_sp multiplies {a} by {b}", "Use elements of 8, 16 or 32 bits.")
+    stored = statement.a.extents[statement.dims[0][0 if transpose_A else 1]]
+    if 2 * stored != k:
+        refuse(f"A_sparse stores {stored} of K, and B is {b}", "It must store half of B's K.")
+    per_word = 8 if a.dtype.bits == 32 else 16
+    metadata = _metadata(E, bool(transpose_E), m, k, per_word, in_registers)
+    return replace(statement, extras=(metadata,))
+
+
+def _metadata(
+    E: Any, transposed: bool, m: int, k: int, per_word: int, in_registers: bool
+) -> ir.Extra:
+    """The metadata as words of 16 bits, each for `per_word` elements of a row."""
+    box, region, dims = _matrix(E, "E", "shared", "fragment")
+    rows, columns = dims[::-1] if transposed else dims
+    bits, shape = box.dtype.bits, (region.extents[rows], region.extents[columns])
+    if is_float(box.dtype) or box.dtype == "bool" or bits not in (8, 16, 32):
+        refuse(f"the metadata is {box}", "Use integers of 8, 16 or 32 bits.")
+    step = per_word * max(bits // 16, 1)
+    if k % step or shape != (m, k * 16 // per_word // bits):
+        refuse(
+            f"the metadata {box}{', transposed,' * transposed} does not fit {m} rows of K = {k}",
+            f"It has a row for each of A's, and an element for each {per_word * bits // 16} of K.",
+            f"K must be a multiple of {step}.",
+        )
+    is_held = region.buffer.scope == "fragment" and region.is_whole and not region.buffer.base
+    if bits == 16 and (is_held or not in_registers):
+        return ir.Extra("metadata", region, (rows, columns))
+
+    def element(row: Any, column: Any) -> Any:
+        steps = dict(zip((rows, columns), (row, column), strict=True))
+        at = [start + steps.get(dim, 0) for dim, start in enumerate(box.starts)]
+        return convert(convert(box.buffer.load(at), f"uint{bits}"), "uint32")
+
+    words = allocate((m, k // per_word), "uint16", "local.fragment", f"{box.buffer.name}_words")
+    with parallel(words.shape) as (i, j):
+        if bits == 8:
+            words[i, j] = element(i, 2 * j) | element(i, 2 * j + 1) << 8
+        elif bits == 16:
+            words[i, j] = element(i, j)
+        else:
+            words[i, j] = element(i, j // 2) >> j % 2 * 16
+    return _extra("metadata", words)
+
+
+def product_by(
+    emitter: str,
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool,
+    transpose_B: bool,
+    clear: Any,
+    *,
+    pair: bool = False,
+    mbar: Any = None,
+    **fields: Any,
+) -> None:
+    """The product that a macro class traces, with these further fields of `ir.Gemm`."""
+    statement, _ = _product(A, B, C, transpose_A, transpose_B, clear, pair)
+    barrier = None if mbar is None else one_barrier(mbar, "a gemm's mbar")
+    cooperative("a gemm").emit(replace(statement, emitter=emitter, barrier=barrier, **fields))
 
 
 def wgmma_gemm(

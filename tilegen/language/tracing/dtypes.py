@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.dtypes import DTYPES, NIBBLE_INTEGERS
 from tilegen.ir import expr as ex
 from tilegen.ir.expr import Expr
 from tilegen.language.tracing.tracer import refuse
@@ -69,7 +69,7 @@ class TypeName(str):
 
     def as_torch(self) -> Any:
         name = "float4_e2m1fn_x2" if self == "float4_e2m1fn" else str(self)
-        return getattr(importlib.import_module("torch"), name)
+        return getattr(importlib.import_module("torch"), NIBBLE_INTEGERS.get(name, name))
 
 
 def is_float(name: str) -> bool:
@@ -100,8 +100,8 @@ def promote(a: str, b: str) -> str:
 
 
 def widened(name: str) -> str:
-    """The type in which arithmetic on `name` is done: narrow floats and bool only store."""
-    if name == "bool":
+    """The type in which arithmetic on `name` is done. Bool and the narrowest only store."""
+    if name == "bool" or name in NIBBLE_INTEGERS:
         return "int32"
     return "float32" if is_float(name) and DTYPES[name].bits < 16 else name
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilegen.hardware.dtypes import DTYPES
+from tilegen.ir.expr import variables_in
 from tilegen.language.tracing.dtypes import is_float
-from tilegen.language.tracing.tracer import ACTIVE, refuse
+from tilegen.language.tracing.tracer import ACTIVE, on_device, refuse
 from tilegen.language.tracing.values import (
     _MOST_NODES,
     Value,
@@ -32,6 +33,14 @@ def integer(value: Any, what: str) -> Index:
         return int(known)
     assert isinstance(value, Value)
     return value if DTYPES[value.type].bits >= 32 else convert(value, "int32")
+
+
+def unrolled(index: Any, what: str) -> Index:
+    """An index that picks registers, which makes the loops that count it unroll."""
+    result = integer(index, what)
+    if isinstance(result, Value):
+        on_device(what).register_indices |= variables_in(result.use())
+    return result
 
 
 def shortened(index: Index) -> Index:

@@ -23,7 +23,8 @@ from tilegen.ir.limits import check_trace
 from tilegen.layout import Layout
 
 _PACKAGE = os.path.dirname(tilegen.__file__)
-_OURS = tuple(os.path.join(_PACKAGE, part, "") for part in ("language", "compiler", "layout"))
+_PARTS = ("language", "compiler", "layout", "compat")
+_OURS = tuple(os.path.join(_PACKAGE, part, "") for part in _PARTS)
 _OURS += (os.path.join(_PACKAGE, "integers.py"), os.path.join(np.__path__[0], ""))
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 _WITHOUT_EFFECT = (ir.Let, ir.If, ir.For, ir.While, ir.Parallel)
@@ -95,6 +96,8 @@ class Frame:
     axes: list[tuple[Var, int]] = field(default_factory=list)
     #: For a loop: how many `break` and `continue` it has so far, and the line of the latest.
     jump: tuple[int, Span | None] = (0, None)
+    #: It is the body of a `T.Pipelined`.
+    is_pipelined: bool = False
     on_close: Callable[[Frame], None] | None = None
 
     def is_inside(self, other: Frame) -> bool:
@@ -191,6 +194,8 @@ class Tracer:
         self.quoted: list[Any] = []
         #: The variables for long host expressions that `pending` defines; see `host_sizes`.
         self.abbreviations: set[Var] = set()
+        #: The variables by which macros pick registers. Short loops that count them are unrolled.
+        self.register_indices: set[Var] = set()
         self._pending_at_launch = 0
 
     def learn(self, method: Callable[..., None], *arguments: Any) -> None:

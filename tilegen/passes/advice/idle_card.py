@@ -62,7 +62,8 @@ def _waits(profile: Profile) -> _Waits:
 def _thin_grid(program: TileProgram, profile: Profile, waits: _Waits) -> Iterator[Finding]:
     machine, tiles = profile.machine, int(profile.tiles)
     count, used = machine.multiprocessors, tiles / (profile.rounds * machine.multiprocessors)
-    if not profile.has_fixed_grid or used > 1 - NOTICEABLE:
+    is_streamed = program.shared_sum and program.shared_sum.stream
+    if not profile.has_fixed_grid or used > 1 - NOTICEABLE or is_streamed:
         return
     now = profile.rounds * profile.unit_cycles(ideal=False)
     if tiles < count:
@@ -83,6 +84,8 @@ def _thin_grid(program: TileProgram, profile: Profile, waits: _Waits) -> Iterato
             f"only {tiles % count}, so an estimated {1 - used:.0%} of the card's time is idle. "
             "Choose tiles that fill whole waves, or smaller ones"
         )
+        if why := program.obstacles.get(("stream-K", program.kernel.span)):
+            text += f". There is no stream-K, since {why}"
         yield Finding(program.kernel.span, "grid", lost, text)
 
 

@@ -11,10 +11,12 @@ from tilegen.hardware.machine import LINE_BYTES, SECTOR_BYTES
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import touched
 from tilegen.ir.nodes import Buffer
+from tilegen.ir.walk import find
 from tilegen.passes.advice.profile import Profile
 from tilegen.passes.advice.requests import Request
 from tilegen.passes.advice.survey import profile_of
 from tilegen.passes.advice.wording import Finding, rounded, with_findings
+from tilegen.passes.nodes import BulkCopy
 from tilegen.passes.program import TileProgram
 
 #: A request is wasteful if it moves this many times the sectors, or takes this many times the
@@ -92,6 +94,7 @@ def report_bank_conflicts(program: TileProgram) -> TileProgram:
     """
     profile, annotated = profile_of(program), {tile for tile, _ in program.source.layouts}
     authors = {buffer.name for buffer in touched(*program.source.body)}
+    loaded = {copy.dst.buffer for copy in find(program.body, BulkCopy)}
     findings = []
     for tile, conflicted in _wasteful(profile, "shared").items():
         if not profile.matters(sum(conflicted.values())):
@@ -99,6 +102,8 @@ def report_bank_conflicts(program: TileProgram) -> TileProgram:
         remedy = "Pad its rows by one access, or let neighbouring lanes take neighbouring elements"
         if program.origin(tile) in annotated:
             remedy = "Swizzle or pad its annotated layout, or leave the layout to the compiler"
+        elif tile.name not in authors and tile in loaded:
+            remedy = "It holds a tensor's columns, widened for TMA. Store that tensor transposed"
         elif tile.name not in authors:
             remedy = "The compiler passes values between warps there. Do that less often"
         for request, cycles in _the_worst(conflicted):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import ceil
+from math import ceil, sqrt
 
 from tilegen.hardware.machine import Machine
 from tilegen.hardware.targets import Threads
@@ -183,12 +183,31 @@ class Profile:
                 found[request.buffer] += request.useful_bytes * request.count * work.count
         return found
 
+    def _unread_share(self, tensor: Buffer) -> float:
+        """Of the bytes that blocks ask of it, those that nobody has read before."""
+        return self.needed_bytes[tensor] / max(self._requested_bytes[tensor] * self.tiles, 1)
+
+    def _mean_latency(self, load: Request, misses: float) -> float:
+        machine = self.machine
+        nanoseconds = misses * machine.dram_latency_ns + (1 - misses) * machine.l2_latency_ns
+        return machine.cycles(nanoseconds) + load.is_bulk * machine.tma_latency
+
     def latency(self, load: Request) -> float:
         """Of a global load: DRAM's for the share of the bytes that nobody has read before."""
-        machine, requested = self.machine, self._requested_bytes[load.buffer] * self.tiles
-        cold = self.needed_bytes[load.buffer] / max(requested, 1)
-        nanoseconds = cold * machine.dram_latency_ns + (1 - cold) * machine.l2_latency_ns
-        return machine.cycles(nanoseconds) + load.is_bulk * machine.tma_latency
+        return self._mean_latency(load, self._unread_share(load.buffer))
+
+    def tile_latency(self, load: Request) -> float:
+        """Of a tile that the blocks of a wave ask for at once: if one misses L2, they all wait.
+
+        A wave is about a square of the grid, and one side of it shares a tile. What fits half of
+        L2 stays there, from one wave to the next or from an earlier launch.
+        """
+        kept = self.machine.l2_bytes / 2
+        if sum(self.needed_bytes.values()) <= kept:
+            return self._mean_latency(load, 0)
+        sharers = sqrt(min(self.tiles, self.together * self.machine.multiprocessors))
+        misses = min(self._unread_share(load.buffer) * sharers, 1)
+        return self._mean_latency(load, misses if self.needed_bytes[load.buffer] <= kept else 1)
 
     def matters(self, lost_cycles: float, share: float = NOTICEABLE) -> bool:
         """Whether the launch would notice this loss. One that is shorter than a launch it won't."""

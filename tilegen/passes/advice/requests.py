@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from tilegen.emitters.storage import VECTOR_BITS
+from tilegen.emitters.thread.packed import best_vector
 from tilegen.errors import Span
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import BANK_BYTES, LINE_BYTES, SECTOR_BYTES, Machine
@@ -16,7 +17,7 @@ from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.expr import constant
 from tilegen.ir.nodes import Buffer, Region
 from tilegen.layout.core import OFFSET, Layout
-from tilegen.passes.advice.sampling import LANES, Array
+from tilegen.passes.analysis.sampling import LANES, Array
 
 #: An address that is aligned at so many points is taken to be aligned everywhere.
 _POINTS = 3
@@ -70,6 +71,8 @@ class Pattern:
     bits: int
     #: Instructions for each iteration of a thread. Iterations that share an element share its load.
     share: float = 1
+    #: Lanes that read the same vector each keep their own part of it.
+    is_parted: bool = False
 
     @property
     def step_bytes(self) -> float | None:
@@ -78,7 +81,8 @@ class Pattern:
 
     @property
     def useful_bytes(self) -> float:
-        return len(set(self.offsets.tolist())) * self.width * self.bits / 8
+        vectors = self.offsets if self.is_parted else set(self.offsets.tolist())
+        return len(vectors) * self.width * self.bits / 8
 
     def blocks(self, size_bytes: int) -> int:
         """How many aligned blocks of that size it touches. No vector straddles two."""
@@ -123,6 +127,16 @@ def find_pattern(offsets: Array, active: Array, bits: int, widest: int) -> Patte
     ):
         width //= 2
     return Pattern(lanes, starts, width, bits, len(distinct) / len(own) / width)
+
+
+def find_code_pattern(offsets: Array, bits: int) -> Pattern | None:
+    """A loop that expands codes reads whole vectors, even if a thread keeps only some bytes."""
+    offsets = offsets + 0 * LANES
+    if bits > 32 or not (width := best_vector(offsets[:, None], bits, VECTOR_BITS // bits)):
+        return None
+    starts = offsets[0] // width * width
+    share = np.unique(starts, axis=1).shape[1] / starts.shape[1]
+    return Pattern(np.arange(WARP_THREADS), starts[:, 0], width, bits, share, is_parted=True)
 
 
 def shared_offsets(layout: Layout, indices: Sequence[Array]) -> Array:

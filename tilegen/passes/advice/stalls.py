@@ -3,35 +3,51 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
+from math import prod
 
+from tilegen.emitters.copy.protocol import TmaPlan
 from tilegen.errors import Span
+from tilegen.hardware.atoms import K_BITS, MAX_N, WGMMA_M
 from tilegen.hardware.machine import SCHEDULERS
-from tilegen.hardware.targets import WARPGROUP_THREADS
-from tilegen.ir.effects import reads, touched, writes
+from tilegen.hardware.targets import MAX_THREAD_REGISTERS, REGISTERS_PER_SM, WARPGROUP_THREADS
+from tilegen.ir.effects import reads, writes
 from tilegen.ir.nodes import Buffer, For
-from tilegen.passes.advice.arithmetic import peak_cycles
+from tilegen.layout.core import WARP
 from tilegen.passes.advice.profile import NOTICEABLE, Loop, Profile, Work
 from tilegen.passes.advice.requests import Request
 from tilegen.passes.advice.survey import profile_of
-from tilegen.passes.advice.trip import busy_cycles, is_block_barrier, steady_trip
+from tilegen.passes.advice.trip import busy_cycles, is_block_barrier, shared_cycles, steady_trip
 from tilegen.passes.advice.wording import Finding, counted, lines, listed, rounded, with_findings
-from tilegen.passes.analysis.statements import is_step
-from tilegen.passes.nodes import Mma, MmaWait, Ring, RingStep, TileLoop, Transfer
+from tilegen.passes.analysis.arithmetic import peak_cycles
+from tilegen.passes.analysis.occupancy import SPARE_REGISTERS, fragment_registers
+from tilegen.passes.analysis.statements import FEWEST_TRIPS, is_step, is_wgmma, ring_loads
+from tilegen.passes.nodes import BulkCopy, Mma, MmaWait, Ring, RingStep, TileLoop, Turn
+from tilegen.passes.plans import Holdup
 from tilegen.passes.program import TileProgram
-from tilegen.passes.schedule.loop_rotation import FEWEST_TRIPS
+from tilegen.schedule import ASSIST
 
 #: The share of a trip's MMA time for which the tensor cores may stand idle without a note.
 _TOLERATED = 0.15
+#: The same for a ring's depth. Its bound leaves out the instructions between the waits.
+_SHALLOW = 0.1
+#: The same where only the scheduler's bounds show the gap. They let no pipes work side by side.
+_ROUGH = 0.4
 #: Other warps' MMAs cover this much element-wise work, as they do the promotion of an FP8 sum.
 _COVERED = 1 / 3
+
+_THROUGH_REGISTERS = (
+    "take it through their registers, since cp.async can only copy 4 aligned bytes or more, "
+    "unchanged. Align the rows, and convert only after the copy"
+)
 
 
 def report_stalls(program: TileProgram) -> TileProgram:
     """Note each load, wait and piece of work that leaves a loop's tensor cores idle.
 
-    Needs the final schedule, with its waits and barriers, and the earlier passes' `obstacles`.
+    Needs the final schedule, with its waits and barriers, and earlier passes' `obstacles` and
+    `holdups`.
     Guarantees that no statement changes, and that each note names the line at fault and the cause.
 
         for k < n
@@ -53,13 +69,15 @@ def report_stalls(program: TileProgram) -> TileProgram:
 
 def _single_accumulators(profile: Profile) -> Iterator[Finding]:
     """An issuer whose accumulator has one version waits until the epilogue has read it out."""
-    if profile.rounds < 2 or not any(
-        loop.is_added and loop.tensor_cycles for loop in profile.loops
-    ):
+    issued = {loop.stmt.span for loop in profile.loops if _is_issuers(loop)}
+    if profile.rounds < 2 or not issued:
         return
     held: dict[Ring, float] = {}
     busy = 0.0
     for work in profile.works:
+        if work.loop and (work.loop.is_added or work.loop.stmt.span in issued):
+            held.clear()  # A tile that is held across the main loop is no epilogue's.
+            continue
         busy += busy_cycles(work, profile) * work.count
         step = work.stmt
         if not isinstance(step, RingStep) or step.ring.depth > 1:
@@ -77,6 +95,23 @@ def _single_accumulators(profile: Profile) -> Iterator[Finding]:
                     "MMAs: tensor memory holds only one version of it. Use a smaller tile"
                 )
                 yield Finding(step.span, "accumulator", lost, text)
+
+
+def _is_issuers(loop: Loop) -> bool:
+    return loop.is_added and any(isinstance(item.stmt, Mma) for item in loop.body)
+
+
+def _serving(loop: Loop, holdup: Holdup, profile: Profile) -> Loop | None:
+    """The same loop in the role that an issuer waits for; if it is in pieces, the longest."""
+
+    def is_its(other: Loop) -> bool:
+        works = (item for item in other.trip if isinstance(item, Work))
+        is_loader = other.is_added and bool(ring_loads((other.stmt,)))
+        is_role = other.is_added == (holdup.role == ASSIST) and not is_loader
+        return is_role and any(work.threads.count > 1 for work in works)
+
+    same = (other for other in profile.loops if other.stmt.span == loop.stmt.span)
+    return max(filter(is_its, same), key=lambda other: other.count, default=None)
 
 
 def _idle_share(away: float, streams: int) -> float:
@@ -102,7 +137,10 @@ class _Stalls:
         self._machine, self._mma_cycles = profile.machine, loop.tensor_cycles
         self._works = [item for item in loop.trip if isinstance(item, Work)]
         self._mmas = [work for work in self._works if work.tensor_cycles]
-        self._trip = steady_trip(loop, profile)
+        self._holdup = holdup = program.holdups.get(loop.stmt.span) if self._mmas else None
+        serving = _serving(loop, holdup, profile) if holdup and _is_issuers(loop) else None
+        #: Of the warps that multiply, or of those that their issuer waits for.
+        self._trip = steady_trip(serving or loop, profile)
         #: The loads that fill each ring which a trip waits for.
         self._rings = {
             work.stmt.ring: list(fillers[work.stmt.ring].values())
@@ -113,11 +151,22 @@ class _Stalls:
     def findings(self) -> Iterator[Finding]:
         if self._profile.rounds * self._loop.count < FEWEST_TRIPS:
             return
-        yield from (small := list(self._small_tile()))
-        # More stages would not help a tile that is too small.
-        yield from self._late_loads({} if small else self._rings)
-        yield from self._serial_work()
+        yield from self._small_tile()
+        trip, late = self._trip, list(self._late_loads())
+        yield from late
+        # The barriers and the addresses of a load that is not ahead would go with it.
+        rest = sum(trip.exposed.values()) + sum(trip.latencies.values())
+        if not late or sum(trip.tile_loads.values()) < rest:
+            yield from self._serial_work()
         yield from self._half_empty()
+
+    @cached_property
+    def _held_up(self) -> float:
+        """The scheduler's idle cycles, less the work that has gone since, as masks have."""
+        if not (holdup := self._holdup):
+            return 0
+        idle = holdup.idle - max(holdup.busy - self._trip.busy, 0) / holdup.slices
+        return max(idle, self._trip.busy - self._mma_cycles, 0)
 
     def _lost(self, idle: float, *, overlaps: bool = True) -> float:
         """What the launch loses by `idle` cycles in each trip; 0 if that is a trifle.
@@ -126,11 +175,16 @@ class _Stalls:
         """
         profile = self._profile
         trips = profile.rounds * self._loop.count
-        working = self._mma_cycles + sum(self._trip.exposed.values())
+        working = self._mma_cycles + self._exposed
         period = max(working, (self._mma_cycles + idle) / (profile.together if overlaps else 1))
         is_felt = trips * period > (1 + _TOLERATED) * profile.dram_bound * self._share_of_kernel
         is_felt = is_felt and idle >= _TOLERATED * self._mma_cycles
         return trips * idle if is_felt and profile.matters(trips * idle, _TOLERATED / 2) else 0
+
+    @property
+    def _exposed(self) -> float:
+        """The cycles of a trip's work that no MMA of the same block covers."""
+        return self._held_up if self._loop.is_added else sum(self._trip.exposed.values())
 
     @property
     def _share_of_kernel(self) -> float:
@@ -148,14 +202,17 @@ class _Stalls:
         to_registers = all(tile.scope != "shared" for tile in writes(load.stmt))
         return isinstance(self._loop.stmt, TileLoop) or (to_registers and not self._mmas)
 
-    def _late_loads(self, rings: dict[Ring, list[Work]]) -> Iterator[Finding]:
+    def _late_loads(self) -> Iterator[Finding]:
         late = {w: idle for w, idle in self._trip.tile_loads.items() if not self._is_prologue(w)}
         causes = {work: self._why_not_ahead(work) for work in late}
-        for ring, loads in rings.items():
+        for ring, loads in self._rings.items():
             if (idle := self._ring_wait(ring, loads)) > 0 and not self._is_prologue(loads[0]):
-                why = f"{counted(ring.depth, 'stage')} cannot cover the latency. Raise num_stages"
                 late = dict.fromkeys(loads, idle / len(loads)) | late
-                causes = dict.fromkeys(loads, why) | causes
+                causes = dict.fromkeys(loads, self._why_too_shallow(ring)) | causes
+            held = [work for work in loads if ring.is_copied and _is_held(work)]
+            if held and (idle := self._holding(held) - self._period_when_fed) > 0:
+                late |= dict.fromkeys(loads, 0) | dict.fromkeys(held, idle / len(held))
+                causes |= dict.fromkeys(held, f"the load role's warps {_THROUGH_REGISTERS}")
         if not (lost := self._lost(total := sum(late.values()))):
             return
         by_cause: dict[str, list[Work]] = defaultdict(list)
@@ -168,25 +225,87 @@ class _Stalls:
                 yield Finding(first.stmt.span, why, lost, text)
 
     def _ring_wait(self, ring: Ring, loads: list[Work]) -> float:
-        """A slot is loaded and then read, so `depth` trips take at least as long as those two."""
-        machine = self._machine
-        filling = max(self._profile.latency(load) for work in loads for load in work.loads)
-        filling += _arriving_bytes(loads) / machine.port_bytes
-        if ring.empty:  # Each side must also hear that the other is done.
-            filling += machine.async_mma_latency + 2 * machine.mbarrier_latency
+        """How long a trip waits for a ring's tiles; 0 if a deeper ring would not shorten that.
+
+        A slot is loaded and then read, so `depth` trips take at least as long as those two.
+        """
+        filling = self._latency(ring, loads) + self._transfer(loads)
         readers = [position for tile in ring.tiles for position in self._readers[tile]]
-        period = held = self._elapsed[-1]
+        held = self._elapsed[-1]
         if ring.empty and readers:
             held = self._elapsed[max(readers) + 1] - self._elapsed[min(readers)]
-        if ring.depth > 1:
-            busiest = max(self._mma_cycles, self._trip.hidden + sum(self._trip.exposed.values()))
-            period = max(period, self._profile.together * busiest)
+        if ring.depth == 1:
+            return filling + held - self._elapsed[-1] - self._exposed * self._loop.is_added
         needed = (filling + held) / ring.depth
         waits = [item.stmt.pending for item in self._loop.trip if isinstance(item.stmt, MmaWait)]
-        if ring.empty and ring.depth > 1 and waits and min(waits):
-            # MMAs stay in flight, so a slot is released only once the next one is full.
-            needed = max(needed, filling / (ring.depth - 1))
-        return needed - period
+        if not ring.empty:
+            # A slot is refilled only after the barrier that shows the next one to be full.
+            needed = (filling + self._machine.barrier_latency) / (ring.depth - 1)
+        elif waits and all(waits):
+            # MMAs stay in flight, so a slot is released only once the next one's are issued.
+            needed = max(needed, (filling + self._issuing) / (ring.depth - 1))
+        every = [work for loads in self._rings.values() for work in loads]
+        deepest = max(self._period_when_fed, self._together * self._transfer(every))
+        return needed - self._period_when_fed if needed > (1 + _SHALLOW) * deepest else 0
+
+    def _holding(self, loads: list[Work]) -> float:
+        """What the load role takes for tiles that it must wait for, one after another."""
+        waits = (max(map(self._profile.tile_latency, _waited(work))) for work in loads)
+        return sum(waits) + max(self._transfer(loads), *(work.pipe_cycles for work in loads))
+
+    def _latency(self, ring: Ring, loads: list[Work]) -> float:
+        """From the end of a slot's last use to its next one, were its bytes to take no time."""
+        machine = self._machine
+        cycles = max(self._profile.tile_latency(load) for work in loads for load in work.loads)
+        if ring.empty:  # Each side must also hear that the other is done.
+            cycles += machine.async_mma_latency + 2 * machine.mbarrier_latency
+        cycles += sum(boxes for boxes, _ in _tma_boxes(loads)) * machine.tma_issue_cycles
+        across = {"block": 0, "multicast": machine.cluster_latency, "pair": machine.pair_latency}
+        return cycles + across[ring.scope]
+
+    def _transfer(self, loads: list[Work]) -> float:
+        """What these loads take of TMA, of the port, or of a multiprocessor's share of L2."""
+        machine = self._machine
+        asked = sum(load.useful_bytes * load.count for work in loads for load in work.loads)
+        busy = min(self._profile.tiles, machine.multiprocessors)
+        of_l2 = machine.cycles(asked * busy / machine.l2_bytes_per_ns)
+        of_tma = sum(boxes * rows for boxes, rows in _tma_boxes(loads))
+        return max(of_l2, of_tma, _arriving_bytes(loads) / machine.port_bytes)
+
+    @cached_property
+    def _period_when_fed(self) -> float:
+        """Of a trip, were no tile late. The resident blocks take turns."""
+        working = self._trip.busy
+        # The warps that multiply pass their own cp.async through the shared memory's port.
+        own = [work for ring, loads in self._rings.items() if not ring.full for work in loads]
+        copying = _arriving_bytes(own) / self._machine.shared_bytes_per_cycle
+        alone = self._elapsed[-1] + sum(self._trip.latencies.values()) + copying
+        if self._loop.is_added:
+            alone = self._mma_cycles + self._held_up
+        return max(alone, self._together * max(self._mma_cycles, working))
+
+    @cached_property
+    def _together(self) -> int:
+        """The blocks that share a multiprocessor, if all of the loop's fragments take registers."""
+        each = fragment_registers(self._program, self._loop.stmt) + SPARE_REGISTERS
+        fit = REGISTERS_PER_SM // (min(each, MAX_THREAD_REGISTERS) * self._program.block.count)
+        return max(min(self._profile.together, fit), 1)
+
+    @cached_property
+    def _issuing(self) -> float:
+        """How long a trip's wgmmas hold their warps up, since only so many fit the queue."""
+        machine = self._machine
+        plans = [work.stmt.plan for work in self._mmas if is_wgmma(work.stmt)]
+        widths = (prod(d.extent for d in p.c.layout.dims[1] if d.axis != WARP) for p in plans)
+        one = WGMMA_M * min(max(widths, default=MAX_N), MAX_N) * K_BITS / 16 / machine.tensor_fmas
+        return max(self._mma_cycles - machine.async_mma_queue * one, 0)
+
+    def _why_too_shallow(self, ring: Ring) -> str:
+        why = f"{counted(ring.depth, 'stage')} cannot cover the latency"
+        deeper = sum((r.depth + 1) * _arriving_bytes(loads) for r, loads in self._rings.items())
+        if deeper > self._program.target.shared_bytes:
+            return f"{why}, and no more fit. Take shorter steps, in more stages"
+        return f"{why}. Raise num_stages"
 
     @cached_property
     def _readers(self) -> dict[Buffer, list[int]]:
@@ -218,10 +337,7 @@ class _Stalls:
             loop = loop.parent
         if not loop or self._program.options.most_stages == 1:
             return "each trip loads its own tiles. Use T.Pipelined with two stages or more"
-        return (
-            "the warps that multiply take it through their registers, since cp.async can only copy "
-            "4 aligned bytes or more, unchanged. Align the rows, and convert only after the copy"
-        )
+        return f"the warps that multiply {_THROUGH_REGISTERS}"
 
     def _small_tile(self) -> Iterator[Finding]:
         """However early they start, a trip's tiles may take longer to arrive than to multiply."""
@@ -246,8 +362,9 @@ class _Stalls:
             if isinstance(mma, Mma) and mma.plan.completion == "barrier" and not mma.plan.slow:
                 idle = work.tensor_cycles - peak_cycles(mma, self._machine)
                 if idle > work.tensor_cycles / 3 and (lost := self._lost(idle, overlaps=False)):
-                    text = f"{mma.c.shape[0]} rows fill only a part of the tensor cores"
-                    yield Finding(mma.span, "rows", lost, f"{text}. Use a tile of 128 rows")
+                    text = f"{mma.plan.c.layout.shape[0]} rows fill only a part of the tensor cores"
+                    side = "rows" if mma.dims[2][0] < mma.dims[2][1] else "columns"
+                    yield Finding(mma.span, "rows", lost, f"{text}. Use a tile of 128 {side}")
 
     # Work and waits between the MMAs
 
@@ -267,28 +384,54 @@ class _Stalls:
 
     def _serial_work(self) -> Iterator[Finding]:
         trip, (groups, streams) = self._trip, self._streams()
+        working, waiting = self._uncovered(groups, streams)
+        share = _idle_share(sum(waiting.values()) * groups / self._mma_cycles, streams)
+        idle = sum(working.values()) + sum(waiting.values())
+        lost = self._lost(sum(working.values()) + self._mma_cycles * share / (1 - share))
+        # Only the scheduler sees across roles, or that work under one MMA delays the next.
+        is_alone = streams == 1 and self._loop.completions != {"none"}
+        if self._loop.is_added or (is_alone and not lost):
+            working, waiting, idle = trip.hidden | trip.exposed, trip.latencies, self._held_up
+            least = max((1 + _ROUGH) * self._mma_cycles, (1 + NOTICEABLE) * self._shared_cycles)
+            lost = self._lost(idle) if self._mma_cycles + idle > least else 0
+        if not (lost and (costs := working or waiting)):
+            return
+        worst = max(costs, key=lambda work: costs[work])
+        unless = ", unless other warps' MMAs fill the gap," * (streams > 1)
+        who = "the issuer waits for other warps to" if self._loop.is_added else "the same warps"
+        text = (
+            f"the tensor cores stand idle{unless} for {self._figures(idle)}, while {who} "
+            f"{self._doings(working, waiting, worst.stmt.span)}"
+        )
+        text = ". ".join(filter(None, [text, self._cause()]))
+        yield Finding(worst.stmt.span, "serial", lost, text)
+
+    @property
+    def _shared_cycles(self) -> float:
+        """What a trip of all the roles takes of shared memory's port."""
+        machine, span = self._machine, self._loop.stmt.span
+        loops = [loop for loop in self._profile.loops if loop.stmt.span == span]
+        works = (item for loop in loops for item in loop.trip if isinstance(item, Work))
+        trips = sum(loop.count for loop in loops if loop.tensor_cycles)
+        return sum(shared_cycles(work, machine) * work.count for work in works) / trips
+
+    def _uncovered(self, groups: int, streams: int) -> tuple[dict[Work, float], dict[Work, float]]:
+        """The work and the waits between a trip's MMAs, but for what other warps surely cover."""
+        trip = self._trip
         working, waiting = dict(trip.exposed), trip.latencies
         for work, cycles in trip.tile_loads.items():
             if self._is_prologue(work):
                 working[work] = working.get(work, 0) + cycles
-        is_light = sum(working.values()) <= _COVERED * self._mma_cycles
+        total = sum(working.values())
+        is_light = total <= _COVERED * self._mma_cycles
         if not self._mmas:
             # Around an inner loop, even the textbook GEMM leaves a short epilogue in the open.
-            working, waiting = {} if is_light or streams > 1 else working, {}
-        elif sum(working.values()) < trip.hidden or (is_light and streams > 1):
-            working = {}
-        share = _idle_share(sum(waiting.values()) * groups / self._mma_cycles, streams)
-        if not (lost := self._lost(sum(working.values()) + self._mma_cycles * share / (1 - share))):
-            return
-        costs = working or waiting
-        worst = max(costs, key=lambda work: costs[work])
-        doings = self._doings(working, waiting, worst.stmt.span)
-        idle = self._figures(sum(working.values()) + sum(waiting.values()))
-        unless = ", unless other warps' MMAs fill the gap," * (streams > 1)
-        text = f"the tensor cores stand idle{unless} for {idle}, while the warps that multiply"
-        text = f"{text} {doings}"
-        text = ". ".join(filter(None, [text, self._dependences(worst), self._obstacle()]))
-        yield Finding(worst.stmt.span, "serial", lost, text)
+            return {} if is_light or streams > 1 else working, {}
+        takes_turns = any(isinstance(work.stmt, Turn) for work in self._works)
+        is_covered = takes_turns and total <= (groups - 1) * self._mma_cycles
+        if is_covered or total < sum(trip.hidden.values()) or (is_light and streams > 1):
+            return {}, waiting
+        return working, waiting
 
     def _doings(
         self, working: dict[Work, float], waiting: dict[Work, float], here: Span | None
@@ -311,46 +454,13 @@ class _Stalls:
             doings.append(f"wait for loads from {listed(loads)}")
         return "; ".join(doings)
 
-    def _dependences(self, worst: Work) -> str:
-        """What ties the work in a gap to the MMA before the gap, and to the one after it."""
-        at, origin = self._works.index(worst), self._program.origin
-        around = [*self._works[at + 1 :], *self._works[: at + 1]]
-        places = [n for n, work in enumerate(around) if isinstance(work.stmt, Mma)]
-        if not places:
-            return ""
-        before, after = around[places[-1]].stmt, around[places[0]].stmt
-        assert isinstance(before, Mma)
-        gap = [work.stmt for work in (*around[places[-1] + 1 :], *around[: places[0]])]
-        gap = [s for s in gap if not isinstance(s, RingStep | MmaWait | Transfer)]
-
-        def common(some: Iterable[Buffer], others: Iterable[Buffer]) -> str:
-            return min((b.name for b in {*map(origin, some)} & {*map(origin, others)}), default="")
-
-        ties = []
-        for stmt in gap:
-            overwritten = before.plan.completion != "none" and common(reads(before), writes(stmt))
-            if name := common(writes(before), touched(stmt)):
-                ties.append(f"{stmt.span} needs {name} from the MMA at {before.span}")
-            elif overwritten:
-                ties.append(f"{stmt.span} overwrites {overwritten}, which {before.span} reads")
-            if ties:
-                break
-        for stmt in reversed(gap):
-            # A ring is filled for a later trip, and an MMA's own staging is no news to its author.
-            is_news = not getattr(stmt, "ring", None) and stmt.span != after.span
-            if is_news and (name := common(writes(stmt), touched(after))):
-                ties.append(f"the MMA at {after.span} needs {name} from {stmt.span}")
-                break
-        return f"The dependence is that {', and '.join(ties)}" if ties else ""
-
-    def _obstacle(self) -> str:
-        if "group" not in self._loop.completions:
-            return ""
-        if why := self._program.obstacles.get(("rotation", self._loop.stmt.span)):
-            return f"The loop is not rotated, since {why}"
+    def _cause(self) -> str:
         if isinstance(self._loop.stmt, TileLoop):
-            return "With a tile for 128 threads, another tile's MMAs would run meanwhile"
-        return ""
+            remedy = "With a tile for 128 threads, another tile's MMAs would run meanwhile"
+            return remedy * ("group" in self._loop.completions)
+        if why := self._program.obstacles.get(("rotation", self._loop.stmt.span)):
+            return f"The loop stays as it is written, since {why}"
+        return self._holdup.cause if self._holdup else ""
 
 
 def _arriving_bytes(loads: list[Work]) -> float:
@@ -362,8 +472,20 @@ def _arriving_bytes(loads: list[Work]) -> float:
     )
 
 
+def _tma_boxes(loads: list[Work]) -> Iterator[tuple[int, int]]:
+    """For each copy by TMA, its instructions and the rows of each. TMA moves a row in a cycle."""
+    for work in loads:
+        if isinstance(work.stmt, BulkCopy) and isinstance(work.stmt.plan, TmaPlan):
+            yield len(work.stmt.plan.boxes), prod(work.stmt.plan.recipe.box[1:])
+
+
 def _waited(work: Work) -> list[Request]:
     return [load for load in work.loads if not load.is_asynchronous]
+
+
+def _is_held(work: Work) -> bool:
+    """Whether it waits for the bulk of what it loads, and not just for a table."""
+    return any(load.buffer.name == _tensor(work) for load in _waited(work))
 
 
 def _tensor(work: Work) -> str:

@@ -11,14 +11,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from tvm import tirx
 
-from tilegen.emitters.copy.cp_async import ASYNC_BITS
 from tilegen.emitters.mma.protocol import InRegisters
-from tilegen.emitters.mma.registry import is_built_in
+from tilegen.emitters.mma.registry import is_fma
 from tilegen.emitters.storage import VECTOR_BITS, global_run, strides_of
+from tilegen.emitters.thread.two_wide import PackedLoop
 from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES, SECTOR_BYTES
-from tilegen.hardware.targets import WARP_THREADS, Threads
+from tilegen.hardware.targets import CP_ASYNC_BITS, WARP_THREADS, Threads
 from tilegen.ir.effects import Access, own_accesses, touched, writes
 from tilegen.ir.expr import SIGNED, Expr, Load, constant, dtype_of, loads_in, variable
 from tilegen.ir.nodes import (
@@ -37,27 +37,30 @@ from tilegen.ir.nodes import (
 )
 from tilegen.ir.walk import expressions
 from tilegen.layout.core import REG, WARP, Layout
-from tilegen.passes.advice.arithmetic import (
-    Context,
-    count_instructions,
-    peak_cycles,
-    pipe_cycles,
-    tile_cycles,
-)
 from tilegen.passes.advice.profile import Loop, Profile, Work
 from tilegen.passes.advice.requests import (
     Pattern,
     Request,
     box_bytes,
+    find_code_pattern,
     find_pattern,
     first_active,
     matrix_pattern,
     shared_offsets,
 )
-from tilegen.passes.advice.sampling import (
+from tilegen.passes.analysis.arithmetic import (
+    Context,
+    count_instructions,
+    pipe_cycles,
+    tensor_cycles,
+    tile_cycles,
+)
+from tilegen.passes.analysis.occupancy import likely_residency
+from tilegen.passes.analysis.sampling import (
     DATA,
     LANES,
     SIZES,
+    TYPICAL_SIZE,
     UNKNOWN,
     VARIABLES,
     Array,
@@ -67,10 +70,9 @@ from tilegen.passes.advice.sampling import (
     varies_by_lane,
     warp_numbers,
 )
-from tilegen.passes.analysis.occupancy import likely_residency
 from tilegen.passes.analysis.statements import is_intrinsic
-from tilegen.passes.grid.plan import TYPICAL_SIZE
-from tilegen.passes.nodes import AsyncLoop, BulkCopy, Mma, Producer, ThreadGroup, TileLoop
+from tilegen.passes.analysis.windows import is_same_box
+from tilegen.passes.nodes import AsyncLoop, BulkCopy, Mma, Producer, RingStep, ThreadGroup, TileLoop
 from tilegen.passes.program import TileProgram
 
 #: Stands in for a trip count that comes from data.
@@ -112,6 +114,7 @@ class _Place:
     vector: int = 1
     #: How many values a thread takes of each variable of that parallel loop.
     iterations: Mapping[object, int] = field(default_factory=dict)
+    packed: PackedLoop | None = None
 
 
 class _Survey:
@@ -129,6 +132,8 @@ class _Survey:
         for var, extent in zip(kernel.blocks, grid, strict=True):
             sampler.count(var, extent.values, var)
         tiles = prod(max(float(extent.values), 1) for extent in grid)
+        for var in program.host_values:  # Each tile counts as whole.
+            sampler.bind(var, Sample(np.int64(0)))
         if program.workers is not None:
             # With a worker for each tile, a loop over tiles has one trip.
             sampler.bind(
@@ -173,7 +178,8 @@ class _Survey:
         with self._sampler.scope():
             for stmt in body:
                 if isinstance(stmt, Producer):
-                    self._group(stmt.body, replace(at, threads=Threads(0, 1), is_added=True))
+                    threads = stmt.threads or Threads(0, 1)
+                    self._group(stmt.body, replace(at, threads=threads, is_added=True))
                 elif isinstance(stmt, ThreadGroup):
                     self._group(stmt.body, replace(at, threads=stmt.threads))
                 elif isinstance(stmt, If):
@@ -193,8 +199,11 @@ class _Survey:
         """A condition that is not known holds always, or half the time if it has an `else`."""
         self._header(stmt.condition, stmt, at)
         if self._sampler.sources(stmt.condition) & UNKNOWN:
-            for body in filter(None, (stmt.then, stmt.otherwise)):
-                self._block(body, replace(at, count=at.count / (2 if stmt.otherwise else 1)))
+            # A side that only keeps the rings in step is no real `else`.
+            only_steps = all(isinstance(inner, RingStep) for inner in stmt.otherwise)
+            sides = (stmt.then,) if only_steps else (stmt.then, stmt.otherwise)
+            for body in filter(None, sides):
+                self._block(body, replace(at, count=at.count / len(sides)))
             return
         taken = np.asarray(self._sampler.sample(stmt.condition).values, bool)
         for body, side in ((stmt.then, taken), (stmt.otherwise, ~taken)):
@@ -265,7 +274,8 @@ class _Survey:
                 inside = replace(inside, vector=1 if is_serial else steps.size)
             for var, index in zip(stmt.vars, indices, strict=True):
                 self._sampler.bind(var, Sample(np.asarray(index), frozenset({var})))
-            self._block(stmt.body, inside)
+            packed = PackedLoop.of(stmt, at.threads.warps, self._program.facts)
+            self._block((packed.store,) if packed else stmt.body, replace(inside, packed=packed))
 
     def _work(self, stmt: Stmt, at: _Place) -> Work:
         work = Work(stmt, at.threads, at.count, at.loop, warps=at.threads.warps * at.share)
@@ -312,12 +322,13 @@ class _Survey:
         work, fast = at.whole or self._work(stmt, at), self._program.options.fast_math
         warps = at.threads.warps * at.share * at.count / work.count
         counter = getattr(at.loop.stmt, "var", None) if at.loop and not at.whole else None
-        context = Context(at.iterations, min(at.vector, _USUAL_VECTOR), counter)
+        context = Context(at.iterations, min(at.vector, _USUAL_VECTOR), counter, at.packed)
         for expr in expressions(stmt):
             instructions = count_instructions(expr, self._sampler, context, fast=fast)
             work.pipe_cycles += pipe_cycles(instructions, warps, self._machine)
-        for access in memory:
-            if not access.region.shape:
+        for number, access in enumerate(memory):
+            earlier = (a.region for a in memory[:number] if a.writes == access.writes)
+            if not (access.region.shape or any(is_same_box(access.region, x) for x in earlier)):
                 self._record(work, self._request(stmt, access, at, warps), at)
 
     def _request(self, stmt: Stmt, access: Access, at: _Place, warps: float) -> Request:
@@ -337,6 +348,8 @@ class _Survey:
         if at.vector == 1 or any(map(loads_in, starts)):
             widest = 1
         pattern = find_pattern(offsets, active, bits, widest)
+        if at.packed and widest > 1 and buffer.scope == "shared" and not access.writes:
+            pattern = find_code_pattern(offsets, bits) or pattern
         if is_intrinsic(stmt, "cp_async"):
             pattern = replace(pattern, width=max(8 * (constant(stmt.args[2]) or 0) // bits, 1))
         request = _request_for(pattern, buffer, stmt, warps * pattern.share, writes=access.writes)
@@ -345,7 +358,8 @@ class _Survey:
             request,
             sources=frozenset().union(*(sample.sources for sample in samples)),
             is_gather=is_loaded and pattern.step_bytes is None,
-            is_asynchronous=pattern.width * bits >= ASYNC_BITS and _is_cp_async(stmt, buffer, at),
+            is_asynchronous=pattern.width * bits >= CP_ASYNC_BITS
+            and _is_cp_async(stmt, buffer, at),
         )
 
     def _record(self, work: Work, request: Request, at: _Place) -> None:
@@ -368,18 +382,19 @@ class _Survey:
         is_load = copy.dst.buffer.scope == "shared"
         box = copy.src if is_load else copy.dst
         sources = frozenset().union(*map(self._sampler.sources, box.starts))
-        request = Request(box.buffer, copy.span, not is_load, 1, *box_bytes(box), sources=sources)
+        count = at.threads.count // copy.leaders if copy.leaders else 1
+        request = Request(box.buffer, copy.span, not is_load, count, *box_bytes(box))
         work = self._work(copy, at)
         if box.buffer.scope == "global":
-            self._record(work, replace(request, is_bulk=True, is_asynchronous=True), at)
+            request = replace(request, sources=sources, is_bulk=True, is_asynchronous=True)
+            self._record(work, request, at)
 
     def _mma(self, mma: Mma, work: Work) -> None:
         plan = mma.plan
-        if mma.by.name == "fma":
+        if is_fma(mma.by):
             work.pipe_cycles = prod(mma.c.extents) * plan.k / self._machine.fma_lanes
             return
-        # A plug-in's cost need only rank it among the others.
-        work.tensor_cycles = plan.cost if is_built_in(mma.by) else peak_cycles(mma, self._machine)
+        work.tensor_cycles = tensor_cycles(mma, self._machine)
         if plan.completion != "none" or not isinstance(plan.c, InRegisters):
             return
         # The warps that lie side by side in C each read the same rows of the other operand.

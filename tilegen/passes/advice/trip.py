@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import Machine
 from tilegen.ir.effects import touched, writes
 from tilegen.ir.expr import constant, same
@@ -36,9 +38,13 @@ class Trip:
     #: Latencies: of full waits for MMAs, of block barriers, and of small global loads.
     latencies: dict[Work, float] = field(default_factory=dict)
     #: The work that does run under an MMA.
-    hidden: float = 0
+    hidden: dict[Work, float] = field(default_factory=dict)
     #: For each full wait, the MMA that it leaves the tensor cores after.
     drained: dict[Work, Mma] = field(default_factory=dict)
+
+    @property
+    def busy(self) -> float:
+        return sum(self.exposed.values()) + sum(self.hidden.values())
 
 
 def steady_trip(loop: Loop, profile: Profile) -> Trip:
@@ -57,6 +63,16 @@ def busy_cycles(work: Work, profile: Profile) -> float:
         r for r in work.requests if not r.is_bulk and (r.writes or r.buffer.scope == "shared")
     )
     return max(work.pipe_cycles, sum(request.cycles(machine) for request in issued))
+
+
+def shared_cycles(work: Work, machine: Machine) -> float:
+    """What one run takes of shared memory's port, by its threads, TMA or the tensor cores."""
+    cycles = sum(r.cycles(machine) for r in work.requests if r.buffer.scope == "shared")
+    size = sum(r.useful_bytes * r.count for r in work.requests if r.is_bulk)
+    if isinstance(mma := work.stmt, Mma) and mma.plan.completion != "none":
+        streamed = (operand for operand in (mma.a, mma.b) if operand.buffer.scope == "shared")
+        size += sum(prod(each.extents) * packed_bits(each.buffer.dtype) / 8 for each in streamed)
+    return cycles + size / machine.shared_bytes_per_cycle
 
 
 def is_tile(loads: list[Request], times: float, loop: Loop, machine: Machine) -> bool:
@@ -181,10 +197,8 @@ class _Player:
                 self._results |= writes(work.stmt)
                 self._now += cycles
                 return
-        if self._mmas:
-            self._trip.hidden += cycles
-        elif cycles:
-            self._trip.exposed[work] = cycles
+        if cycles:
+            (self._trip.hidden if self._mmas else self._trip.exposed)[work] = cycles
         self._now += cycles
 
 

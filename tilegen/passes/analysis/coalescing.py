@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -11,14 +11,17 @@ from tilegen.emitters.storage import VECTOR_BITS, global_run, power_dividing
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import SECTOR_BYTES
 from tilegen.hardware.targets import WARP_THREADS
-from tilegen.ir.effects import accesses
+from tilegen.ir.effects import accesses, touched, writes
 from tilegen.ir.expr import variables_in
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Parallel
 from tilegen.layout.core import LANE, REG, WARP, Layout
+from tilegen.layout.shared import PADDED_RUN
 
 #: The most elements that a thread transposes at once.
 _LARGEST_BOX = 64
+#: Another loop over the same elements, and for each of its dimensions, that of the first loop.
+Link = tuple[Parallel, Sequence[int]]
 
 
 class _Stream(NamedTuple):
@@ -48,29 +51,42 @@ def _streams(loop: Parallel, facts: Facts) -> Iterator[_Stream]:
             yield _Stream(weight, along[-1], run, bits)
 
 
-def coalesced(loop: Parallel, warps: int, facts: Facts) -> Layout:
-    """Neighbouring lanes take neighbouring vectors of the access that moves the most memory."""
+def coalesced(loop: Parallel, warps: int, facts: Facts, linked: Iterable[Link] = ()) -> Layout:
+    """Neighbouring lanes take neighbouring vectors of the access that moves the most memory.
+
+    `linked` are loops that will take this one's layout. They count only if they transpose.
+    """
+    if any(tile.packed and tile.scope == "shared" for tile in writes(loop)):
+        # Whole runs, however few threads that leaves work for, since their elements share bytes.
+        return spread(loop.extents, warps, len(loop.vars) - 1, PADDED_RUN, 1)
     streams = sorted(_streams(loop, facts), key=lambda stream: stream.weight, reverse=True)
     if not streams:
         return spread(loop.extents, warps, len(loop.vars) - 1, 4, 32)
     main = streams[0]
-    for other in streams:
+    further = (s._replace(dim=dims[s.dim]) for each, dims in linked for s in _streams(each, facts))
+    # Idle warps would load a fragment again, and take registers from a tile's other loops.
+    scopes = {buffer.scope for buffer in touched(loop)}
+    busy = warps if "fragment" in scopes else max(warps // 2, 1) if "shared" in scopes else 1
+    for other in (*streams, *further):
         transposed = other.dim != main.dim and other.weight[0] == main.weight[0]
-        if transposed and (layout := _crossed(loop.extents, warps, main, other)):
+        if transposed and (layout := _crossed(loop.extents, warps, busy, main, other)):
             return layout
     return spread(loop.extents, warps, main.dim, main.width, main.bits)
 
 
-def _crossed(shape: tuple[int, ...], warps: int, main: _Stream, other: _Stream) -> Layout | None:
+def _crossed(
+    shape: tuple[int, ...], warps: int, busy: int, main: _Stream, other: _Stream
+) -> Layout | None:
     """For a transposition: each thread takes a box, which is vectors to both accesses.
 
     The eight lanes that shared memory serves together lie side by side for `other`, so they meet
     no bank twice. The four groups of eight lie side by side for `main`, and fill its sectors.
+    Vectors are narrowed only to have work for `busy` warps: fewer warps have as much in flight.
     """
     if shape[main.dim] % (4 * main.width) or shape[other.dim] % 8:
         return None
     depth = power_dividing(min(other.width, _LARGEST_BOX // main.width), shape[other.dim] // 8)
-    while depth * other.bits > 32 and prod(shape) < main.width * depth * WARP_THREADS * warps:
+    while depth * other.bits > 32 and prod(shape) < main.width * depth * WARP_THREADS * busy:
         depth //= 2
     dims: list[list[tuple[int, int, str]]] = [[] for _ in shape]
     dims[main.dim] = [(4, 8, LANE), (main.width, 1, REG)]

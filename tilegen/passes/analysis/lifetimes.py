@@ -10,8 +10,15 @@ from typing import NamedTuple
 from tilegen.ir.effects import accesses, own_accesses, replaces, touched
 from tilegen.ir.nodes import Block, Buffer, For, Parallel, Stmt, While
 from tilegen.ir.walk import blocks, walk
-from tilegen.passes.analysis.statements import end_of_signals, is_thread_level, split_roles
-from tilegen.passes.nodes import AsyncLoop, BulkCopy
+from tilegen.passes.analysis.statements import (
+    end_of_signals,
+    is_innermost,
+    is_thread_level,
+    split_roles,
+    tiles_of_warps,
+)
+from tilegen.passes.nodes import AsyncLoop, BulkCopy, RingStep, TileLoop
+from tilegen.schedule import LOAD, MMA
 
 
 class Lifetime(NamedTuple):
@@ -38,6 +45,13 @@ def lifetimes(body: Block) -> dict[Buffer, Lifetime]:
     # An added role runs ahead from the start, and a schedule of the author's may do anything.
     for tile in _tiles(*roles):
         lives[tile] = lives.get(tile, always).including(0, 0)
+    # The author's threads hear of an issuer's last MMA, but not of all that the assist role does.
+    outermost = (stop for start, stop, _ in scan.loops if start <= scan.last_step <= stop)
+    issued = Lifetime(0, max(outermost, default=scan.last_step))
+    for role in (role for role in roles if role.name != LOAD):
+        for tile in _tiles(role):
+            own = lives[tile] if tile in scan.uses else issued
+            lives[tile] = own.including(*issued) if role.name == MMA else always
     return dict.fromkeys(lives, always) if end_of_signals(body) else lives
 
 
@@ -58,6 +72,8 @@ class _Scan:
         self.born_in: dict[Buffer, object] = {}
         self.loops: list[tuple[int, int, Stmt]] = []
         self._open: list[object] = []
+        #: When the threads last wait for a role that is no loader.
+        self.last_step = 0
 
     def block(self, block: Block) -> None:
         self._open.append(object())
@@ -67,10 +83,16 @@ class _Scan:
             for access in accesses(stmt) if whole else own_accesses(stmt):
                 if access.buffer.scope in ("shared", "tmem"):
                     self._use(access.buffer, stmt)
+            if isinstance(stmt, RingStep) and stmt.ring.filler != LOAD:
+                self.last_step = self.clock
             for inner in () if whole else blocks(stmt):
                 self.block(inner)
             if isinstance(stmt, For | While):
                 self.loops.append((start, self.clock, stmt))
+                # TMA may still be reading such a tile well into the next trip.
+                tiles = () if isinstance(stmt, TileLoop) else tiles_of_warps(stmt.body)
+                for tile in tiles if tiles and is_innermost(stmt) else ():
+                    self.uses[tile] = self.uses[tile].including(start, self.clock)
         self._open.pop()
 
     def _use(self, tile: Buffer, stmt: Stmt) -> None:

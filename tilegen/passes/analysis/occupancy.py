@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import prod
 
 from tilegen.emitters.mma.protocol import InRegisters
+from tilegen.emitters.mma.warp_grid import round_up
 from tilegen.hardware.atoms import BESIDE_A_WGMMA, MAX_N, wgmma_registers
 from tilegen.hardware.dtypes import DTYPES, packed_bits
 from tilegen.hardware.targets import (
@@ -20,18 +22,30 @@ from tilegen.hardware.targets import (
 )
 from tilegen.ir.effects import accesses, touched
 from tilegen.ir.expr import constant
+from tilegen.ir.macros import WarpMma
 from tilegen.ir.nodes import Block, For, Gemm, Stmt
 from tilegen.ir.walk import find, walk
 from tilegen.layout.core import REG
 from tilegen.passes.analysis.statements import is_intrinsic, is_wgmma, signals, split_roles
-from tilegen.passes.nodes import TILE_OPERATIONS
-from tilegen.passes.plans import Arena
+from tilegen.passes.nodes import TILE_OPERATIONS, Mma, Producer, TileLoop
+from tilegen.passes.plans import Arena, Loader
 from tilegen.passes.program import TileProgram
+from tilegen.schedule import ASSIST, COMPUTE, LOAD, MMA
 
 #: setmaxnreg counts in steps of 8, from 24 (PTX ISA 9.7.19.5).
 _STEP, _FEWEST, _MOST = 8, 24, 240
 #: For a role that keeps values loaded from memory, or issues MMAs.
 _BUSY_PRODUCER = 40
+#: Those of a 128 x 256 x 256 tile of NVFP4, which still leave an issuer with so few registers.
+_FEW_SCALES = 6144
+#: For the rows' addresses of a role that issues cp.async, and for values that it loads itself.
+_NARROW_LOADER, _LOADER, _HOLDING_LOADER = 64, 80, 104
+#: What a consumer needs beside the fragments of its MMAs, if it reduces rows and walks tiles too.
+_BUSY_CONSUMER = 40
+#: For a strip of a tile, and what is added to it or multiplies it.
+_ASSIST = 80
+#: Accumulators in a thread that leave room for three blocks or more.
+_FEW_SUMS = 32
 #: Registers that a thread needs beside its fragments.
 SPARE_REGISTERS = 24
 
@@ -45,6 +59,8 @@ class Roles:
     register_blocks: int = 1
     #: Of each producer thread and each consumer thread, if the kernel moves them.
     registers: tuple[int, int] | None = None
+    #: Of each thread of the assist role, if there is one.
+    assist_registers: int = 0
 
     @property
     def entry_registers(self) -> int:
@@ -55,9 +71,11 @@ class Roles:
 
     def resident_blocks(self, program: TileProgram, arena: Arena) -> int:
         """How many blocks surely fit one multiprocessor."""
-        blocks = self.register_blocks
-        fits = arena.shared_bytes <= shared_share(program, blocks)
-        return blocks if fits and blocks * arena.tmem_columns <= TMEM_COLUMNS else 1
+        for blocks in range(self.register_blocks, 1, -1):
+            fits = arena.shared_bytes <= shared_share(program, blocks)
+            if fits and blocks * arena.tmem_columns <= TMEM_COLUMNS:
+                return blocks
+        return 1
 
 
 def is_warpgroups(threads: Threads) -> bool:
@@ -74,22 +92,108 @@ def shared_share(program: TileProgram, blocks: int) -> int:
     return (program.target.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
 
 
-def _with_producer(program: TileProgram, producer: int, added_warps: int = 1) -> Roles:
-    consumers = program.block.count
-    plain = Roles(consumers + added_warps * WARP_THREADS)
+def _with_producer(program: TileProgram, producer: int, *, issuer: bool = False) -> Roles:
+    consumers, loader = program.block.count, program.loader or Loader(1, producer)
+    producer = max(producer, _issuer_registers(program) * issuer)
+    producer, added = max(producer, loader.registers), (loader.warps + issuer) * WARP_THREADS
+    plain = Roles(consumers + added)
     if consumers % WARPGROUP_THREADS or not program.kernel.rebalance_registers:
         return plain
     if consumers == WARPGROUP_THREADS and not (
         program.target.has_wgmma or program.target.has_tcgen05
     ):
         return plain  # mma.sync holds its operands too, and wants every register.
+    if consumers == WARPGROUP_THREADS and _multiplies_little(program):
+        return replace(plain, register_blocks=2)  # With no registers to move, more blocks fit.
+    if (blocks := _expanding_blocks(program, plain)) * consumers > 2 * WARPGROUP_THREADS:
+        return replace(plain, register_blocks=blocks)
+    added = round_up(added, WARPGROUP_THREADS)
     # With one consumer warpgroup, two blocks fit a multiprocessor and hide each other's epilogues.
-    roles = Roles(consumers + WARPGROUP_THREADS, 2 if consumers == WARPGROUP_THREADS else 1)
-    left = roles.entry_registers * roles.threads - producer * WARPGROUP_THREADS
+    roles = Roles(consumers + added, 2 if consumers == added == WARPGROUP_THREADS else 1)
+    left = roles.entry_registers * roles.threads - producer * added
     consumer = min(left // consumers // _STEP * _STEP, _MOST)
     if consumer <= roles.entry_registers:
         return plain
     return Roles(roles.threads, roles.register_blocks, (producer, consumer))
+
+
+def _multiplies_little(program: TileProgram) -> bool:
+    """Whether the kernel has only small products by mma.sync, as decoding does."""
+    mmas = find(program.body, Mma)
+    sums = {mma.c.buffer: prod(mma.c.extents) for mma in mmas}
+    is_small = sum(sums.values()) <= _FEW_SUMS * program.block.count
+    return bool(mmas) and is_small and all(mma.plan.completion == "none" for mma in mmas)
+
+
+def _expanding_blocks(program: TileProgram, roles: Roles) -> int:
+    """How many blocks the registers allow, up to four warpgroups, if each product is a small one
+    whose left operand the threads make. One then works under the MMAs of another."""
+    plans = [mma.plan for mma in find(program.body, Mma)]
+    places = [place for plan in plans for place in (plan.a, plan.c)]
+    words = [
+        place.layout.extent(REG) * packed_bits(place.dtype) // 32
+        for place in places
+        if isinstance(place, InRegisters)
+    ]
+    is_small = len(words) == len(places) and 0 < sum(words[1::2]) <= _FEW_SUMS
+    if not is_small or program.options.overlap is False:
+        return 0
+    counts = range(4 * WARPGROUP_THREADS // program.block.count, 0, -1)
+    needed = sum(words) + _BUSY_CONSUMER
+    return next((n for n in counts if needed <= Roles(roles.threads, n).entry_registers), 0)
+
+
+def _with_assist(program: TileProgram) -> Roles | None:
+    """The assist role takes what the consumers leave."""
+    consumers = program.block.count
+    roles = Roles(consumers + 2 * WARPGROUP_THREADS)
+    loader = program.loader or Loader(1, _BUSY_PRODUCER)
+    if loader.warps * WARP_THREADS == WARPGROUP_THREADS:
+        return None  # The issuer already has a warpgroup to itself.
+    producer = max(loader.registers, _issuer_registers(program))
+    pool = roles.entry_registers * roles.threads - producer * WARPGROUP_THREADS
+    consumer = min((pool - _ASSIST * WARPGROUP_THREADS) // consumers // _STEP * _STEP, _MOST)
+    if consumer <= roles.entry_registers or not program.kernel.rebalance_registers:
+        return None
+    assist = (pool - consumer * consumers) // WARPGROUP_THREADS // _STEP * _STEP
+    if program.loader:  # A load role of whole warps has more use for what is left over.
+        spare = max(min(assist - _ASSIST, _HOLDING_LOADER - producer), 0)
+        producer, assist = producer + spare, assist - spare
+    assist = min(assist, roles.entry_registers)
+    return replace(roles, registers=(producer, consumer), assist_registers=assist)
+
+
+def _issuer_registers(program: TileProgram) -> int:
+    """ptxas works out the addresses of all of a trip's scales at once, and keeps them."""
+    copies = {copy.buffer for mma in find(program.body, Mma) for copy in mma.scale_copies}
+    return _BUSY_PRODUCER if sum(tile.size for tile in copies) <= _FEW_SCALES else _LOADER
+
+
+def loader_for(program: TileProgram, *, holds_values: bool) -> Loader:
+    """A load role for cp.async; or one that `holds_values` in its registers on their way.
+
+    An issuer shares the first kind's warpgroup, which leaves room for an assist role.
+    """
+    has_room = program.block.count + 2 * WARPGROUP_THREADS <= MAX_BLOCK_THREADS
+    warps = 2 if program.target.has_tcgen05 and not (holds_values and has_room) else 4
+    needed = _product_registers(program, program.body) + _BUSY_CONSUMER + SPARE_REGISTERS
+    most = _HOLDING_LOADER if holds_values else _NARROW_LOADER if warps == 2 else _LOADER
+    for registers in range(most, _BUSY_PRODUCER, -_STEP):
+        trial = replace(program, loader=Loader(warps, registers))
+        shares = _with_producer(trial, registers, issuer=program.target.has_tcgen05).registers
+        if shares and needed <= shares[1]:
+            return Loader(warps, registers)
+    return Loader(warps, _BUSY_PRODUCER)
+
+
+def compute_registers(program: TileProgram, *, issuer: bool = False, assist: bool = False) -> int:
+    """What each of the author's threads may use beside these roles; 0 if they cannot be had."""
+    roles: Roles | None = Roles(program.block.count)
+    if assist:
+        roles = _with_assist(program)
+    elif any(load.role == "producer" for load in program.loads):
+        roles = _with_producer(program, _BUSY_PRODUCER if issuer else _FEWEST, issuer=issuer)
+    return 0 if not roles else roles.registers[1] if roles.registers else roles.entry_registers
 
 
 def consumer_registers(program: TileProgram) -> int:
@@ -123,9 +227,10 @@ def _crowds_out_a_sum(program: TileProgram) -> bool:
     """Whether an accumulator fits the registers, but would not beside a producer."""
     sums = (gemm.c for gemm in find(program.source.body, Gemm))
     bits = max((prod(c.extents) * DTYPES[c.buffer.dtype].bits for c in sums), default=0)
-    needed = bits // 32 // program.block.count + BESIDE_A_WGMMA
+    held = 0 if program.target.has_tcgen05 else bits // 32 // program.block.count
+    held = max(held, _macro_registers(program.source.body))
     alone = Roles(program.block.count).entry_registers
-    return not program.target.has_tcgen05 and consumer_registers(program) < needed <= alone
+    return held > 0 and consumer_registers(program) < held + BESIDE_A_WGMMA <= alone
 
 
 def budgets(body: Block, *, more: bool) -> list[int]:
@@ -149,11 +254,41 @@ def plan_roles(program: TileProgram, body: Block) -> Roles:
     added, _ = split_roles(body)
     if not added:
         return Roles(program.block.count)
+    if any(role.name == ASSIST for role in added) and (roles := _with_assist(program)):
+        return _as_wished(program, roles)
     busy = len(added) > 1 or any(access.region.shape == () for access in accesses(*added))
-    roles = _with_producer(program, _BUSY_PRODUCER if busy else _FEWEST, len(added))
+    busy = busy or (_keeps_more(program, added) and _can_spare_registers(program, body))
+    roles = _with_producer(program, _BUSY_PRODUCER if busy else _FEWEST, issuer=len(added) > 1)
     if roles.register_blocks > 1 and _widest_instruction(body) > roles.entry_registers:
-        return Roles(program.block.count + len(added) * WARP_THREADS)
-    return roles
+        warps = sum(role.threads.warps if role.threads else 1 for role in added)
+        return Roles(program.block.count + warps * WARP_THREADS)
+    return _as_wished(program, roles)
+
+
+def _keeps_more(program: TileProgram, added: Sequence[Producer]) -> bool:
+    """A persistent producer keeps a reciprocal for each run-time extent, and each cache policy."""
+    is_persistent = program.grid is not None and program.grid.persistent
+    divides = any(constant(extent) is None for extent in program.kernel.grid)
+    is_hinted = any(access.region.buffer.eviction for access in accesses(*added))
+    return is_persistent and (divides or is_hinted)
+
+
+def _can_spare_registers(program: TileProgram, body: Block) -> bool:
+    """Whether the MMAs' fragments leave enough room even beside a busy producer."""
+    needed = _product_registers(program, body) + _BUSY_CONSUMER
+    shares = _with_producer(program, _BUSY_PRODUCER).registers
+    return shares is not None and needed <= shares[1]
+
+
+def _as_wished(program: TileProgram, roles: Roles) -> Roles:
+    """With the registers of the author's schedule, which `share_registers` validates."""
+    wished = {role.name: role.registers for each in program.schedules for role in each.roles}
+    if not roles.registers:
+        return roles
+    producer = max(wished.get(LOAD, 0), wished.get(MMA, 0)) or roles.registers[0]
+    assist = roles.assist_registers and wished.get(ASSIST, roles.assist_registers)
+    registers = producer, wished.get(COMPUTE, roles.registers[1])
+    return replace(roles, registers=registers, assist_registers=assist)
 
 
 def fragment_registers(program: TileProgram, *stmts: Stmt) -> int:
@@ -161,24 +296,52 @@ def fragment_registers(program: TileProgram, *stmts: Stmt) -> int:
     return sum(-(-program.layouts[f].extent(REG) * packed_bits(f.dtype) // 32) for f in fragments)
 
 
+def _macro_registers(body: Block) -> int:
+    """Of the private arrays that macros multiply."""
+    arrays = touched(*find(body, WarpMma))
+    return sum(array.size * packed_bits(array.dtype) for array in arrays) // 32
+
+
+def _product_registers(program: TileProgram, body: Block) -> int:
+    return fragment_registers(program, *find(body, Gemm)) + _macro_registers(body)
+
+
+def is_streamed(program: TileProgram) -> bool:
+    """Whether `stream_tiles` made it persistent. As many blocks are then launched as fit."""
+    return any(loop.stages for loop in find(program.body, TileLoop))
+
+
+def residency_limits(program: TileProgram, registers: int) -> dict[str, int]:
+    """How many blocks of a finished program each resource of a multiprocessor has room for."""
+    machine, arena, roles = program.target.machine, program.arena, plan_roles(program, program.body)
+    assert arena
+    return {
+        "warps": machine.resident_warps * WARP_THREADS // roles.threads,
+        "blocks": machine.resident_blocks,
+        "registers": blocks_by_registers(roles.threads, registers),
+        "shared memory": machine.shared_bytes // (arena.shared_bytes + RESERVED_SHARED_BYTES),
+        "tensor memory": TMEM_COLUMNS // arena.tmem_columns if arena.tmem_columns else 2**16,
+    }
+
+
+def blocks_by_registers(threads: int, registers: int) -> int:
+    """Each quarter of a multiprocessor has its own registers, which it gives out in eights."""
+    fours = REGISTERS_PER_SM // (WARPGROUP_THREADS * -(-registers // _STEP) * _STEP)
+    return max(fours * WARPGROUP_THREADS // threads, 1)
+
+
 def likely_residency(program: TileProgram) -> tuple[int, str]:
     """How many blocks of a finished program may share a multiprocessor, and what limits that.
 
     ptxas has yet to choose the registers, so this errs on the side of more blocks.
     """
-    machine, arena, roles = program.target.machine, program.arena, plan_roles(program, program.body)
+    arena, roles = program.arena, plan_roles(program, program.body)
     assert arena
     operations = (stmt for stmt in walk(program.body) if isinstance(stmt, TILE_OPERATIONS))
     held = max((fragment_registers(program, stmt) for stmt in operations), default=0)
     registers = roles.entry_registers if roles.registers else held + SPARE_REGISTERS
-    limits = {
-        "warps": machine.resident_warps * WARP_THREADS // roles.threads,
-        "blocks": machine.resident_blocks,
-        "registers": REGISTERS_PER_SM // (registers * roles.threads),
-        "shared memory": machine.shared_bytes // (arena.shared_bytes + RESERVED_SHARED_BYTES),
-        "tensor memory": TMEM_COLUMNS // max(arena.tmem_columns, 1),
-    }
-    if program.workers is not None:
+    limits = residency_limits(program, registers)
+    if program.workers is not None and not is_streamed(program):
         limits["persistent blocks"] = roles.resident_blocks(program, arena)
     limit = min(limits, key=lambda name: limits[name])
     return max(limits[limit], 1), limit

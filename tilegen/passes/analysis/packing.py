@@ -51,7 +51,7 @@ class OutOfSharedMemory(CompileError):
 def pack_tiles(program: TileProgram) -> Arena:
     body, packer = program.body, _Packer(program)
     tensor, shared = packer.tiles("tmem"), packer.tiles("shared")
-    if (needed := packer.pack(tensor, 0)) > TMEM_COLUMNS:
+    if (needed := packer.pack(tensor)) > TMEM_COLUMNS:
         headline = (
             f"this kernel needs {needed} columns of tensor memory, and there are {TMEM_COLUMNS}"
         )
@@ -59,10 +59,10 @@ def pack_tiles(program: TileProgram) -> Arena:
         raise CompileError(*packer.complaint(headline, tensor, "columns", remedy))
     columns = max(1 << (needed - 1).bit_length(), _LEAST_TMEM_COLUMNS) if needed else 0
     most, handover = program.target.shared_bytes, 0
-    for small in (_SMALL_BYTES, 0):
+    for small, apart in ((_SMALL_BYTES, True), (_SMALL_BYTES, False), (0, False)):
         if not small and end_of_signals(body) and not split_roles(body)[0]:
             packer.lives, handover = around_handover(body), end_of_signals(body)
-        end = round_up(packer.pack(shared, small), _BARRIER_BYTES)
+        end = round_up(packer.pack(shared, small, apart), _BARRIER_BYTES)
         for barrier in mbarriers_in(body):
             packer.starts[barrier], end = end, end + barrier.size * _BARRIER_BYTES
         if (size := end + 2 * _BARRIER_BYTES * bool(tensor)) <= most:
@@ -104,7 +104,20 @@ class _Packer:
                 alignment = min(max(period, _LINE_BYTES), _BASE_ALIGNMENT)
             self._alignments[tile] = alignment
             self.strides[tile] = round_up(size, alignment)
+        self._aliases = {
+            tile: first for tile, first in program.aliases.items() if tile in self.lives
+        }
+        for tile, first in self._aliases.items():
+            self._alignments[first] = max(self._alignments[first], self._alignments[tile])
+            stride = max(self.strides[first], self.strides[tile])
+            self.strides[first] = round_up(stride, self._alignments[first])
+            self.lives[first] = self.lives[first].including(*self.lives[tile])
+        for tile in self.lives:
+            self.strides[tile] = self.strides[self._aliases.get(tile, tile)]
             self.sizes[tile] = self.strides[tile] * self._depths.get(tile, 1)
+        for ring in (ring for ring in rings_in(body) if ring.shift):
+            self.sizes[ring.tiles[0]] += ring.shift
+            self.strides[ring.tiles[0]] = ring.shift
 
     def tiles(self, scope: str) -> list[Buffer]:
         return [tile for tile in self.lives if tile.scope == scope]
@@ -123,9 +136,14 @@ class _Packer:
         stage_bytes = sum(self.strides[tile] for tile in rings)
         return max(max(rings.values()) - -(-excess // stage_bytes), 1) if rings else 0
 
-    def pack(self, tiles: list[Buffer], small: int) -> int:
-        """First fit, the largest first; those under `small` share nothing. Returns the end."""
+    def pack(self, tiles: list[Buffer], small: int = 0, apart: bool = False) -> int:
+        """First fit, the largest first. Returns the end.
+
+        Tiles under `small` share memory only with each other, and if they are `apart` not at all.
+        """
         starts, sizes = self.starts, self.sizes
+        aliases = {t: self._aliases[t] for t in tiles if self._aliases.get(t, t) is not t}
+        tiles = [tile for tile in tiles if tile not in aliases]
         tiles = sorted(tiles, key=lambda tile: (-self._alignments[tile], -sizes[tile]))
         # An unrolled loop can make thousands of tiles, so each meets all the others in NumPy.
         numbers = {tile: number for number, tile in enumerate(self._unshared, 1)}
@@ -133,7 +151,8 @@ class _Packer:
         first, last, size, unshared, start = np.array(rows, np.int64).reshape(-1, 5).T
         for n, tile in enumerate(tiles):
             clash = (first[:n] <= last[n]) & (first[n] <= last[:n])
-            clash |= np.minimum(size[:n], size[n]) < small
+            is_mixed = apart | (np.maximum(size[:n], size[n]) >= small)
+            clash |= is_mixed & (np.minimum(size[:n], size[n]) < small)
             clash |= (unshared[:n] * unshared[n] > 0) & (unshared[:n] != unshared[n])
             others = np.flatnonzero(clash)
             others, step = others[np.argsort(start[others])], self._alignments[tile]
@@ -141,6 +160,7 @@ class _Packer:
             free = np.maximum.accumulate(np.append(0, ends))
             fits = np.append(free[:-1] + size[n] <= start[others], True)
             start[n] = starts[tile] = int(free[fits.argmax()])
+        starts.update((tile, starts[first]) for tile, first in aliases.items())
         return max((starts[tile] + sizes[tile] for tile in tiles), default=0)
 
     def complaint(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilegen.hardware.targets import Threads
 from tilegen.ir.nodes import Block, For, Stmt, While
 from tilegen.ir.walk import blocks, map_blocks
-from tilegen.passes.nodes import ThreadGroup
+from tilegen.passes.nodes import Producer, ThreadGroup
 
 
 class Site(NamedTuple):
@@ -22,7 +22,7 @@ class Site(NamedTuple):
 
 def threads_inside(stmt: Stmt, threads: Threads) -> Threads:
     """The threads that run the statement's blocks, if `threads` run the statement."""
-    return stmt.threads if isinstance(stmt, ThreadGroup) else threads
+    return (stmt.threads if isinstance(stmt, ThreadGroup | Producer) else None) or threads
 
 
 def sites(block: Block, threads: Threads) -> Iterator[Site]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from tilegen.ir.effects import own_accesses
+from tilegen.ir.effects import accesses, own_accesses
 from tilegen.ir.expr import Var, variables_in
 from tilegen.ir.nodes import (
     Block,
@@ -55,7 +55,8 @@ def slice_for(block: Block, wanted: Mapping[Stmt, Block], *, private_arrays: boo
         if (stmt := news.pop()) not in kept:
             kept.add(stmt)
             needs = [var for expr in expressions(stmt) for var in variables_in(expr)]
-            needs += [stmt, *(access.buffer for access in own_accesses(stmt))]
+            used = accesses(stmt) if stmt in wanted else own_accesses(stmt)
+            needs += [stmt, *(access.buffer for access in used)]
             news += [*around[stmt], *(maker for need in needs for maker in makers.pop(need, ()))]
 
     def cut(block: Block) -> Iterator[Stmt]:

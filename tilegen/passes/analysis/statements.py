@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import TypeGuard
 
 from tilegen.emitters.thread.vectorize import is_zero
+from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.effects import reads, replaces, writes
 from tilegen.ir.facts import Facts
 from tilegen.ir.intrinsics import INTRINSICS
@@ -16,6 +18,7 @@ from tilegen.ir.nodes import (
     Copy,
     For,
     Gemm,
+    If,
     Intrinsic,
     Parallel,
     Region,
@@ -26,16 +29,21 @@ from tilegen.ir.nodes import (
 from tilegen.ir.walk import blocks, contains, find, walk
 from tilegen.passes.nodes import (
     TILE_OPERATIONS,
+    AsyncLoop,
     Barrier,
+    BulkCopy,
     Mma,
     Producer,
     Ring,
     RingStep,
     ThreadGroup,
+    Turn,
 )
 
 #: `bar.sync` numbers a block's barriers from 0 to 15.
 NAMED_BARRIERS = 16
+#: A shorter loop has no steady trips to speak of, and is left alone unless the author asks.
+FEWEST_TRIPS = 4
 
 
 def is_intrinsic(stmt: Stmt, *names: str) -> TypeGuard[Intrinsic]:
@@ -66,7 +74,8 @@ def orders_memory(stmt: Stmt) -> bool:
 def is_thread_level(stmt: Stmt) -> bool:
     """Whether the statement holds nothing that threads do together."""
     return not any(
-        isinstance(s, (*TILE_OPERATIONS, ThreadGroup, Barrier, RingStep)) for s in walk([stmt])
+        isinstance(s, (*TILE_OPERATIONS, ThreadGroup, Barrier, RingStep, Turn))
+        for s in walk([stmt])
     )
 
 
@@ -87,6 +96,12 @@ def has_signals(*stmts: Stmt) -> bool:
 def end_of_signals(body: Block) -> int:
     """How many of the block's statements it takes to finish the author's own schedule."""
     return max((n for n, stmt in enumerate(body, 1) if has_signals(stmt)), default=0)
+
+
+def is_innermost(loop: Stmt) -> bool:
+    """Whether no loop of tile operations is inside this one."""
+    inner = (s for body in blocks(loop) for s in walk(body) if isinstance(s, For | While))
+    return all(map(is_thread_level, inner))
 
 
 def jumps_out(block: Block) -> bool:
@@ -114,6 +129,31 @@ def is_load(stmt: Stmt) -> bool:
         return False
     scopes = [buffer.scope for buffer in writes(stmt)]
     return scopes == ["shared"] and any(buffer.scope == "global" for buffer in reads(stmt))
+
+
+def ring_loads(block: Block) -> list[BulkCopy | AsyncLoop]:
+    """What fills the slots of rings. A loop that only stands in for TMA at an edge is left out."""
+    loads = [s for s in walk(block) if isinstance(s, BulkCopy | AsyncLoop) and s.ring]
+    edges = (s.otherwise for s in find(block, If) if s.then and isinstance(s.then[0], BulkCopy))
+    spare = {stmt for edge in edges for stmt in edge if isinstance(stmt, AsyncLoop)}
+    return [load for load in loads if load not in spare]
+
+
+def loaded_bytes(load: BulkCopy | AsyncLoop) -> int:
+    if isinstance(load, BulkCopy):
+        return load.plan.size_bytes
+    (tile,) = writes(load)
+    return prod(load.extents) * packed_bits(tile.dtype) // 8
+
+
+def is_warps_store(stmt: Stmt) -> TypeGuard[BulkCopy]:
+    """Whether each warp sends its own part of a tile, as `copies.store_by_warps` arranges."""
+    return isinstance(stmt, BulkCopy) and bool(stmt.leaders) and not stmt.asynchronous
+
+
+def tiles_of_warps(block: Block) -> set[Buffer]:
+    """The tiles of such stores. Each element belongs to one warp, which orders its own accesses."""
+    return {stmt.src.buffer for stmt in walk(block) if is_warps_store(stmt)}
 
 
 def split_roles(body: Block) -> tuple[tuple[Producer, ...], Block]:

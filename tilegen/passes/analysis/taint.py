@@ -28,7 +28,7 @@ from tilegen.passes.nodes import ThreadGroup
 from tilegen.passes.program import TileProgram
 
 #: Intrinsics whose result is the same in all of a block's threads.
-_UNIFORM_RESULTS = ("cluster_rank", "clc_is_canceled", "clc_first_block")
+_UNIFORM_RESULTS = ("cluster_rank", "clc_is_canceled", "clc_first_block", "receive_tile")
 
 
 class Taint:

@@ -8,18 +8,18 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tilegen.emitters.copy.tma import TmaPlan
+from tilegen.emitters.copy.protocol import TmaPlan
 from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import access_counts, independent, writes
 from tilegen.ir.expr import as_expr, conjunction, const, constant, dtype_of
-from tilegen.ir.nodes import Block, Copy, Intrinsic, Parallel, Stmt
+from tilegen.ir.nodes import Block, Buffer, Copy, Intrinsic, Parallel, Region, Stmt
 from tilegen.ir.printer import show
 from tilegen.ir.walk import find, map_blocks, walk
 from tilegen.passes.analysis.sites import threads_inside
-from tilegen.passes.analysis.statements import is_opaque, orders_memory, rings_in
-from tilegen.passes.analysis.tma import tma_plan
+from tilegen.passes.analysis.statements import is_opaque, orders_memory, rings_in, split_roles
+from tilegen.passes.analysis.tma import copy_plan, tma_plan, with_plug_ins
 from tilegen.passes.layout.decomposition import copy_loop
 from tilegen.passes.nodes import AsyncLoop, BulkCopy, Ring, RingStep, recast
 from tilegen.passes.program import Draft, TileProgram
@@ -45,6 +45,20 @@ def choose_copies(program: TileProgram) -> TileProgram:
     return draft.finish(_Copies(draft, program.body).block(program.body, program.block))
 
 
+def bulk_add_targets(program: TileProgram, boxes: list[Region]) -> set[Buffer]:
+    """The tensors that TMA could add to, if the loops that add to these boxes were copies."""
+    body = program.body
+    if not (program.target.has_tma and program.options.tma):
+        return set()
+    if any(map(_may_signal_other_blocks, walk(body))):
+        return set()
+    adds = [*boxes, *(copy.dst for copy in find(body, Copy) if copy.add)]
+    uses, counts = access_counts(*body), Counter(box.buffer for box in adds)
+    early = {b.buffer for b in boxes if any(program.facts.bounds(at)[0] < 0 for at in b.starts)}
+    alone = {tensor for tensor, count in counts.items() if uses[tensor.root] == count}
+    return {tensor for tensor in alone - early if tensor.dtype in _BULK_ADDS}
+
+
 def _may_signal_other_blocks(stmt: Stmt) -> bool:
     if not isinstance(stmt, Intrinsic):
         return False
@@ -57,12 +71,18 @@ def _may_signal_other_blocks(stmt: Stmt) -> bool:
     )
 
 
+def _plain(tensor: Buffer) -> Buffer:
+    """The tensor without its cache hint."""
+    return tensor if tensor.is_reshaped else tensor.root
+
+
 class _Copies:
     def __init__(self, draft: Draft, body: Block) -> None:
         self._draft = draft
         self._uses = access_counts(*body)
-        self._stores = Counter((s.dst.buffer, s.add) for s in find(body, Copy))
+        self._stores = Counter((_plain(s.dst.buffer), s.add) for s in find(body, Copy))
         self._signals = any(map(_may_signal_other_blocks, walk(body)))
+        self._teams = {draft.block, *(role.threads for role in split_roles(body)[0])}
         self._in_rings = {tile for ring in rings_in(body) for tile in ring.tiles}
 
     def block(self, block: Block, threads: Threads) -> Block:
@@ -96,8 +116,13 @@ class _Copies:
         if bulk := self._by_tma(stmt, threads):
             return bulk
         loop = copy_loop(self._draft, stmt, threads)
-        is_load = stmt.dst.buffer.scope == "shared" and not stmt.add
-        return recast(loop, AsyncLoop) if is_load else loop
+        if stmt.dst.buffer.scope != "shared" or stmt.add:
+            return loop
+        plan, why = copy_plan(self._draft, stmt.src, stmt.dst, "group", "none")
+        if plan and plan.completion == "group":
+            return recast(loop, AsyncLoop)
+        self._draft.note("schedule", f"{stmt.dst.buffer.name}: {plan}, since {why}", stmt.span)
+        return loop
 
     def _by_tma(self, copy: Copy, threads: Threads) -> BulkCopy | None:
         draft, loading = self._draft, copy.dst.buffer.scope == "shared"
@@ -106,8 +131,11 @@ class _Copies:
         if not copy.asynchronous and (loading or not allowed):
             return None
         unsafe = "" if copy.asynchronous else self._why_unsafe(copy, threads)
-        plan = unsafe or tma_plan(draft, tensor, tile)
-        if not loading and not isinstance(plan, str):
+        tma = unsafe or tma_plan(draft, tensor, tile, is_load=loading, rows=copy.rows)
+        if not loading and not isinstance(tma, str):
+            tma = self._within_rows(copy, tma)
+        plan = unsafe or with_plug_ins(draft, copy, tma)
+        if not loading and isinstance(plan, TmaPlan) and plan is not tma:
             plan = self._within_rows(copy, plan)
         if not isinstance(plan, str):
             draft.conditions.append(plan.condition)
@@ -140,11 +168,11 @@ class _Copies:
     def _why_unsafe(self, copy: Copy, threads: Threads) -> str:
         """Why a store must not be left to finish in its own time, or nothing."""
         tensor, facts = copy.dst.buffer, self._draft.facts
-        if threads != self._draft.block:
+        if threads not in self._teams:
             return "only some warps run it"
         if copy.src.buffer.root in self._in_rings:
             return "its tile is about to be refilled"
-        if self._uses[tensor.root] != self._stores[tensor, copy.add]:
+        if self._uses[tensor.root] != self._stores[_plain(tensor), copy.add]:
             return f"the kernel has other kinds of access to {tensor.name}"
         if any(facts.bounds(start)[0] < 0 for start in copy.dst.starts):
             return "it may start before the tensor does"

@@ -9,36 +9,66 @@ from __future__ import annotations
 from dataclasses import replace
 from math import log2, prod, sqrt
 
+import numpy as np
+from tvm import tirx
+
+from tilegen.ir.effects import reads
 from tilegen.ir.evaluate import evaluate
-from tilegen.ir.expr import Var, variable
-from tilegen.ir.nodes import Block, For, Stmt, While
-from tilegen.ir.walk import find, free_variables, walk
-from tilegen.passes.analysis.statements import is_intrinsic, is_opaque, split_roles
+from tilegen.ir.expr import cast, const, constant, variable
+from tilegen.ir.nodes import Block, Intrinsic, Stmt, While
+from tilegen.ir.walk import contains, rewrite, substitute_in, walk
+from tilegen.passes.analysis.occupancy import plan_roles
+from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
+from tilegen.passes.analysis.sampling import TYPICAL_SIZE
+from tilegen.passes.analysis.statements import is_intrinsic, is_opaque, loaded_bytes
 from tilegen.passes.grid.clusters import PAIR, loads_in_loops, pair_up, sharing
-from tilegen.passes.nodes import BulkCopy
+from tilegen.passes.grid.lengths import are_lengths_known, is_dealt_well, lengths_at, trial_sizes
+from tilegen.passes.grid.tile_order import WIDEST_PANEL
+from tilegen.passes.nodes import AsyncLoop, BulkCopy
 from tilegen.passes.options import wanted
-from tilegen.passes.plans import GridPlan
+from tilegen.passes.plans import GridPlan, Stream
 from tilegen.passes.program import SLOW, Draft, TileProgram
 
 #: The share of L2 that the tiles in flight may fill. The rest is left to the stores.
 _CACHE_SHARE = 0.64
-WIDEST_PANEL = 256
 #: Tiles are numbered in 32 bits, with room for a cluster's odd block out.
 _MOST_TILES = 2**30
-#: Stands in for sizes that are not known, where only a guess is needed.
-TYPICAL_SIZE = 8192
 
 
 def plan_grid(program: TileProgram) -> TileProgram:
     """Choose clusters, persistence and the order of tiles, and share the loads of a cluster.
 
-    Needs `specialize_warps`, since the producer's loads show which blocks read the same data.
+    Needs `schedule_loops`, since the producer's loads show which blocks read the same data.
     Guarantees that `grid` has the plan, for `schedule_tiles` to carry out. A kernel that may wait
     for other blocks, or read the hardware's block indices, keeps the grid that the author wrote.
 
         tma A[by * 128 :+ 128, k] -> a    =>    tma A[by * 128 + rank * 64 :+ 64, k] -> half of a
                                                     multicast=3
     """
+    planned, stream = _planned(program), _stream_of(program)
+    assert planned.grid
+    if not stream or (planned.grid.persistent and not _Axes(program).uneven):
+        return planned
+    return _planned(_with_whole_sums(program, stream))
+
+
+def _with_whole_sums(program: TileProgram, stream: Stream) -> TileProgram:
+    """Gives each block all of its tile's trips again."""
+    draft, trips = Draft.of(program), tirx.Max(cast(stream.trips, "int32"), const(0))
+    why = "it needs persistent blocks whose trips all load alike"
+    draft.decline("stream-K", why, draft.kernel.span)
+    if draft.options.stream_k:
+        draft.note(SLOW, f"no stream-K: {why}", draft.kernel.span)
+    body = substitute_in(program.body, {stream.first: const(0), stream.count: trips})
+    body = rewrite(body, lambda stmt: [] if is_intrinsic(stmt, "end_of_sum") else [stmt])
+    return draft.finish(body, shared_sum=None)
+
+
+def _stream_of(program: TileProgram) -> Stream | None:
+    return program.shared_sum and program.shared_sum.stream
+
+
+def _planned(program: TileProgram) -> TileProgram:
     draft, body, rank = Draft.of(program), program.body, variable("rank")
     kernel, options = program.kernel, program.options
     size, direction = kernel.panel or (0, "row")
@@ -48,7 +78,7 @@ def plan_grid(program: TileProgram) -> TileProgram:
     panel = 0 if any(map(_may_read_the_launch, walk(body))) else options.panel
     plan = plan if panel is None else replace(plan, panel=panel)
     loads = loads_in_loops(body)
-    waiting = next(filter(_may_wait_for_others, walk(body)), None)
+    waiting = next((s for s in walk(body) if _may_wait_for_others(program, s)), None)
     if not loads or kernel.cluster != (1, 1, 1) or waiting:
         if loads and waiting:
             why = f"{waiting.span} may wait for other blocks, so the grid stays as written"
@@ -59,10 +89,15 @@ def plan_grid(program: TileProgram) -> TileProgram:
         return draft.finish(body, grid=plan)
     axes = _Axes(draft)
     plan, body = _in_clusters(draft, axes, plan)
-    # Tiles of different lengths are better dealt out by the hardware, as blocks end.
-    plan = replace(plan, persistent=wanted(options.persistent, axes.has_waves and not axes.uneven))
+    pays = (axes.has_waves or bool(_stream_of(program))) and not axes.uneven
+    plan = replace(plan, persistent=wanted(options.persistent, pays))
     if panel or (panel is None and not kernel.panel):
-        plan = _in_order(draft, axes, plan, body, _bytes(loads))
+        plan = _longest_first(draft, axes, plan) or _in_panels(draft, axes, plan)
+    if plan.longest and not panel:
+        plan = _in_pairs(draft, axes, plan)
+    if axes.uneven and not plan.paired and plan.cluster == (1, 1, 1):
+        queued = wanted(options.persistent, axes.has_waves and _gains_by_a_queue(draft))
+        plan = replace(plan, persistent=queued, queued=queued)
     return draft.finish(body, grid=plan)
 
 
@@ -107,16 +142,52 @@ def _in_clusters(draft: Draft, axes: _Axes, plan: GridPlan) -> tuple[GridPlan, B
     return plan, draft.body
 
 
-def _in_order(draft: Draft, axes: _Axes, plan: GridPlan, body: Block, trip_bytes: int) -> GridPlan:
+def _longest_first(draft: Draft, axes: _Axes, plan: GridPlan) -> GridPlan | None:
+    """If tiles get longer towards one end of an axis, start there, in panels that fit L2."""
+    kernel, (*_, sizes) = draft.kernel, trial_sizes(draft)
+    for axis in axes.uneven:
+        extent = int(evaluate(kernel.grid[axis], sizes, TYPICAL_SIZE))
+        corner = sizes | dict.fromkeys(kernel.blocks, np.int64(0))
+        first, last = (
+            float(lengths_at(draft, corner | {kernel.blocks[axis]: np.int64(at)}, TYPICAL_SIZE))
+            for at in (0, max(extent - 1, 0))
+        )
+        # Along a run-time axis, a trip more or less is rounding, as where a sum is split in parts.
+        rounding = _bytes(loads_in_loops(draft.body)) * (constant(kernel.grid[axis]) is None)
+        if abs(first - last) > rounding:
+            room = _CACHE_SHARE * draft.target.machine.l2_bytes
+            panel = draft.options.panel or min(max(int(room / max(first, last)), 1), WIDEST_PANEL)
+            return replace(
+                plan, panel=panel, along=axis, longest="first" if first > last else "last"
+            )
+    return None
+
+
+def _in_pairs(draft: Draft, axes: _Axes, plan: GridPlan) -> GridPlan:
+    """Tiles of different lengths are persistent too, if a fixed deal balances them."""
+    is_even = draft.facts.divides(2 * plan.cluster[plan.along], draft.kernel.grid[plan.along])
+    paired = replace(plan, persistent=True, paired=True, panel=1 if is_even else 2)
+    is_wanted = wanted(draft.options.persistent, axes.has_waves)
+    is_forced = draft.options.persistent and plan.cluster != (1, 1, 1)
+    return paired if is_forced or (is_wanted and is_dealt_well(draft, paired)) else plan
+
+
+def _gains_by_a_queue(program: TileProgram) -> bool:
+    """Blocks that share a multiprocessor hide each other's beginnings and ends already.
+
+    On Blackwell, known lengths that pairs cannot balance are estimated to gain nothing either.
+    """
+    try:
+        arena = pack_tiles(program)
+    except OutOfSharedMemory:
+        return False
+    is_alone = plan_roles(program, program.body).resident_blocks(program, arena) == 1
+    return is_alone and not (program.target.has_tcgen05 and are_lengths_known(program))
+
+
+def _in_panels(draft: Draft, axes: _Axes, plan: GridPlan) -> GridPlan:
     """Rasterise the tiles in panels whose data stays in L2, unless the author gave their width."""
     asked, common = draft.options.panel, axes.common_bytes
-    if axes.uneven:
-        axis = axes.uneven[0]
-        first, last = _lengths(body, draft.kernel.blocks[axis], axes.extents[axis])
-        if first < last:
-            room = round(_CACHE_SHARE * draft.target.machine.l2_bytes)
-            fitting = min(max(room // (last * trip_bytes), 1), WIDEST_PANEL)
-            return replace(plan, panel=asked or fitting, along=axis, longest_first=True)
     if asked or not (axes.has_waves and common.get(0) and common.get(1)):
         return plan
     # A wave that is as many bytes across as along reads the least.
@@ -125,8 +196,8 @@ def _in_order(draft: Draft, axes: _Axes, plan: GridPlan, body: Block, trip_bytes
     return replace(plan, panel=2 ** max(round(log2(best)), 0))
 
 
-def _bytes(loads: list[BulkCopy]) -> int:
-    return sum(load.plan.size_bytes for load in loads)
+def _bytes(loads: list[BulkCopy | AsyncLoop]) -> int:
+    return sum(map(loaded_bytes, loads))
 
 
 def _may_read_the_launch(stmt: Stmt) -> bool:
@@ -134,20 +205,10 @@ def _may_read_the_launch(stmt: Stmt) -> bool:
     return is_opaque(stmt) or is_intrinsic(stmt, "clc_first_block")
 
 
-def _may_wait_for_others(stmt: Stmt) -> bool:
+def _may_wait_for_others(program: TileProgram, stmt: Stmt) -> bool:
     """Such a kernel may count on which blocks are resident, so it keeps the author's grid."""
     calls = is_intrinsic(stmt, "sync_grid", "atomic_load")
-    return calls or is_opaque(stmt) or isinstance(stmt, While)
-
-
-def _lengths(body: Block, index: Var, extent: int) -> list[int]:
-    """A guess at the producer's trips for the first and for the last value of a block index."""
-    roles, _ = split_roles(body)
-    loops = find(roles, For)
-    others = dict.fromkeys(free_variables(roles), TYPICAL_SIZE)
-    return [
-        sum(
-            max(int(evaluate(loop.extent, others | {index: at}, TYPICAL_SIZE)), 1) for loop in loops
-        )
-        for at in (0, min(extent - 1, TYPICAL_SIZE // 128))
-    ]
+    polls = isinstance(stmt, While) and (
+        contains(stmt.body, Intrinsic) or not program.written.isdisjoint(reads(stmt))
+    )
+    return calls or is_opaque(stmt) or polls

@@ -8,9 +8,12 @@ from tilegen.ir.effects import touched
 from tilegen.passes.analysis.occupancy import plan_roles, shared_share
 from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
 from tilegen.passes.analysis.statements import split_roles
+from tilegen.passes.grid.join import JOIN_BYTES
+from tilegen.passes.grid.tile_ping_pong import PING_PONG_GROUPS, can_ping_pong
+from tilegen.passes.grid.tile_queue import QUEUE_BYTES
 from tilegen.passes.options import wanted
 from tilegen.passes.program import TileProgram
-from tilegen.passes.schedule.tile_ping_pong import PING_PONG_GROUPS, can_ping_pong
+from tilegen.schedule import LOAD
 
 
 def plan_residency(program: TileProgram) -> TileProgram:
@@ -37,12 +40,14 @@ def plan_residency(program: TileProgram) -> TileProgram:
         raise
     blocks = plan_roles(program, body).resident_blocks(program, arena)
     ping_pong = grid.persistent and wanted(program.options.ping_pong, blocks == 1)
-    ping_pong = ping_pong and can_ping_pong(program, body)
+    ping_pong = ping_pong and not grid.queued and can_ping_pong(program, body)
     spare = shared_share(program, 1 if ping_pong else blocks) - arena.shared_bytes
+    spare -= QUEUE_BYTES * grid.queued + JOIN_BYTES * bool(program.shared_sum)
     if ping_pong:
         spare //= PING_PONG_GROUPS
     elif not grid.persistent:
-        # After a block's only tile, its rings are free.
-        tiles = (tile for tile in touched(*consumer) if tile.scope == "shared")
+        # After a block's only tile, its rings are free, but for those that other roles read.
+        busy = touched(*(role for role in roles if role.name != LOAD))
+        tiles = (tile for tile in touched(*consumer) if tile.scope == "shared" and tile not in busy)
         spare = max(spare, sum(arena.sizes[tile] for tile in tiles))
     return replace(program, grid=replace(grid, tile_ping_pong=ping_pong, spare_bytes=spare))

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
+
+from tvm import tirx
 
 from tilegen.emitters.builder import flat_index
 from tilegen.errors import CompileError, Span
 from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import accesses, element, own_accesses, replaces, writes
-from tilegen.ir.expr import Expr, Var, cast, dtype_of, map_loads, variable
+from tilegen.ir.expr import (
+    Expr,
+    Load,
+    Var,
+    cast,
+    conjunction,
+    const,
+    dtype_of,
+    map_loads,
+    same,
+    variable,
+)
 from tilegen.ir.nodes import (
     Buffer,
     Copy,
     Intrinsic,
+    Let,
     Parallel,
     Reduce,
     Region,
@@ -24,6 +38,8 @@ from tilegen.ir.nodes import (
 )
 from tilegen.ir.walk import map_operands, rewrite, swap_buffers
 from tilegen.passes.analysis.coalescing import coalesced
+from tilegen.passes.analysis.statements import is_intrinsic
+from tilegen.passes.analysis.windows import window_of
 from tilegen.passes.nodes import Transfer
 from tilegen.passes.program import Draft, TileProgram
 
@@ -53,20 +69,47 @@ def _indices(region: Region, steps: Sequence[Var]) -> tuple[Expr, ...]:
     )
 
 
-def as_loop(src: Region, dst: Region, span: Span | None, *, add: bool = False) -> Parallel:
+def as_loop(
+    src: Region, dst: Region, span: Span | None, *, add: bool = False, rows: Region | None = None
+) -> Parallel:
     steps = tuple(variable("ijkl"[dim % 4]) for dim in range(len(src.shape)))
     value = cast(src.buffer.load(_indices(src, steps)), dst.buffer.dtype)
-    place = _indices(dst, steps)
+    place, names = _indices(dst, steps), []
+    if rows:
+        row = variable("row", rows.buffer.dtype)
+        place, names = (row, *place[1:]), [Let(row, rows.buffer.load(steps[:1]), span=span)]
     move: Stmt = Store(dst.buffer, place, value, span=span)
     if add:
         move = Intrinsic("atomic", ("add", "relaxed", element(dst.buffer, place), value), span=span)
-    return Parallel(steps, src.shape, (move,), span=span)
+    return Parallel(steps, src.shape, (*names, move), span=span)
 
 
 def copy_loop(program: TileProgram, copy: Copy, threads: Threads) -> Parallel:
     """A copy as a loop that is already laid out, for the stages after this one."""
-    loop = as_loop(copy.src, copy.dst, copy.span, add=copy.add)
+    loop = _by_taps(program, copy)
+    loop = loop or as_loop(copy.src, copy.dst, copy.span, add=copy.add, rows=copy.rows)
     return replace(loop, layout=coalesced(loop, threads.warps, program.facts))
+
+
+def _by_taps(program: TileProgram, copy: Copy) -> Parallel | None:
+    """A load of patches whose last variable runs along one tap's channels, so it has vectors."""
+    src, dst, facts = copy.src, copy.dst, program.facts
+    if not src.buffer.patches or len(src.shape) < 2:
+        return None
+    (image, window), (height, width) = src.buffer.patches, src.shape
+    *sides, channels = image.shape
+    run = gcd(facts.divisor(channels), width, facts.divisor(src.starts[1]))
+    if run == 1:
+        return None
+    i, tap, j = variable("i"), variable("tap"), variable("j")
+    piece = tap if run < width else const(0)
+    row, column = _indices(replace(src, starts=(src.starts[0], src.starts[1] // run)), (i, piece))
+    at, exists = window.element((*sides, channels // run), row, column)
+    load = image.load([*at[:3], at[3] * run + j])
+    value = tirx.Select(conjunction(exists), load, const(0, image.dtype))
+    store = Store(dst.buffer, _indices(dst, (i, piece * run + j)), value, span=copy.span)
+    steps = {i: height, tap: width // run, j: run} if run < width else {i: height, j: run}
+    return Parallel(tuple(steps), tuple(steps.values()), (store,), span=copy.span)
 
 
 def _expand(draft: Draft, stmt: Stmt) -> Iterator[Stmt]:
@@ -74,6 +117,8 @@ def _expand(draft: Draft, stmt: Stmt) -> Iterator[Stmt]:
         yield from _copy(draft, stmt)
     elif isinstance(stmt, Reduce):
         yield from _reduce(draft, stmt)
+    elif isinstance(stmt, Parallel) and (addition := _as_addition(draft, stmt)):
+        yield addition
     elif isinstance(stmt, Parallel):
         tiles = dict.fromkeys(a.region.buffer for a in accesses(stmt) if a.buffer.scope == "tmem")
         held = {tile: draft.like(tile, scope="fragment") for tile in tiles}
@@ -87,6 +132,28 @@ def _expand(draft: Draft, stmt: Stmt) -> Iterator[Stmt]:
                 yield Transfer(tile.whole(), held[tile], False, span=stmt.span)
     else:
         yield stmt
+
+
+def _as_addition(draft: Draft, loop: Parallel) -> Copy | None:
+    """A loop that only adds a whole shared tile to a tensor is a copy, which TMA can do."""
+    (add, *others), steps = loop.body or [loop], list(loop.vars)
+    if others or loop.layout or not is_intrinsic(add, "atomic") or add.result is not None:
+        return None
+    operation, order, place, value = add.args
+    if (operation, order) != ("add", "relaxed") or not isinstance(value, Load):
+        return None
+    tile = buffer_of(value)
+    if tile.scope != "shared" or tile.shape != loop.extents or not same(list(value.indices), steps):
+        return None
+    if not isinstance(place, Region) or (place.buffer.scope, place.buffer.dtype) != (
+        "global",
+        tile.dtype,
+    ):
+        return None
+    window = window_of(place, loop, draft.facts)
+    if not window or window.box.shape != tile.shape or not same(list(window.place), steps):
+        return None
+    return Copy(tile.whole(), window.box, add=True, span=add.span)
 
 
 def _copy(draft: Draft, copy: Copy) -> Iterator[Stmt]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
@@ -23,7 +24,7 @@ from tilegen.ir.nodes import Block, Buffer, For, Parallel, Reduce, Stmt
 from tilegen.ir.walk import walk
 from tilegen.layout.algebra import covers_threads
 from tilegen.layout.core import LANE, WARP, Layout
-from tilegen.passes.analysis.coalescing import coalesced, spread
+from tilegen.passes.analysis.coalescing import Link, coalesced, spread
 from tilegen.passes.analysis.sites import Site, rewrite_sites, sites
 from tilegen.passes.layout.propagation import is_local, pull, push
 from tilegen.passes.layout.tensor_memory import transfer_layout
@@ -67,6 +68,16 @@ def unrolled_loops(body: Block) -> dict[Var, int]:
 
 def _in_fragments(stmt: Stmt) -> list[Access]:
     return [access for access in accesses(stmt) if access.buffer.scope == "fragment"]
+
+
+def _whole_fragments(loop: Parallel) -> dict[Buffer, list[int]]:
+    """Those with an element for each iteration, and the loop's dimension behind each index."""
+    dims, found = {var: dim for dim, var in enumerate(loop.vars)}, {}
+    for access in _in_fragments(loop):
+        order = [dims.get(index, -1) for index in access.region.starts]
+        if sorted(order) == list(dims.values()) and access.buffer.size == prod(loop.extents):
+            found[access.buffer] = order
+    return found
 
 
 def reduced(layout: Layout, dim: int) -> Layout:
@@ -191,9 +202,23 @@ class _Inference:
             self._decide_reduction(stmt, home)
         else:
             assert isinstance(stmt, Parallel)
-            self._decide(
-                stmt, Home(coalesced(stmt, threads.warps, self._draft.facts), threads), gaps=True
-            )
+            layout = coalesced(stmt, threads.warps, self._draft.facts, self._linked(stmt))
+            self._decide(stmt, Home(layout, threads), gaps=True)
+
+    def _linked(self, first: Parallel) -> Iterator[Link]:
+        """The loops that fragments join to this one, element for element."""
+        links: dict[Stmt, Link] = {first: (first, range(len(first.vars)))}
+        pending, seen = list(links.values()), set[Buffer]()
+        while pending and len(first.vars) > 1:
+            loop, dims = pending.pop()
+            for buffer, order in _whole_fragments(loop).items():
+                users = (self._sites[n].stmt for n in self._users[buffer] if buffer not in seen)
+                for other in [s for s in users if isinstance(s, Parallel) and s not in links]:
+                    if own := _whole_fragments(other).get(buffer):
+                        links[other] = other, [dims[order[own.index(d)]] for d in sorted(own)]
+                        pending.append(links[other])
+                        yield links[other]
+                seen.add(buffer)
 
     def _decide_reduction(self, stmt: Reduce, home: Home) -> None:
         self.decided[stmt] = home

@@ -20,7 +20,7 @@ from tilegen.ir.effects import Access, accesses, own_accesses, reads, writes
 from tilegen.ir.expr import Expr, cast, const
 from tilegen.ir.nodes import Buffer, Parallel, Reduce, Stmt
 from tilegen.ir.walk import map_blocks, swap_buffers, walk
-from tilegen.layout.algebra import replica_count
+from tilegen.layout.algebra import replica_count, split
 from tilegen.layout.core import LANE, REG, WARP, Layout
 from tilegen.passes.analysis.coalescing import spread
 from tilegen.passes.analysis.sites import rewrite_sites, threads_inside
@@ -35,6 +35,8 @@ from tilegen.passes.program import Draft, TileProgram
 
 #: A loop that needs more of a fragment's elements than this in each thread reads shared memory.
 _MOST_COPIED_REGISTERS = 128
+#: The shares of so many warps are joined by shuffles.
+_MANY_WARPS = 16
 
 
 class Placements:
@@ -167,7 +169,8 @@ class _Placer:
             regions.append(replace(operand.region, buffer=buffer))
         a, b, c, *rest = regions
         scales = mma.scales and replace(mma.scales, a=rest[0], b=rest[1])
-        placed = replace(mma, a=a, b=b, c=c, scales=scales)
+        extras = tuple(replace(x, region=new) for x, new in zip(mma.extras, rest, strict=False))
+        placed = replace(mma, a=a, b=b, c=c, scales=scales, extras=extras)
         loaded = [x for x in own_accesses(placed) if x.buffer not in self._draft.placements]
         return swap_buffers(placed, self._for_each_thread(loaded, threads))
 
@@ -198,6 +201,15 @@ class _Placer:
         lanes = [digit for digit in digits if digit.axis == LANE]
         where = Layout([*kept.dims, across], [*layout.replicas, *lanes], shape=shape)
         yield fold(shares, where)
+        if stmt.clear and warps >= _MANY_WARPS and (halves := split(lanes, warps)):
+            # Each lane reads one warp's share, rather than all of them.
+            idle = [*layout.replicas, *halves[0], *across]
+            by_lanes = Layout([*kept.dims, halves[1]], idle, shape=shape)
+            source = self._placements.in_registers(shares, by_lanes, threads)
+            result = self._placements.in_registers(dst, kept, threads)
+            flags = False, stmt.propagate_nan
+            yield Fold(source, result, len(kept.dims), stmt.kind, *flags, span=stmt.span)
+            return
 
         def total(*place: Expr) -> Expr:
             parts = [shares.load([*place, const(warp)]) for warp in range(warps)]

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import reduce
 
 from tvm import tirx
 
-from tilegen.hardware.targets import Threads
-from tilegen.ir.effects import access_counts, reads, touched
-from tilegen.ir.expr import Expr, Load, conjunction, const, loads_in, variable
+from tilegen.hardware.targets import WARP_THREADS, Threads
+from tilegen.ir.effects import access_counts, reads, touched, writes
+from tilegen.ir.expr import Expr, Load, conjunction, const, constant, loads_in, map_loads, variable
 from tilegen.ir.nodes import Buffer, For, Intrinsic, Parallel, Stmt, Store, buffer_of
-from tilegen.ir.walk import contains
-from tilegen.layout.core import LANE, Digit
+from tilegen.ir.walk import contains, map_operands, rewrite
+from tilegen.layout.core import LANE, REG, WARP, Digit, Layout
 from tilegen.passes.analysis.sites import rewrite_sites
 from tilegen.passes.analysis.statements import jumps_out
+from tilegen.passes.layout.inference import reduced
 from tilegen.passes.nodes import Fold, ThreadGroup, fill
 from tilegen.passes.program import Draft, TileProgram
 
@@ -23,10 +25,10 @@ _FLOAT = "float32"
 
 
 def defer_row_sums(program: TileProgram) -> TileProgram:
-    """Keep each lane's share of a sum apart while a loop only scales and adds it.
+    """Keep each thread's share of a sum apart while a loop only scales and adds it.
 
     Needs fast math, since it reorders additions, and the layouts of `place_fragments`.
-    Guarantees that the shuffles which join the shares run once, after the loop.
+    Guarantees that the shuffles and barriers which join the shares run once, after the loop.
 
         for k < n                             keep total in the first of each row's lanes
           fold sum of p -> part         =>    for k < n
@@ -58,6 +60,8 @@ def _is_linear(expr: Expr, shares: set[Buffer]) -> bool:
         return any(
             plain(a) and _is_linear(b, shares) for a, b in ((expr.a, expr.b), (expr.b, expr.a))
         )
+    if isinstance(expr, tirx.FloatImm):
+        return bool(expr.value == 0)
     return isinstance(expr, Load) and buffer_of(expr) in shares
 
 
@@ -84,41 +88,75 @@ def _deferred(draft: Draft, loop: For, everywhere: Counter[Buffer]) -> Iterator[
     before: list[Stmt] = []
     after: list[Stmt] = []
     for fold in [s for s in loop.body if isinstance(s, Fold) and s.kind == "sum"]:
-        lanes = [digit for digit in draft.layouts[fold.src].dims[fold.dim] if digit.axis == LANE]
-        shares = _shares(loop, fold)
-        if not lanes or not shares or not all(_repeats_over(draft, b, lanes) for b in shares):
+        threads = [digit for digit in draft.layouts[fold.src].dims[fold.dim] if digit.axis != REG]
+        local = replace(fold, across_lanes=False)
+        new = replace(loop, body=tuple(local if stmt is fold else stmt for stmt in loop.body))
+        if any(digit.axis == WARP for digit in threads):
+            new, local = _without_exchange(draft, new, local, everywhere)
+        shares = _shares(new, local)
+        if not threads or not shares or not all(_repeats_over(draft, b, threads) for b in shares):
             continue
         inside = access_counts(loop)
         for buffer in (buffer for buffer in touched(loop) if buffer in shares):
             if everywhere[buffer] > inside[buffer]:
-                before.append(_in_first_lane(draft, buffer, lanes, fold))
-                after.append(_summed(draft, buffer, lanes, fold))
-        local = replace(fold, across_lanes=False)
-        loop = replace(loop, body=tuple(local if stmt is fold else stmt for stmt in loop.body))
+                before.append(_in_first_thread(draft, buffer, threads, fold))
+                after += _summed(draft, buffer, threads, fold)
+        loop = new
         draft.note("schedule", "the row sum crosses lanes once, after the loop", fold.span)
     yield from (*before, loop, *after)
 
 
-def _repeats_over(draft: Draft, buffer: Buffer, lanes: list[Digit]) -> bool:
-    """Whether exactly these lanes hold copies of each element, none of which is padding."""
+def _without_exchange(
+    draft: Draft, loop: For, fold: Fold, everywhere: Counter[Buffer]
+) -> tuple[For, Fold]:
+    """Warps that share a row meet in a shared tile. Here each takes its own part for the sum."""
+    writer, *others = [s for s in loop.body if s is not fold and fold.dst in touched(s)] or [fold]
+    tiles = [buffer for buffer in writes(writer) if buffer.scope == "shared"]
+    readers = [s for s in loop.body if s is not writer and not touched(s).keys().isdisjoint(tiles)]
+    counts = access_counts(fold, writer, *readers)
+    is_private = all(everywhere[buffer] == counts[buffer] for buffer in (fold.dst, *tiles))
+    if others or len(tiles) != 1 or len(readers) != 1 or not is_private:
+        return loop, fold
+    (reader,), layout = readers, reduced(draft.layouts[fold.src], fold.dim)
+    if not isinstance(reader, Parallel) or reader.layout != layout:
+        return loop, fold
+    own = draft.like(fold.dst, shape=layout.shape)
+    draft.layouts[own], local = layout, replace(fold, dst=own)
+
+    def own_part(load: Expr) -> Expr:
+        if buffer_of(load) is not tiles[0]:
+            return load
+        *place, warp = load.indices
+        return own.load(place) if constant(warp) == 0 else const(-0.0, own.dtype)
+
+    (adding,) = rewrite([reader], lambda s: [map_operands(s, lambda e: map_loads(e, own_part))])
+    swaps: dict[Stmt, Stmt] = {fold: local, reader: adding}
+    return replace(loop, body=tuple(swaps.get(s, s) for s in loop.body if s is not writer)), local
+
+
+def _repeats_over(draft: Draft, buffer: Buffer, threads: list[Digit]) -> bool:
+    """Whether exactly these threads hold copies of each element, none of which is padding."""
     layout = draft.layouts[buffer]
     masks = [
-        sum((d.extent - 1) * d.stride for d in ds if d.axis == LANE)
-        for ds in (layout.replicas, lanes)
+        [sum((d.extent - 1) * d.stride for d in digits if d.axis == axis) for axis in (LANE, WARP)]
+        for digits in (layout.replicas, threads)
     ]
-    return masks[0] == masks[1] and layout.padded_shape == layout.shape
+    # Warps that only repeat each other's work may go on doing so.
+    is_alike = masks[0][0] == masks[1][0] and masks[1][1] in (0, masks[0][1])
+    return is_alike and layout.padded_shape == layout.shape
 
 
-def _in_first_lane(draft: Draft, buffer: Buffer, lanes: list[Digit], fold: Fold) -> Stmt:
+def _in_first_thread(draft: Draft, buffer: Buffer, threads: list[Digit], fold: Fold) -> Stmt:
     thread, zero = draft.kernel.thread, const(-0.0, _FLOAT)
-    first = conjunction(tirx.EQ(thread // d.stride % d.extent, const(0)) for d in lanes)
+    steps = ((d.stride * (WARP_THREADS if d.axis == WARP else 1), d.extent) for d in threads)
+    first = conjunction(tirx.EQ(thread // step % extent, const(0)) for step, extent in steps)
     layout = draft.layouts[buffer]
     return fill(buffer, lambda *at: tirx.Select(first, buffer.load(at), zero), fold.span, layout)
 
 
-def _summed(draft: Draft, buffer: Buffer, lanes: list[Digit], fold: Fold) -> Stmt:
+def _summed(draft: Draft, buffer: Buffer, threads: list[Digit], fold: Fold) -> Iterator[Stmt]:
     place, layout = tuple(variable("i") for _ in buffer.shape), draft.layouts[buffer]
-    value = buffer.load(place)
+    value, lanes = buffer.load(place), [digit for digit in threads if digit.axis == LANE]
     steps: list[Stmt] = []
     for extent, stride, _ in lanes:
         for bit in range(extent.bit_length() - 1):
@@ -127,4 +165,15 @@ def _summed(draft: Draft, buffer: Buffer, lanes: list[Digit], fold: Fold) -> Stm
                 Intrinsic("shuffle", ("bfly", value, const(stride << bit), const(32)), other)
             )
             steps.append(Store(buffer, place, tirx.Add(value, other)))
-    return Parallel(place, layout.shape, tuple(steps), layout, span=fold.span)
+    if steps:
+        yield Parallel(place, layout.shape, tuple(steps), layout, span=fold.span)
+    if warps := [digit for digit in threads if digit.axis == WARP]:
+        where = Layout([*layout.dims, warps], lanes)
+        tile = draft.like(buffer, scope="shared", shape=where.shape)
+        draft.layouts[tile] = Layout.dense(where.shape)
+
+        def total(*at: Expr) -> Expr:
+            return reduce(tirx.Add, (tile.load([*at, warp]) for warp in range(where.shape[-1])))
+
+        yield fill(tile, lambda *at: buffer.load(at[:-1]), fold.span, where)
+        yield fill(buffer, total, fold.span, layout)

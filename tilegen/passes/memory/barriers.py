@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
+from typing import TypeGuard
 
 from tilegen.hardware.targets import Threads
 from tilegen.ir.nodes import (
@@ -24,7 +26,7 @@ from tilegen.ir.nodes import (
     While,
 )
 from tilegen.ir.walk import blocks, contains, map_blocks, rewrite, walk
-from tilegen.passes.analysis.statements import has_signals, is_intrinsic, is_step, signals
+from tilegen.passes.analysis.statements import is_intrinsic, is_step, signals
 from tilegen.passes.analysis.taint import divergence, diverges
 from tilegen.passes.memory.cp_async_waits import waits_first
 from tilegen.passes.memory.hazards import (
@@ -45,9 +47,11 @@ from tilegen.passes.nodes import (
     ThreadGroup,
     TileLoop,
     Transfer,
+    Turn,
 )
 from tilegen.passes.plans import Arena
 from tilegen.passes.program import TileProgram
+from tilegen.schedule import LOAD
 
 #: What has been touched that some thread may not know of yet.
 Pending = Touches
@@ -69,11 +73,10 @@ def insert_barriers(program: TileProgram) -> TileProgram:
     if arena.handover:
         handover = Barrier(proxy_fence=program.target.has_tma)
         body = *body[: arena.handover], handover, *body[arena.handover :]
-    body, pending = _Synchronizer(program, body, arena).block(body, program.block, {})
+    body, _ = _Synchronizer(program, body, arena).block(body, program.block, {})
     body = rewrite(body, lambda stmt: stmt.body if isinstance(stmt, Concurrent) else [stmt])
-    # Tensor memory is freed last. A cluster meets before that anyway.
-    in_use = any(buffer.scope == "tmem" for buffer in pending) or has_signals(*body)
-    meets = arena.tmem_columns and in_use and program.kernel.cluster == (1, 1, 1)
+    # One warp frees tensor memory, when all are done with it. A cluster meets before that anyway.
+    meets = arena.tmem_columns and program.kernel.cluster == (1, 1, 1)
     return program.with_body((*body, Barrier()) if meets else body)
 
 
@@ -89,6 +92,21 @@ def _is_waited_for(stmt: Stmt) -> bool:
     if isinstance(stmt, RingStep):
         return stmt.step == "acquire"
     return isinstance(stmt, Copy | Gemm) and stmt.asynchronous
+
+
+def _passes_on(stmt: Stmt) -> TypeGuard[RingStep]:
+    """Whether all the threads' warps arrive, to leave a slot to another role that is no loader."""
+    gives = is_step(stmt, "commit") or is_step(stmt, "release")
+    return (
+        gives and isinstance(stmt, RingStep) and stmt.ring.filler != LOAD and stmt.ring.is_exclusive
+    )
+
+
+def _during_turn(block: Block, position: int) -> Iterator[Stmt]:
+    """What a warpgroup may run while the others wait for their turns, and so reach no barrier."""
+    turn = block[position]
+    if isinstance(turn, Turn) and turn.takes:
+        yield from walk(takewhile(lambda stmt: not isinstance(stmt, Turn), block[position + 1 :]))
 
 
 def _hands_over(stmt: Stmt) -> bool:
@@ -108,11 +126,16 @@ class _Synchronizer:
 
     def block(self, block: Block, threads: Threads, pending: Pending) -> tuple[Block, Pending]:
         result: list[Stmt] = []
-        for stmt in block:
+        for position, stmt in enumerate(block):
             if isinstance(stmt, Barrier):
                 stmt, pending = self._meet(stmt, threads, pending)
+            elif isinstance(stmt, Turn):
+                for inside in _during_turn(block, position):
+                    pending = self._make_ready(inside, threads, pending, result)
             elif isinstance(stmt, Break | Continue):
                 self._escaping[-1] = merged(self._escaping[-1], flattened(pending))
+            elif isinstance(stmt, Producer) and stmt.threads:
+                stmt = replace(stmt, body=self.block(stmt.body, stmt.threads, {})[0])
             elif not isinstance(stmt, Producer):
                 pending = self._make_ready(stmt, threads, pending, result)
                 stmt, pending = self._statement(stmt, threads, pending, result)
@@ -199,6 +222,9 @@ class _Synchronizer:
             before.append(Intrinsic("fence_proxy_async", span=stmt.span))
         if isinstance(stmt, RoleBarrier) or is_intrinsic(stmt, "sync_grid", "sync_cluster"):
             pending = self._meet(Barrier(), threads, pending)[1]
+        if _passes_on(stmt):
+            # The ring orders these before whatever the threads next do to the same slot.
+            return stmt, {b: own for b, own in pending.items() if b not in stmt.ring.tiles}
         if not whole:
             return self._compound(stmt, threads, merged(pending, self._hazards.own(stmt, threads)))
         own = () if _is_waited_for(stmt) else flattened(self._hazards.within(stmt, threads))

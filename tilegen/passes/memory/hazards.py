@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tilegen.hardware.targets import Threads
-from tilegen.ir.effects import Access, accesses, operands, own_accesses, touched, write
+from tilegen.ir.effects import Access, accesses, operands, own_accesses, read, touched, write
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import loads_in, separate, variables_in
 from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Region, Stmt
@@ -24,7 +24,13 @@ from tilegen.ir.printer import show
 from tilegen.ir.walk import blocks, walk
 from tilegen.passes.analysis.boxes import Box, are_apart, box_of
 from tilegen.passes.analysis.sites import sites, threads_inside
-from tilegen.passes.analysis.statements import is_intrinsic, orders_memory, signals
+from tilegen.passes.analysis.statements import (
+    is_intrinsic,
+    is_warps_store,
+    orders_memory,
+    signals,
+    tiles_of_warps,
+)
 from tilegen.passes.memory.tmem_fences import transfer_owner
 from tilegen.passes.nodes import (
     AsyncLoop,
@@ -104,8 +110,11 @@ def is_asynchronous(stmt: Stmt) -> bool:
 def _accesses(stmt: Stmt) -> list[Access]:
     """A ring orders its own slots, which leaves their first filling and cp.async's data."""
     if isinstance(stmt, RingStep):
+        if stmt.step == "wait" and stmt.ring.released_by_commit:
+            # One thread waits. If no MMA follows, the others never learn that the tiles are in.
+            return [read(tile.whole()) for tile in stmt.ring.tiles]
         lands = stmt.step == "wait" and not stmt.ring.full
-        counts = not stmt.ring.empty and (stmt.step == "acquire" or lands)
+        counts = not stmt.ring.joins_roles and (stmt.step == "acquire" or lands)
         return [write(tile.whole()) for tile in stmt.ring.tiles] if counts else []
     used = accesses(stmt) if isinstance(stmt, Parallel) else own_accesses(stmt)
     if isinstance(stmt, AsyncLoop | BulkCopy) and stmt.ring:
@@ -122,6 +131,7 @@ class Hazards:
         }
         proxied = (a.buffer for stmt in walk(body) if is_asynchronous(stmt) for a in operands(stmt))
         self._proxied = {buffer for buffer in proxied if buffer.scope == "shared"}
+        self._of_warps = tiles_of_warps(body)
         named = (b for b in touched(*program.source.body) if b.scope != "fragment")
         #: Buffers whose accesses the author has undertaken to order; not the compiler's own tiles.
         self._authors = set() if program.options.barriers else {(b.name, b.span) for b in named}
@@ -144,15 +154,17 @@ class Hazards:
             if access.buffer in proxied:
                 kind = "bulk" if isinstance(stmt, BulkCopy) else "tensor"
             shared = access.buffer.scope in ("shared", "tmem") or access.buffer in written
-            # A tensor that TMA adds to has no other kind of access.
-            if shared and not (kind == "bulk" and access.atomic):
+            # A tensor that TMA adds to has no other kind of access, and warps' stores never meet.
+            alone = access.atomic or (access.writes and is_warps_store(stmt))
+            if shared and not (kind == "bulk" and alone):
                 # Code that we do not see may walk on from the address that it is given.
                 exact = not is_intrinsic(stmt, "extern")
-                known = exact and not access.region.buffer.base
+                known = exact and not access.region.buffer.is_reshaped
                 box = box_of(access.region, self._program.facts) if known else ()
                 owner = self._owner(access.region) if exact and not is_loop else ""
                 if isinstance(stmt, Transfer):
                     owner = transfer_owner(self._program, stmt, threads)
+                owner = "a warp" if access.buffer in self._of_warps else owner
                 yield Touch(access.buffer, box, access.writes, kind, threads, owner)
 
     def within(self, stmt: Stmt, threads: Threads) -> Touches:
@@ -180,7 +192,7 @@ class Hazards:
     def _owner(self, region: Region) -> str:
         """An index that differs in every thread and never changes, with its dimension."""
         kernel, threads = self._program.kernel, np.arange(self._program.block.count)
-        for dim, index in enumerate(() if region.buffer.base else region.starts):
+        for dim, index in enumerate(() if region.buffer.is_reshaped else region.starts):
             used = variables_in(index)
             if (
                 kernel.thread not in used
@@ -201,6 +213,9 @@ class Hazards:
             return False
         if old.buffer is new.buffer and _commute(old, new):
             return False
+        first, second = (self._program.aliases.get(touch.buffer) for touch in (old, new))
+        if first and first is second and old.owner.startswith("lanes") and old.owner == new.owner:
+            return False
         if old.kind != "bulk":
             if old.buffer is new.buffer and (old.buffer.name, old.buffer.span) in self._authors:
                 return False
@@ -217,6 +232,7 @@ class Hazards:
     def needs_fence(self, touch: Touch) -> bool:
         """Whether it is an ordinary write, not yet fenced, to memory that the other proxy uses."""
         plain = touch.writes and touch.kind in ("plain", "atomic") and not touch.seen_by
+        plain = plain and touch.buffer not in self._of_warps
         return plain and bool(self.near(touch.buffer, self._proxied))
 
 

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
 
-from tilegen.hardware.targets import Threads
+from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.effects import touched
 from tilegen.ir.expr import constant
 from tilegen.ir.inline import InlinePtx
 from tilegen.ir.nodes import Block, For, If, Stmt, While
 from tilegen.ir.walk import rewrite, walk
-from tilegen.passes.analysis.statements import is_step, jumps_out, signals
-from tilegen.passes.nodes import Barrier, Mma, MmaWait, Producer, RingStep, ThreadGroup, Transfer
+from tilegen.layout.core import LANE, WARP
+from tilegen.passes.analysis.statements import jumps_out, signals
+from tilegen.passes.nodes import Barrier, Mma, MmaWait, Producer, ThreadGroup, Transfer
 from tilegen.passes.plans import Arena
 from tilegen.passes.program import TileProgram
 
@@ -23,21 +25,22 @@ _MOST_EVENTS = 128
 
 
 def transfer_owner(program: TileProgram, transfer: Transfer, threads: Threads) -> str:
-    """Equal for transfers of a tile in which each element has one thread, the same in both."""
-    layout, starts = program.layouts[transfer.fragment], list(map(constant, transfer.tile.starts))
-    whole = transfer.tile.buffer.base is None and None not in starts
+    """Equal for transfers of one address in which each element has one thread, the same in both."""
+    tile, layout = transfer.tile.buffer, program.layouts[transfer.fragment]
+    starts = list(map(constant, transfer.tile.starts))
+    whole = tile.base is None and None not in starts
+    if whole and layout.dims[0] == ((threads.warps, 1, WARP), (WARP_THREADS, 1, LANE)):
+        # A thread has a whole lane, in its warpgroup's slice of the columns.
+        top = program.layouts[tile].dims[0][0]
+        return f"lanes {threads} {top.stride * packed_bits(tile.dtype) * (threads.warps > 4)}"
+    if tile in program.aliases:
+        return ""
     return f"{starts} {layout} {threads}" if whole and not layout.replicas else ""
 
 
 def _is_event(stmt: Stmt) -> bool:
-    if isinstance(stmt, RingStep):
-        return stmt.ring.tiles[0].scope == "tmem"
     first = stmt.retired[0] if isinstance(stmt, MmaWait) else stmt
     return isinstance(stmt, Transfer) or (isinstance(first, Mma) and first.c.buffer.scope == "tmem")
-
-
-def _is_tmem_step(stmt: Stmt, step: str) -> bool:
-    return is_step(stmt, step) and _is_event(stmt)
 
 
 def _flow(block: Block, step: Callable[[Stmt, State], State]) -> None:
@@ -64,7 +67,7 @@ def _flow(block: Block, step: Callable[[Stmt, State], State]) -> None:
 
 
 class _Takers:
-    """Finds the transfers and MMAs that first need what a barrier or a ring has passed on.
+    """Finds the transfers and MMAs that first need what a barrier has passed on.
 
     The state holds each earlier event that no fence has taken, and whether it has been passed on.
     """
@@ -81,18 +84,19 @@ class _Takers:
             one, other = (
                 transfer_owner(self._program, s, self._program.block) for s in (stmt, event)
             )
-            mine = stmt.tile.buffer is event.tile.buffer and one and one == other
+            tiles = {self._program.aliases.get(s.tile.buffer, s.tile.buffer) for s in (stmt, event)}
+            mine = len(tiles) == 1 and one and one == other
             if mine or (stmt.load and event.load):
                 return False
         elif not isinstance(stmt, Transfer) and not isinstance(event, Transfer):
             return False
-        tiles = (tile for tile in touched(event) if tile.scope == "tmem")
-        return any(self._arena.overlap(*pair) for pair in product(tiles, touched(stmt)))
+        used = (tile for tile in touched(event) if tile.scope == "tmem")
+        return any(self._arena.overlap(*pair) for pair in product(used, touched(stmt)))
 
     def _step(self, stmt: Stmt, state: State) -> State:
         if isinstance(stmt, Barrier):
             return frozenset((event, True) for event, _ in state)
-        if not _is_event(stmt) or (isinstance(stmt, RingStep) and stmt.step != "wait"):
+        if not _is_event(stmt):
             return state
         passed = [event for event, known in state if known and isinstance(stmt, Transfer | Mma)]
         if needed := [event for event in passed if self._needs(stmt, event)]:
@@ -101,7 +105,7 @@ class _Takers:
             if moved := any(isinstance(event, Transfer) for event in needed):
                 self.from_transfers.add(stmt)
             state -= {(event, True) for event in passed if moved or not isinstance(event, Transfer)}
-        return state if isinstance(stmt, Mma) else state | {(stmt, isinstance(stmt, RingStep))}
+        return state if isinstance(stmt, Mma) else state | {(stmt, False)}
 
 
 def _last_before(body: Block, kind: type[Stmt], goals: set[Stmt]) -> set[Stmt]:
@@ -123,11 +127,11 @@ def _is_irregular(stmt: Stmt) -> bool:
 
 
 def place_tmem_fences(program: TileProgram) -> TileProgram:
-    """Fence tensor memory on both sides of each barrier or ring that passes it to another thread.
+    """Fence tensor memory on both sides of each barrier that passes it to another thread.
 
     Needs every barrier to be in place.
     Guarantees that the thread which gives fences after its access, and the one which takes fences
-    before its own. A commit is its own first fence.
+    before its own. A commit is its own first fence, and a ring's steps have their own.
 
         store registers -> p          store registers -> p
         barrier                 =>    tcgen05.fence::before_thread_sync
@@ -141,7 +145,6 @@ def place_tmem_fences(program: TileProgram) -> TileProgram:
     if sum(map(_is_event, walk(body))) <= _MOST_EVENTS and not any(map(_is_irregular, walk(body))):
         takers = _Takers(program, body, arena)
         takes, handovers = takers.every, _last_before(body, Barrier, takers.from_transfers)
-        handovers |= {stmt for stmt in walk(body) if _is_tmem_step(stmt, "release")}
         gives = _last_before(body, Transfer, handovers)
     else:
         gives = {stmt for stmt in walk(body) if isinstance(stmt, Transfer)}
@@ -157,6 +160,5 @@ def place_tmem_fences(program: TileProgram) -> TileProgram:
         yield from [fence("after")] * (stmt in takes)
         yield stmt
         yield from [fence("before")] * (stmt in gives)
-        yield from [fence("after")] * _is_tmem_step(stmt, "acquire")
 
     return program.with_body(rewrite(body, fenced))

@@ -8,7 +8,7 @@ additions promote that to the author's accumulator.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from fractions import Fraction
 from math import inf, prod
 
 from tvm import tirx
@@ -96,9 +96,9 @@ def slice_count(plan: MmaPlan, registers: int) -> int:
     return next(fitting, counts[-1])
 
 
-def promoted(draft: Draft, gemm: Gemm, slices: int) -> Iterator[Stmt]:
+def promoted(draft: Draft, gemm: Gemm, axes: list[str], slices: int) -> Iterator[Stmt]:
     """The GEMM as short ones into a fresh fragment, each followed by its addition."""
-    a, b, c = matrices_of(gemm)
+    a, _, c, *_ = wholes = matrices_of(gemm)
     total, width, span = c.region.buffer, c.columns // slices, gemm.span
     text = f"FP8 sums are promoted every {min(a.columns, RUN_K)} of K"
     draft.note("schedule", text + f", in {slices} slices of {width} columns" * (slices > 1), span)
@@ -109,11 +109,18 @@ def promoted(draft: Draft, gemm: Gemm, slices: int) -> Iterator[Stmt]:
     for k in range(0, a.columns, RUN_K):
         depth = min(a.columns - k, RUN_K)
         for first in range(0, c.columns, width):
-            operands = [
-                _part(a, (0, k), (a.rows, depth)),
-                _part(b, (first, k), (width, depth)),
-                Operand(run.whole(), (0, 1)),
-            ]
+            cuts = {
+                "k": (Fraction(k, a.columns), Fraction(depth, a.columns)),
+                "n": (Fraction(first, c.columns), Fraction(width, c.columns)),
+            }
+            parts = (whole.part(own, cuts) for whole, own in zip(wholes, axes, strict=True))
+            if len(operands := list(filter(None, parts))) < len(wholes):
+                raise CompileError(
+                    f"the extras of this FP8 gemm cannot be cut into runs of {depth} by {width}\n"
+                    "Use a tile of one run, or set tilegen.promote to False and lose precision.",
+                    span,
+                )
+            operands[2] = Operand(run.whole(), (0, 1))
             yield Gemm(**with_operands(gemm, operands) | {"clear": _REUSE if k or first else TRUE})
             if gemm.asynchronous:
                 yield Intrinsic("wgmma_wait", (const(0),), span=span)
@@ -124,11 +131,3 @@ def promoted(draft: Draft, gemm: Gemm, slices: int) -> Iterator[Stmt]:
                 value = fresh if constant(gemm.clear) else tirx.Select(gemm.clear, fresh, value)
             store = Store(total, c.indices(i, j + first), value, span=span)
             yield Parallel((i, j), (c.rows, width), (store,), span=span)
-
-
-def _part(whole: Operand, corner: tuple[int, int], shape: tuple[int, int]) -> Operand:
-    extents = list(whole.region.extents)
-    for dim, size in zip(whole.dims, shape, strict=True):
-        extents[dim] = size
-    starts = whole.indices(const(corner[0]), const(corner[1]))
-    return replace(whole, region=replace(whole.region, starts=starts, extents=tuple(extents)))

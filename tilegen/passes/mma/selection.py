@@ -5,23 +5,34 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilegen.emitters.mma.protocol import Declined, GemmRequest, InRegisters, MmaEmitter, MmaPlan
-from tilegen.emitters.mma.registry import emitters, is_built_in
+from tilegen.emitters.mma.protocol import (
+    Declined,
+    GemmRequest,
+    InRegisters,
+    InTensorMemory,
+    MmaEmitter,
+    MmaPlan,
+    extras_of,
+)
+from tilegen.emitters.mma.registry import emitters, is_built_in, is_fma
 from tilegen.errors import CompileError
 from tilegen.hardware.atoms import K_BITS
 from tilegen.hardware.dtypes import DTYPES
-from tilegen.hardware.targets import WARP_THREADS, Threads
+from tilegen.hardware.targets import TMEM_COLUMNS, WARP_THREADS, Threads
 from tilegen.ir.nodes import Block, Gemm, Intrinsic, Reduce, Stmt
 from tilegen.ir.walk import walk
 from tilegen.layout.core import REG
+from tilegen.layout.tmem import tmem_columns
 from tilegen.passes.analysis.occupancy import expected_registers
 from tilegen.passes.analysis.sites import rewrite_sites
-from tilegen.passes.mma.matrices import matrices_of, placements_of
+from tilegen.passes.mma.matrices import axes_of, matrices_of, placements_of, request_of
 from tilegen.passes.mma.plans import ask
 from tilegen.passes.mma.promotion import long_sums, needs_promotion, promoted, slice_count
 from tilegen.passes.mma.staging import Stager
 from tilegen.passes.nodes import Barrier, Mma, ThreadGroup
 from tilegen.passes.program import SLOW, Draft, TileProgram
+
+_TMEM_LANES = 128
 
 
 class NoEmitterError(CompileError):
@@ -40,14 +51,17 @@ def choose_emitters(program: TileProgram) -> TileProgram:
                                              mma total += a @ b_staged by wgmma
     """
     draft = Draft.of(program)
-    return draft.finish(_Chooser(draft, program.body).block(program.body, program.block))
+    return draft.finish(Chooser(draft, program.body).block(program.body, program.block))
 
 
-class _Chooser:
+class Chooser:
     def __init__(self, draft: Draft, body: Block) -> None:
         self._draft, self._stager = draft, Stager(draft)
         self._long_sums = long_sums(body) if draft.target.has_short_fp8_sums else set()
         self._launch_registers, self._working_registers = expected_registers(draft, body)
+        sums = {s.c.buffer: matrices_of(s)[2] for s in walk(body) if isinstance(s, Gemm)}
+        columns = sum(-(-c.rows // _TMEM_LANES) * c.columns for c in sums.values())
+        self._is_crowded = columns > TMEM_COLUMNS
         # Where rows of a product are reduced or multiplied again, a warp should own whole rows.
         self._by_rows = any(
             isinstance(s, Reduce) or (isinstance(s, Gemm) and s.a.buffer.scope == "fragment")
@@ -60,6 +74,12 @@ class _Chooser:
             threads,
             lambda stmt, by: self._gemm(stmt, by) if isinstance(stmt, Gemm) else None,
         )
+
+    def best_plan(self, gemm: Gemm, threads: Threads) -> MmaPlan | None:
+        """The plan that a GEMM would get, for a pass that may still rewrite it."""
+        request, target = self._request(gemm, threads), self._draft.target
+        answers = (ask(each, request, target, gemm) for each in self._candidates(gemm))
+        return min((x for x in answers if isinstance(x, MmaPlan)), key=self._cost, default=None)
 
     def _gemm(self, stmt: Gemm, threads: Threads) -> Iterator[Stmt]:
         request = self._request(stmt, threads)
@@ -76,15 +96,15 @@ class _Chooser:
             return
         if not plans:
             raise self._no_emitter(stmt, request, declines)
-        emitter, plan = min(plans, key=lambda pair: self._cost(pair[1]))
+        emitter, plan = min(plans, key=lambda pair: (self._cost(pair[1]), self._room(pair[1])))
         for other, cheaper in (pair for pair in plans if pair[1].cost < plan.cost):
             reasons = filter(None, [cheaper.slow, "its accumulator would overflow the registers"])
             declines[other.name] = Declined(", and ".join(reasons))
         # Only tcgen05 can signal a barrier itself.
         gemm = stmt if plan.completion == "barrier" else replace(stmt, barrier=None)
-        long = stmt in self._long_sums and emitter.name != "fma"
+        long = stmt in self._long_sums and not is_fma(emitter)
         if long and needs_promotion(self._draft, gemm, plan):
-            yield from self._in_runs(replace(gemm, emitter=emitter.name), plan, threads)
+            yield from self._in_runs(gemm, emitter, plan, threads)
         else:
             self._explain(gemm, request, emitter, plan, declines)
             yield from self._stager.staged(gemm, emitter, plan, threads.warps)
@@ -103,10 +123,17 @@ class _Chooser:
         machine = self._draft.target.machine
         return plan.cost * (2 * 4 / machine.port_bytes) / (K_BITS / 16 / machine.tensor_fmas)
 
-    def _in_runs(self, gemm: Gemm, plan: MmaPlan, threads: Threads) -> Block:
+    def _room(self, plan: MmaPlan) -> int:
+        """Where tensor memory is short, a tile of few rows should spread over all its lanes."""
+        if not self._is_crowded or not isinstance(plan.c, InTensorMemory):
+            return 0
+        return tmem_columns(plan.c.layout, DTYPES[plan.c.dtype].bits)
+
+    def _in_runs(self, gemm: Gemm, emitter: MmaEmitter, plan: MmaPlan, threads: Threads) -> Block:
         """A promoted GEMM. Each fragment lies in the registers as its pieces do, side by side."""
         slices = slice_count(plan, self._working_registers)
-        block = self.block(tuple(promoted(self._draft, gemm, slices)), threads)
+        gemm, axes = replace(gemm, emitter=emitter.name), axes_of(gemm, emitter)
+        block = self.block(tuple(promoted(self._draft, gemm, axes, slices)), threads)
         first = next(stmt.plan for stmt in block if isinstance(stmt, Mma))
         for whole, place in zip(matrices_of(gemm), placements_of(first), strict=True):
             region, shape = whole.region, (whole.rows, whole.columns)
@@ -136,23 +163,13 @@ class _Chooser:
                 note(SLOW, f"{name} declined: {declined.reason}", gemm.span)
 
     def _request(self, gemm: Gemm, threads: Threads) -> GemmRequest:
-        a, b, c, *scales = matrices_of(gemm)
-        return GemmRequest(
-            c.rows,
-            c.columns,
-            a.columns,
-            a.matrix,
-            b.matrix,
-            c.matrix,
+        return request_of(
+            gemm,
             warps=threads.warps,
             first_warp=threads.start // WARP_THREADS,
             policy="full_row" if gemm.policy == "square" and self._by_rows else gemm.policy,
             # An explicit MMA names its instruction, which has no other way to multiply float32.
             tf32=self._draft.options.tf32 or gemm.asynchronous,
-            scale_a=scales[0].matrix if scales else None,
-            scale_b=scales[1].matrix if scales else None,
-            scale_blocks=(gemm.scales.block_a, gemm.scales.block_b) if gemm.scales else (0, 0),
-            pair=gemm.pair,
             registers=self._launch_registers,
         )
 
@@ -174,9 +191,15 @@ class _Chooser:
     ) -> CompileError:
         lines = []
         for name, emitter in emitters().items():
+            if extras_of(emitter).keys() != request.extras.keys() and name != gemm.emitter:
+                continue
             answer = declines.get(name) or ask(emitter, request, self._draft.target, gemm)
             unasked = "could run it" if gemm.emitter else "is disabled, and could run it"
             lines.append(f"{name:<11} {answer.reason if isinstance(answer, Declined) else unasked}")
+        if not lines:
+            lines = [
+                f"None takes just the extras {', '.join(request.extras)}. Register one that does."
+            ]
         who = f"the emitter {gemm.emitter} cannot" if gemm.emitter else "no emitter can"
         what = f"{_shape(request)} gemm of {request.a.dtype} on {self._draft.target}"
         return NoEmitterError("\n".join([f"{who} run this {what}", *lines]), gemm.span)

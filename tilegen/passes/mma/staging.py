@@ -8,7 +8,14 @@ from math import prod
 
 from tvm import tirx
 
-from tilegen.emitters.mma.protocol import InShared, InTensorMemory, MmaEmitter, MmaPlan, Placement
+from tilegen.emitters.mma.protocol import (
+    InChunks,
+    InShared,
+    InTensorMemory,
+    MmaEmitter,
+    MmaPlan,
+    Placement,
+)
 from tilegen.errors import CompileError
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import packed_bits
@@ -19,11 +26,11 @@ from tilegen.layout.core import TMEM_COLUMN, Layout
 from tilegen.layout.shared import matrix_view
 from tilegen.layout.tmem import tmem_columns
 from tilegen.passes.analysis.coalescing import spread
-from tilegen.passes.mma.matrices import Operand, matrices_of, placements_of, with_operands
+from tilegen.passes.mma.matrices import Operand, axes_of, matrices_of, placements_of, with_operands
 from tilegen.passes.nodes import Mma
 from tilegen.passes.program import SLOW, Draft
 
-#: The place of the accumulator among a GEMM's operands: A and B come before, scales after.
+#: The accumulator's place among a GEMM's operands: A and B come before, scales or extras after.
 _C = 2
 _TMEM_LANES = 128
 
@@ -80,10 +87,16 @@ class Stager:
         result, fresh = operands[_C], constant(gemm.clear) == 1
         before: list[Stmt] = []
         after: list[Stmt] = []
-        for position, (old, place) in enumerate(zip(operands, placements_of(plan), strict=True)):
-            columns = plan.k if position < _C else old.columns
-            if position > _C:
-                assert not isinstance(place, InShared)
+        k, places = max(operands[0].columns, operands[1].columns), placements_of(plan)
+        blanks = (plan.blanks.get(extra.name, 0) for extra in gemm.extras)
+        pads = [0, 0, 0, *([1, 1] if gemm.scales else blanks)]
+        every = zip(operands, places, axes_of(gemm, emitter), strict=True)
+        for position, (old, place, axes) in enumerate(every):
+            columns = -(-old.columns * plan.k // k) if "k" in axes else old.columns
+            is_small = position > _C and not isinstance(place, InShared)
+            if position > _C and not isinstance(place, InShared):
+                if isinstance(place, InChunks):
+                    continue  # `stage_scales` sees to those.
                 if old.matrix.space == "tensor":
                     _check_raw_scales(old, place.layout, gemm)
                     continue
@@ -94,8 +107,8 @@ class Stager:
                 reason = "is also the result"
             if not reason:
                 continue
-            self._report(gemm, emitter, old, reason, quiet=position > _C)
-            operands[position], loop = self._copy(gemm, old, place, columns, pad=int(position > _C))
+            self._report(gemm, emitter, old, reason, quiet=is_small)
+            operands[position], loop = self._copy(gemm, old, place, columns, pad=pads[position])
             if isinstance(place, InShared) and packed_bits(place.dtype) == 4:
                 # A thread that holds whole bytes stores them without atomics.
                 loop = replace(loop, layout=spread(loop.extents, warps, 1, 32, 4))
@@ -109,7 +122,7 @@ class Stager:
                 before += [] if fresh else [_negate(operands[_C], gemm)]
                 after.insert(0, _negate(operands[_C], gemm))
             gemm = replace(gemm, negate_a=False, negate_b=False)
-        modes = self._modes(operands[0], plan.a), self._modes(operands[1], plan.b)
+        modes = tuple(map(self._modes, operands, places))
         mma = Mma(**with_operands(gemm, operands), plan=plan, by=emitter, swizzles=modes)
         return [*before, mma, *after]
 
@@ -128,7 +141,7 @@ class Stager:
             self._draft.note(SLOW, f"{text}, so it is copied for {emitter.name}", gemm.span)
 
     def _copy(
-        self, gemm: Gemm, old: Operand, place: Placement, columns: int, *, pad: int
+        self, gemm: Gemm, old: Operand, place: Placement, columns: int, *, pad: float
     ) -> tuple[Operand, Parallel]:
         def element(row: Expr, column: Expr) -> Expr:
             value = old.load(row, column)
@@ -174,11 +187,12 @@ class Stager:
         if buffer.base or not facts.divides(8, region.starts[outer]):
             return ()
         start_bits = facts.divisor(region.starts[inner]) * bits
-        # Along K an instruction takes 32 bytes of a swizzle row; along M or N, whole rows.
+        # Along K an instruction takes a part of a swizzle row; along M or N, whole rows.
+        step_bytes = place.step_bytes if place.k_major else 128
         modes = [
             mode
             for mode in place.swizzles
-            if start_bits % (8 * min(mode.width_bytes, 32 if place.k_major else 128)) == 0
+            if start_bits % (8 * min(mode.width_bytes, step_bytes)) == 0
         ]
         if pinned := self._draft.layouts.get(buffer):
             view = matrix_view(pinned, bits, outer, inner)

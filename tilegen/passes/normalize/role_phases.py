@@ -146,7 +146,7 @@ def uses(draft: Draft, phases: Phases) -> Uses:
             if access.buffer.scope not in ("shared", "global", "tmem"):
                 continue
             region, use = access.region, Use((), access.writes, when, False)
-            if not region.buffer.base and not is_opaque(stmt):
+            if not region.buffer.is_reshaped and not is_opaque(stmt):
                 box, filled = _footprint(region, ranges) or bounded(region)
                 certain = stmt in sure and not access.atomic and written[stmt][0] == when[0]
                 use = Use(box, access.writes, when, filled and certain)

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from tilegen.ir.effects import touched, writes
 from tilegen.ir.expr import (
-    SIGNED,
     TRUE,
-    Expr,
     const,
     constant,
-    divisors_in,
     dtype_of,
     loads_in,
-    nodes_in,
-    variables_in,
 )
 from tilegen.ir.nodes import Block, Buffer, For, If, Stmt
 from tilegen.ir.walk import contains, map_blocks
+from tilegen.passes.analysis.host import surely_runs
 from tilegen.passes.analysis.statements import jumps_out, zeroed_by
 from tilegen.passes.nodes import Mma, Transfer
 from tilegen.passes.program import Draft, TileProgram
@@ -29,7 +25,7 @@ from tilegen.passes.program import Draft, TileProgram
 def fold_clears(program: TileProgram) -> TileProgram:
     """Drop the zero fill of an accumulator whose first MMA can discard it (wgmma's `scale-d`).
 
-    Needs `choose_emitters`, for the plans that can, and the loops in their final shape.
+    Needs `choose_emitters`, for the plans that can.
     Guarantees that a loop which may have no trips still leaves zeros.
 
         total[i, j] = 0.0               for k < 8
@@ -54,6 +50,7 @@ def _folded(draft: Draft, block: Block) -> Block:
         used = dict.fromkeys(fills[buffer] for buffer in touched(stmt) if buffer in fills)
         for form in touched(*(each for clearing in used for each in clearing)):
             del fills[form]
+        after: list[Stmt] = []
         for clearing in used:
             forms = list(touched(*clearing))
             stored = isinstance(stmt, Transfer) and not stmt.load and stmt.tile.is_whole
@@ -63,9 +60,10 @@ def _folded(draft: Draft, block: Block) -> Block:
                 text = f"the first MMA replaces the clear of {forms[-1].name}"
                 draft.note("schedule", text, stmt.span)
                 dropped.update(clearing)
-                *before, stmt = new
-                result += before
-        result.append(stmt)
+                *if_no_trips, stmt = new
+                # An issuer can then have tensor memory from the start of the loop.
+                (after if forms[-1].scope == "tmem" else result).extend(if_no_trips)
+        result += stmt, *after
         if accumulator := zeroed_by(stmt):
             fills[accumulator] = (stmt,)
     return tuple(stmt for stmt in result if stmt not in dropped)
@@ -95,32 +93,6 @@ def _discarding(
     zero = const(0, dtype_of(stmt.var))
     discarding = replace(first, clear=tirx.EQ(stmt.var, zero))
     loop = replace(stmt, body=tuple(discarding if inner is first else inner for inner in stmt.body))
-    if _runs(draft, stmt.extent):
+    if surely_runs(draft, stmt.extent):
         return (loop,)
     return If(stmt.extent <= 0, clearing, span=stmt.span), loop
-
-
-def _runs(draft: Draft, trips: Expr) -> bool:
-    """Whether there is at least one trip. A variant that is chosen at launch may assume so."""
-    if draft.facts.bounds(trips)[0] > 0:
-        return True
-    if draft.speculative and draft.has_other_variant and _host_knows(draft, trips):
-        draft.conditions.append(trips > 0)
-        return True
-    return False
-
-
-def _host_knows(draft: Draft, expr: Expr) -> bool:
-    """Whether the host, whose integers never wrap, finds the value that the device does."""
-    nodes = nodes_in(expr)
-    return (
-        variables_in(expr) <= set(draft.symbols)
-        and not any(isinstance(n, ir.Call | tirx.Div | tirx.Mod | tirx.BitwiseNot) for n in nodes)
-        and all(dtype_of(node) in (*SIGNED, "bool") for node in nodes)
-        and all(draft.facts.fits(n.value, dtype_of(n)) for n in nodes if _narrows(n))
-        and not divisors_in(expr)
-    )
-
-
-def _narrows(node: Expr) -> bool:
-    return isinstance(node, tirx.Cast) and dtype_of(node) != "int64"

@@ -13,12 +13,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from tilegen.emitters.copy.tma import TmaPlan
 from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import access_counts, accesses, reads, replaces, touched, writes
 from tilegen.ir.nodes import Block, Buffer, Copy, For, Parallel, Stmt, While
-from tilegen.ir.walk import blocks, walk
-from tilegen.passes.analysis.occupancy import may_add_role, why_no_role
+from tilegen.ir.walk import blocks, contains, find, walk
+from tilegen.passes.analysis.occupancy import loader_for, may_add_role, why_no_role
 from tilegen.passes.analysis.sites import threads_inside
 from tilegen.passes.analysis.statements import (
     end_of_signals,
@@ -29,21 +28,24 @@ from tilegen.passes.analysis.statements import (
     signals,
 )
 from tilegen.passes.analysis.taint import Taint, hidden_from_producers, is_consumers_own
-from tilegen.passes.analysis.tma import tma_plan
-from tilegen.passes.nodes import ThreadGroup
-from tilegen.passes.plans import PlannedLoad
+from tilegen.passes.nodes import BulkCopy, Mma, ThreadGroup
+from tilegen.passes.plans import Loader, PlannedLoad
 from tilegen.passes.program import SLOW, Draft, Technique, TileProgram
+from tilegen.passes.schedule.fetches import Fetch, needs_registers, plan_fetch
+
+_HIDDEN = "the block computes its address or its values"
 
 
 def plan_loads(program: TileProgram) -> TileProgram:
     """Give a role, a depth and an instruction to each load that can run ahead.
 
     Needs `lay_out_shared`, since TMA can only fill some layouts.
-    Guarantees that `loads` lists them, for `specialize_warps` and `pipeline_loads` to move, and
+    Guarantees that `loads` lists them, for `schedule_loops` and `pipeline_loads` to move, and
     that a note says why any other load of a pipelined loop stays. No statement changes.
 
-        for k < 8 stages=3    =>    load a: producer role, 3 stages, by TMA      (sm_90a)
-          copy A[...] -> a          load a: consumer role, 3 stages, by cp.async  (sm_80)
+        for k < 8 stages=3        load a: producer role, 3 stages, by TMA       (sm_90a)
+          copy A[...] -> a    =>  load a: producer role, 3 stages, by cp.async  (unaligned rows)
+                                  load a: consumer role, 3 stages, by cp.async  (sm_80)
     """
     draft, body = Draft.of(program), program.body
     scheduler = _Scheduler(draft, body)
@@ -51,26 +53,30 @@ def plan_loads(program: TileProgram) -> TileProgram:
     loads = [scheduler.schedule(place, roles=scheduler.may_add_role) for place in places]
     if not any(load and load.role == "producer" and load.loop for load in loads):
         loads = [scheduler.schedule(place, roles=False) for place in places]
-    for loop in (stmt for stmt in walk(body) if isinstance(stmt, For) and stmt.order):
-        draft.note("schedule", "`stage` sets the depth, and the compiler the order", loop.span)
     no_role = why_no_role(draft, body) if places else ""
     for place, load in zip(places, loads, strict=True):
         stmt = place.block.statements[place.position]
         if load:
             draft.note("schedule", str(load), stmt.span)
-            draft.conditions.extend([load.tma.condition] if load.tma else [])
+            draft.conditions.extend(copy.plan.condition for copy in find(load.steps, BulkCopy))
         for technique, reason in scheduler.reasons[stmt].items():
             draft.note(SLOW, reason, stmt.span)
             draft.decline(technique, reason, stmt.span)
         if not (load and load.role == "producer"):
-            draft.decline("producer", _why_no_producer(stmt, no_role), stmt.span)
-    return draft.finish(body, loads=[load for load in loads if load])
+            draft.decline("producer", no_role or "the load cannot run ahead", stmt.span)
+    loader, planned = _with_loader(draft, [load for load in loads if load])
+    return draft.finish(body, loads=planned, loader=loader)
 
 
-def _why_no_producer(load: Stmt, no_role: str) -> str:
-    if not isinstance(load, Copy):
-        return "TMA copies boxes, and this load works out an address or a value for each element"
-    return (no_role or "the load cannot run ahead") if load.allow_tma else ""
+def _with_loader(draft: Draft, loads: list[PlannedLoad]) -> tuple[Loader | None, list[PlannedLoad]]:
+    """If the load role's threads copy, how many they are, and the loads laid out for them."""
+    copied = [load for load in loads if load.role == "producer" and not load.is_bulk]
+    if not copied:
+        return None, loads
+    holds_values = any(needs_registers(draft, load.steps) for load in copied)
+    loader = loader_for(draft, holds_values=holds_values)
+    steps = {c: plan_fetch(draft, c.stmt, loader.warps, tma=True).steps for c in copied}
+    return loader, [replace(load, steps=steps.get(load, load.steps)) for load in loads]
 
 
 class _Block:
@@ -111,17 +117,13 @@ def _places(block: Block, threads: Threads, loop: For | None, *, nested: bool) -
     for position, stmt in enumerate(block):
         if is_load(stmt):
             yield _Place(indexed, position, threads, loop, nested)
-        elif isinstance(stmt, For) and _stages_of(stmt):
+        elif isinstance(stmt, For) and stmt.stages:
             yield from _places(stmt.body, threads, stmt, nested=False)
         elif not isinstance(stmt, Parallel):
             inner = threads_inside(stmt, threads)
             deeper = nested or isinstance(stmt, For | While | ThreadGroup)
             for body in blocks(stmt):
                 yield from _places(body, inner, loop, nested=deeper)
-
-
-def _stages_of(loop: For) -> int:
-    return max(loop.stage) + 1 if loop.stage else loop.stages
 
 
 def _about(loop: For) -> tuple[bool, bool, set[Buffer], Taint]:
@@ -137,6 +139,8 @@ class _Scheduler:
         self._uses = access_counts(*body)
         self.reasons: dict[Stmt, dict[Technique, str]] = {}
         self._about = cache(_about)
+        #: The loops for which the author has said which thread moves each element.
+        self._laid_out = {loop.span for loop in find(draft.source.body, Parallel) if loop.layout}
         self._use_tma = draft.target.has_tma and draft.options.tma
         self.may_add_role = may_add_role(draft, body)
         self._hidden = hidden_from_producers(draft, body) if self.may_add_role else None
@@ -145,20 +149,24 @@ class _Scheduler:
         stmt, loop = place.block.statements[place.position], place.loop
         (tile,) = writes(stmt)
         reasons = self.reasons[stmt] = {}
-        depth = _stages_of(loop) if loop else 1
+        depth = loop.stages if loop else 1
         depth = min(depth, self._draft.options.most_stages or depth)
         if not (obstacle := self._why_not_versioned(place, tile)):
             users = [place.block.statements[n] for n in place.block.users[tile][1:]]
-            tma = self._tma(stmt, reasons if loop else {})
+            fetch = self._fetch(stmt, place, reasons if loop else {})
             load = PlannedLoad(
-                stmt, tile, "producer", depth, tma, users[0], users[-1], loop, place.threads
+                stmt, tile, "producer", depth, fetch.steps, users[0], users[-1], loop, place.threads
             )
-            if roles and tma and self._hidden and not self._hidden.reaches(stmt):
+            is_hidden = not self._hidden or any(map(self._hidden.reaches, walk([stmt])))
+            suits = load.is_bulk or self._suits_a_loader(stmt, loop)
+            if roles and suits and not is_hidden:
                 return load
+            if roles and suits and loop:
+                reasons["producer"] = f"{tile.name} has no producer role: {_HIDDEN}"
             if loop and depth > 1 and not (obstacle := self._why_not_early(stmt, loop, place)):
-                if roles and tma:
-                    why = "the block computes its address"
-                    reasons["producer"] = f"{tile.name} has no producer role: {why}"
+                if not load.is_bulk and contains(load.steps, BulkCopy):
+                    steps = plan_fetch(self._draft, stmt, place.threads.warps, tma=False).steps
+                    load = replace(load, steps=steps)
                 return replace(load, role="consumer")
         if depth > 1:
             reasons["pipelining"] = f"the load of {tile.name} is not pipelined: {obstacle}"
@@ -192,13 +200,23 @@ class _Scheduler:
             return "the loop may wait for others to write what it reads"
         return ""
 
-    def _tma(self, stmt: Stmt, reasons: dict[Technique, str]) -> TmaPlan | None:
-        if not self._use_tma or not isinstance(stmt, Copy) or not stmt.allow_tma:
-            return None
-        plan = tma_plan(self._draft, stmt.src, stmt.dst)
-        if not self._draft.written.isdisjoint(reads(stmt)):
-            plan = f"the kernel also writes {stmt.src.buffer.name}"
-        if isinstance(plan, str):
-            reasons["producer"] = f"no TMA for {stmt.dst.buffer.name}: {plan}"
-            return None
-        return plan
+    def _suits_a_loader(self, stmt: Stmt, loop: For | None) -> bool:
+        """Warps that multiply leave copying to others, on the cards that are built for roles."""
+        target, multiplies = self._draft.target, bool(loop and contains(loop.body, Mma))
+        is_free = self._draft.written.isdisjoint(reads(stmt)) and stmt.span not in self._laid_out
+        return is_free and multiplies and (target.has_wgmma or target.has_tcgen05)
+
+    def _fetch(self, stmt: Stmt, place: _Place, reasons: dict[Technique, str]) -> Fetch:
+        draft, (tile,) = self._draft, writes(stmt)
+        written = sorted(tensor.name for tensor in draft.written & reads(stmt))
+        may = isinstance(stmt, Copy) or bool(place.loop and stmt.span not in self._laid_out)
+        tma = self._use_tma and may and not written
+        fetch = plan_fetch(draft, stmt, place.threads.warps, tma=tma)
+        why = f"the kernel also writes {written[0]}" if written else fetch.obstacle
+        if why and self._use_tma and isinstance(stmt, Copy) and stmt.allow_tma:
+            reasons["producer"] = f"no TMA for {tile.name}: {why}"
+        elif why and self._use_tma and place.loop:
+            draft.note("schedule", f"no TMA for {tile.name}: {why}", stmt.span)
+        if written or stmt.span in self._laid_out:
+            draft.decline("producer", why if written else "", stmt.span)
+        return fetch

@@ -6,12 +6,14 @@ loop, and that chooses between a value and a constant which hides it, or guards 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, reduce
 
 import tvm_ffi
 from tvm import tirx
 
+from tilegen.hardware.targets import Threads
 from tilegen.ir.expr import (
     FALSE,
     SIGNED,
@@ -26,15 +28,22 @@ from tilegen.ir.expr import (
     dtype_of,
     loads_in,
     same,
+    signed_terms,
     size_of,
     substitute,
-    terms,
+    variable,
     variables_in,
 )
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import blocks, bound_by, map_operands, rewrite, walk
-from tilegen.passes.nodes import AsyncLoop
+from tilegen.passes.analysis.sites import rewrite_sites
+from tilegen.passes.analysis.statements import FEWEST_TRIPS, jumps_out
+from tilegen.passes.analysis.taint import divergence
+from tilegen.passes.nodes import AsyncLoop, Mma, Producer
+from tilegen.passes.options import wanted
+from tilegen.passes.program import Draft, TileProgram
+from tilegen.schedule import MMA
 
 #: A constant this large hides a score as well as infinity does.
 _HUGE = 1e4
@@ -44,6 +53,68 @@ _MOST_NODES = 128
 _MOST_MASKS = 32
 #: No term of a comparison may exceed this, so that 64 bits hold the sum of them all.
 _LARGEST_TERM = 2**54
+
+
+def split_at_masks(program: TileProgram) -> TileProgram:
+    """Give the trips that no mask touches a loop of their own.
+
+    Needs `schedule_loops` and `pipeline_loads`. Rings keep their own places, so the other roles
+    need not know that the compute role's loop has changed.
+    Guarantees the same arithmetic in the same order.
+
+        for k < n                                for k < edge
+          s = q @ k                        =>      s = q @ k
+          s[i, j] = s[i, j] if seen else -inf    for edge <= k < n: the whole body
+    """
+    draft, taint = Draft.of(program), cache(lambda: divergence(program, program.body))
+
+    def visit(stmt: Stmt, threads: Threads) -> Iterable[Stmt] | None:
+        if isinstance(stmt, Producer | Parallel):
+            return [stmt]
+        if not isinstance(stmt, For) or stmt.kind != "serial" or jumps_out(stmt.body):
+            return None
+        if not (any(isinstance(inner, Mma) for inner in stmt.body) or _has_issuer(stmt)):
+            return None
+        # The prologue of a loop in stages has taken one trip.
+        is_long = draft.facts.bounds(stmt.extent)[1] >= FEWEST_TRIPS - bool(stmt.schedule)
+        if not wanted(draft.options.split_masks, is_long):
+            return [stmt]
+        return _split(draft, stmt, unmasked(stmt, draft.facts, lambda expr: taint().of(expr)))
+
+    return draft.finish(rewrite_sites(program.body, program.block, visit))
+
+
+def _has_issuer(loop: For) -> bool:
+    return bool(loop.schedule and any(op.role == MMA for op in loop.schedule.operations))
+
+
+def _split(draft: Draft, loop: For, steady: Unmasked) -> Block:
+    if not steady.starts + steady.stops:
+        return (loop,)
+    facts, dtype, result = draft.facts, dtype_of(loop.var), list[Stmt]()
+
+    def name(value: Expr, text: str) -> Expr:
+        if (known := facts.value(value)) is not None:
+            return const(known, dtype)
+        result.append(let := Let(variable(text, dtype), value, span=loop.span))
+        facts.learn_from(let)
+        return let.var
+
+    trips, zero = name(cast(loop.extent, dtype), "trips"), const(0, dtype)
+    start = name(
+        tirx.Max(tirx.Min(reduce(tirx.Max, [*steady.starts, zero]), trips), zero), "steady"
+    )
+    stop = name(tirx.Max(reduce(tirx.Min, [*steady.stops, trips]), start), "edge")
+    pieces = [(zero, start, loop.body), (start, stop, steady.body), (stop, trips, loop.body)]
+    for first, end, body in pieces[0 if steady.starts else 1 : 3 if steady.stops else 2]:
+        if facts.bounds(end - first)[1] > 0:
+            trip = variable(loop.var.name, dtype)
+            work = tuple(stmt for stmt in body if not isinstance(stmt, Parallel) or stmt.body)
+            body = Let(loop.var, trip + first), *work
+            result.append(replace(loop, var=trip, extent=end - first, body=body))
+    draft.applied.add("split_masks")
+    draft.note("schedule", "the trips that no mask touches have a loop of their own", loop.span)
+    return tuple(result)
 
 
 @dataclass(frozen=True)
@@ -101,14 +172,6 @@ def _meanings(loop: For) -> dict[Var, Expr]:
     return meanings
 
 
-def _terms(expr: Expr, sign: int) -> Iterator[tuple[int, Expr]]:
-    for factor, term in terms(expr):
-        if isinstance(term, tirx.Cast) and (dtype_of(term.value), dtype_of(term)) == SIGNED:
-            yield from _terms(term.value, sign * factor)
-        else:
-            yield sign * factor, term
-
-
 class _Finder:
     def __init__(self, loop: For, facts: Facts, diverges: Callable[[Expr], bool]) -> None:
         self._counter, self._facts, self._diverges = loop.var, facts, diverges
@@ -161,7 +224,11 @@ class _Finder:
         # The condition has the wanted value when the slack is not negative.
         sign = 1 if isinstance(condition, tirx.GT | tirx.GE) == wanted else -1
         strict = isinstance(condition, tirx.LT | tirx.GT) == wanted
-        slack = [*_terms(condition.a, sign), *_terms(condition.b, -sign), (-strict, const(1))]
+        slack = [
+            *signed_terms(condition.a, sign),
+            *signed_terms(condition.b, -sign),
+            (-strict, const(1)),
+        ]
         return (TRUE if wanted else FALSE) if self._bound(slack, loop) else condition
 
     def _bound(self, slack: list[tuple[int, Expr]], loop: Parallel) -> bool:

@@ -12,6 +12,7 @@ from tilegen.ir.walk import blocks, contains, map_blocks
 from tilegen.passes.analysis.statements import has_signals, is_opaque, is_step, is_wgmma, jumps_out
 from tilegen.passes.nodes import Mma, MmaWait, Producer, RingStep, ThreadGroup
 from tilegen.passes.program import Draft, TileProgram
+from tilegen.schedule import LOAD
 
 #: Each statement is compared with every MMA in flight. Of a longer chain, the oldest are long done.
 _MOST_FLIGHTS = 32
@@ -27,6 +28,10 @@ class _Flight:
     @property
     def counted(self) -> bool:
         return self.mma.plan.completion == "group"
+
+
+def _are_counted_together(flights: list[_Flight]) -> bool:
+    return all(f.counted and f.mma.plan.groups == flights[0].mma.plan.groups for f in flights)
 
 
 def place_mma_waits(program: TileProgram) -> TileProgram:
@@ -53,11 +58,11 @@ def _is_automatic(stmt: Stmt) -> TypeGuard[Mma]:
     return isinstance(stmt, Mma) and stmt.plan.completion != "none" and not stmt.asynchronous
 
 
-def _follows(mma: Mma, stmt: Stmt) -> bool:
+def follows(mma: Mma, stmt: Stmt) -> bool:
     """MMAs of one shape on one accumulator are performed in order, and need no wait between."""
     if not isinstance(stmt, Mma) or stmt.c.buffer is not mma.c.buffer:
         return False
-    sources = {region.buffer for gemm in (mma, stmt) for region in (gemm.a, gemm.b)}
+    sources = {region.buffer for gemm in (mma, stmt) for region in gemm.factors}
     untouched = stmt.plan.clears or constant(stmt.clear) == 0
     alike = stmt.plan.instruction == mma.plan.instruction
     return alike and untouched and mma.c.buffer not in sources
@@ -65,12 +70,24 @@ def _follows(mma: Mma, stmt: Stmt) -> bool:
 
 def touches_registers(mma: Mma, stmt: Stmt, *, deep: bool = True) -> bool:
     """Whether `stmt` as much as reads registers that a wgmma owns until it is waited for."""
-    owned = {x.buffer for x in (mma.a, mma.c) if x.buffer.scope == "fragment"}
+    owned = {x.buffer for x in (*mma.factors, mma.c) if x.buffer.scope == "fragment"}
     used = accesses(stmt) if deep else own_accesses(stmt)
     if is_wgmma(stmt):
-        ordered = [stmt.c] * _follows(mma, stmt) + [stmt.a] * (stmt.a.buffer is mma.a.buffer)
+        read = {region.buffer for region in mma.factors}
+        ordered = [stmt.c] * follows(mma, stmt) + [x for x in stmt.factors if x.buffer in read]
         used = [access for access in used if access.region not in ordered]
     return any(access.buffer in owned for access in used)
+
+
+def _steps_elsewhere(mma: Mma, block: Block) -> bool:
+    """Whether `block` only waits for and releases loaded tiles that `mma` does not read."""
+    return all(
+        isinstance(stmt, RingStep)
+        and stmt.step in ("wait", "release")
+        and stmt.ring.filler == LOAD
+        and touched(mma).keys().isdisjoint(stmt.ring.tiles)
+        for stmt in block
+    )
 
 
 def _conflicts(mma: Mma, stmt: Stmt) -> bool:
@@ -79,16 +96,19 @@ def _conflicts(mma: Mma, stmt: Stmt) -> bool:
         if stmt.step == "acquire":
             return True  # The barrier that frees the ring's memory stands here, after any wait.
         refills = stmt.step == "wait" and not stmt.ring.empty
-        return refills and not touched(mma).keys().isdisjoint(stmt.ring.tiles)
+        hands_over = stmt.step == "commit" and stmt.ring.filler != LOAD
+        return (refills or hands_over) and not touched(mma).keys().isdisjoint(stmt.ring.tiles)
     if has_signals(stmt) or mma.barrier or jumps_out((stmt,)):
         return True
     if mma.plan.completion == "group" and touches_registers(mma, stmt):
         return True
+    if isinstance(stmt, If) and all(_steps_elsewhere(mma, inner) for inner in blocks(stmt)):
+        return not independent(mma, replace(stmt, then=(), otherwise=()))
     if blocks(stmt) and not isinstance(stmt, Parallel):
         if isinstance(stmt, ThreadGroup) or contains([stmt], Mma, RingStep):
             return True
     elif isinstance(stmt, Mma) and stmt.c.buffer is mma.c.buffer:
-        return not (_follows(mma, stmt) and _is_automatic(stmt))
+        return not (follows(mma, stmt) and _is_automatic(stmt))
     return not independent(mma, stmt) or is_opaque(stmt)
 
 
@@ -108,10 +128,10 @@ class _Waits:
         return _conflicts(mma, stmt) or any(origin(tile) in tiles for tile in refilled)
 
     def _retire(self, flights: list[_Flight], count: int) -> list[Stmt]:
-        """Wait for the oldest `count`. A tcgen05 commit cannot tell its MMAs apart."""
+        """Wait for the oldest `count`. Only groups of one kind can be told apart."""
         if not count:
             return []
-        if not all(flight.counted for flight in flights):
+        if not _are_counted_together(flights):
             count = len(flights)
         retired, flights[:] = flights[:count], flights[count:]
         busy = {flight.mma.c.buffer for flight in flights}
@@ -154,7 +174,10 @@ class _Waits:
         others = [stmt for stmt in body if not isinstance(stmt, MmaWait)]
         stays = isinstance(loop, For) and not jumps_out(loop.body)
         stays &= not any(_conflicts(flight.mma, stmt) for flight in own for stmt in others)
-        stays &= all(step.ring.depth > 1 for flight in own for step in flight.releases)
+        stays &= all(
+            step.ring.depth > step.ring.lag + 1 for flight in own for step in flight.releases
+        )
+        stays &= len({flight.mma.plan.groups for flight in own}) == 1
         if not own or not stays or contains(body, MmaWait):
             return [replace(loop, body=(*body, *self._retire(own, len(own))))]
         assert isinstance(loop, For)

@@ -1,4 +1,4 @@
-"""Makes the rings through which loads that run ahead pass their tiles, and merges equal ones.
+"""Makes the rings through which tiles pass between roles or trips, and merges equal ones.
 
 A ring is what CUTLASS calls a pipeline; `Ring` describes its four steps.
 """
@@ -6,14 +6,14 @@ A ring is what CUTLASS calls a pipeline; `Ring` describes its four steps.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tilegen.ir.effects import own_accesses
-from tilegen.ir.nodes import Buffer, Copy, For, Stmt
+from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS
+from tilegen.ir.effects import access_counts, own_accesses
+from tilegen.ir.nodes import Block, Buffer, For, Stmt
 from tilegen.ir.walk import contains, find, rewrite, swap_buffers, walk
 from tilegen.passes.analysis.statements import is_step, split_roles
-from tilegen.passes.layout.decomposition import copy_loop
 from tilegen.passes.nodes import (
     AsyncLoop,
     BulkCopy,
@@ -22,49 +22,75 @@ from tilegen.passes.nodes import (
     RingStep,
     ThreadGroup,
     mbarriers,
-    recast,
 )
 from tilegen.passes.plans import PlannedLoad
 from tilegen.passes.program import TileProgram
+from tilegen.schedule import ASSIST, LOAD, MMA
+
+#: An issuer's commit is one arrival. Any other role has one for each of its warps.
+_ARRIVALS = {MMA: 1, ASSIST: WARPGROUP_THREADS // WARP_THREADS}
 
 
-def rings_for(program: TileProgram, role: str) -> dict[Ring, list[PlannedLoad]]:
-    """The rings of one role's loads. Those that are waited for and released together share one."""
-    groups: dict[object, list[PlannedLoad]] = defaultdict(list)
-    for load in (load for load in program.loads if load.role == role):
-        by_trip = load.loop, bool(load.tma)
-        groups[by_trip if role == "consumer" else (load.first_use, load.last_use)].append(load)
-    moved = {load.stmt for load in program.loads}
-    #: How each tile's users complete; "none" for ordinary loads and stores.
-    users: dict[Buffer, set[str]] = defaultdict(set)
-    for stmt in (stmt for stmt in walk(program.body) if stmt not in moved):
-        for access in own_accesses(stmt):
-            users[access.buffer].add(stmt.plan.completion if isinstance(stmt, Mma) else "none")
-    return {_ring(loads, users): loads for loads in groups.values()}
+class Rings:
+    """Makes the rings of one kernel."""
+
+    def __init__(self, program: TileProgram, loads: Sequence[PlannedLoad]) -> None:
+        self._warps, self.uses = program.block.warps, access_counts(*program.body)
+        moved, self._loader = set(walk(load.stmt for load in loads)), program.loader
+        #: How each tile's users complete; "none" for ordinary loads and stores.
+        self._completions: dict[Buffer, set[str]] = defaultdict(set)
+        for stmt in (stmt for stmt in walk(program.body) if stmt not in moved):
+            completion = stmt.plan.completion if isinstance(stmt, Mma) else "none"
+            for access in own_accesses(stmt):
+                self._completions[access.buffer].add(completion)
+
+    def for_loads(self, loads: Sequence[PlannedLoad], readers: tuple[str, ...], lag: int) -> Ring:
+        first, tiles = loads[0], tuple(load.tile for load in loads)
+        completions = set().union(*(self._completions[tile] for tile in tiles))
+        produced = first.role == "producer"
+        by_commit = produced and completions == {"barrier"}
+        warps = 1 if by_commit else first.threads.warps
+        releases = sum(_ARRIVALS.get(role, warps) for role in readers)
+        is_copied = produced and not all(load.is_bulk for load in loads)
+        fillers = self._loader.warps if self._loader and is_copied else 1
+        is_signalled = produced or first.is_bulk
+        full = mbarriers(tiles[0], "full", first.depth, fillers) if is_signalled else None
+        empty = mbarriers(tiles[0], "empty", first.depth, releases) if produced else None
+        generic = "none" in completions
+        ring = Ring(tiles, first.depth, full, empty, by_commit, generic, readers=readers, lag=lag)
+        return replace(ring, is_copied=is_copied)
+
+    def between(
+        self,
+        tiles: tuple[Buffer, ...],
+        depth: int,
+        filler: str,
+        reader: str,
+        returned_by: str | None,
+        slices: int = 1,
+    ) -> Ring:
+        """For tiles that one role's statements leave to another's."""
+
+        def barriers(name: str, role: str) -> Buffer:
+            arrivals = _ARRIVALS.get(role, self._warps // slices)
+            return mbarriers(tiles[0], name, depth * slices, arrivals)
+
+        full, empty = (
+            barriers("full", filler),
+            barriers("empty", returned_by) if returned_by else None,
+        )
+        generic = any(tile.scope == "shared" for tile in tiles)
+        return Ring(tiles, depth, full, empty, False, generic, "block", filler, (reader,), slices)
 
 
-def _ring(loads: list[PlannedLoad], users: Mapping[Buffer, set[str]]) -> Ring:
-    first, tiles = loads[0], tuple(load.tile for load in loads)
-    completions = set().union(*(users[tile] for tile in tiles))
-    produced = first.role == "producer"
-    by_commit = produced and completions == {"barrier"}
-    releases = 1 if by_commit else first.threads.warps
-    full = mbarriers(tiles[0], "full", first.depth, 1) if first.tma else None
-    empty = mbarriers(tiles[0], "empty", first.depth, releases) if produced else None
-    return Ring(tiles, first.depth, full, empty, by_commit, generic="none" in completions)
-
-
-def into_ring(program: TileProgram, load: PlannedLoad, ring: Ring) -> Stmt:
-    """The load as an asynchronous one that fills the ring's next slot."""
-    stmt = load.stmt
-    if load.tma:
-        return recast(stmt, BulkCopy, plan=load.tma, ring=ring)
-    loop = copy_loop(program, stmt, load.threads) if isinstance(stmt, Copy) else stmt
-    return recast(loop, AsyncLoop, ring=ring)
+def into_ring(load: PlannedLoad, ring: Ring) -> Block:
+    """The load's steps, which now fill the ring's next slot."""
+    kinds = BulkCopy, AsyncLoop
+    return rewrite(load.steps, lambda s: [replace(s, ring=ring) if isinstance(s, kinds) else s])
 
 
 def swap_ring(stmt: Stmt, rings: Mapping[Ring, Ring]) -> Stmt:
-    if isinstance(stmt, RingStep | BulkCopy) and stmt.ring and stmt.ring in rings:
+    if isinstance(stmt, RingStep | BulkCopy | AsyncLoop) and stmt.ring and stmt.ring in rings:
         return replace(stmt, ring=rings[stmt.ring])
     return stmt
 
@@ -75,7 +101,7 @@ def merge_rings(program: TileProgram) -> TileProgram:
     A producer may run ahead into the next loop, so rings of their own could not share memory. A
     ring of tcgen05 operands is left alone, since its loop may move to an MMA warp.
 
-    Needs `specialize_warps`.
+    Needs `schedule_loops`.
     Guarantees that such loops take the shared memory of one.
 
         for k < n                 for k < n
@@ -88,10 +114,10 @@ def merge_rings(program: TileProgram) -> TileProgram:
     rings: dict[Ring, Ring] = {}
     for loop in find(consumer, For):
         for ring in (s.ring for s in loop.body if is_step(s, "wait")):
-            if not ring.empty or ring.depth < 2 or ring.released_by_commit:
+            if not ring.empty or ring.filler != LOAD or ring.depth < 2 or ring.released_by_commit:
                 continue
             tiles = tuple((program.origin(tile), program.layouts[tile]) for tile in ring.tiles)
-            kind = tiles, ring.empty.arrivals, ring.generic
+            kind = tiles, ring.empty.arrivals, ring.generic, ring.readers, ring.lag, ring.is_copied
             first, inside = kinds.setdefault(kind, (ring, set()))
             if loop not in inside:
                 inside.update(walk([loop]))

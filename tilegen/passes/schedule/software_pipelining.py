@@ -13,13 +13,14 @@ from tilegen.passes.analysis.slicing import slice_for
 from tilegen.passes.nodes import Barrier, Ring, RingStep, Step
 from tilegen.passes.plans import PlannedLoad
 from tilegen.passes.program import Draft, TileProgram
-from tilegen.passes.schedule.rings import into_ring, rings_for
+from tilegen.passes.schedule.rings import Rings, into_ring
+from tilegen.schedule import COMPUTE
 
 
 def pipeline_loads(program: TileProgram) -> TileProgram:
     """Run the consumers' own loads `depth - 1` trips early, with a prologue for the first trips.
 
-    Needs `plan_loads`.
+    Needs `schedule_loops`, which leaves these loads in place.
     Guarantees that each planned load now goes through a ring, and so empties `loads`. The one
     barrier in each trip shows both that this trip's slot is full, and that the last one's is free.
 
@@ -32,7 +33,12 @@ def pipeline_loads(program: TileProgram) -> TileProgram:
                                       async copy of A[k + 2] to a, if k + 2 < 8; commit ring(a)
                                       mma c += a @ b
     """
-    draft, rings = Draft.of(program), rings_for(program, "consumer")
+    if not program.loads:
+        return program
+    draft, maker, groups = Draft.of(program), Rings(program, program.loads), defaultdict(list)
+    for load in program.loads:
+        groups[load.loop, load.is_bulk].append(load)
+    rings = {maker.for_loads(loads, (COMPUTE,), 0): loads for loads in groups.values()}
     moved = {load.stmt for loads in rings.values() for load in loads}
     #: The rings that each loop fills for itself, by the loop's counter.
     by_loop: dict[Var, dict[Ring, list[PlannedLoad]]] = defaultdict(dict)
@@ -55,7 +61,7 @@ def _run_ahead(
     draft: Draft, loop: For, rest: Block, rings: dict[Ring, list[PlannedLoad]]
 ) -> Iterator[Stmt]:
     """`rest` is the loop's body without the loads."""
-    fetches = {load.stmt: (into_ring(draft, load, ring),) for ring in rings for load in rings[ring]}
+    fetches = {load.stmt: into_ring(load, ring) for ring in rings for load in rings[ring]}
     loads = slice_for(loop.body, fetches, private_arrays=False)
     dtype, lead, span = dtype_of(loop.var), next(iter(rings)).depth - 1, loop.span
     trips, first = variable("trips", dtype), variable("first", dtype)

@@ -50,6 +50,8 @@ def reach_bytes(tensor_map: TensorMap) -> int:
 
 
 def _check_map(parameter: TensorParameter, value: TensorMap, swizzle: int, form: Format) -> None:
+    if value.is_im2col:
+        raise ArgumentError("it is a map for im2col\nPass a tiled one, or a tensor for T.im2col.")
     steps = zip(value.box_dim, value.element_strides, strict=True)
     moved = tuple(-(-size // step) for size, step in steps)
     own = DataType.__members__.get(parameter.dtype.upper())

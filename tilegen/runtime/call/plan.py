@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilegen.errors import ArgumentError
-from tilegen.hardware.dtypes import DTYPES
+from tilegen.hardware.dtypes import DTYPES, NIBBLE_INTEGERS
 from tilegen.launch import DataType, TensorMap
 from tilegen.runtime.call.arrays import Array, Format
 from tilegen.runtime.call.descriptors import Described
@@ -22,6 +22,7 @@ from tilegen.runtime.call.signature import Signature, Sizes, integer_range
 from tilegen.runtime.formula import show
 from tilegen.runtime.program import (
     Argument,
+    Im2colMapArgument,
     PointerArgument,
     Program,
     ScalarArgument,
@@ -108,15 +109,20 @@ class Map:
         return moved
 
     def over(self, array: object) -> TensorMap:
+        recipe = self.recipe
+        tensor = array, recipe.data_type, self.dims, self.strides_bytes
+        modes: dict[str, Any] = {"swizzle": recipe.swizzle, "l2_promotion": recipe.l2_promotion}
         try:
-            return TensorMap(
-                array,
-                self.recipe.data_type,
-                self.dims,
-                self.strides_bytes,
-                self.recipe.box,
-                swizzle=self.recipe.swizzle,
-                l2_promotion=self.recipe.l2_promotion,
+            if not isinstance(recipe, Im2colMapArgument):
+                return TensorMap(*tensor, recipe.box, **modes, allow_overlap=True)
+            return TensorMap.im2col(
+                *tensor,
+                pixel_box_lower_corner=recipe.lower_corner,
+                pixel_box_upper_corner=recipe.upper_corner,
+                channels_per_pixel=recipe.box[0],
+                pixels_per_column=recipe.box[1],
+                element_strides=recipe.element_strides,
+                **modes,
                 allow_overlap=True,
             )
         except ArgumentError as error:
@@ -215,7 +221,7 @@ class Planner:
                 f"{self._program.name}: {show(argument.value)} is {value}, which does not fit "
                 f"{dtype.name}{self._sizes.explain(argument.value)}\nDeclare it as int64."
             )
-        return Constant(dtype.numpy.type(value))
+        return Constant(DTYPES[NIBBLE_INTEGERS.get(dtype.name, dtype.name)].numpy.type(value))
 
     def _map(self, recipe: TensorMapArgument) -> Map:
         position = self._positions[recipe.tensor]

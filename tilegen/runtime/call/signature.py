@@ -19,6 +19,7 @@ from tilegen.runtime.call.arrays import (
     PACKED_FLOAT4,
     Array,
     Format,
+    host_copy,
     row_major,
     view_of,
 )
@@ -30,11 +31,21 @@ _Read = TypeVar("_Read")
 #: What an argument may be, where that is not just the parameter's dtype.
 _STORAGE = {
     FLOAT4: (PACKED_FLOAT4, "uint8", "int8"),
+    "int4": ("int8", "uint8"),
+    "uint4": ("uint8", "int8"),
     "float6_e2m3fn": ("float6_e2m3fn", "uint8"),
     "float6_e3m2fn": ("float6_e3m2fn", "uint8"),
 }
+
+
+def _is_packed(parameter: TensorParameter) -> bool:
+    return DTYPES[parameter.dtype].bits == 4
+
+
 #: Bounds NumPy's exact overlap test, which is exponential at worst.
 _OVERLAP_WORK = 100_000
+#: What `malloc` guarantees.
+_HOST_ALIGNMENT_BYTES = 16
 
 
 class Signature:
@@ -107,6 +118,17 @@ class Signature:
                     "Move all tensors to one device.",
                 )
         return arrays[0].device if arrays else None
+
+    def realigned(self, arrays: list[Array]) -> list[Array]:
+        """With a copy of each input on the host that needs more alignment than NumPy gives."""
+
+        def is_short(parameter: TensorParameter, array: Array) -> bool:
+            excess = array.address % parameter.alignment_bytes
+            is_input = array.device is None and not parameter.written
+            return is_input and excess > 0 and excess % _HOST_ALIGNMENT_BYTES == 0
+
+        pairs = zip(self.tensors, arrays, strict=True)
+        return [host_copy(array) if is_short(tensor, array) else array for tensor, array in pairs]
 
     def check_memory(self, arrays: list[Array], spans: Sequence[int]) -> None:
         """The checks that depend on addresses, and so are made on every call."""
@@ -197,7 +219,7 @@ class Sizes:
             strides = tuple(map(self.evaluate, parameter.strides))
         problem = "is negative" if min((*shape, *strides), default=0) < 0 else ""
         dtype = _STORAGE.get(parameter.dtype, (parameter.dtype,))[0]
-        if dtype == PACKED_FLOAT4:
+        if _is_packed(parameter):
             if not shape or strides[-1] != 1 or any(n % 2 for n in (shape[-1], *strides[:-1])):
                 problem = "does not fill whole bytes with two elements each"
             else:
@@ -215,7 +237,7 @@ class Sizes:
         error = self._signature.error
         if form.dtype not in _STORAGE.get(parameter.dtype, (parameter.dtype,)):
             remedy = "Convert it, or compile the kernel for that dtype."
-            if parameter.dtype == FLOAT4:
+            if _is_packed(parameter):
                 remedy = "Pack two to a byte, low nibble first, as uint8 with half the last size."
             text = f"its dtype is {form.dtype}, but the kernel takes {parameter.dtype}\n{remedy}"
             raise error(parameter, text)
@@ -225,7 +247,7 @@ class Sizes:
                 f"its shape {form.shape} has rank {len(form.shape)}, but the kernel takes shape "
                 f"{show_all(parameter.shape)}\nReshape it.",
             )
-        if parameter.dtype != FLOAT4 or not form.shape:
+        if not _is_packed(parameter) or not form.shape:
             return form
         if form.shape[-1] > 1 and form.strides[-1] != 1 and 0 not in form.shape:
             text = f"its last stride is {form.strides[-1]}\nPacked rows must be contiguous."
@@ -237,7 +259,7 @@ class Sizes:
         expected = tuple(map(self.evaluate, parameter.shape))
         wrong = [f for f, a, b in zip(parameter.shape, expected, form.shape, strict=True) if a != b]
         if wrong:
-            note = ", with two elements in each byte" if parameter.dtype == FLOAT4 else ""
+            note = ", with two elements in each byte" if _is_packed(parameter) else ""
             raise self._signature.error(
                 parameter,
                 f"its shape is {form.shape}{note}, but the kernel takes "

@@ -181,16 +181,21 @@ class Gpu:
         """The 128 bytes that a kernel takes as a `CUtensorMap` parameter."""
         memory = ctypes.create_string_buffer(2 * MAP_BYTES)
         offset = -ctypes.addressof(memory) % MAP_BYTES
+        kind = "Im2col" if tensor_map.is_im2col else "Tiled"
+        box: list[object] = [(ctypes.c_uint32 * 5)(*tensor_map.box_dim)]
+        if tensor_map.is_im2col:
+            corners = tensor_map.pixel_box_lower_corner, tensor_map.pixel_box_upper_corner
+            box = [*((ctypes.c_int * 3)(*corner) for corner in corners), *tensor_map.box_dim]
         with self.current():
             # Five entries always, since the driver wants strides to point somewhere at rank 1.
-            status = _encoder()(
+            status = _encoder(kind)(
                 ctypes.addressof(memory) + offset,
                 tensor_map.data_type,
                 tensor_map.rank,
                 view_of(tensor_map.array).address,
                 (ctypes.c_uint64 * 5)(*tensor_map.global_dim),
                 (ctypes.c_uint64 * 5)(*tensor_map.global_strides),
-                (ctypes.c_uint32 * 5)(*tensor_map.box_dim),
+                *box,
                 (ctypes.c_uint32 * 5)(*tensor_map.element_strides),
                 tensor_map.interleave,
                 tensor_map.swizzle,
@@ -198,7 +203,7 @@ class Gpu:
                 tensor_map.oob_fill,
             )
         if status:
-            raise failure(f"cuTensorMapEncodeTiled of {tensor_map}", status)
+            raise failure(f"cuTensorMapEncode{kind} of {tensor_map}", status)
         encoded = bytearray(memory.raw[offset : offset + MAP_BYTES])
         if self._clears_bit_85 and reach_bytes(tensor_map) < _BIT_85_TENSOR_BYTES:
             encoded[85 // 8] &= 0xFF ^ 1 << 85 % 8
@@ -247,10 +252,11 @@ class Gpu:
 
 
 @cache
-def _encoder() -> Any:
-    """cuTensorMapEncodeTiled itself: cuda.bindings gives it storage that is only 16-aligned."""
-    function = ctypes.CDLL(_LIBRARY).cuTensorMapEncodeTiled
-    pointer, code = ctypes.c_void_p, ctypes.c_int
-    function.argtypes = [pointer, code, ctypes.c_uint32, *[pointer] * 5, *[code] * 4]
+def _encoder(kind: str) -> Any:
+    """The driver's own function: cuda.bindings gives it storage that is only 16-aligned."""
+    function = getattr(ctypes.CDLL(_LIBRARY), f"cuTensorMapEncode{kind}")
+    pointer, code, count = ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32
+    box = [pointer] if kind == "Tiled" else [pointer, pointer, count, count]
+    function.argtypes = [pointer, code, count, *[pointer] * 3, *box, pointer, *[code] * 4]
     function.restype = code
     return function

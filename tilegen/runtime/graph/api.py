@@ -56,7 +56,7 @@ class Graph:
         if type(priority) is not int or not -(2**31) <= priority < 2**31:
             raise ArgumentError(f"priority is {priority!r}\nGive an int, such as -1.")
         runner = kernel._runner
-        invocation = runner.prepare(args)
+        invocation = runner.prepare(args, kept=True)
         return self._add(KernelCall(runner, invocation, runner.result(invocation), priority), after)
 
     def memcpy(self, destination: Any, source: Any, *, after: After = ()) -> Node:

@@ -38,7 +38,7 @@ class KernelCall:
 
     def with_arguments(self, args: Sequence[Any]) -> KernelCall:
         """The same call on other arguments. It keeps its outputs, which later nodes may read."""
-        old, new = self.invocation, self.runner.prepare(args)
+        old, new = self.invocation, self.runner.prepare(args, kept=True)
         name, first = self.runner.program.name, old.plan.passed
         if (new.home, new.gpu) != (old.home, old.gpu):
             raise ArgumentError(f"{name}: the new arrays are on another device than the old ones")

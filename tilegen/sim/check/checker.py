@@ -217,9 +217,9 @@ class Checker(Order):
         runs = where.runs if isinstance(where, Window) else where
         size = len(runs.index) * runs.width
         if region.space == "global":
-            size //= 1 if isinstance(where, Window) else self.batch
-            counts.global_bytes += size * self.batch
-            counts.global_sectors += -(-size // 32) * self.batch
+            size = where.size_bytes() if isinstance(where, Window) else size
+            counts.global_bytes += size
+            counts.global_sectors += -(-size // (32 * self.batch)) * self.batch
             if self.dependent:
                 self._check_dependence(ticket.site, ticket.clock)
         else:

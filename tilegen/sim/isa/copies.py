@@ -21,7 +21,7 @@ from tilegen.sim.isa.load_store import packer, vector_shape
 from tilegen.sim.lanes import UNIT, Array, Registers, select, split
 from tilegen.sim.machine import Groups, Operation, Wait, Warp, wait_for
 from tilegen.sim.memory import FaultError, Place, Region
-from tilegen.sim.tensor_map import SWIZZLE_BYTES, TiledTensor, Window
+from tilegen.sim.tensor_map import SWIZZLE_BYTES, TiledTensor, Window, mode_of
 
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
 Combine = Callable[[Array, Array], Array]
@@ -270,7 +270,8 @@ def _locate_run(warp: Warp, pointer: Pointer, lane: int, size: int) -> tuple[Reg
 
 
 def _delivery(d: Decoder, operand: int, combine: Combine | None = None) -> Delivery:
-    ranks = d.source(operand + 1, "b16", wider=True) if d.take("multicast::cluster") else None
+    mask = operand + 1 + ("im2col" in d.opcode)
+    ranks = d.source(mask, "b16", wider=True) if d.take("multicast::cluster") else None
     paired = d.choose(("cta_group::1", "cta_group::2"), "") == "cta_group::2"
     return Delivery(d.site, d.pointer(operand, "cluster"), ranks, paired, combine)
 
@@ -304,19 +305,33 @@ def _bulk(d: Decoder) -> Run:
     return run
 
 
+def coordinates_of(d: Decoder, operand: int) -> list[int]:
+    """The registers with a tensor copy's coordinates, and after them any im2col offsets."""
+    slots = [d.source(name) for name in d.address(operand).coordinates]
+    return slots + (d.sources(3, len(slots) - 2, "b16") if "im2col" in d.opcode else [])
+
+
+def as_coordinate(values: Array) -> Array:
+    """Coordinates are signed, and offsets, which have 16 bits, are not."""
+    return (values.view(np.int32) if values.itemsize == 4 else values).astype(np.int64)
+
+
 class _TensorOperands:
     """`[map, {coordinates}]` and the shared address of a tensor copy."""
 
     def __init__(self, d: Decoder) -> None:
         self.rank = int(d.choose(("1d", "2d", "3d", "4d", "5d"))[0])
-        d.take("tile")
-        d.take("L2::cache_hint")
+        self.mode = mode_of(d.modifiers)
+        d.ignore("tile", "im2col", "L2::cache_hint")
         spaces = d.space(), d.space()
         self.storing = spaces[0] == "global"
         self.shared = d.pointer(int(self.storing), spaces[self.storing])
         self.map = d.pointer(1 - self.storing, "generic")
-        names = d.vector(d.address(1 - self.storing).coordinates, self.rank)
-        self.coordinates = [d.source(name) for name in names]
+        if self.mode not in ("tile", *(["scatter4"] if self.storing else ["gather4", "im2col"])):
+            raise ValueError(f"it cannot copy that way in {self.mode} mode")
+        count = 5 if self.mode.endswith("4") else self.rank
+        d.vector(d.address(1 - self.storing).coordinates, count)
+        self.coordinates = coordinates_of(d, 1 - self.storing)
 
     def evaluate(self, warp: Warp, lane: int) -> tuple[TiledTensor, Array, int]:
         address = warp.address(self.map, lane)
@@ -326,19 +341,20 @@ class _TensorOperands:
         tensor = warp.grid.tensors.get(region.data[max(at, 0) : at + 128].tobytes())
         if tensor is None or tensor.rank != self.rank:
             raise FaultError(f"{region.describe(at)} is not a tensor map of rank {self.rank}", lane)
+        tensor = tensor.in_mode(self.mode)
         address, space = warp.address(self.shared, lane), self.shared.space
         _, offset = memory.shared_offset(warp, address, space, tensor.shared_bytes, 128)
         width = SWIZZLE_BYTES[tensor.swizzle]
         if width and (offset + tensor.shared_bytes) % width:
             raise FaultError(f"a swizzled box must end on a multiple of {width} bytes", lane)
-        values = np.array([warp.registers[slot][lane::32] for slot in self.coordinates])
-        return tensor, values.view(np.int32).T.astype(np.int64), offset
+        values = [as_coordinate(warp.registers[slot][lane::32]) for slot in self.coordinates]
+        return tensor, np.array(values).T, offset
 
 
 @decodes("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
 def _tensor(d: Decoder) -> Run:
-    if any(modifier.startswith(("im2col", "tile::")) for modifier in d.modifiers):
-        raise UnsupportedError("it has only the tiled mode of tensor copies")
+    if any(modifier.startswith(("im2col_", "im2col::")) for modifier in d.modifiers):
+        raise UnsupportedError("of the im2col modes, it has only the plain load")
     operands, name, site = _TensorOperands(d), d.choose(REDUCTIONS, ""), d.site
     d.choose(["bulk_group" if operands.storing else _COMPLETE_TX])
     delivery = None if operands.storing else _delivery(d, 2)

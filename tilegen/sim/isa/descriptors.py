@@ -26,12 +26,14 @@ class SharedMatrix(NamedTuple):
     rows: int
     element_bytes: int
     mn_major: bool
+    row_bytes: int
 
     def _rows(self, region: SharedRegion, convert: Callable[[Array], Array]) -> Array:
         data = convert(region.read(self.place).view(f"u{self.element_bytes}"))
         if not self.mn_major:
             return data.reshape(region.batch, self.rows, -1)
-        return data.reshape(region.batch, 32 // self.element_bytes, -1)[..., : self.rows].mT
+        depth = self.row_bytes // self.element_bytes
+        return data.reshape(region.batch, depth, -1)[..., : self.rows].mT
 
     def read(self, region: SharedRegion) -> Array:
         """Its bytes in each cluster, with a row for each index of M or N."""
@@ -52,12 +54,17 @@ def _addresses(descriptor: int, rows: int, row_bytes: int, size: int, mn_major: 
             "The codes are 0, 2, 4 and 6, and 1 for MN-major 32-bit elements, which need it."
         )
     width = SWIZZLE_BYTES[mode]
+    if not mn_major and width and row_bytes > max(width - start % width, 32):
+        raise FaultError(
+            f"the matrix descriptor {descriptor:#018x} reads past a row of its swizzle\n"
+            f"The {row_bytes} bytes along K must lie in one row of {width}."
+        )
     if not mn_major:
         x, byte = np.ogrid[:rows, 0:row_bytes:16]
         inner = x % 8 * width + byte if width else x % 8 * 16 + byte // 16 * leading
         offsets = inner + x // 8 * stride
     else:
-        k, byte = np.ogrid[: 32 // size, 0 : rows * size : 16]
+        k, byte = np.ogrid[: row_bytes // size, 0 : rows * size : 16]
         group = 4 if mode == _ATOM_32B else 8
         if width:
             offsets = byte % width + byte // width * leading + k % group * width
@@ -93,5 +100,5 @@ def shared_matrix(
                 "Check its start, its strides and the instruction's shape."
             )
         place = Place(addresses + rank * region.pitch, 16)
-        cache[key] = SharedMatrix(place, rows, element_bytes, mn_major)
+        cache[key] = SharedMatrix(place, rows, element_bytes, mn_major, row_bytes)
     return cache[key]

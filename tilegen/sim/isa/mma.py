@@ -1,4 +1,4 @@
-"""mma.sync, dense and block-scaled, and the fragments that wgmma shares (PTX ISA 9.7.14.5)."""
+"""mma.sync in all its forms, and the fragments that wgmma shares (PTX ISA 9.7.14)."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from tilegen.sim import numbers
 from tilegen.sim.decode import Decoder, Run, UnsupportedError, Wide, decodes
+from tilegen.sim.isa import sparse
 from tilegen.sim.isa.fp8_accumulation import FP8, short_sum
 from tilegen.sim.lanes import Array, Registers, by_register, by_warp, storage
 from tilegen.sim.machine import Warp
@@ -28,18 +29,21 @@ ELEMENT_BITS = {
     "e3m2": 8,
     "e2m3": 8,
     "e2m1": 8,
+    "s4": 4,
+    "u4": 4,
 }
-"""Unless a kind packs them, 4- and 6-bit elements take a byte each."""
+"""Unless a kind packs them, 4- and 6-bit floats take a byte each."""
 ACCUMULATOR_BITS = {"f16": 16, "f32": 32, "s32": 32, "f64": 64}
 _SHAPES = {
     64: ((8, 4), (16, 4), (16, 8), (16, 16)),
     32: ((16, 4), (16, 8)),
     16: ((16, 8), (16, 16)),
     8: ((8, 16), (16, 16), (16, 32)),
-    4: ((16, 64),),
+    4: ((8, 32), (16, 32), (16, 64)),
 }
 """M and K, by the width of an element."""
 _KINDS = ("kind::f8f6f4", "kind::mxf8f6f4", "kind::mxf4", "kind::mxf4nvf4")
+_SPARSE = {"sp": sparse.DISTINCT_CODES, "sp::ordered_metadata": sparse.ORDERED_CODES}
 
 
 def shape_of(d: Decoder) -> tuple[int, int, int]:
@@ -70,9 +74,11 @@ def accumulator_order(rows: int, n: int, per_register: int) -> tuple[Array, Arra
 
 def element_values(kind: str, data: Array, packed: bool = False) -> Array:
     """The values in some contiguous registers. An e2m1 alone in a byte is in bits 2 to 5."""
-    codes = data.view(storage(ELEMENT_BITS[kind]))
-    if kind == "e2m1":
-        codes = numbers.unpack_bits(codes, 4) if packed else codes >> 2
+    codes = data.view(storage(max(ELEMENT_BITS[kind], 8)))
+    if packed or ELEMENT_BITS[kind] == 4:
+        codes = numbers.unpack_bits(codes, 4)
+    elif kind == "e2m1":
+        codes = codes >> 2
     return numbers.decode(kind, codes)
 
 
@@ -130,47 +136,63 @@ def _scales(d: Decoder, kind: str, k: int) -> Callable[[Warp], list[Array]]:
 
 @decodes("mma")
 def _mma(d: Decoder) -> Run:
-    if {"sp", "sp::ordered_metadata", "b1", "s4", "u4"} & set(d.modifiers):
-        raise UnsupportedError("it has no sparse, 1-bit or 4-bit integer mma")
+    codes = _SPARSE.get(d.choose(_SPARSE, ""))
+    if "b1" in d.modifiers or (codes and "block_scale" in d.modifiers):
+        raise UnsupportedError("it has no 1-bit mma, and no sparse one with block scales")
     d.aligned()
     (m, n, k), kind, saturates = shape_of(d), d.choose(_KINDS, ""), d.take("satfinite")
     d_type, a_type, b_type = (d.choose(t) for t in (ACCUMULATOR_BITS, ELEMENT_BITS, ELEMENT_BITS))
     c_type, packed = d.choose(ACCUMULATOR_BITS), kind.startswith("kind::mxf4")
     bits = 4 if packed else ELEMENT_BITS[a_type]
-    if not (d.take("row") and d.take("col") and n == 8 and (m, k) in _SHAPES[bits]):
+    stored = k // 2 if codes else k
+    has_shape = n == 8 and (m, stored) in _SHAPES[bits] and (k == 64 or not packed)
+    if not (d.take("row") and d.take("col") and has_shape) or (codes and (m == 8 or bits == 64)):
         raise UnsupportedError(f"it has no such shape or layout for {a_type}")
     if ELEMENT_BITS[a_type] != ELEMENT_BITS[b_type] or (bits == 64) != (d_type == "f64"):
         raise ValueError("its types do not go together")
     d.take("rn")
     word = max(bits, 32)
-    a, b = (d.sources(i, rows * k * bits // word // 32, f"b{word}") for i, rows in ((1, m), (2, n)))
+    sizes = (1, m * stored), (2, n * k)
+    a, b = (d.sources(i, size * bits // word // 32, f"b{word}") for i, size in sizes)
     c_packing, d_packing = (1 + (t == "f16") for t in (c_type, d_type))
     c = d.sources(3, m // 4 // c_packing, "f64" if bits == 64 else "f32")
     results, site = d.results(0, m // 4 // d_packing, f"b{word}"), d.site
-    a_order, b_order = operand_order(m, k, bits), operand_order(n, k, bits).T.copy()
+    a_order, b_order = operand_order(m, stored, bits), operand_order(n, k, bits).T.copy()
     c_order, d_order = accumulator_order(m, n, c_packing)[0], accumulator_order(m, n, d_packing)[1]
     scales = _scales(d, kind, k) if d.take("block_scale") else None
 
     # Ada's FP8 tensor cores take half of K at a time. Later ones run this form at full precision.
     short = a_type in FP8 and "sm_89" in d.names.program.module.target
-    operands = [*a, *b, *c]
+    metadata, selector = ([d.source(4)], d.literal(5)) if codes else ([], 0)
+    if codes and selector not in sparse.selectors(k, bits):
+        raise ValueError(f"this shape has no sparsity selector {selector}")
+    operands = [*a, *b, *metadata, *c]
 
     def multiply(*registers: Array, factors: Sequence[Array] = ()) -> Any:
-        parts = registers[: len(a)], registers[len(a) : -len(c)], registers[-len(c) :]
+        parts = registers[: len(a)], registers[len(a) : len(a) + len(b)], registers[-len(c) :]
         left = element_values(a_type, by_warp(parts[0]), packed).take(a_order, 1)
         right = element_values(b_type, by_warp(parts[1]), packed).take(b_order, 1)
         old = accumulator_values(c_type, by_warp(parts[2])).take(c_order, 1)
-        if short:
-            for half in (slice(first, first + 16) for first in range(0, k, 16)):
-                old = short_sum(left[..., half], right[:, half], old, a_type, b_type, d_type)
-            total = old
-        elif factors:
-            product = (left * factors[0]) @ (right * factors[1].mT)
-            total = accumulate(d_type, product.astype(np.float32), old, saturates)
+
+        def summed(left: Array, right: Array) -> Array:
+            if factors:
+                product = (left * factors[0]) @ (right * factors[1].mT)
+                return accumulate(d_type, product.astype(np.float32), old, saturates)
+            if not short:
+                return accumulate(d_type, left @ right, old, saturates)
+            total, step = old, 16 * k // stored
+            for half in (slice(first, first + step) for first in range(0, k, step)):
+                total = short_sum(left[..., half], right[:, half], total, a_type, b_type, d_type)
+            return total
+
+        if codes:
+            words = by_warp([registers[-len(c) - 1]])
+            chosen = sparse.codes_in_registers(words, k, bits, selector)
+            total = sparse.multiply(left, chosen, right, codes, summed)
         else:
-            total = accumulate(d_type, left @ right, old, saturates)
-        codes = accumulator_codes(d_type, total).reshape(-1, m * n)
-        return by_register(codes.take(d_order, 1).view(storage(word)))
+            total = summed(left, right)
+        bits_of_total = accumulator_codes(d_type, total).reshape(-1, m * n)
+        return by_register(bits_of_total.take(d_order, 1).view(storage(word)))
 
     def note(warp: Warp) -> None:
         warp.require_all_lanes(orders=False)
@@ -184,5 +206,5 @@ def _mma(d: Decoder) -> Run:
             r[slot] = row
 
     if not scales:
-        site.pure, site.wide = True, Wide(d.opcode, multiply, operands, note)
+        site.pure, site.wide = True, Wide(f"{d.opcode} {selector}", multiply, operands, note)
     return run

@@ -16,7 +16,7 @@ import numpy as np
 from tilegen.sim import numbers
 from tilegen.sim.check.clocks import Ticket
 from tilegen.sim.decode import Decoder, Instruction, Run, UnsupportedError, decodes
-from tilegen.sim.isa import mbarrier, mma
+from tilegen.sim.isa import mbarrier, mma, sparse
 from tilegen.sim.isa.descriptors import SharedMatrix, shared_matrix
 from tilegen.sim.isa.ldmatrix import PADDED_BITS
 from tilegen.sim.isa.tmem import (
@@ -30,7 +30,7 @@ from tilegen.sim.isa.tmem import (
 )
 from tilegen.sim.lanes import LANE, Array, Registers
 from tilegen.sim.machine import Block, Operation, Warp
-from tilegen.sim.memory import FaultError
+from tilegen.sim.memory import FaultError, Place
 
 _SMALL = {0: "e4m3", 1: "e5m2", 3: "e2m3", 4: "e3m2", 5: "e2m1"}
 _KINDS = {
@@ -63,6 +63,8 @@ class _Shape:
     scale_ids: tuple[int, int]
     pieces: int
     """Into how many pieces N is split over the quarters."""
+    selector: int | None
+    """None for a dense A. A sparse one has `k` stored elements in a row, and B has twice that."""
 
     @property
     def lanes(self) -> int:
@@ -92,9 +94,11 @@ def _decode_shape(descriptor: int, kind: str, blocks: int, stationary: bool, sca
     mn_major, ids = (bool(field(15)), bool(field(16))), (field(29, 2), field(4, 2))
     rules = {
         _shape_problem(kind, m, n, blocks, stationary): True,
-        "the simulator has no sparse MMA, no K of 96 and no .ws shift": field(2)
-        or field(31)
-        or (not scales and field(30)),
+        "the simulator has no K of 96 and no .ws shift": field(31) or (not scales and field(30)),
+        "the simulator has sparse MMAs only of 128 rows in each block, without scales": field(2)
+        and (m != 128 * blocks or scales),
+        "the sparsity selector must be 0, or 1 for a sparse A of 16 or 32 bits": field(0, 2)
+        > (field(2) and k < 32),
         "its type codes do not fit the kind": not (a and b and d_type in d_types),
         "f16 and bf16 do not mix, and bf16 needs an f32 D": "bf16" in (a, b)
         and (a != b or d_type != "f32"),
@@ -117,8 +121,9 @@ def _decode_shape(descriptor: int, kind: str, blocks: int, stationary: bool, sca
     rows = m // blocks
     pieces = 128 // rows if stationary or blocks == 2 else 1
     negates, scale_type = field(13) != field(14), "ue8m0" if field(23) else "ue4m3"
+    types, saturates, selector = (a, b), bool(field(3)), field(0, 2) if field(2) else None
     return _Shape(
-        rows, n, k, (a, b), d_type, mn_major, negates, bool(field(3)), scale_type, ids, pieces
+        rows, n, k, types, d_type, mn_major, negates, saturates, scale_type, ids, pieces, selector
     )
 
 
@@ -129,6 +134,13 @@ def _matrix(block: Block, descriptor: int, *shape: Any) -> SharedMatrix:
     if descriptor >> 52 & 1:
         raise FaultError("the simulator has no descriptors with an absolute leading address")
     return shared_matrix(block, descriptor, *shape)
+
+
+def _filled(matrix: SharedMatrix, bits: int) -> Place:
+    """Its bytes without the padding that follows each 16 elements of so many bits, if not 0."""
+    if not bits:
+        return matrix.place
+    return Place(np.add.outer(matrix.place.offsets, range(0, 2 * bits, 4)).ravel(), 4)
 
 
 def _enqueue(warp: Warp, site: Instruction, blocks: list[Block], work: Callable[[], None]) -> None:
@@ -166,7 +178,9 @@ class _Multiplication:
         else:
             a_lane, self.a_column = divmod(warp.address(form.a, lane), 1 << 16)
         rows = shape.n // len(self.blocks)
-        self.b = [_matrix(b, value(form.b), rows, size, shape.mn_major[1]) for b in self.blocks]
+        self.metadata, self.depth = self._metadata(lane), shape.k * (1 + bool(form.metadata))
+        b = value(form.b), rows, size, shape.mn_major[1], 32 * self.depth // shape.k
+        self.b = [_matrix(block, *b) for block in self.blocks]
         if self.lane not in (0, 32 - shape.lanes) or a_lane != self.lane:
             raise FaultError(
                 f"D starts at lane {self.lane} of tensor memory, and A at {a_lane}\n"
@@ -174,11 +188,28 @@ class _Multiplication:
             )
         self.width = shape.n // shape.pieces
 
+    def _metadata(self, lane: int) -> range:
+        """The columns that hold it."""
+        pointer, selector = self.form.metadata, self.shape.selector
+        if (pointer is None) != (selector is None):
+            raise FaultError("the sparsity bit of the instruction descriptor must agree with .sp")
+        if pointer is None or selector is None:
+            return range(0)
+        first_lane, column = divmod(self.warp.address(pointer, lane), 1 << 16)
+        if first_lane or column % 2:
+            raise FaultError(
+                f"the sparsity metadata starts at lane {first_lane} and column {column}\n"
+                "It must start at lane 0 of an even column. The selector picks an odd one."
+            )
+        return range(column + selector, column + selector + 1 + (self.shape.k == 32))
+
     def claim(self, ticket: Ticket | None) -> None:
         """Checks every operand's columns, and tells the checker of every access."""
         shape, check = self.shape, self.warp.check
         bands = bands_of(q + self.lane + n for q in (0, 32, 64, 96) for n in (0, shape.lanes - 1))
         reads = [] if self.a else [(bands, self.a_column, 8)]
+        if self.metadata:
+            reads.append((ALL_BANDS, self.metadata.start, len(self.metadata)))
         for column, rows in zip(self.scale_columns, (shape.rows, self.width), strict=False):
             reads.append((ALL_BANDS, column, -(-rows // 32)))
         for block in self.blocks:
@@ -191,9 +222,11 @@ class _Multiplication:
                 place = footprint(bands, self.column, self.width)
                 check.tensor.access(ticket, tensor, place, bool(self.keeps), True)
         if check and ticket:
-            for matrix in self.a + self.b:
-                check.engine_read(ticket, self.warp.cluster.shared, matrix.place)
-            check.count_flops(ticket.site, 2 * shape.rows * len(self.blocks) * shape.n * shape.k)
+            for matrices, kind in zip((self.a, self.b), shape.types, strict=True):
+                bits = _PADDED.get(kind, 0) * (shape.k == 32)
+                for matrix in matrices:
+                    check.engine_read(ticket, self.warp.cluster.shared, _filled(matrix, bits))
+            check.count_flops(ticket.site, 2 * shape.rows * len(self.blocks) * shape.n * self.depth)
 
     def _shared_values(self, matrix: SharedMatrix, kind: str) -> Array:
         region = self.warp.cluster.shared
@@ -217,7 +250,7 @@ class _Multiplication:
         parts = [self._shared_values(matrix, shape.types[1]).mT for matrix in self.b]
         b = np.concatenate(parts, 2) if len(parts) > 1 else parts[0]
         # By cluster, quarter, K and column.
-        b = b.reshape(-1, shape.k, shape.pieces, self.width).swapaxes(1, 2)
+        b = b.reshape(-1, self.depth, shape.pieces, self.width).swapaxes(1, 2)
         if shape.pieces == 2:
             b = b.repeat(2, 1)
         rows = (_QUARTER * shape.lanes + LANE[: shape.lanes]) % shape.rows
@@ -232,7 +265,12 @@ class _Multiplication:
             if self.form.scales:
                 left = left * self._scales(quarters, 0, rows)
                 right = b * self._scales(quarters, 1, np.arange(self.width)).mT
-            product = np.matmul(-left if shape.negates else left, right)
+            left = -left if shape.negates else left
+            if self.metadata:
+                chosen = sparse.codes_in_tensor_memory(quarters[..., self.metadata], 256 // shape.k)
+                product = sparse.multiply(left, chosen, right, sparse.TCGEN05_CODES)
+            else:
+                product = np.matmul(left, right)
             target = quarters[:, :, lanes, self.column : self.column + self.width]
             codes = self._accumulate(product.astype(np.float32, copy=False), target)
             if any(self.disabled):
@@ -254,8 +292,8 @@ class _Form:
     """The static part of one tcgen05.mma."""
 
     def __init__(self, d: Decoder) -> None:
-        if {"sp", "ashift"} & set(d.modifiers):
-            raise UnsupportedError("it has no sparse or shifting tcgen05.mma")
+        if "ashift" in d.modifiers:
+            raise UnsupportedError("it has no shifting tcgen05.mma")
         d.ignore("collector::")
         self.group, self.kind, self.stationary = (
             d.choose(CTA_GROUPS),
@@ -267,12 +305,15 @@ class _Form:
             self.stationary and (self.scales or self.group != CTA_GROUPS[0])
         ):
             raise ValueError("its kind and modifiers do not go together")
-        self.d, self.b, self.descriptor = d.pointer(0, "tensor"), d.source(2, "b64"), d.source(3)
+        self.metadata = d.pointer(3, "tensor") if d.take("sp") else None
+        at = 5 if self.metadata else 4
+        self.d, self.b = d.pointer(0, "tensor"), d.source(2, "b64")
+        self.descriptor = d.source(at - 1)
         self.a = d.source(1, "b64") if isinstance(d.operands[1], str) else d.pointer(1, "tensor")
-        self.scale_addresses = [d.pointer(n, "tensor") for n in (4, 5) if self.scales]
-        masked = not self.scales and len(d.vector(4)) > 1
-        self.disabled = d.sources(4, 4 * int(self.group[-1])) if masked else []
-        at = 4 + masked + len(self.scale_addresses)
+        self.scale_addresses = [d.pointer(n, "tensor") for n in (at, at + 1) if self.scales]
+        masked = not self.scales and len(d.vector(at)) > 1
+        self.disabled = d.sources(at, 4 * int(self.group[-1])) if masked else []
+        at += masked + len(self.scale_addresses)
         self.keeps, extra = d.source(at, "pred"), len(d.operands) > at + 1
         self.zero_columns = d.source(at + 1, "b64") if extra and self.stationary else None
         self.shift = d.literal(at + 1) if extra and not self.stationary else 0
@@ -332,7 +373,7 @@ def _copy(d: Decoder) -> Run:
         for tensor, matrix in parts:
             tensor.require_columns(column, width // 4)
             if check and ticket:
-                check.engine_read(ticket, region, matrix.place)
+                check.engine_read(ticket, region, _filled(matrix, bits))
                 check.tensor.access(
                     ticket, tensor, footprint(bands, column, width // 4), False, True
                 )

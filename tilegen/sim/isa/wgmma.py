@@ -17,7 +17,7 @@ import numpy as np
 from tilegen.sim.check.clocks import Clock, Ticket
 from tilegen.sim.decode import Decoder, Run, UnsupportedError, decodes
 from tilegen.sim.in_flight import InFlight, Source, computed
-from tilegen.sim.isa import mma
+from tilegen.sim.isa import mma, sparse
 from tilegen.sim.isa.descriptors import SharedMatrix, shared_matrix
 from tilegen.sim.isa.fp8_accumulation import FP8, short_sum
 from tilegen.sim.lanes import Array, Registers, by_register, by_warp
@@ -64,6 +64,7 @@ class _Mma:
     operands: tuple[int, ...]
     accumulators: dict[int, _Accumulator] = field(default_factory=dict)
     fragments: dict[int, list[Any]] = field(default_factory=dict)
+    metadata: dict[int, Array] = field(default_factory=dict)
     clocks: list[Clock] = field(default_factory=list)
     operation: Operation | None = None
     stamp: int = 0
@@ -105,16 +106,23 @@ class _Form:
         self.a_type, self.b_type = (d.choose(mma.ELEMENT_BITS) for _ in "ab")
         self.bits = mma.ELEMENT_BITS[self.a_type]
         step = 16 if self.d_type == "s32" and self.n > 24 else 8
-        if m != 64 or self.k * self.bits != 256 or self.n % step or not 0 < self.n <= 256:
+        is_sparse = d.take("sp")
+        self.stored = self.k // (1 + is_sparse)
+        if m != 64 or self.stored * self.bits != 256 or self.n % step or not 0 < self.n <= 256:
             raise ValueError(f"{self.a_type} has no shape m{m}n{self.n}k{self.k}")
         packing = 1 + (self.d_type == "f16")
         self.to_matrix, self.to_registers = mma.accumulator_order(16, self.n, packing)
         self.results = d.results(0, self.n // 2 // packing)
         self.fragment = d.sources(1, 4) if isinstance(d.operands[1], tuple) else None
         self.descriptors = [d.source(n, "b64") for n in ((2,) if self.fragment else (1, 2))]
-        keeps = d.names.find(d.scalar(3))
-        self.keeps = d.source(3, "b32" if isinstance(keeps, int) and d.bits(keeps) > 1 else "pred")
-        flags = [d.literal(n) for n in range(4, len(d.operands))]
+        self.metadata = d.source(3) if is_sparse else None
+        self.selector = d.literal(4) if is_sparse else 0
+        if is_sparse and self.selector not in sparse.selectors(self.k, self.bits):
+            raise ValueError(f"{self.a_type} has no sparsity selector {self.selector}")
+        at = 5 if is_sparse else 3
+        keeps = d.names.find(d.scalar(at))
+        self.keeps = d.source(at, "b32" if isinstance(keeps, int) and d.bits(keeps) > 1 else "pred")
+        flags = [d.literal(n) for n in range(at + 1, len(d.operands))]
         transposes = len(self.descriptors) if self.bits == 16 else 0
         if len(flags) != (0 if self.d_type == "s32" else 2 + transposes):
             raise ValueError("it has the wrong number of sign and transpose operands")
@@ -122,10 +130,10 @@ class _Form:
         self.mn_major = [bool(flag) for flag in flags[2:]] or [False] * len(self.descriptors)
 
     def matrices(self, warp: Warp, descriptors: tuple[int, ...]) -> list[SharedMatrix]:
-        rows = (self.n,) if self.fragment else (64, self.n)
+        shapes, size = [(64, self.stored), (self.n, self.k)][-len(descriptors) :], self.bits // 8
         return [
-            shared_matrix(warp.block, value & ~_UNUSED_BITS, count, self.bits // 8, major)
-            for value, count, major in zip(descriptors, rows, self.mn_major, strict=True)
+            shared_matrix(warp.block, value & ~_UNUSED_BITS, rows, size, major, k * size)
+            for value, (rows, k), major in zip(descriptors, shapes, self.mn_major, strict=True)
         ]
 
     def compute(self, warp: Warp, this: _Mma, matrices: list[SharedMatrix]) -> None:
@@ -133,17 +141,26 @@ class _Form:
         right = matrices[-1].values(region, self.b_type).mT
         if self.fragment:
             data = np.stack([by_warp(this.fragments[w]) for w in range(4)], 1)
-            order = mma.operand_order(16, self.k, self.bits)
-            left = mma.element_values(self.a_type, data).take(order, 2).reshape(-1, 64, self.k)
+            order = mma.operand_order(16, self.stored, self.bits)
+            left = mma.element_values(self.a_type, data).take(order, 2).reshape(len(data), 64, -1)
         else:
             left = matrices[0].values(region, self.a_type)
         left, targets = -left if self.negates else left, [this.accumulators[w] for w in range(4)]
         old = [target.matrix(self) for target in targets] if this.operands[-1] else []
-        if self.a_type in FP8:
+
+        def product(left: Array, right: Array) -> Array:
+            if self.a_type not in FP8:
+                return np.asarray(left @ right)
             before = np.concatenate(old, 1) if old else None
-            total = short_sum(left, right, before, self.a_type, self.b_type, self.d_type)
+            return short_sum(left, right, before, self.a_type, self.b_type, self.d_type)
+
+        if self.metadata is None:
+            total = product(left, right)
         else:
-            total = left @ right
+            words = np.stack([by_warp([this.metadata[w]]) for w in range(4)], 1)
+            codes = sparse.codes_in_registers(words, self.k, self.bits, self.selector)
+            codes = codes.reshape(len(codes), 64, -1)
+            total = sparse.multiply(left, codes, right, sparse.DISTINCT_CODES, product)
         for w, target in enumerate(targets):
             part = total[:, 16 * w : 16 * w + 16]
             if self.a_type not in FP8:
@@ -211,8 +228,8 @@ def _start(warp: Warp, form: _Form, this: _Mma, group: _Warpgroup) -> None:
 
 @decodes("wgmma.mma_async")
 def _multiply(d: Decoder) -> Run:
-    if {"sp", "b1"} & set(d.modifiers):
-        raise UnsupportedError("it has no sparse or 1-bit wgmma")
+    if "b1" in d.modifiers:
+        raise UnsupportedError("it has no 1-bit wgmma")
     d.aligned()
     form = _Form(d)
     d.site.fixed, d.site.writes = True, []  # All lanes run it, so there is nothing to put back.
@@ -236,6 +253,8 @@ def _multiply(d: Decoder) -> Run:
             queue.held.append((this, [r[slot] for slot in form.fragment]))
             if warp.check:
                 _check_fence(warp, form, form.fragment)
+        if form.metadata is not None:
+            this.metadata[warp.index % 4] = np.asarray(r[form.metadata])
         this.accumulators[warp.index % 4] = chain = _accumulator(warp, form, bool(operands[-1]))
         queue.open.append((this, chain))
         if warp.check:

@@ -6,7 +6,7 @@
    `turns`. `traffic` measures the accesses that it meets.
 2. `route` finds the same way through the `sass`. `costs` and `programs` turn that into operations.
 3. `player` plays those against `units` and `barriers`, and `periods` skips the steady trips.
-4. `card` scales the result to all multiprocessors, and `findings` reads the player's log.
+4. `card` and `dealing` scale the result to all multiprocessors; `findings` reads the player's log.
 
 The result is an `estimate.Estimate`, which `table` prints and `timeline` draws.
 """

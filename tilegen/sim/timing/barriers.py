@@ -62,7 +62,7 @@ def effects(signal: Signal, rank: int, ranks: int) -> Iterator[tuple[Key, int, i
     for values, lanes in signal.values:
         if kind in ("arrive", "arrive after copies"):
             yield mbarrier(values[0], rank, ranks), lanes * values[1], lanes * sum(values[2:])
-        elif kind in ("load", "send", "commit"):
+        elif kind in ("load", "send", "cancel", "commit"):
             _, named, offset = mbarrier(values[0], rank, ranks)
             for target in [r for r in range(ranks) if values[1] >> r & 1] or [named]:
                 if kind == "commit":
@@ -185,6 +185,8 @@ class Cluster:
         elif kind == "commit":
             time, unit = units.products_done(units.queues[0])
             return max(now, time - self.machine.mbarrier_latency), unit
+        elif kind == "cancel":
+            return now + self.machine.cancel_latency, "cluster launch control"
         elif kind == "arrive after copies":
             return max((now, _OTHER_WARPS), warp.context.copies)
         return now, _OTHER_WARPS

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from tilegen.sim.decode import Instruction
 from tilegen.sim.grid import Grid
 from tilegen.sim.lanes import Array
 from tilegen.sim.memory import SHARED_START
+from tilegen.sim.timing.dealing import Ends, replay
 from tilegen.sim.timing.flow import Block
 from tilegen.sim.timing.programs import Supply
 from tilegen.sim.timing.tracer import Trace, Tracer
@@ -62,13 +63,17 @@ class Census:
     """What the launch's clusters do. A large launch is sampled."""
 
     first_wave: Trace
-    #: The clusters that were traced, and the PTX instructions that each of them runs.
+    #: The clusters that were traced, and for each its issue slots and its time on tensor cores.
     traced: Array
     traced_weights: Array
     #: The same for each of the launch's clusters, or its last `_MOST_QUEUED`.
     weights: Array
     #: The launch's warps that run each block, and its lanes that run each event.
     runs: dict[Block | Instruction, float]
+    #: How many clusters start, and are not cancelled.
+    clusters: int
+    #: If they all start at once and share a queue of work or wait for each other, when they end.
+    ends: Ends | None = None
 
     def find(self, weight: float, tracer: Tracer) -> tuple[Trace, int]:
         """A trace of the cluster that is nearest to a weight, and its place in that trace."""
@@ -87,10 +92,15 @@ def _samples(first: int, stop: int, size: int) -> Iterator[Array]:
         yield first + np.sort(order[at : at + size])
 
 
-def take_census(tracer: Tracer, wave: int) -> Census:
+def take_census(tracer: Tracer, wave: int, machine: Machine) -> Census:
     grid = tracer.grid
     warps, clusters = grid.cluster_size * grid.warps_per_block, grid.cluster_count
-    first = tracer.trace(np.arange(min(wave, clusters)), measure=True)
+    unstarted = iter(range(wave, clusters))
+    first = tracer.trace(np.arange(min(wave, clusters)), measure=True, unstarted=unstarted)
+    if next(unstarted, None) is None:
+        clusters = len(first.clusters)
+    elif tracer.cancels:  # They stop asking too soon to be persistent, so no request succeeds.
+        first = tracer.trace(first.clusters, measure=False)
     samples, counts = [first.clusters], [first.runs(warps)]
     for sample in _samples(wave, clusters, max(_MOST_LANES // (32 * warps), 1)):
         samples.append(sample)
@@ -103,13 +113,34 @@ def take_census(tracer: Tracer, wave: int) -> Census:
         stands_for = (clusters - wave) / (len(traced) - wave) if n else 1
         for what, each in counted.items():
             runs[what] += float(each.sum()) * stands_for
-    weights = np.concatenate(
-        [sum(len(b.sites) * n for b, n in part.items() if isinstance(b, Block)) for part in counts]
-    )
+    costs = {site: _tensor_cycles(tracer, site, machine) for site in tracer.meter.products}
+    weights = np.concatenate([_rough_cycles(tracer, counted, costs) for counted in counts])
     order = np.argsort(traced)
     wanted = np.arange(max(clusters - _MOST_QUEUED, 0), clusters)
     nearest = np.rint(np.interp(wanted, traced[order], np.arange(len(order)))).astype(int)
-    return Census(first, traced, weights, weights[order][nearest], runs)
+    ends = replay(first, warps, costs) if clusters <= wave else None
+    return Census(first, traced, weights, weights[order][nearest], runs, clusters, ends)
+
+
+def _rough_cycles(
+    tracer: Tracer, runs: Mapping[Block | Instruction, Array], mmas: Mapping[Instruction, float]
+) -> Array:
+    each: dict[Block | Instruction, float] = {
+        block: len(block.sites) / SCHEDULERS for block in tracer.flow.blocks
+    }
+    for site, cycles in mmas.items():
+        what = site if site in tracer.events else tracer.flow.block_of[site.index]
+        each[what] = each.get(what, 0) + cycles
+    return np.asarray(sum(each.get(what, 0) * count for what, count in runs.items()))
+
+
+def _tensor_cycles(tracer: Tracer, site: Instruction, machine: Machine) -> float:
+    """What one run of an MMA takes of a multiprocessor's tensor cores, at their peak."""
+    product = tracer.meter.products[site]
+    floats = ".s32" not in tracer.flow.opcodes[site.index]
+    bits = max(product.bits, machine.narrowest_float_bits if floats else 1)
+    rate = machine.tensor_double_fmas if bits == 64 else machine.tensor_fmas * 16 / bits
+    return product.rows * product.columns * product.depth / rate
 
 
 def count_traffic(tracer: Tracer, census: Census, machine: Machine) -> tuple[Totals, Supply]:
@@ -121,13 +152,8 @@ def count_traffic(tracer: Tracer, census: Census, machine: Machine) -> tuple[Tot
 
     flops = tensor_cycles = l2_bytes = 0.0
     for site, product in meter.products.items():
-        fmas = runs(site) * product.rows * product.columns * product.depth
-        floats = ".s32" not in flow.opcodes[site.index]
-        bits = max(product.bits, machine.narrowest_float_bits if floats else 1)
-        flops += 2 * fmas
-        tensor_cycles += fmas / (
-            machine.tensor_double_fmas if bits == 64 else machine.tensor_fmas * 16 / bits
-        )
+        flops += 2 * runs(site) * product.rows * product.columns * product.depth
+        tensor_cycles += runs(site) * _tensor_cycles(tracer, site, machine)
     asked: dict[tuple[int, int, bool], float] = defaultdict(float)
     arrays = {}
     for site, traffic in meter.traffic.items():
@@ -161,9 +187,13 @@ def places_for_clusters(grid: Grid, machine: Machine) -> int:
 
 def busy_multiprocessors(grid: Grid, census: Census, machine: Machine) -> float:
     """How many have a block, on average over the launch."""
-    weights = census.weights.astype(float)
-    whole = makespan(weights, weights, grid.cluster_count, places_for_clusters(grid, machine))
-    return float(weights.mean() * grid.cluster_count * grid.cluster_size / whole)
+    weights, places = census.weights.astype(float), places_for_clusters(grid, machine)
+    if census.ends:
+        weights = census.ends.together
+        whole = weights.max() * -(-census.clusters // places)
+    else:
+        whole = makespan(weights, weights, census.clusters, places)
+    return float(weights.mean() * census.clusters * grid.cluster_size / whole)
 
 
 def makespan(costs: Array, alone: Array, clusters: int, places: int) -> float:

@@ -13,6 +13,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tilegen.hardware.machine import SCHEDULERS, Machine
+from tilegen.sim.plugin import stated_cycles
 from tilegen.sim.timing.events import Signal
 from tilegen.sim.timing.sass import NO_SCOREBOARD, Instruction
 
@@ -141,7 +142,7 @@ def _pipe(instruction: Instruction, machine: Machine) -> tuple[int, float]:
     """The pipe that an instruction takes, and for how many cycles."""
     name, pipe = instruction.name, pipe_of(instruction)
     if pipe == TENSOR:
-        return pipe, _mma_sync_cycles(instruction, machine)
+        return pipe, stated_cycles(instruction.opcode) or _mma_sync_cycles(instruction, machine)
     if pipe == ISSUE:
         return pipe, 1
     lanes = {FMA: machine.fma_lanes, MUFU: machine.mufu_lanes, DOUBLE: machine.double_lanes}

@@ -30,7 +30,7 @@ class Event(NamedTuple):
     - arrive after copies: barrier, arrivals
     - sync, signal: a named barrier's number, its threads (0 for all), and any vote (0 for no)
     - load, store: barrier, mask of ranks, bytes, the tensor map's address (0 for a bulk copy)
-    - send: barrier, mask of ranks, bytes
+    - send, cancel: barrier, mask of ranks, bytes
     - commit: barrier, mask of ranks
     - multiply, cluster arrive, cluster wait: none
     """
@@ -133,7 +133,8 @@ def _bulk_copy(d: Decoder) -> _Found:
     if stores:
         return "store", ((None, 0), (None, 0), *what), ("UTMASTG", "UTMAREDG", "UBLK")
     at = 2 if tensor else 3
-    return "load", (_address(d, at), _ranks(d, at + 1), *what), ("UTMALDG", "UBLK")
+    ranks = _ranks(d, at + 1 + ("im2col" in d.modifiers))
+    return "load", (_address(d, at), ranks, *what), ("UTMALDG", "UBLK")
 
 
 def _remote_store(d: Decoder) -> _Found:
@@ -144,7 +145,7 @@ def _remote_store(d: Decoder) -> _Found:
 
 def _cancel(d: Decoder) -> _Found:
     ranks = 0xFFFF if "multicast::cluster::all" in d.modifiers else OWN_BLOCK
-    return "send", (_address(d, 1), (None, ranks), (None, 16)), ("UGETNEXTWORKID",)
+    return "cancel", (_address(d, 1), (None, ranks), (None, 16)), ("UGETNEXTWORKID",)
 
 
 _READERS: dict[str, Callable[[Decoder], _Found]] = {

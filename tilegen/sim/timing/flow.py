@@ -184,6 +184,17 @@ class Flow:
                 todo += [read for site in known for read in inputs(site)]
         return found
 
+    def exits_around(self, site: Instruction) -> list[Instruction]:
+        """The branches that leave the loops around a site, other than loops that only wait."""
+        heads = [head for head in self.block_of[site.index].loops if not head.leads_to]
+        return [
+            block.sites[-1]
+            for block in self.blocks
+            for head in heads
+            if head in block.loops and not block.loops[-1].leads_to
+            if any(not (way and head in way.loops) for way in block.successors)
+        ]
+
     def live_slots(
         self, run: set[Instruction], reads: Mapping[Instruction, list[int]]
     ) -> list[set[int]]:

@@ -90,12 +90,12 @@ class _Launch:
         self.resident = card.resident_blocks(grid, code.registers, machine)
         self.places = card.places_for_clusters(grid, machine)
         self.tracer = Tracer(grid)
-        self.census = card.take_census(self.tracer, self.places * self.resident)
+        self.census = card.take_census(self.tracer, self.places * self.resident, machine)
         self.totals, supply = card.count_traffic(self.tracer, self.census, machine)
         router = Router(self.tracer.flow, self.tracer.events, code, self.census.runs)
         self.pricer = Pricer(self.tracer, router, machine, supply)
         #: The clusters that the busiest multiprocessor gets, if they are all alike.
-        self.each = -(-grid.cluster_count // self.places)
+        self.each = -(-self.census.clusters // self.places)
 
     def _sample(self, weight: float, clusters: int) -> _Sample:
         programs = self.pricer.programs(*self.census.find(weight, self.tracer))
@@ -134,6 +134,11 @@ class _Launch:
     def time(self) -> tuple[float, _Sample, float]:
         """The cycles of the launch, its heaviest cluster, and the mean weight over that one's."""
         weights = self.census.weights
+        if ends := self.census.ends:
+            nearest = np.abs(ends.traced - ends.together.max()).argmin()
+            cycles, sample = self._in_turn(weight := float(weights[nearest]))
+            longest = float(ends.together.max() / ends.traced[nearest])
+            return cycles * longest, sample, float(weights.mean()) / weight
         lightest, heaviest = float(weights.min()), float(self.census.traced_weights.max())
         cycles, sample = self._in_turn(heaviest)
         share = float(weights.mean()) / heaviest
@@ -147,7 +152,7 @@ class _Launch:
         turns = [*(self._in_turn(weight)[0] for weight in points), cycles]
         each = np.interp(weights, [*points, heaviest], np.maximum.accumulate(turns) / self.each)
         alone = max(self._sample(heaviest, 1).play.ends) if self.resident > 1 else 0
-        queued = card.makespan(each, each * 0 + alone, self.grid.cluster_count, self.places)
+        queued = card.makespan(each, each * 0 + alone, self.census.clusters, self.places)
         return queued, sample, share
 
 
@@ -173,7 +178,7 @@ def estimate_launch(
 def _describe(launch: _Launch) -> Estimate:
     machine, totals, grid = launch.machine, launch.totals, launch.grid
     played, sample, share = launch.time()
-    blocks = grid.cluster_count * grid.cluster_size
+    blocks = launch.census.clusters * grid.cluster_size
     busy = sample.demands * share * blocks / machine.multiprocessors
     busy[costs.TENSOR] = totals.tensor_cycles / machine.multiprocessors
     busy[costs.L2] = machine.cycles(totals.l2_bytes / machine.l2_bytes_per_ns)

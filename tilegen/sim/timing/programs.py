@@ -12,6 +12,7 @@ import numpy as np
 from tilegen.hardware.machine import LINE_BYTES, SCHEDULERS, Machine
 from tilegen.sim.decode import Instruction
 from tilegen.sim.lanes import Array
+from tilegen.sim.plugin import stated_cycles
 from tilegen.sim.timing import costs
 from tilegen.sim.timing.costs import DRAM, L2, PORT, SHARED, STORES, TENSOR, TMA, TMEM, Operation
 from tilegen.sim.timing.events import Signal
@@ -158,7 +159,9 @@ class Pricer:
         if action == "wgmma":
             (columns,) = map(int, re.findall(r"\.64x(\d+)x", instruction.opcode))
             shared_a = instruction.operands.split(",")[1].lstrip().startswith("gdesc")
-            self._price_mma(operation, 64 * columns, columns + 64 * shared_a)
+            # A sparse one has twice the K, and reads all of that of B (PTX ISA 9.7.15.6).
+            of_b = columns * (1 + (".SP" in instruction.opcode))
+            self._price_mma(operation, 64 * columns, of_b + 64 * shared_a)
             operation.demand[SHARED] /= SCHEDULERS
             operation.latency = machine.async_mma_latency
         elif action == "tensor memory":
@@ -196,7 +199,8 @@ class Pricer:
 
     def _price_mma(self, operation: Operation, area: float, operand_rows: float) -> None:
         machine = self.machine
-        operation.demand[TENSOR] = area * _DEPTH_BYTES / 2 / machine.tensor_fmas
+        stated = operation.last and stated_cycles(operation.last.opcode)
+        operation.demand[TENSOR] = stated or area * _DEPTH_BYTES / 2 / machine.tensor_fmas
         operation.demand[SHARED] = operand_rows * _DEPTH_BYTES / machine.shared_bytes_per_cycle
 
     def _price_transfer(
@@ -229,7 +233,8 @@ class Pricer:
             operation.action, operation.demand[TMA] = f"tma {event.kind}", 0
             values = []
             for (barrier, ranks, size, address), lanes in signal.values:
-                tensor = tensor_at(self.tracer.grid, address) if address else None
+                opcode = self.tracer.flow.opcodes[event.site.index]
+                tensor = tensor_at(self.tracer.grid, address, opcode) if address else None
                 size = tensor.box_bytes if tensor else size
                 row_bytes = tensor.counts[0] * tensor.element_bytes if tensor else max(size, 1)
                 rows = size / row_bytes * -(-row_bytes // machine.tma_row_bytes)
@@ -249,7 +254,8 @@ class Pricer:
         rows = product.rows / product.blocks * product.shared_a
         # With 64 rows on each of a pair, the halves of N take the place of the missing rows.
         area = max(product.rows, 128) * product.columns / product.blocks
-        self._price_mma(operation, area, rows + product.columns / product.blocks)
+        of_b = product.columns / product.blocks * (1 + product.sparse)
+        self._price_mma(operation, area, rows + of_b)
         operation.latency = machine.async_mma_latency + machine.pair_latency * (product.blocks - 1)
         operation.latency += rows * _DEPTH_BYTES / machine.shared_bytes_per_cycle
         operation.latency -= max(0, operation.demand[SHARED] - operation.demand[TENSOR])

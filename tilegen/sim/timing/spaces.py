@@ -6,7 +6,7 @@ Shared and local memory start as zeros, and only the values that the tracer know
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,17 @@ import numpy as np
 from tilegen.sim import memory
 from tilegen.sim.decode import Decoder, Instruction, Pointer
 from tilegen.sim.grid import Grid
-from tilegen.sim.isa import atomics
+from tilegen.sim.isa import atomics, launch_control
+from tilegen.sim.isa.copies import as_coordinate, coordinates_of
 from tilegen.sim.isa.load_store import packer, unpacker, vector_shape
 from tilegen.sim.lanes import UNIT, Array
 from tilegen.sim.memory import RANK_SHIFT, WINDOW_BITS, WINDOWS, FaultError, Place, Region
 from tilegen.sim.parser import TYPE_BITS, Address
-from tilegen.sim.tensor_map import TiledTensor
+from tilegen.sim.tensor_map import TiledTensor, mode_of
 from tilegen.sim.timing.flow import Flow
 from tilegen.sim.timing.values import Compute, Values, squeeze, unpack
 
+CANCEL = "clusterlaunchcontrol.try_cancel"
 _OFFSET = (1 << RANK_SHIFT) - 1
 #: Atomics on a larger array find what it holds, and leave it so.
 _MOST_COPIED_BYTES = 1 << 26
@@ -33,6 +35,8 @@ _TABLES = ("int32", "uint32", "int64", "uint64", "int16", "uint16", "bool")
 def space_of(flow: Flow, site: Instruction) -> str:
     """Which of the tracer's own memories an instruction reads or writes, if any."""
     opcode = flow.opcodes[site.index]
+    if opcode.startswith(CANCEL):
+        return "shared"
     if not opcode.startswith(("ld.", "st.", "atom.", "red.", "cp.async.")):
         return ""
     for operand in flow.program.statements[site.index][0].operands:
@@ -64,7 +68,8 @@ def generic(values: Values, pointer: Pointer) -> Array:
     return address
 
 
-def tensor_at(grid: Grid, address: int) -> TiledTensor | None:
+def tensor_at(grid: Grid, address: int, opcode: str) -> TiledTensor | None:
+    """The tensor map at an address, as this instruction sees it."""
     window = address >> WINDOW_BITS
     if window == WINDOWS["param"]:
         region, at = grid.parameters, address - (window << WINDOW_BITS)
@@ -72,7 +77,11 @@ def tensor_at(grid: Grid, address: int) -> TiledTensor | None:
         region, at = grid.regions[window], address - memory.origin(window)
     else:
         return None
-    return grid.tensors.get(region.data[max(at, 0) : at + 128].tobytes())
+    tensor = grid.tensors.get(region.data[max(at, 0) : at + 128].tobytes())
+    try:
+        return tensor and tensor.in_mode(mode_of(opcode.split(".")))
+    except FaultError:
+        return None  # A map of the wrong kind is the simulator's to report.
 
 
 class Spaces:
@@ -87,6 +96,8 @@ class Spaces:
         self.rank = np.arange(warps).reshape(1, -1, 1) // grid.warps_per_block
         self.local_pitch = grid.program.local_bytes + -grid.program.local_bytes % 32
         self.own: dict[int, Region] = {}
+        #: The clusters that these can take over.
+        self.unstarted: Iterator[int] = iter(())
 
     def shared_offsets(self, address: Array, own_block: bool = False) -> Any:
         rank = self.rank if own_block else (address >> RANK_SHIFT & 255) % self.grid.cluster_size
@@ -155,6 +166,8 @@ class Spaces:
             return self._store(d)
         if d.name in ("atom", "red"):
             return self._atomic(d)
+        if d.name == "clusterlaunchcontrol":
+            return self._cancel(d) if d.opcode.startswith(CANCEL) else _query(d)
         if d.name == "cp" and "bulk" in d.modifiers:
             return self._bulk_copy(d)
         return self._copy(d, windows) if d.name == "cp" else None
@@ -190,6 +203,22 @@ class Spaces:
 
         return run
 
+    def _cancel(self, d: Decoder) -> Compute:
+        pointer, everyone = d.pointer(0, d.space()), "multicast::cluster::all" in d.modifiers
+
+        def run(values: Values, mask: Array) -> None:
+            shared, size = self._region(WINDOWS["shared"]), self.grid.cluster_size
+            assert shared
+            offsets = self.shared_offsets(generic(values, pointer), own_block=True)
+            chosen = np.broadcast_to(unpack(mask), self.shape)
+            for offset in np.broadcast_to(offsets, self.shape)[chosen].tolist():
+                block, within = divmod(offset, self.pitch)
+                blocks = block // size * size + np.arange(size) if everyone else block
+                answer = launch_control.response(self.grid, next(self.unstarted, None))
+                shared.units(16)[(blocks * self.pitch + within) // 16] = answer[0]
+
+        return run
+
     def _writable(self, window: int) -> Region | None:
         original = self.grid.regions.get(window)
         if original and window not in self.copies and len(original.data) <= _MOST_COPIED_BYTES:
@@ -208,12 +237,12 @@ class Spaces:
     def _bulk_copy(self, d: Decoder) -> Compute:
         target, source = d.pointer(0, "shared"), d.pointer(1, "generic")
         tiled = "tensor" in d.modifiers
-        extras = [d.source(name) for name in d.address(1).coordinates] if tiled else [d.source(2)]
+        extras = coordinates_of(d, 1) if tiled else [d.source(2)]
 
         def run(values: Values, mask: Array) -> None:
             first = int(generic(values, source).flat[0])
             tensor, shared = (
-                tensor_at(self.grid, first) if tiled else None,
+                tensor_at(self.grid, first, d.opcode) if tiled else None,
                 self._region(WINDOWS["shared"]),
             )
             region = tensor.region if tensor else self._region(first >> WINDOW_BITS)
@@ -221,7 +250,7 @@ class Spaces:
                 return
             chosen = np.broadcast_to(unpack(mask), self.shape)
             columns = [self.shared_offsets(generic(values, target), True), generic(values, source)]
-            columns += [values[slot].view(np.int32) for slot in extras]
+            columns += [as_coordinate(values[slot]) for slot in extras]
             for to, address, *rest in zip(
                 *(np.broadcast_to(c, self.shape)[chosen].tolist() for c in columns), strict=True
             ):
@@ -236,6 +265,16 @@ class Spaces:
                     continue  # A stray copy is the simulator's to report.
 
         return run
+
+
+def _query(d: Decoder) -> Compute:
+    results, dtype, answer = launch_control.query_operands(d)
+
+    def run(values: Values, mask: Array) -> None:
+        words = np.ascontiguousarray(values[answer])[..., None].view(np.uint32)
+        values.update((slot, squeeze(words[..., n].astype(dtype))) for slot, n in results.items())
+
+    return run
 
 
 def _is_table(region: Region | None) -> bool:

@@ -7,10 +7,10 @@ array is written. All lanes that are at one basic block run it together, whateve
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,16 @@ from tilegen.sim.timing.events import Event, Signal, find_events
 from tilegen.sim.timing.flow import Block, Flow, inputs
 from tilegen.sim.timing.traffic import Meter
 from tilegen.sim.timing.turns import WAITS, Turns
-from tilegen.sim.timing.values import Compute, Values, arithmetic, pack, selector, squeeze, zero
+from tilegen.sim.timing.values import (
+    Compute,
+    Values,
+    arithmetic,
+    pack,
+    selector,
+    squeeze,
+    unpack,
+    zero,
+)
 
 #: A warp that runs more basic blocks than this is taken as endless.
 MOST_STEPS = 1_000_000
@@ -48,6 +57,16 @@ class Visit(NamedTuple):
     signals: tuple[Signal, ...]
 
 
+class Mark(NamedTuple):
+    """A cluster asks for more work, spins on a flag or sets one, at a place in the steps' order."""
+
+    kind: Literal["draw", "poll", "signal"]
+    position: int
+    cluster: int
+    #: Of the counter or the flag; 0 for cluster launch control.
+    address: int
+
+
 @dataclass
 class Trace:
     #: The clusters' numbers in the grid.
@@ -55,6 +74,7 @@ class Trace:
     #: The distinct steps, and the order in which they are taken.
     steps: list[Step] = field(default_factory=list)
     order: list[int] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
 
     def runs(self, warps: int) -> dict[Block | Instruction, Array]:
         """For each cluster: the warps that run each block, and the lanes that run each event."""
@@ -111,14 +131,19 @@ class Tracer:
         last = [site for site in last if site not in flow.unknown]
         slots = [slot for site in last for slot in self._reads(site)]
         slots += [slot for site in self.events for slot in self._reads(site)]
+        flags = _flags(flow)
+        slots += [slot for site in flags for slot in inputs(site)]
         #: What branches and events need, and what addresses need beyond that.
         self.steering, written = self._needed(slots)
         #: Whether warps steer each other, and so must wait their turns.
         votes = (s for s in self.steering if s in self.events and self.events[s].kind == "sync")
-        self.takes_turns = "shared" in written or any(votes)
+        self.takes_turns = "shared" in written or any(votes) or bool(flags)
         if self.takes_turns:
             waits = [site for site, event in self.events.items() if event.kind in WAITS]
             self.flow = flow = Flow(grid.program, waits)
+        #: The instructions that leave a `Mark`, and its kind.
+        self.marked = flags | dict.fromkeys(filter(self._draws, self.steering), "draw")
+        self.cancels = any(flow.opcodes[s.index].startswith(spaces.CANCEL) for s in self.marked)
         self.meter = Meter(flow, grid)
         for site, (reads, _) in self.meter.probes.items():
             slots += reads + [site.guard] * (site.guard is not None)  # type: ignore[list-item]
@@ -129,6 +154,15 @@ class Tracer:
         self.steered_by: set[int] = set()
         #: The elements that have been computed, with a charge for each NumPy call.
         self.work = 0
+
+    def _draws(self, site: Instruction) -> bool:
+        """An atomic counter deals out work if its value ends the loop that reads it."""
+        flow, opcode = self.flow, self.flow.opcodes[site.index]
+        counts = opcode.startswith("atom.") and (".add" in opcode or ".inc" in opcode)
+        if not counts or ".shared" in opcode:
+            return opcode.startswith(spaces.CANCEL)
+        tested = [slot for branch in flow.exits_around(site) for slot in inputs(branch)]
+        return site in self._needed(tested)[0]
 
     def _reads(self, site: Instruction) -> list[int]:
         event = self.events.get(site)
@@ -155,9 +189,24 @@ class Tracer:
             written |= read
             stores += [site for space in read for site in spaces.stores(flow, space)]
 
-    def trace(self, clusters: Array, measure: bool) -> Trace:
-        """With `measure`, it also fills in `meter`."""
-        return _Run(self, clusters, measure).run()
+    def trace(self, clusters: Array, measure: bool, unstarted: Iterable[int] = ()) -> Trace:
+        """With `measure`, it also fills in `meter`. The clusters may cancel those `unstarted`."""
+        run = _Run(self, clusters, measure)
+        run.memory.unstarted = iter(unstarted)
+        return run.run()
+
+
+def _flags(flow: Flow) -> dict[Instruction, str]:
+    """If the kernel spins on global memory: the accesses that do so, and those that may end it."""
+    found = {}
+    for site, opcode in zip(flow.program.code, flow.opcodes, strict=True):
+        is_strong = opcode.startswith(("ld.", "st.", "atom.", "red.")) and site.semantics.strong
+        if is_strong and ".shared" not in opcode and site not in flow.unknown:
+            if any(head.leads_to for head in flow.block_of[site.index].loops):
+                found[site] = "poll"
+            elif not opcode.startswith("ld."):
+                found[site] = "signal"
+    return found if "poll" in found.values() else {}
 
 
 @dataclass
@@ -177,7 +226,7 @@ class _Run:
         self.tracer, self.flow, self.grid = tracer, tracer.flow, tracer.grid
         self.trace = Trace(clusters)
         self.memory = spaces.Spaces(self.flow, self.grid, len(clusters), tracer.copies)
-        self.turns = Turns(self.memory) if tracer.takes_turns else None
+        self.turns = Turns(self.memory, tracer.cancels) if tracer.takes_turns else None
         self.to_measure = [_MEASURED_RUNS * measure] * len(self.flow.blocks)
         self.waiting: dict[tuple[float, ...], _Lanes] = {}
         self._actions: dict[tuple[Block, bool], list[_Action]] = {}
@@ -232,31 +281,42 @@ class _Run:
         return self._arrays.setdefault((array.shape, array.itemsize, hash(array.tobytes())), array)
 
     def _next(self) -> _Lanes:
-        """The first lanes that need not wait. They are parted from others only if they must be."""
-        first = min(self.waiting)
+        """The first lanes that need not wait. They are parted from others only if they must be.
+
+        A warp's lanes come together again after a branch, so those that wait hold the rest back.
+        """
         if self.turns is None:
-            return self.waiting.pop(first)
-        partly, at_barrier = None, None
+            return self.waiting.pop(min(self.waiting))
+        held: Any = np.zeros((1, 1), bool)
+        partly, ahead, at_barrier = None, None, None
         for place, lanes in sorted(self.waiting.items()):
+            behind = held & (lanes.mask != 0)
+            is_held = behind.any()
+            mask = lanes.mask * ~behind if is_held else lanes.mask
+            stopped = behind | self._blocked(lanes, mask)
+            if not stopped.any():
+                return self.waiting.pop(place)
+            if partly is None and (lanes.mask * ~stopped).any():
+                partly = lanes, ~stopped
             event = self.tracer.events.get(lanes.block.sites[0])
-            if event is None or event.kind not in WAITS:
-                return self.waiting.pop(place)
-            waits = self._guarded(event.site, lanes.mask, lanes.values)
-            if waits is not None:
-                waits = waits & ~self.turns.passing(
-                    event.kind, _operands(event, lanes.values), waits
-                )
-            if waits is None or not waits.any():
-                return self.waiting.pop(place)
-            if partly is None and (lanes.mask * (waits == 0)).any():
-                partly = lanes, waits == 0
-            at_barrier = at_barrier or (place if event.kind != "wait" else None)
+            at_barrier = at_barrier or (place if event and event.kind in WAITS[1:] else None)
+            ahead, held = ahead or (place if is_held else None), held | stopped
         if partly is None:
-            return self.waiting.pop(at_barrier or first)
+            return self.waiting.pop(ahead or at_barrier or min(self.waiting))
         lanes, free = partly
         going = _Lanes(lanes.block, self._kept(squeeze(lanes.mask * free)), lanes.values.copy())
         lanes.mask = self._kept(squeeze(lanes.mask * ~free))
         return going
+
+    def _blocked(self, lanes: _Lanes, mask: Array) -> Any:
+        """For each warp, whether some of its lanes in the mask must wait before their block."""
+        event = self.tracer.events.get(lanes.block.sites[0])
+        if self.turns is None or event is None or event.kind not in WAITS:
+            return False
+        waits = self._guarded(event.site, mask, lanes.values)
+        if waits is None:
+            return False
+        return waits & ~self.turns.passing(event.kind, _operands(event, lanes.values), waits) != 0
 
     def _run_block(self, lanes: _Lanes) -> None:
         block, mask, values = lanes.block, lanes.mask, lanes.values
@@ -356,6 +416,8 @@ class _Run:
                 continue  # A vote's result comes with the event.
             if measure and site in tracer.meter.probes:
                 yield self._prober(site)
+            if site in tracer.marked:
+                yield self._marker(site, tracer.marked[site])
             if site in tracer.steering or (measure and site in tracer.addressing):
                 windows = tracer.steered_by if site in tracer.steering else set()
                 yield self._guard(
@@ -379,6 +441,21 @@ class _Run:
                 events.append((event, self._kept(np.zeros((1, 1), np.uint32)), []))
 
         return record
+
+    def _marker(self, site: Instruction, kind: Any) -> _Action:
+        d, shape = self.flow.decoder(site), self.memory.shape
+        is_request = d.opcode.startswith(spaces.CANCEL)
+        where = None if is_request else d.pointer(int(d.name in ("ld", "atom")), d.space())
+
+        def run(values: Values, mask: Array, events: list[Any]) -> None:
+            if (active := self._guarded(site, mask, values)) is not None:
+                places = np.broadcast_to(spaces.generic(values, where) if where else 0, shape)
+                lanes = np.broadcast_to(unpack(active), shape)
+                for cluster in np.flatnonzero(lanes.any((1, 2))).tolist():
+                    address = int(places[cluster][lanes[cluster]][0])
+                    self.trace.marks.append(Mark(kind, len(self.trace.order), cluster, address))
+
+        return run
 
     def _prober(self, site: Instruction) -> _Action:
         probe = self.tracer.meter.probes[site][1]

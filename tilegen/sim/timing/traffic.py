@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,10 +19,12 @@ import numpy as np
 from tilegen.hardware.machine import LINE_BYTES, SECTOR_BYTES
 from tilegen.sim.decode import Decoder, Instruction, Pointer
 from tilegen.sim.grid import Grid
+from tilegen.sim.isa.copies import as_coordinate, coordinates_of
 from tilegen.sim.isa.load_store import vector_shape
 from tilegen.sim.lanes import LANE, Array
-from tilegen.sim.memory import FIRST_ARGUMENT, WINDOW_BITS, WINDOWS, Region
+from tilegen.sim.memory import FIRST_ARGUMENT, WINDOW_BITS, WINDOWS, FaultError, Region
 from tilegen.sim.parser import TYPE_BITS
+from tilegen.sim.tensor_map import RowList, TiledTensor
 from tilegen.sim.timing.flow import Flow
 from tilegen.sim.timing.spaces import generic, tensor_at
 from tilegen.sim.timing.values import Values, unpack
@@ -73,6 +76,8 @@ class Product(NamedTuple):
     #: Whether a tcgen05.mma reads A from shared memory, and the blocks that it spans.
     shared_a: bool = False
     blocks: int = 1
+    #: `depth` counts what is stored of A, and a tcgen05.mma reads twice as much of B.
+    sparse: bool = False
 
 
 class Meter:
@@ -140,7 +145,13 @@ class Meter:
                 (word >> 27 & 3) * 128 if "block_scale" in d.modifiers else (word >> 24 & 31) * 16
             )
             self.products[site] = Product(
-                rows, (word >> 17 & 63) * 8, 256 // bits, bits, shared_a, blocks
+                rows,
+                (word >> 17 & 63) * 8,
+                256 // bits,
+                bits,
+                shared_a,
+                blocks,
+                "sp" in d.modifiers,
             )
 
         return probe
@@ -173,11 +184,7 @@ class Meter:
         writes = spaces[0] == "global"
         pointer = d.pointer(1 - writes, "generic")
         tiled = "tensor" in d.modifiers
-        extras = (
-            [d.source(name) for name in d.address(1 - writes).coordinates]
-            if tiled
-            else [d.source(2)]
-        )
+        extras = coordinates_of(d, 1 - writes) if tiled else [d.source(2)]
         return lambda v, mask: self._bulk(site, v, mask, pointer, extras, tiled, writes)
 
     def _bulk(
@@ -190,24 +197,17 @@ class Meter:
         tiled: bool,
         writes: bool,
     ) -> None:
-        parts = [generic(values, pointer), *(values[slot].view(np.int32) for slot in extras)]
+        parts = [generic(values, pointer), *(as_coordinate(values[slot]) for slot in extras)]
         chosen, *parts = np.broadcast_arrays(unpack(mask), *parts)
         copies = np.stack([part[chosen] for part in parts], 1)
         if not len(copies):
             return
-        traffic, tensor = (
-            self.traffic[site],
-            tensor_at(self.grid, int(copies[0, 0])) if tiled else None,
-        )
-        sizes = copies[:, 1].astype(float) * (not tiled)
-        if tensor and tensor.rank == len(extras):
-            starts = copies[:, 1:] * ([min(tensor.bits / 8, 1)] + [1] * (tensor.rank - 1))
-            reach = np.multiply(tensor.counts, tensor.steps)
-            inside = np.clip(
-                np.minimum(starts + reach, tensor.extents) - np.maximum(starts, 0), 0, None
-            )
-            row_bytes = np.ceil(inside[:, 0] * tensor.element_bytes / SECTOR_BYTES) * SECTOR_BYTES
-            sizes = row_bytes * (inside[:, 1:] / tensor.steps[1:]).prod(1)
+        traffic, opcode = self.traffic[site], self.flow.opcodes[site.index]
+        tensor = tensor_at(self.grid, int(copies[0, 0]), opcode) if tiled else None
+        sizes, places = copies[:, 1] * (not tiled), copies[:, :2] @ _MIXERS[:2]
+        if tensor and f".{tensor.rank}d" in opcode:
+            with suppress(FaultError):  # A stray copy is the simulator's to report.
+                sizes, places = _boxes(tensor, copies)
         traffic.region = (
             tensor.region if tensor else self.grid.regions.get(int(copies[0, 0]) >> WINDOW_BITS)
         )
@@ -215,7 +215,7 @@ class Meter:
         traffic.runs += len(copies)
         traffic.l2_bytes += float(sizes.sum())
         traffic.new_bytes, traffic.missing_runs = traffic.l2_bytes, traffic.runs
-        traffic.places.append(copies @ _MIXERS[: copies.shape[1]])
+        traffic.places.append(places)
 
     def _access(
         self,
@@ -262,6 +262,21 @@ class Meter:
         before = len(seen)
         seen.update((sectors * 16 + rank)[active].tolist())
         return len(seen) - before
+
+
+def _boxes(tensor: TiledTensor, copies: Array) -> tuple[Array, Array]:
+    """The bytes that each tensor copy moves, and numbers that tell apart what they cover."""
+    columns = copies[:, 1] * min(tensor.bits / 8, 1)
+    ends = np.minimum(columns + tensor.counts[0] * tensor.steps[0], tensor.extents[0])
+    inside = np.clip(ends - np.maximum(columns, 0), 0, None)
+    row_bytes = np.ceil(inside * tensor.element_bytes / SECTOR_BYTES) * SECTOR_BYTES
+    if isinstance(tensor, RowList):
+        offsets, present = tensor.locate_rows(copies[:, 1:])
+        places = offsets + (copies[:, :2] @ _MIXERS[1:3])[:, None]
+        return row_bytes * present.sum(1), places[present]
+    starts, reach = copies[:, 2:], np.multiply(tensor.counts, tensor.steps)[1:]
+    rows = np.clip(np.minimum(starts + reach, tensor.extents[1:]) - np.maximum(starts, 0), 0, None)
+    return row_bytes * (rows / tensor.steps[1:]).prod(1), copies @ _MIXERS[: copies.shape[1]]
 
 
 def _distinct(keys: Array, active: Array) -> Any:

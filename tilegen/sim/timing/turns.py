@@ -1,7 +1,7 @@
 """Barriers in the tracer, for warps that steer each other through shared memory or a vote.
 
 Other kernels' warps are traced with no regard to each other. Copies and MMAs take no time here, so
-only arrivals are counted.
+only arrivals are counted, and the answers of cluster launch control.
 """
 
 from __future__ import annotations
@@ -20,11 +20,12 @@ WAITS = ("wait", "sync", "cluster wait")
 #: A block has so many named barriers. The next number stands for its cluster's barrier.
 _NAMED = 16
 _NOT_ARRIVED = -1
+_ANSWER_BYTES = 16
 
 
 class Turns:
-    def __init__(self, spaces: Spaces) -> None:
-        self.spaces, self.grid = spaces, spaces.grid
+    def __init__(self, spaces: Spaces, cancels: bool) -> None:
+        self.spaces, self.grid, self.cancels = spaces, spaces.grid, cancels
         blocks = spaces.shape[0] * self.grid.cluster_size
         #: Of the mbarriers, by their place in shared memory.
         self.counts, self.arrivals = np.zeros((2, blocks * spaces.pitch // 8), np.int32)
@@ -33,11 +34,18 @@ class Turns:
         #: The threads that have voted no and yes at each, in its even phase and its odd one.
         self.votes = np.zeros((len(self.phases), 2, 2), np.uint32)
         self.tickets = {kind: np.full(spaces.shape[:2], _NOT_ARRIVED) for kind in WAITS[1:]}
+        self._named: dict[object, tuple[Array, Array]] = {}
 
     def _mbarrier(self, address: Array) -> Any:
         return self.spaces.shared_offsets(address) // 8 % len(self.counts)
 
     def _add(self, address: Array, amount: Array, mask: Array, target: Array) -> None:
+        if target is self.arrivals and address.shape[2] == amount.shape[2] == 1:
+            index, total = np.broadcast_arrays(
+                self._mbarrier(address)[..., 0], amount[..., 0] * np.bitwise_count(mask)
+            )
+            np.add.at(target, index.ravel(), total.ravel().astype(np.int32))
+            return
         index, amount, chosen = np.broadcast_arrays(self._mbarrier(address), amount, unpack(mask))
         if target is self.counts:
             self.counts[index[chosen]] = self.arrivals[index[chosen]] = 0
@@ -45,6 +53,12 @@ class Turns:
 
     def _barrier(self, operands: list[Array]) -> tuple[Array, Array]:
         """For each warp: the index of its named barrier or its cluster's, and that one's warps."""
+        key = tuple((operand.shape, operand.tobytes()) for operand in operands[:2])
+        if key not in self._named:
+            self._named[key] = self._find_barrier(operands)
+        return self._named[key]
+
+    def _find_barrier(self, operands: list[Array]) -> tuple[Array, Array]:
         grid, shape = self.grid, self.spaces.shape[:2]
         first = self.spaces.cluster[..., 0] * grid.cluster_size
         if operands:
@@ -82,8 +96,10 @@ class Turns:
             self._add(
                 operands[0], operands[1], mask, self.counts if kind == "init" else self.arrivals
             )
-        elif kind == "commit":
-            address, ranks = operands
+            if self.cancels and kind == "arrive":  # It counts once the answer has been sent.
+                self._add(operands[0], -1 * (operands[2] == _ANSWER_BYTES), mask, self.arrivals)
+        elif kind in ("commit", "cancel"):
+            address, ranks = operands[:2]
             self._add(address, ranks == 0, mask, self.arrivals)
             for rank in range(self.grid.cluster_size):
                 there = address % (1 << RANK_SHIFT) | rank << RANK_SHIFT

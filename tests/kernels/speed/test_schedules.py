@@ -1,0 +1,86 @@
+"""Scheduled loops from end to end: their results, their roles, and schedules given back."""
+
+import numpy as np
+import pytest
+
+import tilegen
+from benchmarks import sass
+from benchmarks.schedules import signs
+from benchmarks.schedules.cases import CASES, compile_fast
+from benchmarks.schedules.shuffler import shuffled
+from benchmarks.timing.harness import estimate
+from tests.kernels import harness
+from tests.kernels.harness import blank, normal, on, uniform, unit_roundoff
+from tests.kernels.speed.programs import FLOAT32_NOISE
+from tests.passes.schedule.programs import (
+    BLACKWELL,
+    FA3,
+    HOPPER,
+    TARGETS,
+    attention,
+    reference,
+    rows_for,
+)
+
+FAMILIES = {
+    HOPPER: ["attention-lazy", "backward-128-causal", "mla-16", "gemm-scaled", "linear"],
+    BLACKWELL: ["attention-causal-tall", "backward-128-causal", "gemm-gated", "linear-gated"],
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "name"), [(target, name) for target in TARGETS for name in FAMILIES[target]]
+)
+def test_each_family_agrees_with_numpy_at_ragged_sizes(target, name):
+    assert CASES[name].check(target) <= 1
+
+
+@pytest.mark.numeric
+@on(*TARGETS)
+def test_tilelangs_form_of_fa3_agrees_with_numpy(target):
+    q, k, v = normal((72, 64), deviation=0.4), normal((320, 64)), uniform((320, 64))
+    function = attention(72, 320, rows_for(target), 64, 64, **FA3)
+    harness.run(function, q, k, v, out := blank((72, 64), "float16"))
+    harness.assert_rounded(out, reference(q, k, v), unit_roundoff("float16") + FLOAT32_NOISE)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_printed_schedule_gives_the_same_code(target):
+    def compiled(**given):
+        return compile_fast(attention(m=rows_for(target), n=64, dim=64, **given), target)
+
+    (printed,) = map(str, (found := compiled()).schedules)
+    pasted = compiled(schedule=eval(printed, {"Schedule": tilegen.Schedule}))
+    assert pasted.schedules == found.schedules and pasted.cubin == found.cubin
+
+
+def test_a_shuffled_loop_takes_the_same_estimated_time():
+    function = CASES["backward-64"].function(HOPPER, tokens=2048)
+    written, other = (estimate(compile_fast(f, HOPPER)) for f in (function, shuffled(function, 0)))
+    np.testing.assert_allclose(other.seconds, written.seconds, rtol=0.02)
+
+
+def test_plain_attention_has_the_roles_of_fa4():
+    """`test_signs` has the order of FlashAttention-3."""
+    kernel = CASES["attention-tall"].compile(BLACKWELL)
+    code, found = sass.read(harness.sass(kernel)), estimate(kernel)
+    assert (kernel.resources.spill_bytes, kernel.resources.tmem_columns) == (0, 512)
+    assert signs.has_issuer(found) and signs.has_tmem_operand(kernel)
+    assert not code.role("UTCHMMA").find("LDTM|UTMALDG|MUFU")
+    # A thread owns a row of 128 scores, and the two warpgroups never meet.
+    softmax = code.loops_with("MUFU.EX2")[0]
+    assert softmax.count("MUFU.EX2") >= 128 and not softmax.find(r"SHFL|BAR\b")
+    assert signs.exponentials_under_mma(found) > 0.5
+
+
+def test_a_steps_scales_are_read_while_its_product_is_in_flight():
+    """Their ring steps every fourth trip, in a branch."""
+    code = harness.sass(CASES["gemm-scaled"].compile(HOPPER))
+    start = code.index("QGMMA")
+    assert " LDS" in code[start : code.index("WARPGROUP.DEPBAR", start)]
+
+
+def test_a_cache_hint_costs_neither_a_spill_nor_the_loop_over_tiles():
+    kernel = CASES["attention-64"].compile(HOPPER)
+    assert kernel.resources.spill_bytes == 0
+    assert sass.read(harness.sass(kernel)).loops_with("UTMASTG")

@@ -1,0 +1,247 @@
+"""Tiles that are filled page by page, through tables, or from rows that TMA cannot address."""
+
+import numpy as np
+import pytest
+
+import tilegen
+import tilegen.language as T
+from benchmarks import sass as listing
+from examples.gemm import matmul
+from tests.kernels.harness import (
+    EVERY_SCHEDULE,
+    assert_equal,
+    blank,
+    exact,
+    integers,
+    on,
+    run,
+    sass,
+)
+
+ROWS, WIDTH, TRIPS, STORED = 64, 64, 5, 384
+LENGTH = ROWS * TRIPS - 19
+
+
+def summed(load, page, threads=128, dtype="float16"):
+    """Out = the sum over the trips of b @ a.T, where `load` fills a and b."""
+    Cache = T.Tensor((STORED // page, page, WIDTH), dtype)
+
+    @T.prim_func
+    def main(
+        A: Cache,
+        B: Cache,
+        Table: T.Tensor((2, ROWS * TRIPS // page), "int32"),
+        length: T.int32,
+        Out: T.Tensor((2, ROWS, ROWS), "float32"),
+    ):
+        with T.Kernel(2, threads=threads) as bx:
+            a = T.alloc_shared((ROWS, WIDTH), "float16")
+            b = T.alloc_shared((ROWS, WIDTH), "float16")
+            total = T.alloc_fragment((ROWS, ROWS), "float32")
+            T.clear(total)
+            for k in T.Pipelined(T.ceildiv(length, ROWS), num_stages=2):
+                load(A, B, Table, a, b, bx, k * ROWS, length, page)
+                T.gemm(b, a, total, transpose_B=True)
+            T.copy(total, Out[bx, :, :])
+
+    return main
+
+
+@T.macro
+def pages_in_one_loop(A, B, Table, a, b, bx, first, length, page):
+    for part in T.serial(ROWS // page):
+        number = Table[bx, first // page + part]
+        T.copy(A[number, :, :], a[part * page : (part + 1) * page, :])
+        T.copy(B[number, :, :], b[part * page : (part + 1) * page, :])
+    for i, j in T.Parallel(ROWS, WIDTH):
+        a[i, j] = T.if_then_else(first + i < length, a[i, j], 0)
+        if first + i >= length:
+            b[i, j] = 0
+
+
+@T.macro
+def pages_one_by_one(A, B, Table, a, b, bx, first, length, page):
+    for Cache, tile in ((A, a), (B, b)):
+        for row in (32, 0):
+            T.copy(Cache[Table[bx, (first + row) // page], :, :], tile[row : row + page, :])
+        for i, j in T.Parallel(ROWS, WIDTH):
+            tile[i, j] = T.if_then_else(first + i >= length, 0, tile[i, j])
+
+
+@T.macro
+def elements_under_a_branch(A, B, Table, a, b, bx, first, length, page):
+    T.clear(b)
+    for i, j in T.Parallel(ROWS, WIDTH):
+        at = first + i
+        if at < length:
+            a[i, j] = A[Table[bx, at // page], at % page, j]
+            b[i, j] = B[Table[bx, at // page], at % page, j]
+        else:
+            a[i, j] = 0
+
+
+@T.macro
+def through_tiles_of_indices(A, B, Table, a, b, bx, first, length, page):
+    numbers = T.alloc_shared((ROWS // page,), "int32")
+    slots = T.alloc_fragment((ROWS,), "int32")
+    T.copy(Table[bx, first // page], numbers)
+    for i in T.Parallel(ROWS):
+        slots[i] = T.if_then_else(first + i < length, numbers[i // page], -1)
+    for Cache, tile in ((A, a), (B, b)):
+        for i, j in T.Parallel(ROWS, WIDTH):
+            tile[i, j] = Cache[slots[i], i % page, j]
+
+
+def check(load, page, dtype="float16", schedules=("late",), **more):
+    """Pages repeat, two do not exist, and the last one ends in NaN."""
+    a, b = integers((2, STORED // page, page, WIDTH), dtype)
+    table = np.random.randint(1, len(a), (2, ROWS * TRIPS // page)).astype(np.int32)
+    table[:, 1:3], table[:, LENGTH // page :] = (-1, len(a)), 0
+    a[0, LENGTH % page :] = b[0, LENGTH % page :] = np.nan
+    exists = ((table >= 0) & (table < len(a)))[..., None, None]
+    x, y = (np.where(exists, exact(c)[table % len(a)], 0).reshape(2, -1, WIDTH) for c in (a, b))
+    x[:, LENGTH:] = y[:, LENGTH:] = 0
+    x, y = (each.reshape(2, TRIPS, ROWS, WIDTH) for each in (x, y))
+    out, function = blank((2, ROWS, ROWS)), summed(load, page, dtype=dtype)
+    kernel = run(function, a, b, table, LENGTH, out, schedules=schedules, **more)
+    assert_equal(out, (y @ x.mT).sum(1))
+    kernel(a, b, table, 0, out)
+    assert_equal(out, np.zeros_like(out))
+    return kernel
+
+
+def assert_only_multiplies(kernel):
+    loops = listing.read(sass(kernel)).loops_with(listing.MMA)
+    assert loops and not any(loop.count(r"(LDG|LDGSTS)\b") for loop in loops)
+
+
+@on("sm_80", "sm_90a", "sm_100a")
+@pytest.mark.parametrize(
+    ("load", "page"),
+    [
+        (pages_in_one_loop, 16),
+        (pages_one_by_one, 32),
+        (elements_under_a_branch, 4),
+        (through_tiles_of_indices, 1),
+    ],
+)
+def test_a_paged_tile_is_loaded_ahead(load, page, target):
+    kernel = check(load, page, schedules=EVERY_SCHEDULE if page == 16 else ("late",))
+    assert "LDGSTS" in sass(kernel)
+    assert "UTMALDG" in sass(kernel) or page < 16 or target == "sm_80"
+    if target != "sm_80":
+        assert_only_multiplies(kernel)
+
+
+@on("sm_90a", "sm_100a")
+def test_pages_that_are_converted_on_their_way():
+    assert_only_multiplies(check(pages_in_one_loop, 16, "float32"))
+
+
+@on("sm_90a")
+def test_two_warpgroups_that_take_tiles_in_turn_share_the_load_role(monkeypatch):
+    monkeypatch.setenv("TILEGEN_SIM_SMS", "1")
+    configs = {"tilegen.persistent": True, "tilegen.ping_pong": True}
+    assert check(elements_under_a_branch, 8, pass_configs=configs).resources.threads == 384
+
+
+def product(M, N, K):
+    @T.prim_func
+    def main(
+        A: T.Tensor((M, K), "float16"),
+        B: T.Tensor((K, N), "float16"),
+        C: T.Tensor((M, N), "float32"),
+    ):
+        with T.Kernel(T.ceildiv(N, 64), T.ceildiv(M, 128), threads=256) as (bx, by):
+            a, b = T.alloc_shared((128, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            total = T.alloc_fragment((128, 64), "float32")
+            T.clear(total)
+            for k in T.Pipelined(T.ceildiv(K, 32), num_stages=3):
+                T.copy(A[by * 128, k * 32], a)
+                T.copy(B[k * 32, bx * 64], b)
+                T.gemm(a, b, total)
+            T.copy(total, C[by * 128, bx * 64])
+
+    return main
+
+
+@on("sm_90a", "sm_100a")
+@pytest.mark.parametrize("K", [132, 131])
+def test_unaligned_rows_beside_a_tile_that_tma_shares(K, monkeypatch):
+    monkeypatch.setenv("TILEGEN_SIM_SMS", "2")
+    a, b, c = integers((300, K)), integers((K, 72)), blank((300, 72))
+    configs = {"tilegen.persistent": True, "tilegen.cluster": 2}
+    kernel = run(product(300, 72, K), a, b, c, pass_configs=configs, schedules=EVERY_SCHEDULE[:2])
+    assert_equal(c, exact(a) @ exact(b))
+    assert_only_multiplies(kernel)
+
+
+@on("sm_90a")
+def test_a_tile_that_keeps_some_of_its_old_rows_is_not_given_versions():
+    @T.macro
+    def stale(A, B, Table, a, b, bx, first, length, page):
+        T.copy(B[first // page, :, :], b)
+        for i, j in T.Parallel(ROWS, WIDTH):
+            if i < 40 or first == 0:
+                a[i, j] = A[first // page, i, j]
+
+    a, b = integers((2, STORED // ROWS, ROWS, WIDTH))
+    out, table = blank((2, ROWS, ROWS)), np.zeros((2, TRIPS), np.int32)
+    tilegen.compile(summed(stale, ROWS))(a, b, table, ROWS * TRIPS, out)
+    seen = exact(a[:TRIPS])
+    seen[:, 40:] = seen[0, 40:]
+    assert_equal(out[0], (exact(b[:TRIPS]) @ seen.mT).sum(0))
+
+
+@on("sm_100a")
+def test_a_pair_shares_the_mmas_of_rows_that_come_by_cp_async():
+    """Out = X[Rows] @ W.T, where `count` of the rows are wanted."""
+    tokens, shape = 128, (256, 256)
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((100, 3, 600), "float16"),
+        W: T.Tensor((256, 600), "float16"),
+        Rows: T.Tensor((2 * tokens,), "int64"),
+        count: T.int32,
+        Out: T.Tensor(shape, "float32"),
+    ):
+        with T.Kernel(2, 2, threads=128) as (bx, by):
+            x, w = T.alloc_shared((tokens, 64), "float16"), T.alloc_shared((128, 64), "float16")
+            total = T.alloc_fragment((tokens, 128), "float32")
+            T.clear(total)
+            for k in T.Pipelined(10, num_stages=3):
+                for i, j in T.Parallel(tokens, 64):
+                    row = Rows[by * tokens + i]
+                    value = X[row // 4, row % 4, k * 64 + j]
+                    x[i, j] = T.if_then_else(by * tokens + i < count, value, 0)
+                T.copy(W[bx * 128, k * 64], w)
+                T.gemm(x, w, total, transpose_B=True)
+            T.copy(total, Out[by * tokens, bx * 128])
+
+    x, w, rows = (
+        integers((100, 3, 600)),
+        integers((256, 600)),
+        np.random.randint(0, 400, 2 * tokens),
+    )
+    rows[:5] = -1, 400, 2**34, 9, 9
+    wanted = (rows >= 0) & (rows < 400) & (rows % 4 < 3) & (np.arange(len(rows)) < len(rows) - 3)
+    expected = np.where(wanted[:, None], exact(x)[rows // 4 % 100, rows % 4 % 3], 0) @ exact(w).T
+    arguments = x, w, rows, len(rows) - 3, (out := blank(shape))
+    kernel = run(main, *arguments, schedules=EVERY_SCHEDULE, pass_configs={"tilegen.cluster": 2})
+    assert_equal(out, expected)
+    code = sass(kernel)
+    assert "LDGSTS" in code and "MMA.2CTA" in code
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a"])
+def test_the_variant_for_unaligned_rows_costs_the_fast_one_nothing(target):
+    m, n, k = T.dynamic("m, n, k")
+    kernel = tilegen.compile(matmul.get_tir(m, n, k), target=target)
+    assert not kernel.resources.spill_bytes and kernel.schedules[0].prefetch == (target == "sm_80")
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+def test_the_variant_for_sizes_that_tma_cannot_count_does_not_spill(target):
+    m, n, k = T.dynamic("m, n, k")
+    assert not tilegen.compile(matmul.get_tir(m, 8 * n, 8 * k), target=target).resources.spill_bytes

@@ -1,0 +1,184 @@
+"""Kernels that only stream, with several tiles for each persistent block."""
+
+import numpy as np
+import pytest
+
+import tilegen
+import tilegen.language as T
+from tests.kernels.harness import (
+    EVERY_SCHEDULE,
+    assert_equal,
+    blank,
+    execute,
+    integers,
+    on,
+    on_both,
+    on_gpu,
+    sass,
+)
+
+pytestmark = pytest.mark.numeric
+M = T.dynamic("M")
+PERSISTENT = {"tilegen.persistent": True}
+
+
+@pytest.fixture(autouse=True)
+def _one_multiprocessor(monkeypatch):
+    monkeypatch.setenv("TILEGEN_SIM_SMS", "1")
+
+
+def centred(columns, rows, threads, shared=False):
+    """Each row less its largest value, and that value."""
+    Rows = T.Tensor((M, columns), "float16")
+
+    @T.prim_func
+    def centre(X: Rows, Y: Rows, Peak: T.Tensor((M,), "float32")):
+        with T.Kernel(T.ceildiv(M, rows), threads=threads) as bx:
+            x = (T.alloc_shared if shared else T.alloc_fragment)((rows, columns), "float32")
+            peak = T.alloc_fragment((rows,), "float32")
+            T.copy(X[bx * rows, 0], x)
+            T.reduce_max(x, peak)
+            for i, j in T.Parallel(rows, columns):
+                Y[bx * rows + i, j] = x[i, j] - peak[i]
+            T.copy(peak, Peak[bx * rows])
+
+    return centre
+
+
+def check_centred(kernel, rows, columns, **how):
+    x = integers((rows, columns), low=-500, high=-1) - np.arange(rows, dtype="float16")[:, None]
+    y, peak = blank(x.shape, "float16"), blank(rows)
+    execute(kernel, x, y, peak, **how)
+    assert_equal(peak, x.max(1, initial=-np.inf))
+    assert_equal(y, x - peak[:, None])
+    return kernel.bind(x, y, peak)
+
+
+@pytest.mark.parametrize(
+    ("target", "columns", "rows", "load"),
+    [
+        ("sm_100a", 7168, 1, "UTMALDG"),
+        ("sm_90a", 2560, 3, "UTMALDG"),
+        ("sm_90a", 7000, 1, "LDGSTS"),
+        ("sm_80", 7168, 1, "LDGSTS"),
+    ],
+    indirect=["target"],
+)
+def test_a_wide_row_is_loaded_while_the_one_before_is_reduced(target, columns, rows, load):
+    kernel = tilegen.compile(centred(columns, rows, 256))
+    (launch,) = check_centred(kernel, 16 * rows + 1, columns, schedules=EVERY_SCHEDULE[::2])
+    assert load in sass(kernel) and "LDG.E" not in sass(kernel) and not kernel.schedules
+    assert launch.grid[0] < 17 or on_gpu()
+    for few in (0, 1):
+        check_centred(kernel, few, columns)
+
+
+@on("sm_90a")
+def test_a_persistent_block_finds_its_tile_in_a_grid_of_three_axes():
+    @T.prim_func
+    def add(X: T.Tensor((M, 5, 1536), "int32"), Y: T.Tensor((M, 5, 1536), "int32")):
+        with T.Kernel(3, M, 5, threads=512) as (bx, by, bz):
+            for j in T.Parallel(512):
+                Y[by, bz, bx * 512 + j] += X[by, 4 - bz, bx * 512 + j] * (by + 1)
+
+    x, y = integers((2, 2, 5, 1536), "int32", high=99)
+    expected = y + x[:, ::-1] * np.array([1, 2])[:, None, None]
+    execute(kernel := tilegen.compile(add, pass_configs=PERSISTENT), x, y)
+    assert_equal(y, expected)
+    assert "UTMALDG" in sass(kernel)
+
+
+@on_both
+def test_a_tile_that_is_only_used_element_for_element_takes_no_shared_memory():
+    kernel = tilegen.compile(centred(200, 8, 128, shared=True))
+    check_centred(kernel, 19, 200)
+    assert kernel.resources.shared_bytes < 1024
+
+
+@on("sm_100a")
+@pytest.mark.parametrize("propagates", [False, True])
+def test_the_largest_of_a_whole_warp_treats_nan_as_asked(propagates):
+    @T.prim_func
+    def largest(X: T.Tensor((4, 200), "float32"), Y: T.Tensor((4,), "float32")):
+        with T.Kernel(4, threads=32) as bx:
+            x, peak = T.alloc_fragment((200,), "float32"), T.alloc_fragment((1,), "float32")
+            T.copy(X[bx, :], x)
+            T.reduce_absmax(x, peak, nan_propagate=propagates)
+            T.copy(peak, Y[bx])
+
+    x, y = integers((4, 200), "float32", -999, 99), blank(4)
+    x[1, 7], x[2] = np.nan, np.nan
+    execute(kernel := tilegen.compile(largest), x, y)
+    assert_equal(y, (np.maximum if propagates else np.fmax).reduce(np.abs(x), 1))
+    assert "REDUX" in sass(kernel)
+
+
+@on("sm_90a")
+@pytest.mark.parametrize("limit", [448, 400])
+def test_a_clamp_before_fp8_keeps_its_meaning(limit):
+    @T.prim_func
+    def narrow(X: T.Tensor((256,), "float32"), Y: T.Tensor((256,), "float8_e4m3fn")):
+        with T.Kernel(1, threads=32):
+            for j in T.Parallel(256):
+                Y[j] = T.clamp(X[j], -limit, limit)
+
+    x, y = integers(256, "float32", -999, 999), blank(256, "float8_e4m3fn")
+    x[:3] = np.nan, np.inf, -np.inf
+    execute(tilegen.compile(narrow), x, y)
+    assert_equal(y, np.fmin(np.fmax(x, -limit), limit).astype(y.dtype))
+
+
+@on("sm_90a")
+def test_a_loop_that_adds_a_shared_tile_is_a_bulk_reduction():
+    @T.prim_func
+    def add(X: T.Tensor((2, 32, 64), "float32"), Y: T.Tensor((40, 72), "float32")):
+        with T.Kernel(2) as bx:
+            tile = T.alloc_shared((32, 64), "float32")
+            T.copy(X[bx, :, :], tile)
+            for i, j in T.Parallel(32, 64):
+                T.atomic_add(Y[bx * 16 + i, bx * 16 + j], tile[i, j])
+
+    x, y = integers((2, 32, 64), "float32"), integers((40, 72), "float32")
+    expected = y.copy()
+    expected[:32, :64] += x[0]
+    expected[16:, 16:] += x[1, :24, :56]
+    execute(kernel := tilegen.compile(add), x, y)
+    assert_equal(y, expected)
+    assert "UTMAREDG" in sass(kernel)
+
+
+@on("sm_90a")
+def test_fragments_are_transposed_within_each_thread():
+    @T.prim_func
+    def transpose(X: T.Tensor((64, 128), "float16"), Y: T.Tensor((128, 64), "float16")):
+        with T.Kernel(1):
+            x, y = T.alloc_fragment((64, 128), "float16"), T.alloc_fragment((128, 64), "float16")
+            T.copy(X, x)
+            for j, i in T.Parallel(128, 64):
+                y[j, i] = x[i, j]
+            T.copy(y, Y)
+
+    x, y = integers((64, 128), high=999), blank((128, 64), "float16")
+    execute(kernel := tilegen.compile(transpose), x, y)
+    assert_equal(y, x.T)
+    assert kernel.resources.shared_bytes == 0 and sass(kernel).count("STG.E.128") == 8
+
+
+@on("sm_80", "sm_100a")
+@pytest.mark.parametrize(("rows", "threads"), [(1, 512), (2, 1024)])
+def test_the_shares_of_many_warps_are_joined_by_shuffles(rows, threads):
+    @T.prim_func
+    def both(X: T.Tensor((rows, 4000), "float16"), Y: T.Tensor((2, rows), "float16")):
+        with T.Kernel(1, threads=threads):
+            x, y = T.alloc_fragment((rows, 4000), "float16"), T.alloc_fragment((rows,), "float16")
+            T.copy(X, x)
+            T.reduce_sum(x, y)
+            T.copy(y, Y[0, :])
+            T.reduce_min(x, y)
+            T.copy(y, Y[1, :])
+
+    x, y = integers((rows, 4000)), blank((2, rows), "float16")
+    x[-1, 3999] = -77
+    execute(kernel := tilegen.compile(both), x, y)
+    assert_equal(y, [x.sum(1, float), x.min(1)])
+    assert "LDS.128" not in sass(kernel)

@@ -1,0 +1,141 @@
+"""Quick bounds on a plan: the cycles of a steady trip, what holds it up, and its registers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from tilegen.ir.nodes import Buffer
+from tilegen.passes.schedule.operations import Op
+from tilegen.passes.schedule.plan import Plan
+from tilegen.passes.schedule.sweeps import sweep_registers
+from tilegen.schedule import COMPUTE, LOAD
+
+#: The first trips fill the pipeline, and the rest are averaged.
+_FILLING_TRIPS, _STEADY_TRIPS = 3, 4
+
+
+class Stall(NamedTuple):
+    """The tensor cores are idle before `mma`. It waits for `work`, which waits for `source`."""
+
+    cycles: float
+    mma: Op
+    work: Op
+    source: Op | None
+    #: All that runs between the two, `work` among it, the latest first.
+    chain: list[Op]
+
+
+class _Run(NamedTuple):
+    """One operation on one slice of one trip."""
+
+    op: Op
+    end: float
+    #: The run that it could not start before.
+    cause: _Run | None
+
+
+class Player:
+    """Plays a few trips. Each role runs its operations in order, and so do the tensor cores.
+
+    The compute role's warpgroups go in step, unless an issuer serves them slice by slice.
+    """
+
+    def __init__(self, plan: Plan, *, has_loads: bool = True) -> None:
+        self._ops = [op for op in plan.ops if has_loads or not op.load]
+        self._plan, self._machine = plan, plan.graph.program.target.machine
+        self._slices = plan.slices if plan.has_issuer else 1
+        self._runs: dict[tuple[Op, int, int], _Run] = {}
+        #: When each role is free, and what it has last run; when the tensor cores and L2 are.
+        self._free: dict[tuple[str, int], tuple[float, _Run | None]] = defaultdict(
+            lambda: (0, None)
+        )
+        self._tensor = self._port = 0.0
+        self._last_mma: _Run | None = None
+        #: The compute role releases a slot only when it has waited for the MMAs that read it.
+        self._unretired: list[tuple[Op, int, int]] = []
+        self._released: dict[tuple[Op, int, int], float] = {}
+        self._stalls: list[tuple[float, _Run]] = []
+        ends = [self._iterate(n) for n in range(_FILLING_TRIPS + _STEADY_TRIPS)]
+        #: The cycles of one trip.
+        self.period = (ends[-1] - ends[_FILLING_TRIPS - 1]) / _STEADY_TRIPS
+
+    def _iterate(self, iteration: int) -> float:
+        plan = self._plan
+        self._stalls.clear()
+        for part in range(self._slices):
+            for op in self._ops:
+                if (trip := iteration - plan.stages[op]) >= 0 and not (op.load and part):
+                    self._play(op, part, trip)
+        if plan.drains and self._last_mma and self._last_mma.end > self._free[COMPUTE, 0][0]:
+            self._free[COMPUTE, 0] = self._last_mma.end, self._last_mma
+        self._retire((), self._free[COMPUTE, 0][0])
+        return max(self._tensor, *(time for time, _ in self._free.values()))
+
+    def _play(self, op: Op, part: int, trip: int) -> None:
+        plan, machine = self._plan, self._machine
+        role, cost = plan.roles[op], plan.graph.costs[op]
+        stream = (LOAD if op.load else role), part if role == COMPUTE else 0
+        start, cause = self._free[stream]
+        for first, distance in plan.awaited[op]:
+            whose = 0 if first.load else self._slices - 1 if op.load else part
+            if run := self._runs.get((first, whose, trip - distance)):
+                end = self._released.get((first, whose, trip - distance), 0) if op.load else 0
+                ready = max(run.end, end) + machine.mbarrier_latency * (plan.roles[first] != role)
+                start, cause = (ready, run) if ready > start else (start, cause)
+        if role == COMPUTE and plan.drains:
+            self._retire(plan.in_flight[op], start)
+            self._unretired += [(op, part, trip)] * (op.completion != "none")
+        free = start + cost.busy / self._slices
+        if op.load:
+            self._port = max(self._port, start + cost.latency) + cost.port
+            run = _Run(op, self._port, cause)
+        elif cost.tensor:
+            idle = max(free - self._tensor, 0)
+            self._tensor += idle + cost.tensor / self._slices
+            run = _Run(op, self._tensor + machine.async_mma_latency, cause if idle else None)
+            self._stalls.append((idle, run))
+            self._last_mma = run
+            free = run.end if op.completion == "none" and role == COMPUTE else free
+        else:
+            run = _Run(op, free := free + cost.latency, cause)
+        self._runs[op, part, trip] = run
+        # An MMA or a load is only issued, so what held it up holds up the next operation too.
+        self._free[stream] = free, run if free == run.end else cause
+
+    def _retire(self, running: tuple[Op, ...], now: float) -> None:
+        self._released.update((run, now) for run in self._unretired if run[0] not in running)
+        self._unretired = [run for run in self._unretired if run[0] in running]
+
+    def worst_stall(self) -> Stall | None:
+        """The longest pause of the tensor cores in a steady trip, and the most work before it."""
+        idle, run = max(self._stalls, key=lambda stall: stall[0], default=(0, None))
+        costs, chain = self._plan.graph.costs, list[Op]()
+        cause = run.cause if run else None
+        while cause and not costs[cause.op].tensor and len(chain) < len(costs):
+            chain.append(cause.op)
+            cause = cause.cause
+        if not (idle and run and chain):
+            return None
+        work = max(chain, key=lambda op: costs[op].busy + costs[op].port + costs[op].latency)
+        cycles = sum(idle for idle, _ in self._stalls)
+        return Stall(cycles, run.op, work, cause and cause.op, chain)
+
+
+def peak_registers(plan: Plan) -> dict[Buffer, int]:
+    """The fragments that a thread of the compute role holds when it holds the most."""
+    sizes, own = plan.graph.registers, plan.of(COMPUTE)
+    live: set[Buffer] = set()
+    peak: dict[Buffer, int] = {}
+    for _ in range(2):  # The second pass sees what goes round the loop.
+        for op in reversed(own):
+            flying = {b for mma in plan.in_flight[op] for b in mma.touched if b in sizes}
+            used = {b for b in op.touched if b in sizes}
+            after, live = live, (live | used) - plan.graph.born_at[op]
+            for held in (after | flying, live | flying):
+                now = {buffer: sizes[buffer] for buffer in held}
+                if op.kind == "sweep":
+                    strips = (b for b in op.writes if b in sizes)
+                    now |= dict.fromkeys(strips, sweep_registers(plan.graph.program, op))
+                peak = now if sum(now.values()) > sum(peak.values()) else peak
+    return peak

@@ -1,0 +1,130 @@
+"""What each operation of a loop takes of a multiprocessor's units, by `hardware.machine`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tilegen.emitters.thread.two_wide import PackedLoop
+from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.targets import WARP_THREADS, Threads
+from tilegen.ir.effects import accesses
+from tilegen.ir.expr import constant
+from tilegen.ir.nodes import Buffer, Copy, For, Parallel, Region, Stmt
+from tilegen.ir.walk import blocks, expressions, walk
+from tilegen.layout.core import REG
+from tilegen.passes.analysis.arithmetic import (
+    Context,
+    count_instructions,
+    pipe_cycles,
+    tensor_cycles,
+    tile_cycles,
+)
+from tilegen.passes.analysis.sampling import Sample, Sampler
+from tilegen.passes.analysis.sites import threads_inside
+from tilegen.passes.nodes import Barrier, Fold, Mma, Transfer
+from tilegen.passes.program import TileProgram
+from tilegen.passes.schedule.operations import Op
+
+#: The elements that usually share one address: 16 bytes of a 16-bit type.
+_USUAL_VECTOR = 8
+#: Stands in for the trips of an inner loop, where they are not known.
+_TYPICAL_TRIPS = 4
+#: Most of this many blocks find in L2 what the first has fetched.
+_MANY_READERS = 4
+
+
+class Cost(NamedTuple):
+    """In cycles, for the whole tile."""
+
+    #: On the tensor cores, and on the path from L2.
+    tensor: float = 0
+    port: float = 0
+    #: On the other pipes, while its warps do nothing else.
+    busy: float = 0
+    #: What it then waits for memory. A slice of the tile waits as long.
+    latency: float = 0
+
+
+def cost_of(op: Op, threads: Threads, program: TileProgram) -> Cost:
+    if op.load:
+        return _load(op, op.load.tile, program)
+    return _total([_cost(stmt, threads, program) for stmt in op.stmts])
+
+
+def _load(op: Op, tile: Buffer, program: TileProgram) -> Cost:
+    """A tile that depends on every block index is no other block's, and so comes from DRAM."""
+    machine, kernel = program.target.machine, program.kernel
+    counts = (program.facts.bounds(extent)[1] for extent in kernel.grid)
+    axes = dict(zip(kernel.blocks, counts, strict=True))
+    readers = prod(count for var, count in axes.items() if var not in op.uses)
+    blocks = max(min(prod(axes.values()), machine.multiprocessors), 1)
+    rates = machine.l2_bytes_per_ns, machine.dram_bytes_per_ns * min(max(readers, 1), blocks)
+    size = _bytes(tile.whole())
+    cycles = max(size / machine.port_bytes, machine.cycles(size * blocks / min(rates)))
+    latency = machine.l2_latency_ns if readers > _MANY_READERS else machine.dram_latency_ns
+    return Cost(port=cycles, latency=machine.cycles(latency) + machine.tma_latency)
+
+
+def _total(costs: list[Cost], times: float = 1) -> Cost:
+    return Cost(*(times * sum(column) for column in zip(Cost(), *costs, strict=True)))
+
+
+def _bytes(region: Region) -> float:
+    return prod(region.extents) * packed_bits(region.buffer.dtype) / 8
+
+
+def _cost(stmt: Stmt, threads: Threads, program: TileProgram) -> Cost:
+    machine = program.target.machine
+    if isinstance(stmt, Mma):
+        own = tensor_cycles(stmt, machine)
+        streamed = sum(_bytes(x) for x in stmt.factors if x.buffer.scope == "shared")
+        return Cost(tensor=max(own, streamed / machine.shared_bytes_per_cycle))
+    if isinstance(stmt, Parallel):
+        return _parallel(stmt, threads, program)
+    if isinstance(stmt, Copy):
+        is_load = stmt.src.buffer.scope == "global"
+        latency = machine.cycles(machine.l2_latency_ns) if is_load else machine.barrier_latency
+        return Cost(busy=is_load * _bytes(stmt.src) / machine.port_bytes, latency=latency)
+    if isinstance(stmt, Barrier):
+        return Cost(latency=machine.barrier_latency)
+    if blocks(stmt):
+        inner = threads_inside(stmt, threads)
+        costs = [_cost(each, inner, program) for block in blocks(stmt) for each in block]
+        trips = constant(stmt.extent) if isinstance(stmt, For) else 1
+        return _total(costs, _TYPICAL_TRIPS if trips is None else max(trips, 0))
+    latencies = {Transfer: machine.tmem_latency, Fold: machine.shared_latency}
+    return Cost(busy=tile_cycles(stmt, threads, program), latency=latencies.get(type(stmt), 0))
+
+
+def _parallel(loop: Parallel, threads: Threads, program: TileProgram) -> Cost:
+    assert loop.layout
+    machine, sampler = program.target.machine, Sampler()
+    for var in loop.vars:
+        sampler.bind(var, Sample(np.int64(0), frozenset({var})))
+    pairs = zip(loop.vars, loop.layout.dims, strict=True)
+    each = {var: prod(d.extent for d in digits if d.axis == REG) for var, digits in pairs}
+    packed = PackedLoop.of(loop, threads.warps, program.facts)
+    context, iterations = Context(each, _USUAL_VECTOR, None, packed), loop.layout.extent(REG)
+    counts: Counter[str] = Counter()
+    for expr in (
+        expr for stmt in walk([packed.store] if packed else loop.body) for expr in expressions(stmt)
+    ):
+        counts.update(count_instructions(expr, sampler, context, fast=program.options.fast_math))
+    busy, latency = pipe_cycles(dict(counts), threads.warps, machine) * iterations, 0.0
+    for access in (a for a in accesses(loop) if a.buffer.scope in ("shared", "global")):
+        used = frozenset().union(*map(sampler.sources, access.region.starts))
+        elements = prod(count for var, count in each.items() if var in used)
+        size = elements * threads.warps * WARP_THREADS * packed_bits(access.buffer.dtype) / 8
+        if access.buffer.scope == "shared":
+            busy += min(size, _bytes(access.buffer.whole())) / machine.shared_bytes_per_cycle
+            latency = max(
+                latency, machine.barrier_latency if access.writes else machine.shared_latency
+            )
+        else:
+            busy += size / machine.port_bytes
+            latency = max(latency, machine.cycles(machine.l2_latency_ns) * (not access.writes))
+    return Cost(busy=busy, latency=latency)
