@@ -179,6 +179,8 @@ class Tracer:
         self.targets: tuple[str, ...] = ()
         #: The arguments of an eager function; see `tilegen.language.eager`.
         self.call: Any = None
+        #: Answers `bool()` of a run-time value, for a caller that traces each answer in turn.
+        self.decide: Callable[[Any], bool] | None = None
         #: The combiners of the enclosing `T.attr` blocks.
         self.combiners: list[Any] = []
         #: The first refusal by `forbid`.

@@ -159,8 +159,10 @@ class Value:
         )
 
     def __bool__(self) -> bool:
-        known = number(self)
-        return self._unknown("True or False") if known is None else bool(known)
+        if (known := number(self)) is not None:
+            return bool(known)
+        tracer = ACTIVE.get()
+        return tracer.decide(self) if tracer and tracer.decide else self._unknown("True or False")
 
     def __index__(self) -> int:
         known = constant(self.expr)
