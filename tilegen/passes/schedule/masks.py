@@ -36,7 +36,7 @@ from tilegen.ir.expr import (
 )
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Block, For, If, Let, Parallel, Stmt, Store
-from tilegen.ir.walk import blocks, bound_by, map_operands, rewrite, walk
+from tilegen.ir.walk import blocks, bound_by, find, map_operands, rewrite, walk
 from tilegen.passes.analysis.sites import rewrite_sites
 from tilegen.passes.analysis.statements import FEWEST_TRIPS, jumps_out
 from tilegen.passes.analysis.taint import divergence
@@ -177,6 +177,8 @@ class _Finder:
         self._counter, self._facts, self._diverges = loop.var, facts, diverges
         self._changing = {loop.var, *(var for stmt in walk(loop.body) for var in bound_by(stmt))}
         self._meanings = _meanings(loop)
+        #: The conditions that read memory and so keep their names, with the value that is wanted.
+        self._named: dict[Var, bool] = {}
         self.starts: list[Expr] = []
         self.stops: list[Expr] = []
 
@@ -202,11 +204,21 @@ class _Finder:
             if not _copies_itself(stmt):
                 yield stmt
 
-        return replace(loop, body=rewrite(loop.body, change))
+        def name(stmt: Stmt) -> list[Stmt]:
+            if not isinstance(stmt, Let) or stmt.var not in self._named:
+                return [stmt]
+            return [replace(stmt, value=self._settled(stmt.value, self._named.pop(stmt.var), loop))]
+
+        body = rewrite(loop.body, change)
+        while not self._named.keys().isdisjoint(let.var for let in find(body, Let)):
+            body = rewrite(body, name)
+        return replace(loop, body=body)
 
     def _settled(self, condition: Expr, wanted: bool, loop: Parallel) -> Expr:
         """The condition without the comparisons that are `wanted` throughout the steady trips."""
         condition = substitute(condition, self._meanings)
+        if isinstance(condition, tirx.Var):
+            self._named[condition] = wanted
         if isinstance(condition, tirx.Not):
             inner = self._settled(condition.a, not wanted, loop)
             return (
