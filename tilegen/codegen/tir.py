@@ -32,8 +32,8 @@ from tilegen.emitters.thread.statements import ThreadCode
 from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Threads
-from tilegen.ir.effects import accesses
-from tilegen.ir.expr import Expr, Var, cast, const, dtype_of, variable
+from tilegen.ir.effects import accesses, touched
+from tilegen.ir.expr import Expr, Var, cast, const, constant, dtype_of, nodes_in, variable
 from tilegen.ir.inline import InlinePtx, is_dependent
 from tilegen.ir.macros import WarpCopy, WarpMma
 from tilegen.ir.nodes import Block, Break, Buffer, For, If, Intrinsic, Parallel, Region, Stmt
@@ -67,9 +67,12 @@ from tilegen.passes.nodes import (
 )
 from tilegen.passes.plans import Arena
 from tilegen.passes.program import Draft, TileProgram
+from tilegen.passes.schedule.graph import size_of
 from tilegen.schedule import ASSIST
 
 _MOST_BLOCKS = 2**31 - 1
+#: With more registers than this in its fragments, an unrolled loop would spill.
+_LONGEST_RUN, _LIGHT_REGISTERS = 4, 160
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
     out = (Builder if has_roles else _WithoutRoles)(
         draft.target, draft.facts, roles.threads, functions
     )
+    out.pair_type = _pair_type(program)
     scalars = {var: out.declare(var) for var in (*draft.symbols, *draft.host_values)}
     code = _KernelCode(out, draft, body, arena)
     code.run(body, roles)
@@ -108,6 +112,26 @@ def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
     return DeviceCode(
         program, arena, out.finish(), tensors, out.tensor_maps, scalars, roles, cooperative
     )
+
+
+def _pair_type(program: TileProgram) -> str | None:
+    """NVRTC's flags do not reach inline PTX, so it must not override one that the author gave."""
+    options = program.options
+    is_authors = any("fmad" in flag or "ftz" in flag for flag in options.nvrtc_flags)
+    if is_authors or not program.target.has_tcgen05:
+        return None
+    return ".ftz.f32x2" if options.fast_math else ".f32x2"
+
+
+def _run_of(loop: For, program: TileProgram) -> int:
+    """How often to unroll a light loop, so that it need not test which trips take a new slot."""
+    branches = (s for s in loop.body if isinstance(s, If) and contains(s.then, RingStep))
+    tests = (node for each in branches for node in nodes_in(each.condition, tirx.FloorMod))
+    trips = max((constant(test.b) or 1 for test in tests), default=1)
+    if not 1 < trips <= _LONGEST_RUN or contains(loop.body, Mma, Fold, BulkCopy, Break, For):
+        return 1
+    held = sum(size_of(program, each) for each in touched(loop) if each.scope == "fragment")
+    return trips if held <= _LIGHT_REGISTERS and program.facts.divides(trips, loop.extent) else 1
 
 
 def _load_of(stmt: Stmt) -> object:
@@ -383,6 +407,10 @@ class _KernelCode(ThreadCode):
             case TileLoop() if stmt.until is not None:
                 with out.loop(stmt.extent, stmt.var, unroll=False):
                     self.block((*stmt.body, If(stmt.until, (Break(),))))
+            case For(kind="serial") if (trips := _run_of(stmt, self._draft)) > 1:
+                with out.in_batches(stmt.extent, trips, dtype_of(stmt.var)) as trip:
+                    out.bind(stmt.var, trip)
+                    self.block(stmt.body)
             case For(kind="serial") if contains(stmt.body, RingStep, BulkCopy):
                 # Unrolled, a producer's loop would need more registers than its role keeps.
                 with out.loop(stmt.extent, stmt.var, unroll=False):

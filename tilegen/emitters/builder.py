@@ -86,6 +86,8 @@ class Builder:
         self.team = Threads(0, threads)
         #: All of a kernel's tcgen05 instructions are for one block, or all for a pair.
         self.cta_group = 1
+        #: How an instruction on two float32 ends, such as `.ftz.f32x2`, if such may be used.
+        self.pair_type: str | None = None
         self.thread = self.axis("threadIdx.x", threads)
         self.lane = self.let(self.thread % WARP_THREADS, "lane")
         self._block_warp = variable("warp")
@@ -238,6 +240,15 @@ class Builder:
             counter = self.declare(var)
             yield var
         self._outside = outside
+
+    @contextmanager
+    def in_batches(self, count: Size, size: int, dtype: str) -> Iterator[Var]:
+        """A loop that is unrolled `size` times, which must divide `count`."""
+        with (
+            self.loop(count // size, variable("batch", dtype), unroll=False) as batch,
+            self.loop(size, variable("i", dtype), unroll=True) as step,
+        ):
+            yield self.let(batch * size + step, "i")
 
     @contextmanager
     def repeat(self, condition: Expr) -> Iterator[None]:

@@ -23,7 +23,7 @@ def widest_add(memory: Memory, capability: int) -> int:
 
 
 def add_vector(out: Builder, registers: Registers, address: Expr, guard: Expr) -> None:
-    """Add two or more elements at an aligned global address, each of them atomically."""
+    """Add whole words of elements at an aligned global address, each of them atomically."""
     words, kind = registers.words(), DTYPES[registers.dtype].ptx
     vector = f".v{len(words)}" if len(words) > 1 else ""
     suffix = f"{vector}.f32" if kind == "f32" else f".noftz{vector}.{kind}x2"

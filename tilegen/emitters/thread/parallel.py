@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import product
 from math import gcd, prod
 from operator import add
@@ -99,7 +99,8 @@ def emit_parallel(
     is_sweep = "fragment" in scopes and dtype == "int32" and layout.extent(REG) >= _FEWEST_MASKED
     body = comparisons.with_bounds(body) if is_sweep else body
     batch = _batch(loop, size, out) if frugal and "fragment" not in scopes else groups
-    trips = _in_batches(out, groups, gcd(groups, batch), dtype) if groups > 2 * batch else None
+    # Unrolled whole, a long copy would keep the address of each row for the next tile.
+    trips = out.in_batches(groups, gcd(groups, batch), dtype) if groups > 2 * batch else None
     with trips or out.loop(groups, variable("i", dtype), unroll=unroll) as counter:
         placement.counter = counter
         shared = [as_expr(index) for index in layout.element(reg=counter * size)]
@@ -133,16 +134,6 @@ def _batch(loop: Parallel, size: int, out: Builder) -> int:
     widths = [(min(global_run(t, out.facts)[1], size), packed_bits(t.dtype)) for t in ragged]
     counts = (n * (_ISSUED if n * bits >= CP_ASYNC_BITS else _AWAITED) for n, bits in widths)
     return max(min(counts, default=_MOST_NARROW) // size, 1)
-
-
-@contextmanager
-def _in_batches(out: Builder, count: int, size: int, dtype: str) -> Iterator[Var]:
-    """Unrolled whole, a long copy would keep the address of each row for the next tile."""
-    with (
-        out.loop(count // size, variable("batch", dtype), unroll=False) as batch,
-        out.loop(size, variable("i", dtype), unroll=True) as step,
-    ):
-        yield out.let(batch * size + step, "i")
 
 
 def _emit_packed(packed: PackedLoop, out: Builder, emit: Callable[[Block], None]) -> bool:

@@ -21,6 +21,7 @@ from tilegen.emitters.copy.cp_async import copy_async
 from tilegen.emitters.storage import Fragment, GlobalTensor, Memory, Registers, SharedTile
 from tilegen.emitters.thread.atomics import Atomic, add_vector, widest_add
 from tilegen.emitters.thread.bank_swaps import Swap
+from tilegen.emitters.thread.float_pairs import in_pairs
 from tilegen.emitters.thread.interleaving import Interleaver, Neighbours
 from tilegen.hardware.targets import CP_ASYNC_BITS
 from tilegen.ir.effects import element, writes
@@ -336,7 +337,8 @@ class Group:
             done.append(earlier or (load, self._load(load, expr)))
             for table, value in zip(loaded, done[-1][1] or (), strict=False):
                 table[load.__chandle__()] = value
-        return [self._resolve(expr, *pair) for pair in zip(self.iterations, loaded, strict=True)]
+        each = zip(self.iterations, loaded, strict=True)
+        return in_pairs(self.out, [self._resolve(expr, *pair) for pair in each])
 
     def _load(self, load: Expr, whole: Expr) -> list[Expr] | None:
         memory, indices = self.out.storage.get(buffer_of(load)), list(load.indices)
@@ -494,14 +496,16 @@ class Group:
             return False
         runs = self._runs(memory, place.starts, widest_add(memory, out.target.capability))
         width = len(runs[0].members) if runs else 1
-        if not runs or width == 1 or len(runs) * width != len(self.iterations):
+        # Even single floats gain by the loop's cheap addresses: ptxas branches around a dear one.
+        is_single = width == 1 and (memory.space, place.buffer.dtype) != ("global", "float32")
+        if not runs or is_single or len(runs) * width != len(self.iterations):
             return False
         memory.rely_on_alignment(width * memory.bits // 8)
         values = self.values(cast(value, place.buffer.dtype))
         for run in runs:
             registers = self._packed(memory, [values[users[0]] for users in run.members])
             whole = memory.guard(run.at(width - 1))
-            add_vector(out, registers, memory.address(run.indices), whole)
+            add_vector(out, registers, self._address(memory, place.starts, run), whole)
             if self._straddles(memory, run):
                 with out.when(tirx.Not(whole)):
                     for step in range(width - 1):
