@@ -84,3 +84,15 @@ def test_a_cache_hint_costs_neither_a_spill_nor_the_loop_over_tiles():
     kernel = CASES["attention-64"].compile(HOPPER)
     assert kernel.resources.spill_bytes == 0
     assert sass.read(harness.sass(kernel)).loops_with("UTMASTG")
+
+
+def test_a_named_mask_that_also_reads_a_tensor_is_split_at_its_edge():
+    kernel = CASES["attention-documents"].compile(HOPPER, tokens=2048)
+    loops = sass.read(harness.sass(kernel)).loops_with("HGMMA")
+    compares = sorted(loop.count("ISETP") for loop in loops)
+    # A thread has 64 scores. Each needs its document's test, and only on the diagonal another.
+    assert 64 <= compares[0] < 80 and compares[-1] >= 110
+
+
+def test_a_loop_that_is_unrolled_over_a_box_of_scales_agrees_with_numpy():
+    assert CASES["gemm-scaled"].check(BLACKWELL, M=128, N=256, K=1536) <= 1

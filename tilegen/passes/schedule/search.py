@@ -38,7 +38,7 @@ from tilegen.passes.schedule.validator import (
     order_faults,
     register_limit,
 )
-from tilegen.schedule import ASSIST, COMPUTE, MMA
+from tilegen.schedule import ASSIST, COMPUTE, LOAD, MMA
 
 #: A longer body keeps the author's order.
 _MOST_OPERATIONS, _MOST_MMAS = 64, 8
@@ -264,13 +264,33 @@ def _finished(plan: Plan) -> Plan:
     """With the choices that the bounds do not see: turns at wgmma, and operands for mma.sync."""
     graph, options = plan.graph, plan.graph.program.options
     if plan.has_issuer:
-        return _with_head_start(plan)
+        return _with_head_start(_with_longer_side_rings(plan))
     slices = _slices(graph, has_issuer=False, pays=len(plan.turn) > 1) if plan.drains else 1
     prefetch = options.overlap is not False and not _is_staged(plan)
     prefetch = prefetch and graph.threads == graph.program.block
     prefetch = prefetch and not why_no_prefetch(graph.program, graph.loop)
     prefetch = prefetch and wanted(options.overlap, prefetch_pays(graph.program, graph.loop))
     return replace(plan, slices=slices, prefetch=prefetch)
+
+
+def _with_longer_side_rings(plan: Plan) -> Plan:
+    """Deepen the rings of small tiles that only the readers of the MMAs' results use.
+
+    Those readers may be as many trips behind the issuer as a result has versions. The producer
+    loads in order, so a wait for their slot would hold up the MMAs' own operands.
+    """
+    graph, depths = plan.graph, dict(plan.depths)
+    results = [each for each in plan.handovers if each.sections[0][0].mmas]
+    readers = {plan.roles[each.sections[1][0]]: each.depth for each in results if each.depth > 1}
+    feeders = {op for mma in plan.of(MMA) for op in _ancestors(graph)[mma]}
+    for op, tile in ((op, op.load.tile) for op in plan.of(LOAD) if op.load):
+        last, trips = graph.users[tile][-1], op.period.trips if op.period else 1
+        is_small = size_of(graph.program, tile) <= SMALL_BYTES * trips
+        if is_small and plan.roles[last] in readers and last not in feeders:
+            depths[tile] += ceil((readers[plan.roles[last]] + trips - 1) / trips)
+    deeper = replace(plan, depths=depths)
+    spare = graph.program.target.shared_bytes - sum(footprint(deeper, "shared").values())
+    return deeper if spare > SMALL_BYTES and graph.program.options.extra_tiles else plan
 
 
 def _with_head_start(plan: Plan) -> Plan:
