@@ -67,6 +67,7 @@ def public_api():
 def is_extended(old, new):
     """Whether `new` is the signature `old` with further optional parameters at its end."""
     added = new.removeprefix(old.removesuffix(")"))
+    added = f", {added}" if old.endswith("()") and added not in (new, ")") else added
     is_optional = not re.search(r", \w+(,|\)$)", added)
     return old.endswith(")") and added != new and added.startswith(", ") and is_optional
 

@@ -9,12 +9,14 @@ import importlib
 import sys
 from typing import Any
 
-from tilegen._moved import MovedModules
+from tilegen._moved import MovedModules, TileLangModules, tilelang_names
 
 __version__ = "0.1.0"
 
 # First, or Python would find `tilegen.carver.arch` in the aliased folder and load it a second time.
 sys.meta_path.insert(0, MovedModules())
+sys.meta_path.append(TileLangModules())
+_tilelang_name = tilelang_names("")
 
 _HOMES = {
     "ArgumentError": "errors",
@@ -64,6 +66,7 @@ _ALIASES = {"JITKernel": "Kernel", "DataType": "dtype"}
 _ON_REQUEST = (
     "autotuner",
     "carver",
+    "compat",
     "contrib",
     "cuda",
     "intrinsics",
@@ -80,7 +83,7 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES + _ON_REQUEST:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _tilelang_name(name)
     home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
     value = globals()[name] = getattr(home, _ALIASES.get(name, name))
     return value

@@ -3,14 +3,19 @@
 `import tilegen.math` gives the very module object `tilegen.compat.math`, so the two paths share
 their classes and their state, and a pickle that names the old path still loads. Nothing is imported
 until a program asks for it. When you move a released module, add a line to `MOVED`.
+
+What only TileLang's programs need is in `tilegen.compat`, which nothing imports. The hooks at the
+end of this file lead there when a module, a name or a member is not found.
 """
 
 from __future__ import annotations
 
 import importlib
 import sys
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 #: Old path -> present path, both below `tilegen`.
 MOVED = {
@@ -144,3 +149,46 @@ class MovedModules:
         # An import gives whatever `sys.modules` holds once the loader has run.
         assert module.__spec__ is not None
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+
+def _lookup() -> Any:
+    return importlib.import_module("tilegen.compat.lookup")
+
+
+class TileLangModules:
+    """The finder of TileLang's other paths below `tilegen`. It comes last in `sys.meta_path`."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, rest = name.partition(".")
+        return _lookup().spec_of(rest) if package == "tilegen" and rest else None
+
+
+def tilelang_names(path: str, module: str = "") -> Callable[[str], Any]:
+    """The `__getattr__` of our module at TileLang's `path`, whose name is `module`."""
+    module = module or f"tilegen.{path}".strip(".")
+
+    def find(name: str) -> Any:
+        if name == "__path__":  # TileLang has a package here.
+            return []
+        # `from package import submodule` asks for the name before it imports it.
+        folders = vars(sys.modules[module]).get("__path__", [])
+        if name.endswith("__") or PathFinder.find_spec(name, folders):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        value = _lookup().name_in(path, name, module)
+        setattr(sys.modules[module], name, value)
+        return value
+
+    return find
+
+
+def tilelang_members(kind: str) -> Callable[[Any, str], Any]:
+    """The `__getattr__` of a class that has more members in TileLang; see `compat.members`."""
+
+    def find(self: Any, name: str) -> Any:
+        members = {} if name.endswith("__") else _lookup().members_of(kind)
+        if name not in members:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        member = members[name]
+        return member.__get__(self) if hasattr(type(member), "__get__") else member
+
+    return find

@@ -100,6 +100,24 @@ def _dp4a(a, b, c):
     return c + sum(byte(a, position) * byte(b, position) for position in range(4))
 
 
+def philox4x32(counter, key):
+    """Ten rounds of Philox, from Salmon et al. (SC11): four words from four and a key of two."""
+    x, key = [np.asarray(w, np.uint64) for w in counter], [np.asarray(w, np.uint64) for w in key]
+    low, half = np.uint64(0xFFFFFFFF), np.uint64(32)
+    for _ in range(10):
+        p, q = x[0] * np.uint64(0xD2511F53), x[2] * np.uint64(0xCD9E8D57)
+        x = [(q >> half) ^ x[1] ^ key[0], q & low, (p >> half) ^ x[3] ^ key[1], p & low]
+        key = [(key[0] + np.uint64(0x9E3779B9)) & low, (key[1] + np.uint64(0xBB67AE85)) & low]
+    return [word.astype(np.uint32) for word in np.broadcast_arrays(*x)]
+
+
+def philox(seed, sequence, n):
+    """Word `n` of one of cuRAND's streams."""
+    seed, sequence, n = (np.asarray(value).astype(np.uint64) for value in (seed, sequence, n))
+    counter = [*np.divmod(n // 4, 2**32)[::-1], *np.divmod(sequence, 2**32)[::-1]]
+    return np.choose((n % 4).astype(int), philox4x32(counter, np.divmod(seed, 2**32)[::-1]))
+
+
 #: The functions that NumPy does not have under the same name and with C's meaning.
 FUNCTIONS = {
     "exp10": lambda x: 10.0**x,
@@ -111,6 +129,7 @@ FUNCTIONS = {
     "popcount": lambda x: np.bitwise_count(_unsigned(x)),
     "clz": _leading_zeros,
     "dp4a": _dp4a,
+    "philox": philox,
 }
 
 

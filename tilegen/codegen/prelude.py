@@ -70,6 +70,18 @@ template <class To, class From> __device__ __forceinline__ To tg_bit_cast(From f
   return to;
 }
 """,
+    "tg_philox": """\
+// Philox4x32-10 (Salmon et al., SC11). Calls that agree in n / 4 are merged by the compiler.
+__device__ __forceinline__ uint32_t tg_philox(uint64_t seed, uint64_t sequence, uint64_t n) {
+  uint32_t a = n >> 2, b = n >> 34, c = sequence, d = sequence >> 32, k0 = seed, k1 = seed >> 32;
+#pragma unroll
+  for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
+    uint32_t first = __umulhi(c, 0xCD9E8D57u) ^ b ^ k0, third = __umulhi(a, 0xD2511F53u) ^ d ^ k1;
+    b = c * 0xCD9E8D57u, d = a * 0xD2511F53u, a = first, c = third;
+  }
+  return n & 2 ? (n & 1 ? d : c) : (n & 1 ? b : a);
+}
+""",
     "tg_peek": """\
 template <class T> __device__ __forceinline__ T tg_peek(const void* array, int index) {
   T value;

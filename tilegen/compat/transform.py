@@ -1,8 +1,10 @@
-"""The one name of TileLang's `transform` that kernels use."""
+"""What kernels use of TileLang's `transform`."""
 
 from __future__ import annotations
 
 from typing import TypeVar
+
+from tilegen._moved import tilelang_names
 
 __all__ = ["simplify_prim_func"]
 
@@ -12,3 +14,6 @@ Maker = TypeVar("Maker")
 def simplify_prim_func(func: Maker) -> Maker:
     """A decorator that changes nothing, since every kernel is simplified as it is compiled."""
     return func
+
+
+__getattr__ = tilelang_names("transform", __name__)

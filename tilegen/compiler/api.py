@@ -6,6 +6,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import tvm
+
 from tilegen.compiler import pipeline
 from tilegen.compiler.configs import options_from
 from tilegen.errors import CompileError
@@ -19,6 +21,10 @@ OutIdx = int | Sequence[int] | None
 
 def resolve_target(spelling: object, *arguments: Any) -> Target:
     """The target that is spelt out, or else the one that suits the machine and `arguments`."""
+    if isinstance(spelling, tvm.target.Target):
+        # Without a GPU, TVM makes up this architecture for a target that names none.
+        arch = {"arch": spelling.attrs.get("arch", "sm_50")}
+        spelling = {"kind": spelling.kind.name} | ({} if arch["arch"] == "sm_50" else arch)
     if spelling in (None, "auto", "cuda", {"kind": "cuda"}):
         return default_target(*arguments)
     return find_target(spelling)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from numbers import Integral
 from typing import Any
@@ -38,6 +39,7 @@ class PassConfigKey(StrEnum):
     TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
 
     # These steer parts of TileLang that tilegen does not have. None changes a valid result.
+    ARITH_Z3_RLIMIT = "arith.z3_rlimit"
     CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TIR_DISABLE_CSE = "tirx.disable_cse_tir"
     TIR_DISABLE_STORAGE_REWRITE = "tirx.disable_storage_rewrite"
@@ -50,6 +52,9 @@ class PassConfigKey(StrEnum):
     TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
     TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
     TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+    TL_CPU_PARALLEL = "tl.cpu_parallel"
+    TL_CPU_PARALLEL_MIN_TRIP = "tl.cpu_parallel_min_trip"
+    TL_CUDA_COMPILER = "tl.cuda_compiler"
     TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
     TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
@@ -63,7 +68,10 @@ class PassConfigKey(StrEnum):
     TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
+    TL_ENABLE_AUTO_SCHEDULE = "tl.enable_auto_schedule"
+    TL_ENABLE_AUTO_WARP_SPECIALIZATION = "tl.enable_auto_warp_specialization"
     TL_ENABLE_DUMP_IR = "tl.enable_dump_ir"
+    TL_ENABLE_FP32X2_REDUCTION = "tl.enable_fp32x2_reduction"
     TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
     TL_ENABLE_LOWER_LDGSTG_PREDICATED = "tl.enable_lower_ldgstg_predicated"
     TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
@@ -122,6 +130,8 @@ _NEEDLESS_FLAGS = ("-O", "-W", "--expt-", "-U__CUDA_NO_", "--ptxas-options=-v", 
 
 def _key(spelling: object) -> PassConfigKey:
     known = {str(key): key for key in PassConfigKey}
+    # Earlier releases of TileLang began these with "tir.".
+    known |= {name.replace("tirx.", "tir."): key for name, key in known.items()}
     if str(spelling) not in known:
         near = difflib.get_close_matches(str(spelling).lower(), known, 1)
         remedy = f"Did you mean {near[0]!r}?" if near else "Use a member of tilegen.PassConfigKey."
@@ -180,3 +190,14 @@ def options_from(pass_configs: Mapping[Any, Any] | None, compile_flags: object =
     kept = [flag for flag in flags if not flag.startswith(_FAST_MATH_FLAGS + _NEEDLESS_FLAGS)]
     emitters = tuple(sorted(set(disabled)))
     return Options(**fields, disabled_emitters=emitters, nvrtc_flags=tuple(kept))
+
+
+def with_functions_own(options: Options, asked: Mapping[str, Any] | None) -> Options:
+    """`options`, with what a function's body asks for wherever the caller has chosen nothing."""
+    if not asked:
+        return options
+    own, plain = options_from(asked.get("pass_configs"), asked.get("compile_flags")), Options()
+    chosen = {name: value for name, value in vars(options).items() if value != getattr(plain, name)}
+    if not set(own.nvrtc_flags) <= set(options.nvrtc_flags):
+        chosen["nvrtc_flags"] = own.nvrtc_flags + options.nvrtc_flags
+    return replace(own, **chosen)

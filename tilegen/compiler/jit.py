@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
+from tilegen._moved import tilelang_members
 from tilegen.codegen.headers import Headers
 from tilegen.compiler import api, pipeline
 from tilegen.compiler.configs import options_from
@@ -86,6 +87,8 @@ class JITFunction:
             return True
         now = plain.__kwdefaults__
         return bool(now and any(now[name] is not keywords.get(name, MISSING) for name in now))
+
+    __getattr__ = tilelang_members("JITFunction")
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)

@@ -14,6 +14,7 @@ import tvm
 
 from tilegen.codegen.headers import Headers, headers_of
 from tilegen.compiler import cache
+from tilegen.compiler.configs import with_functions_own
 from tilegen.compiler.reuse import code_digest
 from tilegen.emitters.mma.registry import plug_in_fingerprint, plug_ins
 from tilegen.errors import PerformanceWarning
@@ -69,6 +70,7 @@ def build(
     times_to: TextIO | None = None,
 ) -> Kernel:
     """The passes run even for a cached program if their results or their times are wanted."""
+    options = with_functions_own(options, getattr(function, "options", None))
     key, headers = identify(function, target, options, outputs)
     dump_to = dump_to or dump_folder()
     program = cache.fetch(key) if headers.are_known and not (dump_to or times_to) else None
@@ -91,7 +93,9 @@ def build(
     for message in program.warnings:
         warnings.warn(message, PerformanceWarning, stacklevel=4)
     sources = {label: file for file, label in file_labels(function).items()}
-    return Kernel(program, sources, rebuild=lambda other: build(function, other, options, outputs))
+    kernel = Kernel(program, sources, lambda other: build(function, other, options, outputs))
+    kernel.prim_func = function
+    return kernel
 
 
 def _folder_name(function: Function, target: Target, key: str) -> str:

@@ -282,6 +282,8 @@ class Scalars:
         if name == "dp4a":
             words = (cast(self.lower(arg), "int32") for arg in args)
             return cast(self._out.value("dp4a.s32.s32", "int32", *words), dtype)
+        if name == "philox":
+            return _extern("tg_philox", dtype, *map(self.lower, args))
         wide = [self._promoted(arg) for arg in args]
         if name in ("isnan", "isinf"):
             return _extern(name, "bool", *wide)

@@ -108,7 +108,11 @@ FLOAT_FUNCTIONS = frozenset(
     {"exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "erf"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"}
     | {"floor", "ceil", "trunc", "round", "nearbyint", "copysign", "fmod", "fma"}
+    | {"asinh", "acosh", "atanh", "expm1", "hypot"}
 )
 #: Other pure functions: `abs` of any number, `isnan`, `isinf`, `popcount`, `clz`, `reinterpret`
-#: to a dtype of the same width, and `dp4a(a, b, c)` of two words of four signed bytes.
-FUNCTIONS = FLOAT_FUNCTIONS | {"abs", "isnan", "isinf", "popcount", "clz", "reinterpret", "dp4a"}
+#: to a dtype of the same width, `dp4a(a, b, c)` of two words of four signed bytes, and
+#: `philox(seed, sequence, n)` of three uint64: word n of that stream of Philox4x32-10.
+FUNCTIONS = FLOAT_FUNCTIONS | {
+    *("abs", "isnan", "isinf", "popcount", "clz", "reinterpret", "dp4a", "philox")
+}

@@ -14,6 +14,7 @@ adds statements to the trace, which becomes tile IR. A package imports only thos
 | `functions`, `eager` | `@T.prim_func` and `@T.macro`; kernels that are traced at each call |
 """
 
+from tilegen._moved import tilelang_names
 from tilegen.language.constructs.allocation import (
     Ref,
     StridedTensor,
@@ -27,12 +28,14 @@ from tilegen.language.constructs.allocation import (
     alloc_shared,
     alloc_tmem,
     alloc_var,
+    annotate_safe_value,
     dynamic,
     empty,
     make_tensor,
     reshape,
     view,
 )
+from tilegen.language.constructs.early_exit import thread_return
 from tilegen.language.constructs.kernel import (
     ClusterKernel,
     Kernel,
@@ -57,6 +60,7 @@ from tilegen.language.constructs.loops import (
     Persistent,
     Pipelined,
     grid,
+    parallel_range,
     serial,
     unroll,
     vectorized,
@@ -76,6 +80,7 @@ from tilegen.language.threads.async_copies import (
     tensor_store,
     tma_store_wait,
 )
+from tilegen.language.threads.attributes import attr
 from tilegen.language.threads.barriers import (
     fence,
     fence_proxy,
@@ -126,6 +131,14 @@ from tilegen.language.threads.extern import (
 )
 from tilegen.language.threads.inline_ptx import ptx, ptx_in, ptx_inout, ptx_out
 from tilegen.language.threads.ptx_atomics import atom, red
+from tilegen.language.threads.random import (
+    random_bits,
+    random_normal,
+    random_uniform,
+    rng_init,
+    rng_rand,
+    rng_rand_float,
+)
 from tilegen.language.threads.tensor_cores import (
     alloc_wgmma_desc,
     dec_max_nreg,
@@ -136,12 +149,14 @@ from tilegen.language.threads.tensor_cores import (
     tcgen05_sf_warp_transpose,
     wait_wgmma,
 )
+from tilegen.language.threads.tile_loads import async_copy
 from tilegen.language.threads.warp import (
     all_sync,
     any_sync,
     ballot_sync,
     elect_sync,
     ldmatrix,
+    match_all_sync,
     match_any_sync,
     redux,
     shfl_down,
@@ -181,12 +196,12 @@ from tilegen.language.tiles.gemm import (
     mma_gemm_blockscaled,
     tcgen05_gemm,
     tcgen05_gemm_blockscaled,
+    tcgen05_gemm_sp,
     wgmma_gemm,
     wgmma_gemm_sp,
 )
 from tilegen.language.tiles.reducers import (
     alloc_reducer,
-    attr,
     comm_reducer,
     finalize_reducer,
     reducer_init,
@@ -206,6 +221,7 @@ from tilegen.language.tiles.reductions import (
     reduce_min,
     reduce_sum,
 )
+from tilegen.language.tiles.sorting import argmax, argmin, sort, topk
 from tilegen.language.tracing.scalars import (
     And,
     Cast,
@@ -213,10 +229,13 @@ from tilegen.language.tracing.scalars import (
     Or,
     absolute,
     acos,
+    acosh,
     align_up,
     asin,
+    asinh,
     atan,
     atan2,
+    atanh,
     bitwise_and,
     bitwise_not,
     bitwise_or,
@@ -233,11 +252,13 @@ from tilegen.language.tracing.scalars import (
     exp,
     exp2,
     exp10,
+    expm1,
     floor,
     floordiv,
     floormod,
     fma,
     fmod,
+    hypot,
     if_then_else,
     index_to_coordinates,
     infinity,
@@ -271,6 +292,7 @@ from tilegen.language.tracing.scalars import (
     truncmod,
 )
 from tilegen.language.tracing.values import Value, dtype
+from tilegen.language.tracing.vectors import Broadcast, Ramp, Shuffle
 
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 symbolic = dynamic
@@ -289,7 +311,7 @@ annotate_l2_hit_ratio = hint
 annotate_min_blocks_per_sm = hint
 annotate_restrict_buffers = hint
 PrimExpr = Value
-parallel = Parallel
+parallel = parallel_range
 Serial = serial
 Unroll = unroll
 Vectorized = vectorized
@@ -337,6 +359,9 @@ handle = dtype("handle")
 # Programs list AMD's types among others. A buffer or a value of them is refused.
 float8_e4m3fnuz = str.__new__(dtype, "float8_e4m3fnuz")
 float8_e5m2fnuz = str.__new__(dtype, "float8_e5m2fnuz")
+
+#: Vector types such as `float32x4`, and the spellings that only TileLang's programs need.
+__getattr__ = tilelang_names("language")
 
 # fmt: off
 __all__ = [  # noqa: RUF022
@@ -389,5 +414,9 @@ __all__ = [  # noqa: RUF022
     "unroll", "use_swizzle", "vectorized", "view", "wait_wgmma", "warp_reduce_bitand",
     "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "wgmma_gemm",
     "wgmma_gemm_sp", "ws",
+    "Broadcast", "Ramp", "Shuffle", "acosh", "annotate_safe_value", "argmax", "argmin", "asinh",
+    "async_copy", "atanh", "expm1", "hypot", "match_all_sync", "random_bits", "random_normal",
+    "random_uniform", "rng_init", "rng_rand", "rng_rand_float", "sort", "tcgen05_gemm_sp",
+    "thread_return", "topk",
 ]
 # fmt: on

@@ -16,6 +16,7 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
+from tilegen._moved import tilelang_names
 from tilegen.errors import ArgumentError
 from tilegen.ir import expr as ex
 from tilegen.language.constructs.allocation import Tensor, TensorType, split_names
@@ -264,3 +265,6 @@ class EagerFunction:
             varies = is_tensor(value) or (key in call.declared and key not in call.used)
             call.observe((key, "given" if varies else "value", 0))
         return Trace(function, inputs, tuple(call.observations))
+
+
+__getattr__ = tilelang_names("language.eager", __name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import FunctionType
@@ -33,6 +33,19 @@ class PrimFunc(ir.Function):
 
     #: The parameters that it made with `T.empty` and returns.
     outputs: tuple[int, ...] = ()
+    #: The `pass_configs` and `compile_flags` that its body asks for.
+    options: dict[str, Any] | None = None
+    #: What `with_attr` has attached. The compiler reads none of it.
+    attrs: dict[str, Any] | None = None
+
+    @property
+    def buffer_map(self) -> dict[ir.Buffer, ir.Buffer]:
+        """The parameters that are tensors, each under itself, as TVM's functions list them."""
+        return {param: param for param in self.params if isinstance(param, ir.Buffer)}
+
+    def with_attr(self, key: str | Mapping[str, Any], value: Any = None) -> PrimFunc:
+        attrs = (self.attrs or {}) | ({key: value} if isinstance(key, str) else dict(key))
+        return replace(self, name=str(attrs.get("global_symbol", self.name)), attrs=attrs)
 
     def script(self) -> str:
         return show(self)
@@ -112,7 +125,8 @@ def finish(tracer: Tracer, inputs: Sequence[Buffer | Value], result: Any, span: 
         for kernel in tracer.kernels
     )
     workspaces, buffers = tuple(tracer.workspaces), tuple(tracer.buffers)
-    return PrimFunc(tracer.name, (*params, *returned), kernels, workspaces, buffers, span, outputs)
+    parts = tracer.name, (*params, *returned), kernels, workspaces, buffers, span
+    return PrimFunc(*parts, outputs, tracer.options or None)
 
 
 def _annotation(function: FunctionType, name: str, scope: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ that instructions require. `automatic` has TileLang's `make_*_layout`, and `pict
 layout.
 """
 
+from tilegen._moved import tilelang_names
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.layout.automatic import make_swizzled_layout, with_swizzle
 from tilegen.layout.core import Digit, Layout, Swizzle
@@ -18,6 +19,8 @@ make_linear_layout = make_swizzled_layout
 make_full_bank_swizzled_layout = with_swizzle(SwizzleMode.B128)
 make_half_bank_swizzled_layout = with_swizzle(SwizzleMode.B64)
 make_quarter_bank_swizzled_layout = with_swizzle(SwizzleMode.B32)
+
+__getattr__ = tilelang_names("layout")
 
 __all__ = [
     "Digit",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -91,6 +93,13 @@ class Layout:
         object.__setattr__(self, "replicas", merged(copies))
         object.__setattr__(self, "swizzle", swizzle if swizzle and swizzle.bits else None)
         object.__setattr__(self, "shape", self.padded_shape if shape is None else tuple(shape))
+
+    @functools.wraps(__init__, assigned=())
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        """TileLang has `Layout(shape, function)` under this class's path, which is `T.Layout`."""
+        if "forward_fn" in keywords or (len(arguments) == 2 and callable(arguments[1])):
+            return importlib.import_module("tilegen.language").Layout(*arguments, **keywords)
+        return object.__new__(cls)
 
     @classmethod
     def dense(cls, shape: Sequence[int], axis: str = OFFSET) -> Layout:

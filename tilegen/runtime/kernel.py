@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tilegen._moved import tilelang_members
 from tilegen.errors import ArgumentError
 from tilegen.hardware.targets import Target, find_target
 from tilegen.launch import Launch
@@ -47,6 +48,10 @@ class Kernel:
         self._runner = Runner(program, self.sources)
         self._shortcut = self._runner.shortcuts.call
         self._rebuild = rebuild
+        #: The traced function, for a kernel that was compiled in this process.
+        self.prim_func: Any = None
+
+    __getattr__ = tilelang_members("Kernel")
 
     def __repr__(self) -> str:
         return f"<Kernel {self.program.name} for {self.target}>"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilegen._moved import tilelang_members
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.runtime.backend import gpu_at, gpu_for, on_host, simulated_sms, why_no_gpu
@@ -60,6 +61,8 @@ class Profiler:
         self.supply_type = supply_type
         self._runner = Runner(kernel.program, kernel.sources)
 
+    __getattr__ = tilelang_members("Profiler")
+
     def __call__(self, *args: Any) -> Any:
         return self.kernel(*args)
 
@@ -68,13 +71,13 @@ class Profiler:
         """TileLang's name for the kernel."""
         return self.kernel
 
-    def make_inputs(self, sizes: Mapping[str, float] | None = None) -> list[Any]:
+    def make_inputs(self, sizes: Mapping[str, float] | None = None, seed: int = 0) -> list[Any]:
         """Seeded arguments for the kernel. `sizes` gives its dynamic sizes and its scalars."""
         sizes = sizes or {}
         gpu = gpu_for(self._runner.target)
         evaluator = Sizes(Signature(Program(self.kernel.program.name, "")), (), (), simulated_sms())
         evaluator.values.update({name: int(value) for name, value in sizes.items()})
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(seed)
         inputs: list[Any] = []
         for parameter in self._runner.signature.passed:
             try:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from tilegen._moved import tilelang_members
 from tilegen.runtime.formula import SM_COUNT, Formula
 from tilegen.schedule import Schedule
 
@@ -55,6 +56,8 @@ class TensorParameter:
     #: `shape` for its box; or ("Texture" or "Surface", its channels), with `shape` for its rank.
     descriptor: tuple[str, int] | None = None
 
+    __getattr__ = tilelang_members("Parameter")
+
 
 @dataclass(frozen=True)
 class ScalarParameter:
@@ -62,6 +65,8 @@ class ScalarParameter:
 
     name: str
     dtype: str
+
+    __getattr__ = tilelang_members("Parameter")
 
 
 @dataclass(frozen=True)

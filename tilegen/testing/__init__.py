@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from tilegen._moved import tilelang_names
 from tilegen.testing.closeness import torch_assert_close
 from tilegen.testing.marks import (
     main,
@@ -42,4 +43,4 @@ _HOMES = {"check_emitter": "emitters", "inferred_layouts": "layouts"}
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return tilelang_names("testing")(name)

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from tilegen._moved import tilelang_members
 from tilegen.compiler.api import OutIdx, resolve_target
 from tilegen.compiler.jit import JITFunction
 from tilegen.errors import ArgumentError
@@ -108,6 +109,8 @@ class TunedFunction:
         #: The latest choice for calls with the same arguments, whatever their tensors' sizes.
         self._latest: dict[str, _Choice] = {}
         self._choices: dict[str, _Choice] = {}
+
+    __getattr__ = tilelang_members("TunedFunction")
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -286,6 +289,8 @@ class AutoTuner:
             fn if isinstance(fn, JITFunction) else JITFunction(fn, None, None, None, None)
         )
 
+    __getattr__ = tilelang_members("AutoTuner")
+
     @classmethod
     def from_kernel(cls, kernel: Callable[..., Any], configs: Any) -> AutoTuner:
         return cls(kernel, configs)
@@ -298,9 +303,10 @@ class AutoTuner:
         target_host: object = None,
         verbose: bool | None = None,
         pass_configs: Mapping[Any, Any] | None = None,
+        compile_flags: Sequence[str] | str | None = None,
     ) -> AutoTuner:
         changes = {"out_idx": out_idx, "target": target, "pass_configs": pass_configs}
-        self.function = retargeted(self.function, **changes)
+        self.function = retargeted(self.function, **changes, compile_flags=compile_flags)
         return self
 
     def set_profile_args(self, *limits: float, **options: Any) -> AutoTuner:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tilegen._moved import tilelang_members
 from tilegen.errors import ArgumentError, printable
 from tilegen.runtime import Kernel
 from tilegen.tune.trials import FAILURES, GOOD, TIMED, UNTRIED, Trial
@@ -33,6 +34,8 @@ class Tuning:
     #: The model of GPU that the times are from; None if they are estimates.
     gpu: str | None
     ref_latency: float | None = None
+
+    __getattr__ = tilelang_members("Tuning")
 
     @property
     def measured(self) -> bool:

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
-from tilegen.language.constructs.buffers import Buffer, Variable, describe, size_node
+from tilegen.language.constructs.buffers import (
+    Buffer,
+    Variable,
+    VectorBuffer,
+    VectorVariable,
+    as_box,
+    describe,
+    size_node,
+)
 from tilegen.language.tracing.dtypes import name_of
 from tilegen.language.tracing.indices import (
     Index,
@@ -21,8 +30,8 @@ from tilegen.language.tracing.indices import (
     simplified,
     static,
 )
-from tilegen.language.tracing.tracer import here, on_device, refuse, tracing
-from tilegen.language.tracing.values import DType, Value, convert, expression
+from tilegen.language.tracing.tracer import current_kernel, here, on_device, refuse, tracing
+from tilegen.language.tracing.values import DType, Value, convert, expression, scalar
 
 _SCOPES: dict[str, ir.Scope] = {
     "global": "global",
@@ -44,25 +53,49 @@ def _sizes(shape: Any, what: str) -> tuple[Index, ...]:
     return sizes
 
 
+def _in_lanes(shape: Any, dtype: object) -> tuple[list[Any], DType, int]:
+    """An array of vectors as one of their lanes, and the number of those."""
+    sizes, name = as_list(shape), DType(dtype)
+    if name.lanes > 1:
+        sizes = [*sizes[:-1], (sizes[-1] if sizes else 1) * name.lanes]
+    return sizes, name.with_lanes(1), name.lanes
+
+
+def _of_vectors(buffer: Buffer, lanes: int) -> Buffer:
+    return VectorBuffer(buffer, lanes) if lanes > 1 else buffer
+
+
+class _Optional:
+    """Lets an annotation be written `T.Tensor(...) | None`."""
+
+    def __or__(self, other: None) -> Self:
+        return self
+
+    __ror__ = __or__
+
+
 @dataclass(frozen=True, eq=False)
-class TensorType:
+class TensorType(_Optional):
     """The annotation of a tensor parameter."""
 
     shape: tuple[Index, ...]
     dtype: DType
     strides: tuple[Index, ...] | None = None
+    #: It was declared with a vector type of so many lanes, which `shape` counts singly.
+    lanes: int = 1
 
     def buffer(self, name: str, **fields: Any) -> Buffer:
         shape = tuple(map(size_node, self.shape))
         strides = self.strides and tuple(map(size_node, self.strides))
         fields.setdefault("span", here())
-        return Buffer(ir.Buffer(name, shape, str(self.dtype), "global", strides=strides, **fields))
+        node = ir.Buffer(name, shape, str(self.dtype), "global", strides=strides, **fields)
+        return _of_vectors(Buffer(node), self.lanes)
 
     def __repr__(self) -> str:
         return describe(self.dtype, self.shape)
 
 
-class _Annotation:
+class _Annotation(_Optional):
     """`T.Tensor(shape, dtype)`, or `T.Tensor[shape, dtype]`."""
 
     def __call__(
@@ -75,11 +108,17 @@ class _Annotation:
     ) -> Any:
         if data is not None:
             return view(data, shape, dtype, strides)
+        shape, dtype, lanes = _in_lanes(shape, dtype)
+        if lanes > 1 and strides is not None:
+            refuse("a tensor of vectors must be dense", f"Declare it as {dtype}, and use T.Ramp.")
         sizes = _sizes(shape, "a tensor's dimension")
         steps = None if strides is None else _sizes(strides, "a tensor's stride")
         if steps is not None and len(steps) != len(sizes):
             refuse(f"a tensor of {len(sizes)} dimensions has {len(steps)} strides")
-        return TensorType(sizes, DType(dtype), steps)
+        return TensorType(sizes, dtype, steps, lanes)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, Buffer)
 
     def __getitem__(self, key: Any) -> Any:
         arguments = key if isinstance(key, tuple) else (key,)
@@ -130,8 +169,9 @@ def allocate(shape: Any, dtype: object, scope: str, name: str | None = None) -> 
     if scope == "global":
         return alloc_global(shape, dtype)
     name = name or on_device("an allocation").target_name(_SCOPES[scope])
-    sizes = tuple(static(size, f"a dimension of {name}", 1) for size in as_list(shape))
-    return Buffer(ir.Buffer(name, sizes, name_of(dtype), _SCOPES[scope], here()))
+    shape, dtype, lanes = _in_lanes(shape, dtype)
+    sizes = tuple(static(size, f"a dimension of {name}", 1) for size in shape)
+    return _of_vectors(Buffer(ir.Buffer(name, sizes, str(dtype), _SCOPES[scope], here())), lanes)
 
 
 def alloc_shared(shape: Any, dtype: object, scope: str = "shared.dyn") -> Buffer:
@@ -160,8 +200,8 @@ def alloc_tmem(shape: Any, dtype: object) -> Buffer:
     return allocate(shape, dtype, "shared.tmem")
 
 
-def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = None) -> Variable:
-    """A mutable scalar for each thread, set here to `init` or to 0."""
+def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = None) -> Any:
+    """A mutable scalar or vector for each thread, set here to `init` or to 0."""
     values = [value for value in (*args, init) if not (value is None or isinstance(value, str))]
     if len(values) > 1:
         refuse("T.alloc_var is given more than one initial value")
@@ -172,6 +212,9 @@ def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = N
                 "Use T.alloc_shared((1,), dtype) for one that the block shares.",
             )
     buffer = allocate(1, dtype, "local")
+    if isinstance(buffer, VectorBuffer):
+        buffer[0] = values[0] if values else 0
+        return VectorVariable(buffer.elements, tracing("T.alloc_var").targets)
     buffer.store([0], values[0] if values else 0)
     return Variable(buffer, made_for=tracing("T.alloc_var").targets)
 
@@ -227,7 +270,7 @@ def make_tensor(ptr: Any, shape: Any, dtype: object = "float32", strides: Any = 
     var = ex.variable(f"{name}_address", "uint64")
     tracer.emit(ir.Let(var, expression(convert(address, "uint64"))))
     buffer: Buffer = Tensor(shape, dtype, strides=strides).buffer(name, address=var)
-    buffer.address = Value(var, tracer.frames[-1])
+    buffer.address = as_box(buffer, name).buffer.address = Value(var, tracer.frames[-1])
     return buffer
 
 
@@ -237,8 +280,11 @@ def view(src: Buffer, shape: Any = None, dtype: object = None, strides: Any = No
         refuse(f"only a whole tensor or tile can be viewed anew, not {src!r}")
     if strides is not None or src.node.strides is not None:
         refuse("a view and its source must both be dense", "Index the source instead.")
-    new = DType(src.dtype if dtype is None else dtype)
+    new = DType(src.dtype.with_lanes(getattr(src, "lanes", 1)) if dtype is None else dtype)
+    new, lanes = new.with_lanes(1), new.lanes
     sizes: list[Any] = [integer(s, "a dimension") for s in as_list(shape or src.shape)]
+    if shape and not (isinstance(sizes[-1], int) and sizes[-1] == -1):
+        sizes[-1] *= lanes
     # A 6-bit float takes a byte, unless it is read out of a tensor of another type.
     root = src.node.root
     if root.scope == "local" and new != root.dtype and 4 in (new.bits, DType(root.dtype).bits):
@@ -254,7 +300,8 @@ def view(src: Buffer, shape: Any = None, dtype: object = None, strides: Any = No
         dim = free[0] if free else len(sizes) - 1
         sizes[dim] = bits // (prod(sizes[:dim] + sizes[dim + 1 :]) * new_bits)
     difference = simplified(bits - prod(sizes) * new_bits)
-    if isinstance(difference, Value) or difference:
+    is_ragged = lanes > 1 and isinstance(sizes[-1], int) and sizes[-1] % lanes
+    if isinstance(difference, Value) or difference or is_ragged:
         refuse(
             f"{src} cannot be viewed as {describe(new, sizes)}",
             f"It has {bits} bits, and the view {prod(sizes) * new_bits}; the two must be equal.",
@@ -265,8 +312,19 @@ def view(src: Buffer, shape: Any = None, dtype: object = None, strides: Any = No
         ir.Buffer(name, extents, str(new), node.scope, here(), base=root, packed=packed)
     )
     result.address = src.address
-    return result
+    return _of_vectors(result, lanes)
 
 
 def reshape(src: Buffer, shape: Any) -> Buffer:
     return view(src, shape)
+
+
+def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
+    """From here on, this kernel's loads outside each of these tensors give its value, not zero."""
+    for buffer, value in safe_value_map.items():
+        if not isinstance(buffer, Buffer) or buffer.scope() != "global":
+            refuse(
+                f"T.annotate_safe_value takes global tensors, not {buffer!r}",
+                "Only those may be read past their edge. Name the source of the copy.",
+            )
+        current_kernel("T.annotate_safe_value").safe_values[buffer.node.root] = scalar(value)

@@ -7,14 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tilegen.ir import nodes as ir
 from tilegen.ir.expr import Expr, constant
+from tilegen.language.constructs.vector_access import load_vector, store_vector
 from tilegen.language.tracing import host_sizes
 from tilegen.language.tracing.indices import Index, as_list, integer, shortened
 from tilegen.language.tracing.ranges import length
-from tilegen.language.tracing.scalars import all_of
+from tilegen.language.tracing.scalars import all_of, index_to_coordinates
 from tilegen.language.tracing.tracer import (
     current_kernel,
     guarded,
@@ -24,6 +25,7 @@ from tilegen.language.tracing.tracer import (
     tracing,
 )
 from tilegen.language.tracing.values import DType, Value, expression, is_scalar, select
+from tilegen.language.tracing.vectors import Ramp, Vector, lanes_of, spread
 
 
 def describe(dtype: str, shape: Sequence[object]) -> str:
@@ -113,6 +115,27 @@ class Buffer(_Tile):
     def is_reordered(self) -> bool:
         return self.node in current_kernel(f"the buffer {self.name}").reordered
 
+    @property
+    def safe_value(self) -> Any:
+        """What a load outside the tensor gives, if `T.annotate_safe_value` has said."""
+        return current_kernel(f"the buffer {self.name}").safe_values.get(self.node.root)
+
+    def contains(self, indices: Sequence[Index]) -> Value:
+        return all_of([(i >= 0) & (i < size) for i, size in zip(indices, self.shape, strict=True)])
+
+    def access_ptr(self, access_mask: Any = "r", *_: Any, offset: Any = 0, **__: Any) -> Pointer:
+        """The address of the element at a row-major position."""
+        return Pointer(as_box(self, "a buffer").moved(offset))
+
+    def vload(self, begin: Any, dtype: object = None) -> Any:
+        *row, first = as_list(begin)
+        lanes = DType(dtype or self.dtype).lanes
+        return self[(*row, Ramp(first, 1, lanes) if lanes > 1 else first)]
+
+    def vstore(self, begin: Any, value: Any) -> None:
+        *row, first = as_list(begin)
+        self[(*row, Ramp(first, 1, len(value)) if isinstance(value, Vector) else first)] = value
+
     def place(self, indices: Sequence[Index]) -> tuple[ir.Buffer, Sequence[Index], Value | None]:
         """The IR buffer and the indices at which an element is stored, and a bounds check or None.
 
@@ -122,12 +145,13 @@ class Buffer(_Tile):
         if not kernel or node not in kernel.reordered:
             return node, indices, None
         stored, forward = kernel.reordered[node]
-        inside = [(i >= 0) & (i < size) for i, size in zip(indices, self.shape, strict=True)]
-        return stored, forward(*indices), all_of(inside)
+        return stored, forward(*indices), self.contains(indices)
 
     def load(self, indices: Sequence[Index]) -> Value:
         node, stored, inside = self.place(indices)
         value = Value(node.load([expression(index) for index in stored]), reads=True)
+        if (safe := self.safe_value) is not None:
+            return select(self.contains(indices), value, self.dtype(safe))
         return value if inside is None else select(inside, value, self.dtype(0))
 
     def store(self, indices: Sequence[Index], value: Any) -> None:
@@ -183,20 +207,74 @@ class Buffer(_Tile):
         return Box(self, tuple(starts), tuple(extents), tuple(sliced))
 
     def __getitem__(self, key: Any) -> Any:
+        if any(isinstance(index, Vector) for index in as_list(key)):
+            return load_vector(self, as_list(key))
         where = self._locate(key)
         return where if isinstance(where, Box) else Element(self, where)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(where := self._locate(key), Box):
-            self._tracer.assign_slice(where, value)
-        else:
+        if any(isinstance(index, Vector) for index in as_list(key)):
+            store_vector(self, as_list(key), value)
+        elif not isinstance(where := self._locate(key), Box):
             self.store(where, value)
+        elif isinstance(value, Vector):
+            store_vector(self, where.vector_indices(), value)
+        else:
+            self._tracer.assign_slice(where, value)
 
     def __len__(self) -> int:
         return int(self.shape[0])
 
     def __deepcopy__(self, memo: object) -> Buffer:
         return self
+
+
+class VectorBuffer(Buffer):
+    """A buffer declared with a vector type. Its last index counts vectors.
+
+    In all else, its `shape` and `dtype` too, it is the buffer of their lanes, laid end to end.
+    """
+
+    def __init__(self, elements: Buffer, lanes: int) -> None:
+        vars(self).update(vars(elements))
+        self.elements, self.lanes = elements, lanes
+
+    def _key(self, key: Any) -> tuple[Any, ...]:
+        *row, last = self._items(key)
+        if isinstance(last, slice):
+            start, stop = (
+                end if end is None else end * self.lanes for end in (last.start, last.stop)
+            )
+            return *row, slice(start, stop, last.step)
+        first = self._from_end(last * self.lanes, -1)
+        is_sliced = any(isinstance(index, slice) for index in row)
+        return *row, slice(first, first + self.lanes) if is_sliced else Ramp(first, 1, self.lanes)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.elements[self._key(key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.elements[self._key(key)] = value
+
+
+class VectorVariable(Vector):
+    """A mutable vector, from `T.alloc_var`. Like a `Variable`, it is read afresh at each use."""
+
+    def __init__(self, buffer: Buffer, made_for: Sequence[str]) -> None:
+        self.buffer, self.unclaimed = buffer, made_for
+
+    @property
+    def lanes(self) -> tuple[Value, ...]:
+        return tuple(self.buffer.load([lane]) for lane in range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    def __setitem__(self, lane: Any, value: Any) -> None:
+        self.buffer[lane] = value
+
+    def assign(self, value: Any) -> None:
+        self.buffer[:] = spread(lanes_of(value), len(self))
 
 
 class Element(Value):
@@ -227,6 +305,9 @@ class Variable(Element):
         #: What `T.alloc_var` returned reads afresh at each use, so that containers can hold it.
         self._follows = made_for is not None
 
+    def assign(self, value: Any) -> None:
+        self.buffer.store(self.indices, value)
+
     def current(self) -> Variable:
         return Variable(self.buffer, self.indices)
 
@@ -246,6 +327,13 @@ class Variable(Element):
 
     def spelling(self) -> str:
         return self.buffer.name
+
+
+class _Range(NamedTuple):
+    """One dimension of a slice, as TVM's regions give it."""
+
+    min: Index
+    extent: Index
 
 
 @dataclass(frozen=True, eq=False)
@@ -287,10 +375,37 @@ class Box(_Tile):
             indices[dim] = indices[dim] + offset
         return indices
 
+    def at(self, offsets: Sequence[Index]) -> Box:
+        """The one element at these offsets along `dims`."""
+        return Box(self.buffer, tuple(self.indices(offsets)), (1,) * len(self.starts), ())
+
     def row(self, count: int) -> Box:
         """The first element and those after it in its row, `count` in all."""
         rank = len(self.starts)
         return Box(self.buffer, self.starts, (*(1,) * (rank - 1), count)[:rank], ())
+
+    def moved(self, offset: Any) -> Box:
+        """The element that is so many places after the first one, in row-major order."""
+        offset = integer(offset, "`offset`")
+        if isinstance(offset, int) and not offset:
+            return self
+        if self.buffer.node.strides is not None:
+            refuse(f"`offset` needs a dense buffer, but {self.buffer.name} has strides")
+        terms = zip(self.starts, self.buffer.strides, strict=True)
+        flat = sum(start * stride for start, stride in terms) + offset
+        starts = tuple(index_to_coordinates(flat, self.buffer.shape))
+        return Box(self.buffer, starts, (1,) * len(starts), ())
+
+    def vector_indices(self) -> list[Any]:
+        """The indices, one of them a ramp, of a slice that stands for a vector."""
+        if len(self.dims) != 1 or not self.is_static:
+            refuse(f"{self} is not a vector", "Slice one dimension, to a constant length.")
+        indices: list[Any] = list(self.starts)
+        indices[self.dims[0]] = Ramp(self.starts[self.dims[0]], 1, self.sizes[0])
+        return indices
+
+    def as_vector(self) -> Vector:
+        return load_vector(self.buffer, self.vector_indices())
 
     def __getitem__(self, key: Any) -> Any:
         return self.buffer[self._key(key)]
@@ -336,7 +451,12 @@ class Box(_Tile):
                     "Only global tensors may be accessed past their edge. Shrink the slice.",
                 )
 
-    def region(self, what: str) -> ir.Region:
+    @property
+    def region(self) -> list[_Range]:
+        """Each dimension's start and extent, for helpers that were written for TVM's slices."""
+        return list(map(_Range, self.starts, self.extents))
+
+    def as_region(self, what: str) -> ir.Region:
         """The slice as an IR region, which needs constant extents."""
         if not self.is_static:
             refuse(
@@ -353,12 +473,20 @@ class Box(_Tile):
         return f"{self.buffer.name} ({describe(self.dtype, self.shape)})"
 
 
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """The address of a box's first element."""
+
+    box: Box
+
+
 def as_box(operand: Any, what: str) -> Box:
     """A buffer, a slice or one element."""
     if isinstance(operand, Box):
         return operand
     if isinstance(operand, Buffer):
         rank = len(operand.shape)
+        operand = operand.elements if isinstance(operand, VectorBuffer) else operand
         return Box(operand, (0,) * rank, operand.shape, tuple(range(rank)))
     if isinstance(operand, Element):
         return Box(operand.buffer, operand.indices, (1,) * len(operand.indices), ())
@@ -377,13 +505,13 @@ def region_in(operand: Any, what: str, *scopes: str) -> ir.Region:
             f"but {box} is in {box.buffer.node.scope} memory",
             "T.copy it to a tile of that kind first.",
         )
-    return box.region(what)
+    return box.as_region(what)
 
 
 def one_barrier(operand: Any, what: str) -> ir.Region:
     if not isinstance(operand, Buffer | Box) or as_box(operand, what).buffer.scope() != "barrier":
         refuse(f"{what} needs a barrier, not {operand!r}", "Make one with T.alloc_barrier.")
-    region = as_box(operand, what).region(what)
+    region = as_box(operand, what).as_region(what)
     if region.shape:
         refuse(f"{what} needs one barrier, but is given {region.shape[0]}", "Index the array.")
     return region

@@ -7,9 +7,11 @@ from contextlib import AbstractContextManager, contextmanager
 from math import prod
 from typing import Any
 
+from tilegen._moved import tilelang_names
 from tilegen.hardware.targets import MAX_BLOCK_THREADS, WARP_THREADS, WARPGROUP_THREADS
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
+from tilegen.language.constructs.early_exit import without_returns
 from tilegen.language.tracing.indices import as_list, integer, static
 from tilegen.language.tracing.scalars import Or
 from tilegen.language.tracing.tracer import KernelState, current_kernel, guarded, refuse, tracing
@@ -85,7 +87,7 @@ def Kernel(
         frame = tracer.open("kernel")
         thread, sources = ex.variable("thread"), [*tracer.sources, *filter(None, [prelude])]
         state = KernelState(frame, (bx, by, bz), tuple(grid), thread, shape, cluster, sources)
-        tracer.kernel = state
+        tracer.kernel, state.rank = state, len(blocks)
         frame.body += tracer.pending
         indices = [Value(var, frame) for var in state.blocks[: len(blocks)]]
         yield _OnlyIndex(bx, frame) if len(blocks) == 1 else tuple(indices)
@@ -98,7 +100,7 @@ def Kernel(
             state.blocks,
             prod(shape),
             thread,
-            tracer.close(frame),
+            without_returns(tracer, tracer.close(frame)),
             cluster,
             tuple(state.layouts.items()),
             state.panel,
@@ -157,19 +159,22 @@ def get_block_extent(dim: int = 0) -> Any:
     return current_kernel("T.get_block_extent").grid[_axis(dim)]
 
 
-def get_lane_idx() -> Any:
-    return flat_thread() % WARP_THREADS
+def get_lane_idx(warp_size: Any = None) -> Any:
+    return flat_thread() % (warp_size or WARP_THREADS)
 
 
-def get_warp_idx() -> Any:
-    return flat_thread() // WARP_THREADS
+def get_warp_idx(warp_size: Any = None) -> Any:
+    return flat_thread() // (warp_size or WARP_THREADS)
 
 
-def get_warp_group_idx() -> Any:
-    return flat_thread() // WARPGROUP_THREADS
+def get_warp_group_idx(warp_size: Any = None, warps_per_group: Any = None) -> Any:
+    warps = warps_per_group or WARPGROUP_THREADS // WARP_THREADS
+    return flat_thread() // ((warp_size or WARP_THREADS) * warps)
 
 
-def thread_binding(start: Any, stop: Any = None, thread: str | None = None) -> Any:
+def thread_binding(
+    start: Any, stop: Any = None, thread: str | None = None, annotations: Any = None
+) -> Any:
     """A hardware index such as "threadIdx.x", as a value or as the index of a `for`."""
     if isinstance(stop, str):
         stop, thread = None, stop
@@ -222,3 +227,6 @@ def disable_warp_group_reg_alloc() -> None:
 
 def hint(*arguments: Any, **keywords: Any) -> None:
     """A hint for TileLang's compiler that changes no result and that tilegen does not need."""
+
+
+__getattr__ = tilelang_names("language.kernel", __name__)

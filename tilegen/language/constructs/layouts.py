@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilegen import layout as digits
+from tilegen._moved import tilelang_members
 from tilegen.errors import CompileError, PerformanceWarning
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir import expr as ex
@@ -36,8 +37,30 @@ class Layout:
     shape: Sequence[Any]
     forward_fn: Callable[..., Any]
 
+    __getattr__ = tilelang_members("Layout")
+
     def map_forward_index(self, indices: Sequence[Any]) -> list[Any]:
         return as_list(self.forward_fn(*indices))
+
+    def __call__(self, *indices: Any) -> list[Any]:
+        return self.map_forward_index(indices)
+
+
+class _Replicas(int):
+    """A fragment's `replicate` is a count, and in TileLang also a method that multiplies it."""
+
+    fragment: Fragment
+
+    def __call__(self, replicate: int) -> Fragment:
+        old, count = self.fragment, int(self)
+        threads = old.get_thread_size()
+
+        def place(*indices: Any) -> tuple[Any, list[Any]]:
+            *own, copy = indices if count * replicate > 1 else (*indices, 0)
+            thread, *register = old.place(*own, copy % count)
+            return thread + copy // count * threads, register
+
+        return Fragment(old.shape, place, replicate=count * replicate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +72,13 @@ class Fragment:
     forward_thread_fn: Callable[..., Any] | None = None
     replicate: int = 1
     forward_index_fn: Callable[..., Any] | None = None
+
+    __getattr__ = tilelang_members("Fragment")
+
+    def __post_init__(self) -> None:
+        count = _Replicas(static(self.replicate, "replicate", 1))
+        count.fragment = self
+        object.__setattr__(self, "replicate", count)
 
     def place(self, *indices: Any) -> list[Any]:
         """The thread and then the register's indices, for indices that end with the replica."""
@@ -64,7 +94,7 @@ class Fragment:
         return [thread, *as_list(register)]
 
 
-def _tables(function: Callable[..., Any], shape: Sequence[int]) -> list[Table]:
+def tables(function: Callable[..., Any], shape: Sequence[int]) -> list[Table]:
     """Each result of `function` at every index."""
     try:
         results = [np.broadcast_to(r, shape) for r in as_list(function(*np.indices(shape)))]
@@ -122,7 +152,7 @@ def _unfitted(what: str) -> None:
 
 
 def _shared_layout(layout: Layout, shape: Sequence[int], what: str) -> digits.Layout | None:
-    offsets = _flat(_tables(layout.forward_fn, shape))
+    offsets = _flat(tables(layout.forward_fn, shape))
     _check_distinct(offsets, what)
     swizzles = [digits.Swizzle(0, 0)] + [
         digits.Swizzle(bits, base, shift)
@@ -145,7 +175,7 @@ def thread_layout(layout: Any, shape: Sequence[Any], what: str) -> digits.Layout
     sizes = [static(size, f"an extent of {what}") for size in shape]
     if isinstance(layout, digits.Layout):
         return layout
-    thread, *register = _tables(layout.place, [*sizes, static(layout.replicate, "replicate", 1)])
+    thread, *register = tables(layout.place, [*sizes, static(layout.replicate, "replicate", 1)])
     threads = prod(current_kernel("a layout").threads)
     if thread.max() >= threads:
         refuse(f"the layout of {what} uses thread {thread.max()}, but there are {threads} threads")
@@ -207,7 +237,7 @@ def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
             refuse(f"T.annotate_layout takes whole buffers, not {buffer!r}")
         if isinstance(layout, Automatic):
             continue
-        if callable(layout):
+        if callable(layout) and not isinstance(layout, Layout):
             layout = Layout(buffer.shape, layout)
         scope, fitted = buffer.scope(), None
         if scope == "fragment":

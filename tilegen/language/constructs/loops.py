@@ -80,6 +80,7 @@ def counted(
     count, var = expression(extent), _index(tracer, name, extent)
     frame = tracer.open("loop")
     frame.is_pipelined = finish is not None
+    frame.counter = (var, extent) if isinstance(extent, int) else None
     yield Value(var, frame)
     loop = ir.For(var, count, tracer.close(frame), span=frame.span, **fields)
     is_short = isinstance(extent, int) and extent <= _MOST_UNROLLED
@@ -202,6 +203,8 @@ def _fixed_parallel(
         body = (*body[:-1], *inner.body)
     if min(extents) > 0:
         tracer.emit(replace(loop, body=rewrite(body, _serialized)))
+    for step in frame.afterwards:
+        step()
 
 
 @contextmanager
@@ -264,8 +267,35 @@ def Parallel(
     return DeviceLoop(partial(laid_out, sizes, given=loop_layout), can_break=False)
 
 
+def parallel_range(
+    *extents: Any,
+    coalesced_width: int | None = None,
+    loop_layout: Any = None,
+    prefer_async: bool | None = None,
+    annotations: Any = None,
+    stop: Any = None,
+) -> DeviceLoop:
+    """`T.Parallel`. As in TVM, two bounds for one index are its start and its stop."""
+    bounds = extents if stop is None else (*extents, stop)
+    options = {"loop_layout": loop_layout, "annotations": annotations}
+
+    @contextmanager
+    def trace(names: Sequence[str]) -> Iterator[list[Value]]:
+        is_range = len(bounds) == 2 and len(names) == 1
+        sizes = [bounds[1] - bounds[0]] if is_range else bounds
+        with Parallel(*sizes, **options).trace(names) as indices:
+            yield [indices[0] + bounds[0]] if is_range else indices
+
+    return DeviceLoop(trace, can_break=False)
+
+
 def Persistent(
-    domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8, num_stages: int = 0
+    domain: Sequence[Any],
+    wave_size: Any,
+    index: Any,
+    group_size: Any = 8,
+    num_stages: int = 0,
+    annotations: Any = None,
 ) -> DeviceLoop:
     """A persistent loop: the tiles of `domain` that worker `index` of `wave_size` workers gets.
 

@@ -60,9 +60,11 @@ class PersistentTileScheduler:
     def _move(self, tile: Any, iteration: Any) -> None:
         self._variable("linear_idx")[0] = tile
         self._variable("current_iter")[0] = iteration
-        m, n = (self._variable(name) for name in ("m_idx", "n_idx"))
-        m[0] = self.coord(self.linear_idx)[0]
-        n[0] = self.coord(self.linear_idx)[1]
+        self.update_current_idx(self.linear_idx)
+
+    def update_current_idx(self, linear_idx: Any) -> None:
+        """Set `m_idx` and `n_idx` to those of a tile."""
+        self._variable("m_idx")[0], self._variable("n_idx")[0] = self.coord(linear_idx)
 
     def init(self, worker_id: Any) -> None:
         self._move(worker_id, 0)

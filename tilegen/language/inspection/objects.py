@@ -28,7 +28,8 @@ _PURE = re.compile(
     r"(_?(abc|bisect|collections|functools|heapq|json|operator|struct|warnings)|builtins|c?math"
     r"|contextlib|copy|dataclasses|enum|fractions|itertools|numbers|re|reprlib|string|textwrap"
     r"|types|typing|ml_dtypes|tvm|tvm_ffi|numpy(?!\.(random|ctypeslib|lib\._?(npyio|format|data)))"
-    r"|tilegen\.(compat\.math|compiler\.configs|emitters|errors|hardware|integers|ir|language"
+    r"|tilegen\.(compat\.(math|language|refusals|tvm)"
+    r"|compiler\.configs|emitters|errors|hardware|integers|ir|language"
     r"|layout|mx|schedule))(\..*)?"
 )
 #: Their members that read files, addresses, the clock or other people's variables.

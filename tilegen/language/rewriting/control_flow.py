@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import starmap
 from types import GeneratorType
 from typing import Any, TypeGuard
 
@@ -11,6 +12,8 @@ from tvm import tirx
 
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
+from tilegen.ir.walk import contains
+from tilegen.language.constructs.early_exit import Return
 from tilegen.language.constructs.loops import DeviceLoop
 from tilegen.language.tracing.indices import one_or_tuple
 from tilegen.language.tracing.tracer import ACTIVE, Frame, Tracer, forbid, here, refuse
@@ -25,6 +28,7 @@ from tilegen.language.tracing.values import (
     select,
     type_of,
 )
+from tilegen.language.tracing.vectors import Vector, lanes_of, spread
 
 #: A `while` loop on Python values that runs longer than this is taken to be endless.
 _MOST_UNROLLED_TRIPS = 100_000
@@ -164,9 +168,10 @@ class WhileLoop(Loop):
         self.is_runtime, self.depth = True, len(self.frames)
 
         def finish() -> None:
-            if self.endless and not self.breaks:
+            body = tracer.close(frame)
+            if self.endless and not (self.breaks or frame.is_left or contains(body, Return)):
                 refuse("this loop never ends", "Give it a condition or a `break`.")
-            tracer.emit(ir.While(test, tracer.close(frame), span=frame.span))
+            tracer.emit(ir.While(test, body, span=frame.span))
 
         self.stack.callback(finish)
 
@@ -184,41 +189,50 @@ def choose(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) 
         return select(condition, first(), second())
     test = expression(condition, "bool")
     sides = [_operand(tracer, first), _operand(tracer, second)]
-    (a, _), (b, _) = sides
+    count = max(len(lanes) for lanes, _ in sides)
+    a, b = (spread(lanes, count).lanes if count > 1 else lanes for lanes, _ in sides)
     if not any(block for _, block in sides):
-        return select(condition, a, b)
+        chosen = [select(condition, x, y) for x, y in zip(a, b, strict=True)]
+        return Vector(chosen) if count > 1 else chosen[0]
     # A side has statements of its own, so the choice becomes a branch that sets a variable.
-    dtype = common_type(a, b, adapt=True)
-    for value, _ in sides:
+    dtype = common_type(a[0], b[0], adapt=True)
+    for value in (*a, *b):
         if isinstance(value, Value):
             # Its loads stay in its own side, where nothing has happened since they were written.
             value.made = None
-    result = tracer.declare(ir.Buffer("chosen", (1,), dtype, "local", here()))
-    blocks = [
-        (*block, ir.Store(result, (ex.const(0),), expression(value, dtype), span=here()))
-        for value, block in sides
-    ]
+    result = tracer.declare(ir.Buffer("chosen", (count,), dtype, "local", here()))
+
+    def store(lane: int, value: Any) -> ir.Stmt:
+        return ir.Store(result, (ex.const(lane),), expression(value, dtype), span=here())
+
+    pairs = zip((a, b), sides, strict=True)
+    blocks = [(*block, *starmap(store, enumerate(lanes))) for lanes, (_, block) in pairs]
     tracer.emit(ir.If(test, *blocks))
-    return Value(result.load([0]), reads=True)
+    chosen = [Value(result.load([lane]), reads=True) for lane in range(count)]
+    return Vector(chosen) if count > 1 else chosen[0]
 
 
-def _operand(tracer: Tracer, side: Callable[[], Any]) -> tuple[Any, ir.Block]:
-    """A value that is computed only on one side of a choice, and the statements that it needs."""
+def _operand(tracer: Tracer, side: Callable[[], Any]) -> tuple[list[Any], ir.Block]:
+    """The lanes of a value that only one side of a choice computes, and the statements for it."""
     frame = tracer.open("branch")
     value = side()
-    if not is_scalar(value):
+    if not (is_scalar(value) or isinstance(value, Vector)):
         refuse(
             f"a run-time condition chooses {value!r}, which is not a number",
             "Use an `if` statement, with the work that needs it inside.",
         )
-    value = scalar(value)
-    expr = value.use() if isinstance(value, Value) else None
+    lanes = [scalar(lane) for lane in lanes_of(value)]
+    exprs = [lane.use() if isinstance(lane, Value) else None for lane in lanes]
     block = tracer.close(frame)
-    if expr is None or not isinstance(value, Value) or value.frame is None:
-        return value, block
-    if block:
-        return value.standing_as(expr, tracer.frames[-1]), block
-    return value.standing_as(expr, value.frame, reads=value.made is not None), block
+
+    def outside(lane: Any, expr: ex.Expr) -> Any:
+        if not isinstance(lane, Value) or lane.frame is None:
+            return lane
+        if block:
+            return lane.standing_as(expr, tracer.frames[-1])
+        return lane.standing_as(expr, lane.frame, reads=lane.made is not None)
+
+    return list(map(outside, lanes, exprs)), block
 
 
 def both(left: Any, right: Callable[[], Any]) -> Any:

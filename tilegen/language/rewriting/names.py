@@ -21,7 +21,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from tilegen.errors import Span
-from tilegen.language.constructs.buffers import Variable
+from tilegen.language.constructs.buffers import Variable, VectorVariable
 from tilegen.language.constructs.loops import serial
 from tilegen.language.inspection.name_uses import Path
 from tilegen.language.rewriting import builtin_calls, control_flow
@@ -31,7 +31,8 @@ from tilegen.language.rewriting.mutation import GIVEN, Mutations, is_inert
 from tilegen.language.tiles.debugging import device_assert
 from tilegen.language.tracing import scalars
 from tilegen.language.tracing.tracer import ACTIVE, Frame, forbid, here, may_raise
-from tilegen.language.tracing.values import DType, Value, convert, is_scalar, named, number
+from tilegen.language.tracing.values import DType, Value, is_scalar, named, number
+from tilegen.language.tracing.vectors import Ramp, Vector
 
 _CONTAINERS = (list, dict, set, np.ndarray)
 _REMEDY = "Make it a variable first, `{0} = T.alloc_var(dtype, init=...)`, or use a new name."
@@ -176,9 +177,11 @@ class Names:
     def evaluate(self, name: str, value: Any) -> Any:
         if isinstance(value, Reference):
             return value.variable
-        if isinstance(value, Variable) and name in value.unclaimed:
+        if isinstance(value, Variable | VectorVariable) and name in value.unclaimed:
             value.unclaimed = ()
             return value
+        if isinstance(value, Vector) and not isinstance(value, Ramp):
+            return Vector(named(name, lane) for lane in value)
         return named(name, value) if isinstance(value, Value) else value
 
     def bind_outer(self, name: str, value: Any) -> Any:
@@ -193,10 +196,11 @@ class Names:
 
     def bind(self, name: str, value: Any) -> Any:
         old = self._visible(name)
-        if old and isinstance(old.value, Variable) and is_scalar(value):
-            is_new = isinstance(value, Variable) and name in value.unclaimed
+        is_number = is_scalar(value) or isinstance(value, Vector)
+        if old and isinstance(old.value, Variable | VectorVariable) and is_number:
+            is_new = isinstance(value, Variable | VectorVariable) and name in value.unclaimed
             if not is_new and (old.frame is None or old.frame.is_open):
-                old.value.buffer.store(old.value.indices, value)
+                old.value.assign(value)
                 return old.value
         return self.rebind(name, value)
 
@@ -272,7 +276,7 @@ class Names:
         except NameError:
             # Python would not have evaluated it.
             return value
-        return convert(value, dtype) if isinstance(dtype, DType) else value
+        return dtype(value) if isinstance(dtype, DType) else value
 
     def _controlling(self) -> Frame | None:
         return next((frame for frame in self.frames if _is_within(frame, self.entered)), None)

@@ -59,7 +59,7 @@ def ptx_cp_async(
             "It moves 4, 8 or 16 bytes of one type from global to shared memory.",
         )
     test = expression(True if predicate is None else predicate, "bool")
-    regions = (box.row(count).region("an address") for box in (dst, src))
+    regions = (box.row(count).as_region("an address") for box in (dst, src))
     on_device("T.ptx_cp_async").emit(ir.Intrinsic("cp_async", (*regions, ex.const(size), test)))
 
 

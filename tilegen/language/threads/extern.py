@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import zlib
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 from typing import Any
 
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
-from tilegen.language.constructs.buffers import Box, Buffer, Element, as_box
-from tilegen.language.tracing.dtypes import name_of
-from tilegen.language.tracing.indices import integer, static
-from tilegen.language.tracing.scalars import index_to_coordinates
+from tilegen.language.constructs.buffers import Box, Buffer, Element, Pointer, as_box
+from tilegen.language.tracing.bits import reinterpret
+from tilegen.language.tracing.indices import static
 from tilegen.language.tracing.tracer import Frame, on_device, refuse, tracing
-from tilegen.language.tracing.values import Value, apply, convert, expression
+from tilegen.language.tracing.values import DType, Value, apply, convert, expression
+from tilegen.language.tracing.vectors import Vector
 
-
-@dataclass(frozen=True, eq=False)
-class Pointer:
-    """The address of a box's first element."""
-
-    box: Box
+#: What CUDA code calls the vectors of up to 64 bits.
+_CUDA_VECTORS = {
+    "float16x2": "half2",
+    "bfloat16x2": "nv_bfloat162",
+    "float32x2": "float2",
+    "int32x2": "int2",
+    "uint32x2": "uint2",
+    "int8x4": "char4",
+    "uint8x4": "uchar4",
+    "float8_e4m3fnx2": "uint16_t",
+    "float8_e5m2x2": "uint16_t",
+}
+_AS = """\
+#ifndef TG_AS
+#define TG_AS
+template <class To, class From> __device__ __forceinline__ To tg_as(From from) {
+  static_assert(sizeof(To) == sizeof(From), "the dtype of T.call_extern has another size");
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+#endif"""
 
 
 def pointed_at(operand: Any, what: str) -> Box:
@@ -42,15 +59,7 @@ def access_ptr(
     if ignored := min(static(ignore_last_ndim, "ignore_last_ndim"), len(box.starts)):
         starts = (*box.starts[:-ignored], *(0,) * ignored)
         box = Box(box.buffer, starts, (1,) * len(starts), ())
-    offset = integer(offset, "`offset`")
-    if isinstance(offset, Value) or offset:
-        terms = zip(box.starts, box.buffer.strides, strict=True)
-        flat = sum(start * stride for start, stride in terms) + offset
-        if box.buffer.node.strides is not None:
-            refuse(f"`offset` needs a dense buffer, but {box.buffer.name} has strides")
-        starts = tuple(index_to_coordinates(flat, box.buffer.shape))
-        box = Box(box.buffer, starts, (1,) * len(starts), ())
-    return Pointer(box)
+    return Pointer(box.moved(offset))
 
 
 def address_of(element: Any) -> Pointer:
@@ -67,14 +76,49 @@ def call_extern(*arguments: Any, dtype: object = None) -> Any:
         dtype, arguments = arguments[0], arguments[1:]
     if not arguments or not isinstance(arguments[0], str):
         refuse("T.call_extern takes the result's dtype, the function's name and its arguments")
-    operands: list[Any] = [arguments[0]]
-    for argument in arguments[1:]:
-        if isinstance(argument, Buffer | Box | Pointer):
-            operands.append(pointed_at(argument, "an address").row(1).region("an address"))
+    name, arguments = arguments[0], arguments[1:]
+    returned = None if dtype in ("handle", "void", "") else DType(dtype)
+    kinds = [each.dtype if isinstance(each, Vector) else None for each in arguments]
+    is_vector = returned is not None and returned.lanes > 1
+    if is_vector or any(kinds):
+        name = _with_vectors(name, kinds, returned if is_vector else None)
+    operands: list[Any] = [name]
+    for argument in arguments:
+        if isinstance(argument, Vector):
+            operands.append(expression(reinterpret(argument, _word(argument.dtype))))
+        elif isinstance(argument, Buffer | Box | Pointer):
+            operands.append(pointed_at(argument, "an address").row(1).as_region("an address"))
         else:
             operands.append(expression(argument))
     tracer.emit(ir.Intrinsic("extern", tuple(operands)))
-    return None if dtype in ("handle", "void", "") else _Result(tracer.frames[-1], name_of(dtype))
+    if returned and is_vector:
+        return reinterpret(_Result(tracer.frames[-1], _word(returned)), returned)
+    return returned and _Result(tracer.frames[-1], str(returned))
+
+
+def _word(vector: DType) -> str:
+    """The integer type in which a vector passes to or from a CUDA function."""
+    if vector not in _CUDA_VECTORS:
+        refuse(
+            f"a {vector} cannot pass to or from a CUDA function",
+            f"Use one of {', '.join(_CUDA_VECTORS)}, or pass a private array.",
+        )
+    return f"uint{8 * vector.bytes}"
+
+
+def _with_vectors(name: str, kinds: list[DType | None], returned: DType | None) -> str:
+    """Define a macro that calls the function, with words in place of its vectors."""
+    parameters = [f"a{position}" for position in range(len(kinds))]
+    given = (
+        f"tg_as<{_CUDA_VECTORS.get(kind)}>({each})" if kind else each
+        for each, kind in zip(parameters, kinds, strict=True)
+    )
+    call = f"{name}({', '.join(given)})"
+    call = f"tg_as<{_word(returned)}_t>({call})" if returned else call
+    macro = f"tg_call_{zlib.crc32(call.encode()):08x}"
+    import_source(_AS)
+    import_source(f"#define {macro}({', '.join(parameters)}) {call}")
+    return macro
 
 
 class _Result(Value):

@@ -13,8 +13,8 @@ from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.inline import InlinePtx
 from tilegen.language.constructs.allocation import allocate
-from tilegen.language.constructs.buffers import Box, Buffer, one_barrier, region_in
-from tilegen.language.threads.extern import Pointer, pointed_at
+from tilegen.language.constructs.buffers import Box, Buffer, Pointer, one_barrier, region_in
+from tilegen.language.threads.extern import pointed_at
 from tilegen.language.tracing.indices import as_list, integer
 from tilegen.language.tracing.tracer import current_kernel, on_device, refuse
 from tilegen.language.tracing.values import Value, convert, expression, named

@@ -54,7 +54,7 @@ _FORMS = _forms()
 
 
 def _form(what: str, operation: str, box: Box) -> _Form:
-    forms, count = _FORMS[operation], prod(box.region(what).extents)
+    forms, count = _FORMS[operation], prod(box.as_region(what).extents)
     in_global = box.buffer.scope() == "global"
     legal = {key: form for key, form in forms.items() if in_global or form.in_shared}
     if (box.dtype, count) not in legal or box.dims not in ([], [len(box.starts) - 1]):

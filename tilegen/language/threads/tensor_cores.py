@@ -41,7 +41,7 @@ class MatrixDescriptor:
         return self._set[0]
 
 
-def alloc_wgmma_desc() -> MatrixDescriptor:
+def alloc_wgmma_desc(dtype: object = None) -> MatrixDescriptor:
     """A descriptor for the `init_*_desc` and `*_atom` methods of the macro classes."""
     return MatrixDescriptor()
 

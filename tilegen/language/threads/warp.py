@@ -1,8 +1,9 @@
-"""Shuffles, votes, reductions and `ldmatrix`, in which all the lanes of a warp take part."""
+"""Shuffles, votes, reductions and `ldmatrix`, in which the lanes of a warp take part."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -12,44 +13,96 @@ from tilegen.ir import nodes as ir
 from tilegen.language.constructs.buffers import as_box
 from tilegen.language.threads.inline_ptx import Place, instruction, intrinsic, one_of, place, since
 from tilegen.language.tiles.reductions import COMBINERS, reduce_kind
+from tilegen.language.tracing.bits import reinterpret
+from tilegen.language.tracing.dtypes import is_float
 from tilegen.language.tracing.indices import integer, static
 from tilegen.language.tracing.tracer import cooperative, current_kernel, refuse
 from tilegen.language.tracing.values import Value, convert, expression, named, scalar, type_of
+from tilegen.language.tracing.vectors import lanewise
 
 _ALL_LANES = 2**WARP_THREADS - 1
 _MEMBER_MASK = hex(_ALL_LANES)
 _MATRIX_ROW_BITS = 128
 
 
-def _shuffle(mode: str) -> Callable[..., Value]:
+def _members(mask: Any) -> Value | None:
+    """The lanes that take part, as a uint32; None for all of them."""
+    lanes = _ALL_LANES if mask is None else integer(mask, "the mask of lanes")
+    if isinstance(lanes, int) and not lanes & _ALL_LANES:
+        refuse("the mask names no lane", "Set bit n for each lane n that takes part.")
+    is_whole = isinstance(lanes, int) and lanes & _ALL_LANES == _ALL_LANES
+    return None if is_whole else convert(lanes, "uint32")
+
+
+def _among(what: str, code: str, mask: Any, *operands: Any, returns: Sequence[str] = ()) -> Any:
+    """Issue `code`, with the mask of the lanes that take part as its last operand."""
+    if (members := _members(mask)) is None:
+        results = by_warp(what, f"{code} {_MEMBER_MASK}", *operands, returns=returns)
+    else:
+        cooperative(what)
+        code = f"{code} ${len(returns) + len(operands)}"
+        results = instruction(what, code, *operands, members, returns=returns)
+    return results[0] if results else None
+
+
+def _shuffle_among(mode: str, value: Value, lane: Value, width: int, mask: Any) -> Any:
+    """A shuffle by some of the lanes, a word at a time."""
+    clamp = (WARP_THREADS - width) << 8 | (0 if mode == "up" else WARP_THREADS - 1)
+    code = f"shfl.sync.{mode}.b32 $0, $1, $2, {clamp},"
+
+    @lanewise
+    def move(word: Any) -> Any:
+        return _among("a shuffle", code, mask, word, lane, returns=["uint32"])
+
+    if value.dtype.bits == 64:
+        return reinterpret(move(reinterpret(value, "uint32x2")), value.dtype)
+    if value.dtype.bits <= 8:
+        wide = "float32" if is_float(value.type) else "int32"
+        return convert(_shuffle_among(mode, convert(value, wide), lane, width, mask), value.dtype)
+    bits = f"uint{value.dtype.bits}"
+    return reinterpret(
+        convert(move(convert(reinterpret(value, bits), "uint32")), bits), value.dtype
+    )
+
+
+def _shuffle(mode: str) -> Callable[..., Any]:
+    @lanewise
     def function(value: Any, lane: Any, width: Any = WARP_THREADS, mask: Any = _ALL_LANES) -> Value:
         tracer, lanes = cooperative("a shuffle"), static(width, "a shuffle's width", 1)
         if WARP_THREADS % lanes:
             refuse(f"a shuffle's width is {lanes}", "Use a power of two up to 32.")
-        if static(mask, "a shuffle's mask", -1) & _ALL_LANES != _ALL_LANES:
-            refuse("a shuffle's mask must name all 32 lanes", "Use `width` for smaller groups.")
-        data, other = expression(value), expression(integer(lane, "a lane"), "int32")
+        other = convert(integer(lane, "a lane"), "int32")
+        if _members(mask) is not None:
+            return _shuffle_among(mode, convert(value, type_of(scalar(value))), other, lanes, mask)
+        data = expression(value)
         result = ex.variable(tracer.target_name("shuffled"), ex.dtype_of(data))
-        tracer.emit(ir.Intrinsic("shuffle", (mode, data, other, ex.const(lanes)), result))
+        tracer.emit(ir.Intrinsic("shuffle", (mode, data, other.use(), ex.const(lanes)), result))
         return Value(result, tracer.frames[-1])
 
-    return function
+    @functools.wraps(function)
+    def with_cudas_names(*arguments: Any, **keywords: Any) -> Any:
+        renamed = {"lane" if key in ("srcLane", "delta") else key: v for key, v in keywords.items()}
+        return function(*arguments, **renamed)
+
+    return with_cudas_names
 
 
 shfl_sync, shfl_xor, shfl_up, shfl_down = map(_shuffle, ("idx", "bfly", "up", "down"))
 
 
-def tvm_warp_shuffle(mask: Any, value: Any, warp_id: Any, width: Any, warp_size: Any) -> Value:
+def tvm_warp_shuffle(mask: Any, value: Any, warp_id: Any, width: Any, warp_size: Any) -> Any:
     return shfl_sync(value, warp_id, width, mask)
 
 
-def _warp_reduction(name: str) -> Callable[[Any], Any]:
-    def function(value: Any) -> Any:
-        value = scalar(value)
+def _warp_reduction(name: str) -> Callable[..., Any]:
+    @lanewise
+    def function(value: Any, width: Any = WARP_THREADS, mask: Any = _ALL_LANES) -> Any:
+        """The reduction over each group of `width` lanes, in all of them."""
+        value, lanes = scalar(value), static(width, "a reduction's width", 1)
         combine = COMBINERS[reduce_kind(name, type_of(value))]
-        for distance in (16, 8, 4, 2, 1):
+        for step in reversed(range((lanes - 1).bit_length())):
             value = named("partial", value) if isinstance(value, Value) else value
-            value = combine(value, shfl_xor(value, distance))
+            value = combine(value, shfl_xor(value, 1 << step, lanes, mask))
         return value
 
     return function
@@ -59,8 +112,11 @@ warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warp_reduction, ("sum",
 warp_reduce_bitand, warp_reduce_bitor = map(_warp_reduction, ("and", "or"))
 
 
-def sync_warp() -> None:
-    intrinsic("sync_warp")
+def sync_warp(mask: Any = None) -> None:
+    if _members(mask) is None:
+        intrinsic("sync_warp")
+    else:
+        _among("T.sync_warp", "bar.warp.sync", mask)
 
 
 def by_warp(what: str, code: str, *operands: Any, **options: Any) -> list[Value]:
@@ -71,10 +127,10 @@ def by_warp(what: str, code: str, *operands: Any, **options: Any) -> list[Value]
     return instruction(what, code, *operands, **options)
 
 
-def _vote(name: str, mode: str, dtype: str) -> Callable[[Any], Any]:
-    def function(predicate: Any) -> Any:
-        code = f"vote.sync.{mode} $0, $1, {_MEMBER_MASK}"
-        return by_warp(f"T.{name}", code, convert(predicate, "bool"), returns=[dtype])[0]
+def _vote(name: str, mode: str, dtype: str) -> Callable[..., Any]:
+    def function(predicate: Any, mask: Any = _ALL_LANES) -> Any:
+        code = f"vote.sync.{mode} $0, $1,"
+        return _among(f"T.{name}", code, mask, convert(predicate, "bool"), returns=[dtype])
 
     return function
 
@@ -85,12 +141,20 @@ uniform_sync = _vote("uniform_sync", "uni.pred", "bool")
 ballot_sync = _vote("ballot_sync", "ballot.b32", "uint32")
 
 
-def match_any_sync(value: Any) -> Any:
+def _match(mode: str, value: Any, mask: Any) -> Any:
+    what, value = f"T.match_{mode}_sync", convert(value, type_of(scalar(value)))
+    bits = one_of(value.dtype.bits, (32, 64), f"the width of {what}")
+    return _among(what, f"match.{mode}.sync.b{bits} $0, $1,", mask, value, returns=["uint32"])
+
+
+def match_any_sync(value: Any, mask: Any = _ALL_LANES) -> Any:
     """The mask of the lanes that hold the same bits as this one."""
-    value = convert(value, type_of(scalar(value)))
-    bits = one_of(value.dtype.bits, (32, 64), "the width of T.match_any_sync")
-    code = f"match.any.sync.b{bits} $0, $1, {_MEMBER_MASK}"
-    return by_warp("T.match_any_sync", code, value, returns=["uint32"])[0]
+    return _match("any", value, mask)
+
+
+def match_all_sync(value: Any, mask: Any = _ALL_LANES) -> Any:
+    """`mask` if all its lanes hold the same bits, else 0."""
+    return _match("all", value, mask)
 
 
 def elect_sync() -> Any:

@@ -85,7 +85,7 @@ def update(
         return None
     source, target = paired(value, dst, what)
     if texts == ("add", "relaxed") and is_plain(source, target):
-        regions = source.region(what), target.region(what)
+        regions = source.as_region(what), target.as_region(what)
         cooperative(what).emit(ir.Copy(*regions, add=True))
         return None
     with each_pair(what, source, target, pad=False) as (element, indices):

@@ -153,8 +153,10 @@ def copy(
         refuse("barriers cannot be copied")
     if is_plain(source, target) and loop_layout is None:
         allow_tma = not disable_tma and prefer_instruction in (None, "tma")
-        regions = source.region("T.copy"), target.region("T.copy")
+        regions = source.as_region("T.copy"), target.as_region("T.copy")
         cooperative("T.copy").emit(ir.Copy(*regions, allow_tma=allow_tma))
+        if source.buffer.safe_value is not None:
+            _pad(source, target)
         return
     source.buffer.check_addressable()
     storage = {box.buffer.node.root for box in (source, target)}
@@ -166,6 +168,18 @@ def copy(
         return
     with each_pair("T.copy", source, target, loop_layout=loop_layout) as (value, indices):
         target.buffer.store(indices, value)
+
+
+def _pad(source: Box, target: Box) -> None:
+    """Replace the zeros from outside a tensor by its safe value. Inner tiles skip this."""
+    tensor, last = source.buffer, source.indices([size - 1 for size in source.sizes])
+    is_inner = tensor.contains(source.starts) & tensor.contains(last)
+    with (
+        guarded((~is_inner).use()),
+        each_element("T.copy", source.sizes, target) as offsets,
+        guarded((~tensor.contains(source.indices(offsets))).use()),
+    ):
+        target.buffer.store(target.indices(offsets), tensor.dtype(tensor.safe_value))
 
 
 def tma_copy(
@@ -197,13 +211,15 @@ def tma_copy(
             "A bulk copy moves one type between global and shared memory. Use T.copy.",
         )
     is_load = scopes[0] == "global"
+    if source.buffer.safe_value is not None:
+        refuse(f"TMA cannot give the safe value of {source.buffer.name}", "Use T.copy.")
     if is_load and barrier is None:
         refuse("a T.tma_copy load needs a `barrier`", "Pass the one that its readers wait on.")
     if cluster_mask is not None and not is_load:
         refuse("only a load can be multicast", "Leave `cluster_mask` out.")
     statement = ir.Copy(
-        source.region("T.tma_copy"),
-        target.region("T.tma_copy"),
+        source.as_region("T.tma_copy"),
+        target.as_region("T.tma_copy"),
         asynchronous=True,
         barrier=one_barrier(barrier, "T.tma_copy") if is_load else None,
         multicast=None if cluster_mask is None else expression(integer(cluster_mask, "the mask")),
@@ -235,7 +251,7 @@ def fill(buffer: Any, value: Any, *, annotations: Any = None) -> None:
         box.buffer.store(box.indices(offsets), value)
 
 
-def clear(buffer: Any) -> None:
+def clear(buffer: Any, annotations: Any = None) -> None:
     fill(buffer, 0)
 
 
@@ -244,7 +260,7 @@ def assign_slice(target: Box, value: Any) -> None:
     fill(target, value) if is_scalar(value) else copy(value, target)
 
 
-def transpose(src: Any, dst: Any) -> None:
+def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
     """Copy a tile with its last two dimensions swapped."""
     source, target = as_box(src, "the source"), as_box(dst, "the target")
     order = [*source.sliced[:-2], *source.sliced[:-3:-1]]
@@ -266,6 +282,7 @@ def im2col(
     dilation: int,
     pad: int,
     eviction_policy: str | None = None,
+    annotations: Any = None,
 ) -> None:
     """Load one tile of the patch matrix of an NHWC image, for a square filter.
 
@@ -284,7 +301,7 @@ def im2col(
         for step, extent in zip((nhw_step, c_step), tile.shape, strict=True)
     )
     is_fixed = all(isinstance(size, int) for size in sizes) and image.address is None
-    if is_fixed and not image.is_reordered:
+    if is_fixed and not image.is_reordered and image.safe_value is None:
         matrix = Buffer(_patch_matrix(image.access(), window))
         copy(Box(matrix, (row, column), tile.shape, (0, 1)), tile)
         return

@@ -7,6 +7,7 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
+from tilegen._moved import tilelang_members
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import nodes as ir
 from tilegen.language.constructs.allocation import allocate, view
@@ -26,6 +27,24 @@ class GemmWarpPolicy(IntEnum):
     Square = 0
     FullRow = 1
     FullCol = 2
+
+    def is_square(self) -> bool:
+        return self is GemmWarpPolicy.Square
+
+    def is_full_row(self) -> bool:
+        return self is GemmWarpPolicy.FullRow
+
+    def is_full_col(self) -> bool:
+        return self is GemmWarpPolicy.FullCol
+
+    __getattr__ = tilelang_members("GemmWarpPolicy")
+
+    @classmethod
+    def from_warp_partition(cls, m_warp: int, n_warp: int) -> GemmWarpPolicy:
+        """The policy that gives a grid of so many rows and columns of warps."""
+        if (m_warp == 1) == (n_warp == 1):
+            return cls.Square
+        return cls.FullRow if n_warp == 1 else cls.FullCol
 
 
 #: The IR's name for each `GemmWarpPolicy`.
@@ -199,6 +218,25 @@ def wgmma_gemm_sp(
     flags = transpose_A, transpose_E, transpose_B
     statement = _sparse(A_sparse, E, B, C, *flags, clear_accum, in_registers=True)
     _emit(statement, policy, emitter="wgmma", asynchronous=True)
+
+
+def tcgen05_gemm_sp(
+    A_sparse: Any,
+    E: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = _SQUARE,
+    clear_accum: Any = False,
+    annotations: Any = None,
+) -> None:
+    """`T.gemm_sp` on tcgen05. It has no barrier to signal, so it is complete on return."""
+    flags = transpose_A, transpose_E, transpose_B
+    gemm_sp(
+        A_sparse, E, B, C, *flags, policy, clear_accum, annotations=annotations, emitter="tcgen05"
+    )
 
 
 def _sparse(

@@ -188,7 +188,9 @@ def reducer_update(target: Any, value: Any) -> None:
     _reducer(getattr(target, "buffer", target), "T.reducer_update").update(target.indices, value)
 
 
-def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1) -> None:
+def finalize_reducer(
+    reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None
+) -> None:
     """Combine the partial results, in the reducer itself and in `dst` if that is given."""
     cooperative("T.finalize_reducer")
     _reducer(reducer, "T.finalize_reducer").finalize()
@@ -213,14 +215,12 @@ def comm_reducer(combiner: Callable[[Any, Any], Any], identity: Any) -> _Combine
 
 
 @contextmanager
-def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
-    """`with T.attr(T.comm_reducer(...), "reduce_scope", ...)` says how threads are reduced."""
-    if attr_key != "reduce_scope" or not isinstance(node, _Combiner):
-        refuse(
-            f"unknown attribute {attr_key!r}", 'Only a T.comm_reducer\'s "reduce_scope" is known.'
-        )
+def reducing_by(combiner: Any) -> Iterator[None]:
+    """Within it, `T.tvm_thread_allreduce` uses this `T.comm_reducer`."""
+    if not isinstance(combiner, _Combiner):
+        refuse(f'"reduce_scope" is given {combiner!r}', "Pass a T.comm_reducer.")
     combiners = on_device("T.attr").combiners
-    combiners.append(node)
+    combiners.append(combiner)
     yield
     combiners.pop()
 

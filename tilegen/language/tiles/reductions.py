@@ -38,7 +38,7 @@ def reduce_kind(name: str, dtype: str) -> ir.ReduceKind:
     refuse(f"unknown reduction {name!r}", f"Use one of {', '.join(kinds)}.")
 
 
-def _dimension(box: Box, dim: Any) -> int:
+def dimension(box: Box, dim: Any) -> int:
     """The buffer's dimension that is the box's `dim`."""
     rank = len(box.sliced)
     index = static(dim, "`dim`", -(2**31))
@@ -63,7 +63,7 @@ def reduce(
     source, target = as_box(buffer, "a reduction's source"), as_box(out, "a reduction's result")
     src = region_in(source, "a reduction's source", "fragment", "shared")
     dst = region_in(target, "a reduction's result", "fragment", "shared")
-    axis = _dimension(source, dim)
+    axis = dimension(source, dim)
     left = [src.extents[d] for d in source.sliced if d != axis]
     if dst.shape != tuple(extent for extent in left if extent != 1):
         refuse(
@@ -102,7 +102,7 @@ def _scan(kind: ir.ReduceKind, src: Any, dst: Any, dim: int, reverse: bool) -> N
     cooperative("a scan")
     source = as_box(src, "a scan's source")
     target = source if dst is None else as_box(dst, "a scan's result")
-    axis = source.sliced.index(_dimension(source, dim))
+    axis = source.sliced.index(dimension(source, dim))
     shape = [static(extent, "an extent of a scan") for extent in source.shape]
     name = f"{source.buffer.name}_scan"
     current, following = (allocate(shape, target.dtype, "local.fragment", name) for _ in range(2))
@@ -119,11 +119,15 @@ def _scan(kind: ir.ReduceKind, src: Any, dst: Any, dim: int, reverse: bool) -> N
     copy(current, target)
 
 
-def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False) -> None:
+def cumsum(
+    src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None
+) -> None:
     """The inclusive running sum, in place without `dst`."""
     _scan("sum", src, dst, dim, reverse)
 
 
-def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False) -> None:
+def cummax(
+    src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None
+) -> None:
     """The inclusive running maximum, in place without `dst`."""
     _scan("max", src, dst, dim, reverse)

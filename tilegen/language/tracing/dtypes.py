@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import re
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+import tvm_ffi
 
 from tilegen.hardware.dtypes import DTYPES, NIBBLE_INTEGERS
 from tilegen.ir import expr as ex
@@ -31,7 +33,15 @@ _ALIASES = {
     "float4_e2m1fn_x2": "float4_e2m1fn",
     "ptr": "int64",
     "handle": "int64",
+    "boolean": "bool",
 }
+_VECTOR = re.compile(r"(\w*[^\W_])x(2|4|8|16|32|64)")
+
+
+def split_lanes(value: object) -> tuple[object, int]:
+    """The type of a vector type's lanes, and their number. A scalar type has one lane."""
+    found = _VECTOR.fullmatch(value) if isinstance(value, str) else None
+    return (found[1], int(found[2])) if found else (value, 1)
 
 
 def name_of(value: object) -> str:
@@ -41,6 +51,8 @@ def name_of(value: object) -> str:
     else:
         name = str(value).removeprefix("torch.")
     name = _ALIASES.get(name, name)
+    if name not in DTYPES and split_lanes(name)[1] > 1:
+        refuse(f"{name} is a vector type", f"Here, use its lanes' type, {split_lanes(name)[0]}.")
     if name not in DTYPES:
         refuse(f"{value!r} is not a data type of tilegen", f"Use one of {', '.join(DTYPES)}.")
     return name
@@ -51,24 +63,54 @@ class TypeName(str):
 
     __slots__ = ()
 
-    def __new__(cls, value: object) -> Self:
+    #: The class for names such as "float32x4". `vectors` sets it.
+    vector_class: type[TypeName]
+
+    def __new__(cls, value: object) -> Any:
+        element, lanes = split_lanes(value)
+        if lanes > 1:
+            return str.__new__(cls.vector_class, f"{name_of(element)}x{lanes}")
         return super().__new__(cls, name_of(value))
 
     @property
+    def lanes(self) -> int:
+        return split_lanes(self)[1]
+
+    @property
+    def element(self) -> str:
+        """The name of the type of each lane."""
+        return str(split_lanes(self)[0])
+
+    @property
     def bits(self) -> int:
-        return DTYPES[self].bits
+        """Of one lane."""
+        return DTYPES[self.element].bits
 
     @property
     def bytes(self) -> int:
-        return DTYPES[self].bytes
+        return -(-self.bits * self.lanes // 8)
 
     itemsize = bytes
 
+    @property
+    def type_code(self) -> int:
+        """DLPack's."""
+        return int(tvm_ffi.dtype(str(self)).type_code)
+
+    def is_float4(self) -> bool:
+        return self.element == "float4_e2m1fn"
+
+    is_float4_e2m1fn = is_float4
+
+    def is_float4_e2m1_unpacked(self) -> bool:
+        """That name is an alias here."""
+        return False
+
     def as_numpy(self) -> np.dtype[Any]:
-        return DTYPES[self].numpy
+        return DTYPES[self.element].numpy
 
     def as_torch(self) -> Any:
-        name = "float4_e2m1fn_x2" if self == "float4_e2m1fn" else str(self)
+        name = "float4_e2m1fn_x2" if self.is_float4() else self.element
         return getattr(importlib.import_module("torch"), NIBBLE_INTEGERS.get(name, name))
 
 

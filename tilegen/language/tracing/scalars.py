@@ -1,4 +1,7 @@
-"""Functions of scalars. Those of integers give Python integers when their arguments are."""
+"""Functions of scalars. Those of integers give Python integers when their arguments are.
+
+Most also take vectors, lane by lane.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,13 @@ from tvm import tirx
 
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.ir import expr as ex
+from tilegen.language.tracing.bits import reinterpret as reinterpret
+from tilegen.language.tracing.bits import round_stochastically
 from tilegen.language.tracing.dtypes import integer_range, is_float, name_of, promote, widened
 from tilegen.language.tracing.indices import integer
 from tilegen.language.tracing.tracer import refuse
 from tilegen.language.tracing.values import (
+    DType,
     Value,
     apply,
     binary,
@@ -29,18 +35,21 @@ from tilegen.language.tracing.values import (
     select,
     type_of,
 )
+from tilegen.language.tracing.vectors import Vector, lane_type, lanes_of, lanewise, spread
 
 
 def _any_typed(*values: Any) -> bool:
     return any(isinstance(scalar(value), Value) for value in values)
 
 
+@lanewise
 def minimum(a: Any, b: Any, *more: Any) -> Any:
     """The smallest; NaN is skipped."""
     result = binary("min", a, b) if _any_typed(a, b) else min(a, b, key=lambda x: (x != x, x))
     return minimum(result, *more) if more else result
 
 
+@lanewise
 def maximum(a: Any, b: Any, *more: Any) -> Any:
     """The largest; NaN is skipped."""
     result = binary("max", a, b) if _any_typed(a, b) else max(a, b, key=lambda x: (x == x, x))
@@ -69,6 +78,7 @@ def align_up(value: Any, multiple: Any) -> Any:
 
 
 def _operator(name: str, python: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    @lanewise
     def function(a: Any, b: Any) -> Any:
         return binary(name, a, b) if _any_typed(a, b) else python(a, b)
 
@@ -94,6 +104,7 @@ def bitwise_not(x: Any) -> Any:
     return ~x
 
 
+@lanewise
 def absolute(x: Any) -> Any:
     return abs(scalar(x))
 
@@ -125,6 +136,7 @@ def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
     return [index, *reversed(coordinates)]
 
 
+@lanewise
 def if_then_else(cond: Any, t: Any, f: Any) -> Any:
     """`t` if `cond` holds, else `f`. Only the chosen side is evaluated."""
     if isinstance(cond, Value) or (is_scalar(t) and is_scalar(f) and _any_typed(t, f)):
@@ -140,6 +152,7 @@ def _float_type(*values: Any) -> str:
 
 
 def _float_function(name: str, count: int = 1) -> Callable[..., Value]:
+    @lanewise
     def function(*arguments: Any) -> Value:
         if len(arguments) != count:
             refuse(f"T.{name} takes {count} arguments, not {len(arguments)}")
@@ -150,6 +163,7 @@ def _float_function(name: str, count: int = 1) -> Callable[..., Value]:
 
 
 def _rounding(name: str) -> Callable[[Any], Any]:
+    @lanewise
     def function(x: Any) -> Any:
         return apply(name, _float_type(x), x) if is_float(type_of(scalar(x))) else x
 
@@ -164,10 +178,13 @@ sin, cos, tan, asin, acos, atan, sinh, cosh, tanh = map(
     _float_function, ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")
 )
 atan2, copysign, fmod = (_float_function(name, 2) for name in ("atan2", "copysign", "fmod"))
+asinh, acosh, atanh, expm1 = map(_float_function, ("asinh", "acosh", "atanh", "expm1"))
+hypot = _float_function("hypot", 2)
 fma = _float_function("fma", 3)
 floor, ceil, trunc, nearbyint = map(_rounding, ("floor", "ceil", "trunc", "nearbyint"))
 
 
+@lanewise
 def rounded(x: Any, rounding_mode: str = "ties-to-even") -> Any:
     if rounding_mode not in ("ties-to-even", "ties-away-from-zero"):
         refuse(
@@ -176,18 +193,22 @@ def rounded(x: Any, rounding_mode: str = "ties-to-even") -> Any:
     return _rounding("nearbyint" if rounding_mode == "ties-to-even" else "round")(x)
 
 
+@lanewise
 def raised(x: Any, y: Any) -> Value:
     return power(convert(x, _float_type(x, y)), y)
 
 
+@lanewise
 def sigmoid(x: Any) -> Any:
     return 1 / (1 + exp(-scalar(x)))
 
 
+@lanewise
 def isnan(x: Any) -> Value:
     return apply("isnan", _float_type(x), x, result="bool")
 
 
+@lanewise
 def isinf(x: Any) -> Value:
     return apply("isinf", _float_type(x), x, result="bool")
 
@@ -196,6 +217,7 @@ def isfinite(x: Any) -> Any:
     return ~(isnan(x) | isinf(x))
 
 
+@lanewise
 def popcount(x: Any) -> Value:
     dtype = type_of(scalar(x))
     integer(x, "the argument of T.popcount")
@@ -204,6 +226,7 @@ def popcount(x: Any) -> Value:
     return apply("popcount", dtype, x)
 
 
+@lanewise
 def clz(x: Any) -> Any:
     """The number of leading zero bits."""
     dtype = type_of(scalar(x))
@@ -213,33 +236,24 @@ def clz(x: Any) -> Any:
     return convert(apply("clz", dtype, x), "int32")
 
 
-def cast(value: Any, dtype: object, round: str = "", sat: bool = True, rbits: Any = None) -> Value:
-    if round not in ("", "rn") or rbits is not None:
-        refuse(f"T.cast cannot round by {round!r}", "Floats round to nearest; leave `round` out.")
-    if not sat and is_float(name := name_of(dtype)) and DTYPES[name].bits <= 8:
+def cast(value: Any, dtype: object, round: str = "", sat: bool = True, rbits: Any = None) -> Any:
+    """Floats round to nearest; or with `round="rs"`, stochastically by the random word `rbits`."""
+    if round not in ("", "rn", "rs"):
+        refuse(f"T.cast cannot round by {round!r}", 'Leave `round` out for nearest, or use "rs".')
+    if (round == "rs") != (rbits is not None):
+        refuse('T.cast takes round="rs" and `rbits` together', "Pass both, or neither.")
+    if (lanes := DType(dtype).lanes) > 1:
+        value = spread(lanes_of(value), lanes)
+    name = lane_type(dtype, len(value) if isinstance(value, Vector) else 1)
+    if not sat and is_float(name) and DTYPES[name].bits <= 8:
         refuse(f"T.cast to {name} always saturates", "Leave `sat` out, and test for overflow.")
-    return convert(value, dtype)
+    if round == "rs":
+        return round_stochastically(value, name, rbits, sat)
+    return value.astype(name) if isinstance(value, Vector) else convert(value, name)
 
 
-def Cast(dtype: object, value: Any) -> Value:
-    return convert(value, dtype)
-
-
-def reinterpret(value: Any, dtype: Any) -> Value:
-    """The same bits as another type of the same width. The type may also come first."""
-    if isinstance(value, str):
-        value, dtype = dtype, value
-    value, name = scalar(value), name_of(dtype)
-    source = type_of(value)
-    if DTYPES[source].bits != DTYPES[name].bits:
-        refuse(
-            f"T.reinterpret from {source} ({DTYPES[source].bits} bits) to {name} "
-            f"({DTYPES[name].bits} bits)",
-            "The widths must agree. T.cast the value to a type of that width first.",
-        )
-    if source == name or not (is_float(source) or is_float(name)):
-        return convert(value, name)
-    return derived(ex.call("reinterpret", name, expression(value)), value)
+def Cast(dtype: object, value: Any) -> Any:
+    return cast(value, dtype)
 
 
 def infinity(dtype: object) -> Value:

@@ -25,7 +25,8 @@ from tilegen.layout import Layout
 _PACKAGE = os.path.dirname(tilegen.__file__)
 _PARTS = ("language", "compiler", "layout", "compat")
 _OURS = tuple(os.path.join(_PACKAGE, part, "") for part in _PARTS)
-_OURS += (os.path.join(_PACKAGE, "integers.py"), os.path.join(np.__path__[0], ""))
+_OURS += tuple(os.path.join(_PACKAGE, file) for file in ("__init__.py", "_moved.py", "integers.py"))
+_OURS += (os.path.join(np.__path__[0], ""),)
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 _WITHOUT_EFFECT = (ir.Let, ir.If, ir.For, ir.While, ir.Parallel)
 
@@ -94,8 +95,14 @@ class Frame:
     inserted: dict[int, list[ir.Stmt]] = field(default_factory=dict)
     #: The variables and extents of a parallel loop.
     axes: list[tuple[Var, int]] = field(default_factory=list)
+    #: For a sequential loop of a constant length: its variable and that length.
+    counter: tuple[Var, int] | None = None
+    #: For a parallel loop: what to trace once it has been emitted.
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
     #: For a loop: how many `break` and `continue` it has so far, and the line of the latest.
     jump: tuple[int, Span | None] = (0, None)
+    #: For a loop: `T.loop_break` leaves it.
+    is_left: bool = False
     #: It is the body of a `T.Pipelined`.
     is_pipelined: bool = False
     on_close: Callable[[Frame], None] | None = None
@@ -142,10 +149,16 @@ class KernelState:
     threads: tuple[int, int, int]
     cluster: tuple[int, int, int]
     prelude: list[str]
+    #: How many extents the author gave the grid.
+    rank: int = 3
     layouts: dict[ir.Buffer, Layout] = field(default_factory=dict)
     #: Global tensors that this kernel stores in an order of the author's, and those it has used.
     reordered: dict[ir.Buffer, Any] = field(default_factory=dict)
     accessed: set[ir.Buffer] = field(default_factory=set)
+    #: What loads outside these global tensors give, in place of zero.
+    safe_values: dict[ir.Buffer, Any] = field(default_factory=dict)
+    #: The stream of the latest `T.rng_init`.
+    random: Any = None
     #: Reducers that have partial results, with the line of an update.
     unfinished: dict[Any, Span | None] = field(default_factory=dict)
     panel: tuple[int, Literal["row", "column"]] | None = None
@@ -173,6 +186,8 @@ class Tracer:
         #: Assertions and assumptions made outside a kernel, which the next one starts with.
         self.pending: list[ir.Stmt] = []
         self.sources: list[str] = []
+        #: The `pass_configs` and `compile_flags` that the function gives itself.
+        self.options: dict[str, Any] = {}
         self._facts = Facts()
         self._unlearnt: list[Callable[[], None]] = []
         #: The names that the running statement assigns to.

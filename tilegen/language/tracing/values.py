@@ -58,6 +58,9 @@ class dtype(TypeName):
     def __call__(self, value: Any) -> Any:
         return convert(value, self)
 
+    def with_lanes(self, lanes: int) -> dtype:
+        return dtype(self.element + f"x{lanes}" * (lanes != 1))
+
 
 #: For code in which `dtype` is the name of a variable.
 DType = dtype
@@ -150,6 +153,12 @@ class Value:
 
     def astype(self, dtype: object) -> Value:
         return convert(self, dtype)
+
+    def equal(self, other: Any) -> Value:
+        return binary("eq", self, other)
+
+    def same_as(self, other: object) -> bool:
+        return isinstance(other, Value) and bool(self.expr.same_as(other.expr))
 
     def _unknown(self, wanted: str) -> NoReturn:
         forbid(

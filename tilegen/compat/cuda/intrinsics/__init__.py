@@ -15,6 +15,7 @@ hardware: each asks an emitter of `T.gemm` for a plan, and takes its sizes and l
 | `sparse_layout` | The sizes of sparsity metadata |
 """
 
+from tilegen._moved import tilelang_names
 from tilegen.compat.cuda.intrinsics import (
     mma_layout,
     mma_macro_generator,
@@ -52,3 +53,6 @@ __all__ = [
     "tcgen05_macro_generator",
     "wgmma_macro_generator",
 ]
+
+
+__getattr__ = tilelang_names("cuda.intrinsics", __name__)

@@ -105,13 +105,13 @@ def warp_copy(dst: Box, src: Box, layout: Layout, what: str) -> None:
     box = src if dst.buffer.scope() == "local" else dst
     rank = len(layout.dims)
     layout = layout.select([*(None,) * (len(box.starts) - rank), *range(rank)])
-    regions: tuple[ir.Region, ...] = dst.region(what), src.region(what)
+    regions: tuple[ir.Region, ...] = dst.as_region(what), src.as_region(what)
     cooperative(what).emit(WarpCopy("warp_copy", regions, layout=layout))
 
 
 def whole_fragment(operand: Any, what: str, dtype: str | None) -> Buffer:
     box = checked(operand, what, dtype, "fragment")
-    if not box.region(what).is_whole or len(box.extents) != 2:
+    if not box.as_region(what).is_whole or len(box.extents) != 2:
         refuse(f"{what} must be a whole fragment of two dimensions, but is {box}")
     return box.buffer
 
@@ -126,7 +126,9 @@ def move_registers(operand: Any, layout: Layout, array: Buffer | None = None) ->
     with parallel(shape, ("warp", "lane", "reg"), loop) as (warp, lane, reg):
         place = layout.element(warp=warp, lane=lane, reg=reg)
         if array is None:
-            intrinsic("set_private", as_box(own[reg], "a macro").region("a macro"), fragment[place])
+            intrinsic(
+                "set_private", as_box(own[reg], "a macro").as_region("a macro"), fragment[place]
+            )
         else:
             fragment.store(place, own.load([reg]))
     return own

@@ -487,8 +487,8 @@ def _by_granularity(a_id: Any, b_id: Any, k: int) -> tuple[Any, int, int]:
 
 def _scales(what: str, a: Any, b: Any, start: Any, a_block: Any, b_block: Any) -> ir.Scales:
     return ir.Scales(
-        checked(a, f"the scales of A of {what}", None, "tmem").region(what),
-        checked(b, f"the scales of B of {what}", None, "tmem").region(what),
+        checked(a, f"the scales of A of {what}", None, "tmem").as_region(what),
+        checked(b, f"the scales of B of {what}", None, "tmem").as_region(what),
         static(a_block, "sf_a_granularity_k", 1),
         static(b_block, "sf_b_granularity_k", 1),
         expression(integer(start, "sf_k_start")),

@@ -327,7 +327,7 @@ class TensorCoreIntrinEmitter:
             run = private_run(operand, what, dtype, self._in_warp(side).extent(REG))
             piece = i * self.warp_cols + j if side == C else j if side == B else i
             size = self._pieces[side].extent(REG)
-            regions.append(part(run, [piece * size], [size]).region(what))
+            regions.append(part(run, [piece * size], [size]).as_region(what))
         cooperative("mma").emit(self._step_of("warp_mma", tuple(regions)))
 
     def _held(self, operands: list[Any], k_inner: Any) -> list[Any]:
