@@ -54,7 +54,7 @@ def custom_op(name: str, kernel: Kernel) -> Any:
             declared.append(f"Tensor(a{position}!) {label}")
             mutated.append(label)
         else:
-            declared.append(f"Tensor {label}")
+            declared.append(f"Tensor{'?' * (parameter.name in signature.optional)} {label}")
     returned = ", ".join(["Tensor"] * len(program.outputs))
     schema = f"({', '.join(declared)}) -> {returned if returned == 'Tensor' else f'({returned})'}"
 
@@ -83,6 +83,8 @@ def _outputs(program: Program, signature: Signature, args: Sequence[Any]) -> lis
     for parameter, value in zip(signature.passed, args, strict=True):
         if isinstance(parameter, ScalarParameter):
             values[parameter.name] = value
+            continue
+        if value is None:
             continue
         if value.dim() != len(parameter.shape):
             text = f"it has rank {value.dim()}, but the kernel takes {show_all(parameter.shape)}"

@@ -111,4 +111,6 @@ def module_source(
         text.replace("NAME", name, 1) + "\n" for text, name in functions.items() if name in used
     ]
     foreign = [prelude.FOR_AUTHORS, *map(_as_source, authors_text)] if authors_text else []
+    if foreign and re.search(r"\b(__nv_\w*fp8|fp8_e[45]_t)", "".join([*authors_text, kernels])):
+        foreign.insert(1, prelude.FP8_FOR_AUTHORS)
     return "".join([prelude.BASIC, *helpers, *wrappers, *foreign, kernels])

@@ -16,15 +16,17 @@ struct alignas(64) CUtensorMap { uint64_t opaque[16]; };
 
 #: For CUDA code of the author's, which may use the 16-bit float types.
 FOR_AUTHORS = """\
-#if __has_include(<cuda_fp16.h>)
 #include <cuda_fp16.h>
 #include <cuda_bf16.h>
-#else
-struct alignas(2) half { uint16_t bits; };
-struct alignas(2) nv_bfloat16 { uint16_t bits; };
-#endif
 using half_t = half;
 using bfloat16_t = nv_bfloat16;
+"""
+
+#: The same, if it mentions the 8-bit ones.
+FP8_FOR_AUTHORS = """\
+#include <cuda_fp8.h>
+using fp8_e4_t = __nv_fp8_e4m3;
+using fp8_e5_t = __nv_fp8_e5m2;
 """
 
 #: Each is added if its name occurs in the code.

@@ -35,7 +35,7 @@ def compiler_version() -> str:
     """A digest of the compiler's source, which unlike a release number follows every edit."""
     digest = hashlib.sha256(f"{tvm.__version__} {library.release()}".encode())
     files = [file for package in _COMPILER for file in sorted((_PACKAGE / package).rglob("*.py"))]
-    for file in (*files, _PACKAGE / "schedule.py"):
+    for file in (*files, *sorted(_PACKAGE.glob("toolkit/include/*.h")), _PACKAGE / "schedule.py"):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 

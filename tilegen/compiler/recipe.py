@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tvm import tirx
 
+from tilegen.compiler.in_place import replaceable
 from tilegen.compiler.variants import Symbols, Variant
 from tilegen.emitters.builder import TensorMapRecipe
 from tilegen.emitters.storage import strides_of
 from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import packed_bits
-from tilegen.ir.expr import Expr, Var, constant, dtype_of
+from tilegen.ir.expr import Expr, Var, as_expr, constant, dtype_of, nodes_in, variables_in
 from tilegen.ir.inline import is_dependent
 from tilegen.ir.nodes import Buffer, Function
 from tilegen.ir.printer import show
@@ -126,8 +128,9 @@ class Recipe:
         )
 
     def parameters(self, variants: list[Variant]) -> tuple[TensorParameter | ScalarParameter, ...]:
+        sharing = {t: tuple(map(self.name, by)) for t, by in replaceable(self._function).items()}
         return tuple(
-            self.tensor(param, variants)
+            replace(self.tensor(param, variants), replaces=sharing.get(param, ()))
             if isinstance(param, Buffer)
             else ScalarParameter(self.name(param), dtype_of(param))
             for param in self._function.params
@@ -168,12 +171,25 @@ class Recipe:
     def _scalar(self, var: Var) -> Formula:
         return self.formula(var) if var in self._values else self.name(var)
 
+    def _unused_sizes(self, variant: Variant) -> set[Var]:
+        """Sizes that a launch never reads, of tensors that it is not given and that may be None."""
+        code, params = variant.code, self._function.params
+        others = [p for p in params if isinstance(p, Buffer) and p not in code.tensors]
+        sizes = (as_expr(size) for p in others for size in (*p.shape, *(p.strides or ())))
+        idle = {var for size in sizes for var in variables_in(size)}
+        used = set(nodes_in(code.body, tirx.Var)) if idle else set()
+        return {var for var in idle if code.scalars.get(var) not in used}
+
     def step(self, entry: str, variant: Variant, registers: int) -> Step:
         """`registers` are those that ptxas gave each thread."""
         code, kernel = variant.code, variant.program.kernel
         arguments: list[Argument] = [PointerArgument(self.name(tensor)) for tensor in code.tensors]
         arguments += map(self._tensor_map, code.tensor_maps)
-        arguments += [ScalarArgument(self._scalar(var), dtype_of(var)) for var in code.scalars]
+        unused = self._unused_sizes(variant)
+        arguments += [
+            ScalarArgument(0 if var in unused else self._scalar(var), dtype_of(var))
+            for var in code.scalars
+        ]
         x, y, z = map(self.formula, kernel.grid)
         arena = variant.code.arena
         if (workers := variant.program.workers) is not None and workers in self._values:

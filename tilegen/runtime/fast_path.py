@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tilegen.runtime.call.arrays import Array, torch_allocator, torch_stream
+from tilegen.runtime.call.arrays import ABSENT, Array, torch_allocator, torch_stream
 from tilegen.runtime.call.signature import Signature
 from tilegen.runtime.cuda.launcher import Launcher, Packet
 from tilegen.runtime.memo import Memo
@@ -44,6 +44,9 @@ def _read(args: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
         elif kind is DeviceArray:
             formats += value.format, value.device, value.stream
             places.append(value.address)
+        elif value is None:
+            formats.append(None)
+            places.append(0)
         elif kind is int or kind is bool:
             formats.append(value)
         elif kind is float:
@@ -86,15 +89,18 @@ class Shortcuts:
     def learn(self, args: Sequence[Any], arrays: Sequence[Array], launcher: Launcher) -> None:
         """Remember a call that has passed every check and run on its arrays' own stream."""
         passed = arrays[: launcher.plan.passed]
-        if all(array.library == "torch" for array in passed):
-            _TENSOR_TYPES.update(type(array.owner) for array in passed)
-        elif not all(type(array) is DeviceArray for array in passed):
+        given = [array for array in passed if array.format is not ABSENT]
+        if not given:
+            return
+        if all(array.library == "torch" for array in given):
+            _TENSOR_TYPES.update(type(array.owner) for array in given)
+        elif not all(type(array) is DeviceArray for array in given):
             return
         formats, places = _read(args)
         # A tensor may also stand for a scalar, and then its address says nothing of its value.
         if formats is not None and sum(type(place) is int for place in places) == len(passed):
-            first = self._signature.passed.index(self._signature.tensors[0])
-            self._known.keep(formats, Shortcut(launcher, passed[0], first))
+            first = self._signature.passed.index(self._signature.tensors[passed.index(given[0])])
+            self._known.keep(formats, Shortcut(launcher, given[0], first))
 
     def call(self, args: Sequence[Any]) -> Any:
         formats, places = _read(args)
@@ -108,16 +114,24 @@ class Shortcuts:
         key = (shortcut.stream(), *places)
         packets = shortcut.packets.get(key)
         if packets is None:
-            packets = shortcut.packets.keep(key, self._pack(shortcut.launcher, args, key))
+            if (packets := self._pack(shortcut.launcher, args, key)) is None:
+                return MISS
+            shortcut.packets.keep(key, packets)
         shortcut.launcher.send(packets)
         if self._outputs == 1:
             return made[0]
         return made[: self._outputs] or None
 
-    def _pack(self, launcher: Launcher, args: Sequence[Any], key: Sequence[Any]) -> list[Packet]:
+    def _pack(
+        self, launcher: Launcher, args: Sequence[Any], key: Sequence[Any]
+    ) -> list[Packet] | None:
+        """None for a call in place, which must copy an input."""
         plan = launcher.plan
         stream, *addresses = [item for item in key if type(item) is int]
         floats = self._signature.read_floats(args)
         passed = zip(addresses, plan.formats[: plan.passed], strict=False)
-        self._signature.check_memory([Array(None, "dlpack", *pair) for pair in passed], plan.spans)
+        arrays = [Array(None, "dlpack", *pair) for pair in passed]
+        if self._signature.overwritten(arrays):
+            return None
+        self._signature.check_memory(arrays, plan.spans)
         return launcher.pack(addresses, floats, stream)

@@ -55,6 +55,8 @@ class TensorParameter:
     #: The caller passes a description of an array: ("TensorMap", its swizzle in bytes), with
     #: `shape` for its box; or ("Texture" or "Surface", its channels), with `shape` for its rank.
     descriptor: tuple[str, int] | None = None
+    #: For a written tensor: the inputs that may be the same array. A call then reads a copy.
+    replaces: tuple[str, ...] = ()
 
     __getattr__ = tilelang_members("Parameter")
 

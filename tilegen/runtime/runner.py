@@ -12,6 +12,7 @@ from tilegen.hardware.targets import find_target
 from tilegen.launch import Launch
 from tilegen.runtime import backend
 from tilegen.runtime.call.arrays import (
+    ABSENT,
     POISON,
     Array,
     current_streams,
@@ -48,6 +49,10 @@ class Invocation:
     gpu: Gpu | None
     #: The caller's, on `home`; None where that is not known.
     stream: int | None
+    #: Some input is also an output, so `arrays` has a copy of it.
+    has_copies: bool = False
+    #: The caller's first array, whose library new ones are of.
+    like: Array | None = None
 
     def wait(self) -> None:
         """Wait for the work that has been queued on the arrays."""
@@ -79,7 +84,7 @@ class Runner:
     def call(self, args: Sequence[Any]) -> Any:
         invocation = self.prepare(args)
         self.run(invocation)
-        if invocation.gpu and invocation.stream is not None:
+        if invocation.gpu and invocation.stream is not None and not invocation.has_copies:
             launcher = self.launcher(invocation.plan, invocation.gpu)
             self.shortcuts.learn(args, invocation.arrays, launcher)
         return self.result(invocation)
@@ -101,26 +106,29 @@ class Runner:
         else:
             gpu = backend.gpu_for(self.target)
         sms = gpu.sms if gpu else backend.simulated_sms()
-        plan = self._plan(arrays, integers, sms)
+        plan = self._plan(arrays, integers, sms, copies=not kept)
         home = None if device is None else gpu or backend.gpu_at(device)
         stream = None if home is None else one_stream(arrays, home)
         invocation = Invocation(plan, arrays, floats, home, gpu, stream)
+        invocation.like = next((array for array in arrays if array.format is not ABSENT), None)
         for index in range(plan.passed, len(plan.tensors)):
             arrays.append(_allocate(invocation, index))
+        for index in self.signature.overwritten(arrays):
+            arrays[index], invocation.has_copies = _snapshot(invocation, index), True
         return invocation
 
-    def _plan(self, arrays: list[Array], integers: Any, sms: int) -> Plan:
+    def _plan(self, arrays: list[Array], integers: Any, sms: int, copies: bool = True) -> Plan:
         key = (tuple([array.format for array in arrays]), integers, sms)
         plan = self._plans.get(key) or self._plans.keep(
             key, Planner(self.program, self.signature, *key).plan()
         )
-        self.signature.check_memory(arrays, plan.spans)
+        self.signature.check_memory(arrays, plan.spans, copies)
         return plan
 
     def result(self, invocation: Invocation) -> Any:
         """What the call returns: one output, a list of them, or None."""
         passed, arrays = invocation.plan.passed, invocation.arrays
-        like = arrays[0] if passed else None
+        like = invocation.like
         outputs = [hand_over(a, like) for a in arrays[passed : passed + len(self.program.outputs)]]
         return outputs[0] if len(outputs) == 1 else outputs or None
 
@@ -192,9 +200,12 @@ class Runner:
 
     def check(self, args: Sequence[Any], **options: Any) -> list[Report]:
         """Simulate a call on copies of its arrays."""
+        from tilegen.sim.host_arrays import left_unchanged
+
         invocation = self.prepare(args, simulated=True)
         initialise(invocation)
-        return self._run_in_simulator(invocation, invocation.host_copies(), **options)
+        with left_unchanged():
+            return self._run_in_simulator(invocation, invocation.host_copies(), **options)
 
     def estimate(self, args: Sequence[Any], gpu: object, clock_mhz: object) -> Estimate:
         """Time a call in the model, with the grids that it would have on that card."""
@@ -289,7 +300,7 @@ def one_stream(arrays: Sequence[Array], gpu: Gpu) -> int | None:
 
 def _allocate(invocation: Invocation, index: int) -> Array:
     form, home = invocation.plan.formats[index], invocation.home
-    like = invocation.arrays[0] if invocation.plan.passed else None
+    like = invocation.like
     if like and (array := framework_empty(form, like)):
         return array
     if home is None:
@@ -297,6 +308,16 @@ def _allocate(invocation: Invocation, index: int) -> Array:
     if isinstance(like, DeviceArray) and like.stream == invocation.stream:
         return like.sibling(form)
     return default_pool(home.ordinal).allocate(form, invocation.stream)
+
+
+def _snapshot(invocation: Invocation, index: int) -> Array:
+    """A copy of an argument as it is when the stream reaches this call."""
+    source, copy = invocation.arrays[index], _allocate(invocation, index)
+    if invocation.home:
+        invocation.home.duplicate(source, copy, invocation.stream or 0)
+    else:
+        np.copyto(copy.span(), source.span())
+    return copy
 
 
 def initialise(invocation: Invocation) -> None:

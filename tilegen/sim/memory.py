@@ -14,7 +14,9 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
+from tilegen.sim import host_arrays
 from tilegen.sim.lanes import FULL, UNIT, Array, common, first_lane, lanes_of, select, split
 
 if TYPE_CHECKING:
@@ -23,11 +25,14 @@ if TYPE_CHECKING:
 
 WINDOW_BITS = 40
 WINDOWS = {"shared": 1, "cluster": 1, "local": 2, "param": 3}
-FIRST_ARGUMENT, FIRST_VARIABLE = 16, 8192
+#: The windows below the first argument's cover the addresses of this process.
+FIRST_ARGUMENT, FIRST_VARIABLE = 256, 8192
 RANK_SHIFT = 24
 SHARED_START = 1024  # CUDA reserves a block's first KiB.
 _MIDDLE = 1 << WINDOW_BITS - 1
 _SPACE_NAMES = {1: "cluster", 2: "local", 3: "param"}
+#: A host address that is in no array is taken to have strayed from one that is this near.
+_STRAY_BYTES = 1 << 16
 _CACHED_PLACES = 50_000
 _POISON = {size: np.full(size, 0xFF, np.uint8).view(UNIT[size]) for size in UNIT}
 Journal: TypeAlias = list[tuple[Array, Array, Array]]
@@ -261,8 +266,49 @@ def shared_offset(warp: Warp, address: int, space: str, size: int, align: int) -
     return rank, rank * region.pitch + offset
 
 
+def _is_hosts(address: int) -> bool:
+    window = address >> WINDOW_BITS
+    return address >= _STRAY_BYTES and window < FIRST_ARGUMENT and window not in _SPACE_NAMES
+
+
+def _from_host(warp: Warp, addresses: Array) -> Array:
+    """Addresses of this process as the simulator's. Any others stay as they are."""
+    grid = warp.grid
+    for is_last_try in (False, True):
+        arrays = {w: r for w, r in grid.regions.items() if r.array is not None}
+        bases = np.array([region.data.ctypes.data for region in arrays.values()], np.int64)
+        starts, ends = np.array([[r.start, r.end - 1] for r in arrays.values()]).reshape(-1, 2).T
+        offsets = addresses.astype(np.int64)[:, None] - bases
+        gaps = np.maximum(starts - offsets, offsets - ends).clip(0)
+        if is_last_try or (arrays and not gaps.min(1).any()):
+            break
+        _map_host_arrays(warp, list(arrays.values()))
+    if not arrays:
+        return addresses
+    nearest = gaps.argmin(1)
+    origins = np.array([origin(window) for window in arrays])[nearest]
+    moved = (origins + offsets[np.arange(len(offsets)), nearest]).astype(np.uint64)
+    return np.where(gaps.min(1) < _STRAY_BYTES, moved, addresses)
+
+
+def _map_host_arrays(warp: Warp, mapped: list[Region]) -> None:
+    grid = warp.grid
+    scalars = [np.array(value) for value in grid.launch.args if isinstance(value, np.generic)]
+    arrays = [region.array for region in mapped if region.array is not None]
+    known = {byte_bounds(array) for array in arrays}
+    for array in host_arrays.pointed_at(arrays + scalars):
+        if byte_bounds(array) not in known:
+            region = Region.of_array(f"the array at {array.ctypes.data:#x}", array)
+            region.journal = grid.journal if grid.undoable else None
+            grid.regions[FIRST_ARGUMENT + len(grid.regions)] = region
+            if grid.record:
+                grid.record.watch([region])
+
+
 def global_offset(warp: Warp, address: int, lane: int | None = None) -> tuple[Region, int]:
     """The region that a global or generic address points into, and the offset there."""
+    if _is_hosts(address):
+        address = int(_from_host(warp, np.array([address], np.uint64))[0])
     window = address >> WINDOW_BITS
     if window == WINDOWS["param"]:
         return warp.grid.parameters, address - (window << WINDOW_BITS)
@@ -271,7 +317,8 @@ def global_offset(warp: Warp, address: int, lane: int | None = None) -> tuple[Re
         what = "a null pointer" if address < 1 << 32 else "an address in no array"
         raise FaultError(
             f"stray access through {what} ({address:#x})\n"
-            "Check the arguments, and that the index was initialised and did not overflow.",
+            "Check the arguments, and that the index was initialised and did not overflow.\n"
+            "An address in a table must be that of a NumPy array or a CPU tensor that is alive.",
             lane,
         )
     return region, address - origin(window)
@@ -280,6 +327,8 @@ def global_offset(warp: Warp, address: int, lane: int | None = None) -> tuple[Re
 def global_offsets(warp: Warp, pointer: Pointer, lane: int) -> tuple[Region, Array]:
     """The region that one lane points into, and its offset there in each cluster."""
     addresses = warp.registers[pointer.slot][lane::32] + np.uint64(pointer.offset % (1 << 64))
+    if _is_hosts(int(addresses.min())):
+        addresses = _from_host(warp, addresses)
     common(addresses >> WINDOW_BITS, warp.batch)
     region, first = global_offset(warp, int(addresses[0]), lane)
     return region, (addresses - addresses[0]).view(np.int64) + first
@@ -308,6 +357,10 @@ def locate(
     lanes = lanes_of(mask)
     active = select(addresses, lanes)
     low, high = _extremes(active)
+    if low >> WINDOW_BITS == high >> WINDOW_BITS and _is_hosts(low):
+        active, addresses = _from_host(warp, active), np.zeros((warp.batch, 32), np.uint64)
+        addresses[:, lanes] = active.reshape(warp.batch, -1)
+        addresses, (low, high) = addresses.ravel(), _extremes(active)
     if low >> WINDOW_BITS != high >> WINDOW_BITS:
         parts = split(warp.control(addresses >> np.uint64(WINDOW_BITS), mask), mask)
         return [found for _, part in parts for found in locate(warp, pointer, width, part, size)]

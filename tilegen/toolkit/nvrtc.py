@@ -55,8 +55,9 @@ def assemble(source: str, target: object, flags: Iterable[str] = ()) -> Assembly
         "--ptxas-options=-v",
         # Beside a driver NVRTC would start it and use its cache, whose hits skip ptxas's report.
         "--no-cache",
-        *(f"-I{folder}" for folder in include_folders()),
+        *(f"-I{folder}" for folder in include_folders()[:-1]),
         *flags,
+        f"-I{include_folders()[-1]}",
     ]
     encoded = [os.fsencode(option) for option in options]
     if any(b"\0" in option for option in encoded):
@@ -130,7 +131,12 @@ def _run_on(cubin: bytes, name: str, *flags: str) -> str:
 
 
 def include_folders() -> list[Path]:
-    return wheel_folders("include") + wheel_folders("include/cccl")
+    """NVIDIA's headers where they are installed, and else ours for the narrow floats."""
+    return [
+        *wheel_folders("include"),
+        *wheel_folders("include/cccl"),
+        Path(__file__).with_name("include"),
+    ]
 
 
 def _nvrtc() -> ctypes.CDLL:

@@ -324,6 +324,11 @@ def cuMemcpyDtoH(destination, source, size):
     ctypes.memmove(destination, memory(source, size).ctypes.data, size)
 
 
+def cuMemcpyDtoDAsync(destination, source, size, stream):
+    target, origin = memory(destination, size), memory(source, size)
+    _submit(stream, "memcpy", lambda: np.copyto(target[:size], origin[:size]))
+
+
 def cuMemsetD8Async(destination, byte, size, stream):
     target, context = memory(destination, size), _context()
 

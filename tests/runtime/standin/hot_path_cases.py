@@ -79,6 +79,18 @@ def test_a_tensor_that_stands_for_a_scalar_is_read_on_every_call(torch):
     np.testing.assert_array_equal(to_host(y.array), 7 * X)
 
 
+def test_warm_calls_may_be_in_place_or_leave_a_tensor_out(torch):
+    spare, y = programs.vector("spare"), programs.vector("y", written=True, replaces=("x",))
+    parameters = [spare, programs.vector("x"), y]
+    kernel = programs.kernel("axpy", parameters, [programs.axpy_step("x", "y", 2)], "sm_90a")
+    x, y = Pool().array(X), Pool().array(X)
+    standin.calls.clear()
+    for source in (x, x, y, y, x):
+        kernel(None, source, y)
+    np.testing.assert_array_equal(to_host(y), 47 * X)
+    assert standin.calls["cuMemcpyDtoDAsync"] == 2
+
+
 def test_warm_calls_make_every_check(torch, monkeypatch):
     kernel, pool = programs.axpy(), Pool()
     x, y = pool.array(np.tile(X, 2)), pool.array(X)

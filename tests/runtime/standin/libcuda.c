@@ -54,6 +54,7 @@ static CUresult forward(const char *name, const uint64_t *args, uint64_t count) 
   X(cuMemFree, (CUdeviceptr a), a)                                                                 \
   X(cuMemcpyHtoD, (CUdeviceptr a, const void *b, size_t c), a, b, c)                               \
   X(cuMemcpyDtoH, (void *a, CUdeviceptr b, size_t c), a, b, c)                                     \
+  X(cuMemcpyDtoDAsync, (CUdeviceptr a, CUdeviceptr b, size_t c, CUstream d), a, b, c, d)           \
   X(cuMemsetD8Async, (CUdeviceptr a, unsigned char b, size_t c, CUstream d), a, b, c, d)           \
   X(cuArray3DCreate, (CUarray * a, const CUDA_ARRAY3D_DESCRIPTOR *b), a, b)                        \
   X(cuArrayDestroy, (CUarray a), a)                                                                \

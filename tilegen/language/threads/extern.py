@@ -78,10 +78,12 @@ def call_extern(*arguments: Any, dtype: object = None) -> Any:
         refuse("T.call_extern takes the result's dtype, the function's name and its arguments")
     name, arguments = arguments[0], arguments[1:]
     returned = None if dtype in ("handle", "void", "") else DType(dtype)
-    kinds = [each.dtype if isinstance(each, Vector) else None for each in arguments]
+    kinds = [_CUDA_VECTORS.get(x.dtype) if isinstance(x, Vector) else None for x in arguments]
     is_vector = returned is not None and returned.lanes > 1
+    if name.startswith("__nv_cvt_") and "fp8" in name:  # Integers do not convert to enumerators.
+        kinds[1:] = ["__nv_saturation_t", "__nv_fp8_interpretation_t"][1 - len(kinds) :]
     if is_vector or any(kinds):
-        name = _with_vectors(name, kinds, returned if is_vector else None)
+        name = _adapted(name, kinds, returned if is_vector else None)
     operands: list[Any] = [name]
     for argument in arguments:
         if isinstance(argument, Vector):
@@ -106,11 +108,11 @@ def _word(vector: DType) -> str:
     return f"uint{8 * vector.bytes}"
 
 
-def _with_vectors(name: str, kinds: list[DType | None], returned: DType | None) -> str:
-    """Define a macro that calls the function, with words in place of its vectors."""
+def _adapted(name: str, kinds: list[str | None], returned: DType | None) -> str:
+    """Define a macro that calls the function, with words in place of these CUDA types."""
     parameters = [f"a{position}" for position in range(len(kinds))]
     given = (
-        f"tg_as<{_CUDA_VECTORS.get(kind)}>({each})" if kind else each
+        f"tg_as<{kind}>({each})" if kind else each
         for each, kind in zip(parameters, kinds, strict=True)
     )
     call = f"{name}({', '.join(given)})"

@@ -45,6 +45,10 @@ class Format(NamedTuple):
         return self.itemsize * (1 + sum((size - 1) * stride for size, stride in axes))
 
 
+#: The format of None, which may stand for a tensor that the kernel never touches.
+ABSENT = Format("uint8", (0,), (-1,), 1)
+
+
 @dataclass(slots=True, eq=False)
 class Array:
     """An array's memory, kept alive by `owner`. Other libraries take it with `from_dlpack`."""

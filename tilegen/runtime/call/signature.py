@@ -14,6 +14,7 @@ import numpy as np
 from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.runtime.call.arrays import (
+    ABSENT,
     FLOAT4,
     NO_MEMORY,
     PACKED_FLOAT4,
@@ -60,11 +61,14 @@ class Signature:
         self.floats = [p for p in scalars if DTYPES[p.dtype].kind == "float"]
         self._outputs = [program.parameters[index].name for index in program.outputs]
         self._float_positions = [self.passed.index(p) for p in self.floats]
+        touched = {getattr(item, "tensor", None) for s in program.steps for item in s.arguments}
+        #: The tensors that no launch is given, for which None will do.
+        self.optional = {p.name for p in self.tensors if not (p.name in touched or p.descriptor)}
         self._pairs = [
             (i, j)
             for i, a in enumerate(self.tensors)
             for j, b in enumerate(self.tensors)
-            if a.written and (j > i or (j < i and not b.written))
+            if a.written and (j > i or (j < i and not b.written)) and b.name not in self.optional
         ]
 
     def error(self, parameter: TensorParameter | ScalarParameter, text: str) -> ArgumentError:
@@ -81,7 +85,9 @@ class Signature:
             )
         arrays, integers, settings = [], [], []
         for parameter, value in zip(self.passed, args, strict=True):
-            if isinstance(parameter, TensorParameter) and parameter.descriptor:
+            if value is None and parameter.name in self.optional:
+                arrays.append(Array(None, "numpy", 0, ABSENT))
+            elif isinstance(parameter, TensorParameter) and parameter.descriptor:
                 array, described = self._named(parameter, split, parameter, value)
                 arrays.append(array)
                 settings.append(described)
@@ -89,7 +95,7 @@ class Signature:
                 arrays.append(self._named(parameter, view_of, value))
             elif DTYPES[parameter.dtype].kind != "float":
                 integers.append(self._named(parameter, _integer, value, parameter.dtype))
-        return arrays, (*integers, *settings), self.read_floats(args)
+        return _placed(arrays), (*integers, *settings), self.read_floats(args)
 
     def read_floats(self, args: Sequence[Any]) -> list[np.generic]:
         pairs = zip(self.floats, self._float_positions, strict=True)
@@ -130,8 +136,20 @@ class Signature:
         pairs = zip(self.tensors, arrays, strict=True)
         return [host_copy(array) if is_short(tensor, array) else array for tensor, array in pairs]
 
-    def check_memory(self, arrays: list[Array], spans: Sequence[int]) -> None:
-        """The checks that depend on addresses, and so are made on every call."""
+    def overwritten(self, arrays: list[Array]) -> set[int]:
+        """The inputs that are also passed as an output, and that a copy can stand in for."""
+        return {
+            j
+            for i, j in self._pairs
+            if _same_elements(arrays[i], arrays[j])
+            if self.tensors[j].name in self.tensors[i].replaces
+        }
+
+    def check_memory(self, arrays: list[Array], spans: Sequence[int], copies: bool = False) -> None:
+        """The checks that depend on addresses, and so are made on every call.
+
+        `copies` says that the call will copy the inputs that are `overwritten`.
+        """
         for parameter, array, span in zip(self.tensors, arrays, spans, strict=False):
             if parameter.written and not array.writable:
                 text = "it is read-only, but the kernel writes it\nPass a writable copy."
@@ -148,12 +166,43 @@ class Signature:
         for i, j in self._pairs:
             a, b = arrays[i], arrays[j]
             near = a.address < b.address + spans[j] and b.address < a.address + spans[i]
-            if near and _overlap(a.raw(), b.raw()):
+            if (
+                near
+                and not (copies and j in self.overwritten(arrays))
+                and _overlap(a.raw(), b.raw())
+            ):
+                other = self.tensors[j]
                 raise self.error(
                     self.tensors[i],
-                    f"the kernel writes it, and it overlaps {self.tensors[j].name}\n"
-                    "Blocks run in any order, so pass a copy of one of them.",
+                    f"the kernel writes it, and it overlaps {other.name}\n"
+                    f"{self._why_apart(i, j, arrays)}, so pass a copy of one of them.",
                 )
+
+    def _why_apart(self, i: int, j: int, arrays: list[Array]) -> str:
+        target, other = self.tensors[i], self.tensors[j]
+        if other.written or not _same_elements(arrays[i], arrays[j]):
+            return "Blocks run in any order"
+        if other.name in target.replaces:
+            return "A graph cannot copy its input as a call does"
+        return f"It may read {other.name} after it has written there"
+
+
+def _same_elements(a: Array, b: Array) -> bool:
+    """Whether they are one array, which may be seen in two shapes or types if it has no gaps."""
+    x, y = a.format, b.format
+    is_dense = all(form.span_bytes == math.prod(form.shape) * form.itemsize for form in (x, y))
+    is_alike = x[1:] == y[1:] or (is_dense and x.span_bytes == y.span_bytes)
+    return a.address == b.address and x.span_bytes > 0 and is_alike
+
+
+def _placed(arrays: list[Array]) -> list[Array]:
+    """Each None takes the library and the device of a real argument, as the outputs will."""
+    like = next((array for array in arrays if array.format is not ABSENT), None)
+    place = like.owner if like else np.empty(0, np.uint8), like.library if like else "numpy"
+    device, stream = (like.device, like.stream) if like else (None, None)
+    return [
+        Array(*place, 0, ABSENT, device, True, stream) if a.format is ABSENT else a for a in arrays
+    ]
 
 
 class Sizes:
@@ -169,7 +218,7 @@ class Sizes:
         tensors = [
             (p, self._logical(p, f))
             for p, f in zip(signature.tensors, formats, strict=True)
-            if not p.descriptor
+            if not p.descriptor and f != ABSENT
         ]
         facts = [fact for parameter, form in tensors for fact in _facts(parameter, form)]
         # Bare symbols first, then `n + 1` and the like for as long as those give anything new.

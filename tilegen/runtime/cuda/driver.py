@@ -218,6 +218,12 @@ class Gpu:
             with self.current():
                 call("cuMemsetD8Async", array.address, byte, size, stream)
 
+    def duplicate(self, source: Array, destination: Array, stream: int) -> None:
+        """Copy an array's whole span within the device, in the stream's order."""
+        addresses = destination.address, source.address
+        with self.current():
+            call("cuMemcpyDtoDAsync", *addresses, source.format.span_bytes, stream)
+
     def synchronize(self, stream: int) -> None:
         with self.current():
             call("cuStreamSynchronize", stream)

@@ -45,10 +45,14 @@ class Record:
         self.shadows: dict[Region, tuple[GlobalShadow, int]] = {}
         """For each region that can change: its shadow, and where its byte 0 is in it."""
         for group in _overlapping(list(grid.regions.values())):
-            base = group[0].data.ctypes.data
-            if any(region.writable for region in group):
-                shadow = GlobalShadow(max(r.data.ctypes.data + len(r.data) for r in group) - base)
-                self.shadows.update((r, (shadow, r.data.ctypes.data - base)) for r in group)
+            self.watch(group)
+
+    def watch(self, group: list[Region]) -> None:
+        """Give one shadow to regions that overlap, which are in the order of their addresses."""
+        base = group[0].data.ctypes.data
+        if any(region.writable for region in group):
+            shadow = GlobalShadow(max(r.data.ctypes.data + len(r.data) for r in group) - base)
+            self.shadows.update((r, (shadow, r.data.ctypes.data - base)) for r in group)
 
     def checkpoint(self) -> Callable[[], None]:
         """Gives a function that undoes later counts and warnings. Shadows change at the end."""
