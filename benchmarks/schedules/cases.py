@@ -246,12 +246,10 @@ def _mla_cases() -> list[Case]:
             mla.flops,
             {"batch": 128, "heads": heads, "tokens": 8192},
             {"batch": 2, "heads": min(heads, 72), "tokens": 300},
-            tiles_by_target(
-                "block_M block_N", (32, 32, 2, 128), (64, 64, 2, 256), (64, 64, 2, 256)
-            ),
+            tiles_by_target("block_M block_N", (32, 32, 2, 128), (64, 64, 2, 256), blackwell),
             _both(Goal(bound=True)),
         )
-        for heads in (128, 16)
+        for heads, blackwell in ((128, (64, 64, 2, 256)), (16, (16, 64, 2, 128)))
     ]
 
 

@@ -1,5 +1,7 @@
 """Two-wide float32 arithmetic on Blackwell gives what single operations would."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -47,7 +49,7 @@ def test_each_half_has_its_own_value(target, name):
         expected = np.where(y != 3, formula(x, y, x[:, :1]), x + np.float32(0.5))
         np.testing.assert_array_equal(out, expected)
         np.testing.assert_array_equal(sums, expected.sum(1))
-    assert "FADD2" in harness.sass(kernel)
+    assert re.search("F(FMA|ADD|MUL)2", harness.sass(kernel))
 
 
 @on("sm_100a")

@@ -107,6 +107,7 @@ def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
         buffer: (pointer, max(view.alignment_bytes for view in code.views[buffer]))
         for buffer, pointer in code.pointers.items()
     }
+    draft.applied.update(["float_pairs"] * any("f32x2" in text for text in functions))
     draft.requirements.extend((test, why) for why, test in out.requirements.items())
     program, cooperative = draft.finish(body), bool(code.grid_counter)
     return DeviceCode(
@@ -118,7 +119,7 @@ def _pair_type(program: TileProgram) -> str | None:
     """NVRTC's flags do not reach inline PTX, so it must not override one that the author gave."""
     options = program.options
     is_authors = any("fmad" in flag or "ftz" in flag for flag in options.nvrtc_flags)
-    if is_authors or not program.target.has_tcgen05:
+    if is_authors or options.float_pairs is False or not program.target.has_tcgen05:
         return None
     return ".ftz.f32x2" if options.fast_math else ".f32x2"
 

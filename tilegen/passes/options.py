@@ -46,6 +46,8 @@ class Options:
     staged_stores: bool | None = None
     #: Split loops so that only the trips at a mask's edge test it.
     split_masks: bool | None = None
+    #: On Blackwell, do float32 arithmetic two at a time. Only a spill turns it off.
+    float_pairs: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.
     split_k: int | None = None
     #: Share the trips of the last waves' tiles out evenly among persistent blocks.

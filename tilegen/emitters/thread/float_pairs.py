@@ -41,16 +41,6 @@ def in_pairs(out: Builder, values: Sequence[Expr]) -> list[Expr]:
     return [value for two in twos for value in _halves(out, two)]
 
 
-def sum_in_pairs(out: Builder, terms: Sequence[Expr], chains: int) -> Expr:
-    """The sum of an even number of terms, by so many chains of two-wide additions."""
-    pairs = [_joined(out, two) for two in zip(terms[::2], terms[1::2], strict=True)]
-    while len(pairs) > 1:
-        count = min(chains, len(pairs) // 2)
-        sums = [_run(out, "add", pairs[n], pairs[count + n]) for n in range(count)]
-        pairs = [*sums, *pairs[2 * count :]]
-    return tirx.Add(*_split(pairs[0]))
-
-
 def _halves(out: Builder, two: Two) -> Two:
     low, high = two
     if type(low) is not type(high):

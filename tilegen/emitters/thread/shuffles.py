@@ -14,7 +14,6 @@ from tvm import tirx
 from tilegen.emitters.builder import FULL_WARP, Builder
 from tilegen.emitters.scalars import NARROW_FLOATS, reinterpret
 from tilegen.emitters.storage import Fragment
-from tilegen.emitters.thread.float_pairs import sum_in_pairs
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.expr import Expr, as_expr, call, cast, const, dtype_of
@@ -111,10 +110,7 @@ def fold(
     def part(reached: int, values: list[Expr]) -> Expr:
         """Padding is masked once for all the elements that the same threads hold."""
         chains = -(-_CHAINS // len(terms)) if len(values) >= _LONG_CHAIN else 1
-        if (kind, dtype) == ("sum", "float32") and out.pair_type and len(values) % 8 == 0:
-            total = sum_in_pairs(out, values, chains)
-        else:
-            total = reduce(add, (reduce(add, values[first::chains]) for first in range(chains)))
+        total = reduce(add, (reduce(add, values[first::chains]) for first in range(chains)))
         if reached == len(starts):
             return total
         nothing = neutral(kind, dtype, propagate_nan=propagate_nan)
