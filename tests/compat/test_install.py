@@ -145,3 +145,20 @@ def test_layouts_are_built_from_layouts():
     assert wide.get_input_shape() == [16, 16] and wide.get_thread_size() == 128
     assert wide.place(9, 11, 1) == [64 + 32 + 4 + 1, 2 + 1]
     assert T.Layout((2, 4), lambda i, j: (j, i)).expand(3).get_output_shape() == [3, 4, 2]
+
+
+def test_a_tile_is_copied_to_another_block():
+    @T.prim_func
+    def kernel(A: T.Tensor((4, 32), "float16"), B: T.Tensor((4, 16), "float16")):
+        with T.Kernel(2, threads=64, cluster_dims=2) as bx:
+            ours, theirs = (T.alloc_shared((4, 32), "float16") for _ in range(2))
+            landed = T.alloc_cluster_barrier(1)
+            if bx == 0:
+                T.copy(A, ours)
+                T.copy_cluster(ours[:, 16:], theirs[:, :16], dst_block=1, remote_barrier=landed)
+            else:
+                T.mbarrier_wait_parity(landed, 0)
+                T.copy(theirs[:, :16], B)
+
+    a = np.arange(128, dtype=np.float16).reshape(4, 32)
+    assert (tilegen.compile(kernel, -1, "sm_90a")(a) == a[:, 16:]).all()

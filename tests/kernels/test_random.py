@@ -57,8 +57,22 @@ def test_numbers_keyed_by_index_depend_on_nothing_else(target, tile, threads):
     bits, (uniform, normal) = compiled(SEED, first)
     assert_equal(bits, philox(SEED, first, first + index))
     assert_equal(uniform, ((philox(SEED, 0, index) >> 9) + 0.5) / 2**23)
-    np.testing.assert_allclose(normal, normals(philox(SEED, 0, index)), atol=1e-5)
+    np.testing.assert_allclose(normal, normals(philox(SEED, 0, np.arange(512)))[::2], atol=1e-5)
     assert compiled(0, 0)[0][:4].tolist() == KNOWN_ANSWERS[0][2]
+
+
+def test_four_neighbours_share_one_block_of_words():
+    @T.prim_func
+    def kernel(seed: T.uint64, Bits: T.Tensor((256,), "uint32")):
+        with T.Kernel(2, threads=32) as bx:
+            for i in T.Parallel(128):
+                Bits[bx * 128 + i] = T.random_bits(seed, bx * 128 + i + 2)
+            for i in T.Parallel(128):
+                Bits[bx * 128 + i] ^= T.random_bits(seed, bx * 128 + i, 1)
+
+    compiled, index = tilegen.compile(kernel, -1), np.arange(256)
+    assert_equal(compiled(SEED), philox(SEED, 0, index + 2) ^ philox(SEED, 1, index))
+    assert compiled.ptx.count("mul.hi") <= 3 * 20, "a thread's eight words lie in three blocks"
 
 
 def test_each_thread_has_curands_stream():

@@ -35,6 +35,11 @@ JITImpl, AutoTuneImpl, AutotuneResult, KernelParam = (
     Tuning,
     TensorParameter,
 )
+#: The imports above that TileLang's modules have too.
+PASSED_ON = (
+    *("Fragment", "GemmWarpPolicy", "Layout", "PrimFunc", "Profiler", "Target", "prim_func"),
+    "torch_assert_close",
+)
 logger = logging.getLogger("tilegen")
 IS_CUDA, IS_NPU, IS_MPS = True, False, False
 
@@ -153,7 +158,9 @@ def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) 
 
     def supply(param: TensorParameter) -> Any:
         program = Program("the kernel", backend.default_target().name, (param,))
-        return Profiler(Kernel(program), supply_type).make_inputs(seed=seeds.integers(2**32))[0]
+        return Profiler(Kernel(program), supply_type).make_inputs(seed=int(seeds.integers(2**32)))[
+            0
+        ]
 
     return supply
 

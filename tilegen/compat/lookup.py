@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import operator
 import re
-import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -77,15 +76,27 @@ def spec_of(path: str) -> ModuleSpec | None:
 
 
 def _own(module: str, name: str) -> Any:
-    """What a module itself holds under a name, without asking its hook."""
+    """What a module holds under a name, but for what it has imported for its own use."""
     space = vars(importlib.import_module(f"tilegen.{module}"))
     found = space.get(name)
-    if name in space.get("__all__", ()):
-        return found
-    # Not what it has imported for its own use.
-    home = getattr(found, "__module__", None) or "tilegen"
-    is_ours = home.startswith(("tilegen", "tvm.target", "_operator", "functools", "logging"))
-    return found if (is_ours or found is str) and not isinstance(found, ModuleType) else None
+    is_foreign = not str(getattr(found, "__module__", None)).startswith("tilegen.compat")
+    is_imported = is_foreign and getattr(found, "__name__", None) == name
+    is_internal = isinstance(found, ModuleType) or name in ("annotations", "DTYPES")
+    is_exported = name in space.get("__all__", space.get("PASSED_ON", ()))
+    return found if is_exported or not (is_imported or is_internal) else None
+
+
+def _working(path: str, name: str, homes: tuple[str, ...]) -> Any:
+    """What makes a name work, or None."""
+    for home in homes:
+        if (found := _own(home, name)) is not None:
+            return found
+    if homes == _LANGUAGE:
+        return importlib.import_module("tilegen.compat.language").vector(name)
+    if path and _HOST[0] in homes and name in tilegen.__all__:
+        return getattr(tilegen, name)
+    alias = _ALIASES.get(f"{path}.{name}")
+    return alias and operator.attrgetter(alias)(tilegen)
 
 
 def name_in(path: str, name: str, module: str) -> Any:
@@ -93,16 +104,8 @@ def name_in(path: str, name: str, module: str) -> Any:
     below = f"{path}.{name}".strip(".")
     package = max((p for p in _PACKAGES if f"{path}.".startswith(f"{p}.") or not p), key=len)
     homes = _PACKAGES[package][1] if package or not path else ()
-    if not re.match(r"_[^_]", name):
-        for home in homes:
-            if (found := _own(home, name)) is not None:
-                return found
-        if homes == _LANGUAGE and (found := sys.modules["tilegen.compat.language"].vector(name)):
-            return found
-        if path and _HOST[0] in homes and name in tilegen.__all__ and name != "language":
-            return getattr(tilegen, name)
-        if below in _ALIASES:
-            return operator.attrgetter(_ALIASES[below])(tilegen)
+    if not re.match(r"_[^_]", name) and (found := _working(path, name, homes)) is not None:
+        return found
     is_module = below in _MODULES or below in MOVED or (not path and refusals.of_module(below))
     if is_module and below != "language.allocate":  # That is also a function's name.
         return importlib.import_module(f"tilegen.{below}")
@@ -113,4 +116,5 @@ def name_in(path: str, name: str, module: str) -> Any:
 
 def members_of(kind: str) -> Mapping[str, Any]:
     """The further members of one of our classes."""
-    return vars(getattr(importlib.import_module("tilegen.compat.members"), kind))
+    extension: type = getattr(importlib.import_module("tilegen.compat.members"), kind)
+    return vars(extension)

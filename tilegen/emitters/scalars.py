@@ -29,6 +29,7 @@ from tilegen.ir.expr import (
     constant,
     dtype_of,
     is_ceildiv,
+    signed_terms,
 )
 from tilegen.ir.facts import Facts
 from tilegen.ir.intrinsics import FLOAT_FUNCTIONS, FUNCTIONS
@@ -283,13 +284,26 @@ class Scalars:
             words = (cast(self.lower(arg), "int32") for arg in args)
             return cast(self._out.value("dp4a.s32.s32", "int32", *words), dtype)
         if name == "philox":
-            return _extern("tg_philox", dtype, *map(self.lower, args))
+            return _extern("tg_philox", dtype, *map(self.lower, (*args[:2], self._split(args[2]))))
         wide = [self._promoted(arg) for arg in args]
         if name in ("isnan", "isinf"):
             return _extern(name, "bool", *wide)
         if name in FLOAT_FUNCTIONS or "float" in dtype:
             return self._wrap(self._float_function({"abs": "fabs"}.get(name, name), *wide), dtype)
         return self._wrap(_extern("tg_abs", dtype_of(wide[0]), *wide), dtype)
+
+    def _split(self, position: Expr) -> Expr:
+        """`base + 6` as `(base + 4) | 2`, so that NVRTC sees which words are of one block."""
+        index = position.value if isinstance(position, tirx.Cast) else position
+        if dtype_of(index) not in SIGNED:
+            return position
+        parts = signed_terms(index, 1)
+        offset = sum(factor * (constant(term) or 0) for factor, term in parts)
+        moving = [cast(term, "int64") * factor for factor, term in parts if constant(term) is None]
+        if not all(self._out.facts.divides(4, term) for term in moving):
+            return position
+        first = cast(sum(moving, const(offset // 4 * 4, "int64")), "uint64")
+        return tirx.BitwiseOr(first, const(offset % 4, "uint64"))
 
     def _reinterpret(self, value: Expr, dtype: str) -> Expr:
         lowered = self.lower(value)

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -94,12 +94,14 @@ class Layout:
         object.__setattr__(self, "swizzle", swizzle if swizzle and swizzle.bits else None)
         object.__setattr__(self, "shape", self.padded_shape if shape is None else tuple(shape))
 
-    @functools.wraps(__init__, assigned=())
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         """TileLang has `Layout(shape, function)` under this class's path, which is `T.Layout`."""
         if "forward_fn" in keywords or (len(arguments) == 2 and callable(arguments[1])):
-            return importlib.import_module("tilegen.language").Layout(*arguments, **keywords)
+            language = importlib.import_module("tilegen.language")
+            return language.Layout(*arguments, **keywords)  # type: ignore[no-any-return]
         return object.__new__(cls)
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # The class shows that signature.
 
     @classmethod
     def dense(cls, shape: Sequence[int], axis: str = OFFSET) -> Layout:

@@ -17,8 +17,10 @@ from tilegen.language.constructs.buffers import Pointer, as_box
 from tilegen.language.constructs.early_exit import jump
 from tilegen.language.constructs.kernel import flat_thread, hint
 from tilegen.language.constructs.layouts import Fragment
+from tilegen.language.constructs.loops import nested
+from tilegen.language.threads.cluster import IN_PEER, cluster_rank
 from tilegen.language.threads.extern import pointed_at
-from tilegen.language.threads.inline_ptx import instruction, one_of, place
+from tilegen.language.threads.inline_ptx import barrier, handshake, instruction, one_of, place
 from tilegen.language.tiles.copies import each_pair, paired
 from tilegen.language.tracing.indices import static
 from tilegen.language.tracing.tracer import (
@@ -225,19 +227,27 @@ def copy_cluster(
     remote_barrier: Any = None,
     **options: Any,
 ) -> None:
-    """With `dst_block`, into that block's tile, and then one arrival on its `remote_barrier`.
+    """With `dst_block`, into that block's tile; its `remote_barrier` gets one arrival for it.
 
     Without it, this is `T.copy`: each block loads for itself, where TileLang would multicast.
     """
     if dst_block is None:
         return T.copy(src, dst, **options)
     source, target = paired(src, dst, "T.copy_cluster")
-    with each_pair("T.copy_cluster", source, target) as (value, indices):
-        T.cluster_store(target.buffer[tuple(indices)], value, dst_block)
-    if remote_barrier is not None:
-        T.sync_threads()
-        with guarded((flat_thread() == 0).use()):
-            T.mbarrier_arrive(remote_barrier, dst_block)
+    if remote_barrier is None:
+        with each_pair("T.copy_cluster", source, target) as (value, indices):
+            T.cluster_store(target.buffer[tuple(indices)], value, dst_block)
+        return None
+    *rows, length = (static(size, "an extent of T.copy_cluster") for size in source.sizes)
+    size_bytes = prod(rows) * length * source.dtype.bits // 8
+    code = IN_PEER.format(0, 1) + "mbarrier.arrive.expect_tx.release.cluster.shared::cluster.b64"
+    signal = barrier(remote_barrier, "T.copy_cluster"), cluster_rank(dst_block)
+    T.sync_threads()
+    with guarded((flat_thread() == 0).use()):
+        handshake("T.copy_cluster", f"{code} _, [peer], {size_bytes}", *signal)
+        with nested(rows, ()) as row:
+            ours, theirs = (box.at([*row, 0]).row(length) for box in (source, target))
+            T.bulk_copy(ours, theirs, remote_barrier, rank=dst_block)
     return None
 
 
@@ -292,7 +302,11 @@ def syncthreads_or(predicate: Any) -> Value:
 
 
 def tvm_storage_sync(storage_scope: str) -> None:
-    scopes = {"warp": T.sync_warp, "shared": T.sync_threads, "shared.dyn": T.sync_threads}
+    scopes: dict[str, Any] = {
+        "warp": T.sync_warp,
+        "shared": T.sync_threads,
+        "shared.dyn": T.sync_threads,
+    }
     scopes["global"] = T.sync_grid
     scopes[one_of(storage_scope, scopes, "the scope of T.tvm_storage_sync")]()
 

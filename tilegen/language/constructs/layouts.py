@@ -49,7 +49,7 @@ class Layout:
 class _Replicas(int):
     """A fragment's `replicate` is a count, and in TileLang also a method that multiplies it."""
 
-    fragment: Fragment
+    fragment: Any
 
     def __call__(self, replicate: int) -> Fragment:
         old, count = self.fragment, int(self)

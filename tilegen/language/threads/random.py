@@ -45,10 +45,9 @@ def random_uniform(seed: Any, index: Any, sequence: Any = 0) -> Value:
 
 @lanewise
 def random_normal(seed: Any, index: Any, sequence: Any = 0) -> Value:
-    """A standard normal float32. An even index and the next make theirs from both their words."""
-    index = named("index", _wide(index, "the index"))
-    words = [random_bits(seed, index >> 1 << 1 | odd, sequence) for odd in (0, 1)]
-    return select(index & 1 == 0, *_normals(words))
+    """A standard normal float32, from the words `2 * index` and `2 * index + 1`."""
+    first = 2 * convert(integer(index, "the index"), "int64")
+    return _normals([random_bits(seed, first + word, sequence) for word in (0, 1)])[0]
 
 
 def _unit(words: list[Value]) -> Value:

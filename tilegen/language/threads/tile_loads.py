@@ -74,7 +74,7 @@ def async_copy(
     if counts:
         with parallel([*source.sizes[:-1], source.sizes[-1] // counts[0]]) as (*row, chunk):
             first = [*row, chunk * counts[0]]
-            ptx_cp_async(*(box.at(first) for box in (target, source)), counts[0])
+            ptx_cp_async(target.at(first), source.at(first), counts[0])
     else:
         copy(source, target, disable_tma=True, loop_layout=loop_layout)
     ptx_commit_group()

@@ -67,7 +67,7 @@ def _shuffle_among(mode: str, value: Value, lane: Value, width: int, mask: Any) 
 
 def _shuffle(mode: str) -> Callable[..., Any]:
     @lanewise
-    def function(value: Any, lane: Any, width: Any = WARP_THREADS, mask: Any = _ALL_LANES) -> Value:
+    def function(value: Any, lane: Any, width: Any = WARP_THREADS, mask: Any = _ALL_LANES) -> Any:
         tracer, lanes = cooperative("a shuffle"), static(width, "a shuffle's width", 1)
         if WARP_THREADS % lanes:
             refuse(f"a shuffle's width is {lanes}", "Use a power of two up to 32.")

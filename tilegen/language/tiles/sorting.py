@@ -98,7 +98,7 @@ class _Ordering:
             else key
         )
 
-    def value(self, key: Value) -> Value:
+    def value(self, key: Value) -> Any:
         """The element that has this key."""
         signed = f"int{self.exact.bits}"
         key = convert(key >> 16 if self.is_packed else key, signed)

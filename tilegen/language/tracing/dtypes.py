@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 import tvm_ffi
@@ -66,10 +66,10 @@ class TypeName(str):
     #: The class for names such as "float32x4". `vectors` sets it.
     vector_class: type[TypeName]
 
-    def __new__(cls, value: object) -> Any:
+    def __new__(cls, value: object) -> Self:
         element, lanes = split_lanes(value)
         if lanes > 1:
-            return str.__new__(cls.vector_class, f"{name_of(element)}x{lanes}")
+            return cast(Self, str.__new__(cls.vector_class, f"{name_of(element)}x{lanes}"))
         return super().__new__(cls, name_of(value))
 
     @property
