@@ -98,7 +98,9 @@ def emit_parallel(
     comparisons = Comparisons(loop, own, out)
     is_sweep = "fragment" in scopes and dtype == "int32" and layout.extent(REG) >= _FEWEST_MASKED
     body = comparisons.with_bounds(body) if is_sweep else body
-    batch = _batch(loop, size, out) if frugal and "fragment" not in scopes else groups
+    # A fragment of one register, such as a thread's entry of a page table, needs no unrolling.
+    held = (out.storage[a.buffer].count for a in accesses(loop) if a.buffer.scope == "fragment")
+    batch = _batch(loop, size, out) if frugal and max(held, default=1) == 1 else groups
     # Unrolled whole, a long copy would keep the address of each row for the next tile.
     trips = out.in_batches(groups, gcd(groups, batch), dtype) if groups > 2 * batch else None
     with trips or out.loop(groups, variable("i", dtype), unroll=unroll) as counter:
