@@ -1,4 +1,4 @@
-"""`gemm` and `attention` for every library: PyTorch's tensors go by way of its operators.
+"""`gemm` for every library: PyTorch's tensors go by way of its operators.
 
 `torch.compile` traces these functions, so they ask only what it can answer.
 """
@@ -11,7 +11,6 @@ from typing import Any
 
 from tilegen.errors import ArgumentError
 from tilegen.ops import matmul
-from tilegen.ops.attention_fwd import attention_forward
 from tilegen.runtime.kernel import recorder
 
 
@@ -40,31 +39,6 @@ def gemm(
         return pytorch.gemm(a, b, c, bias, alpha, beta, activation, dtype, bool(tune))
     result = matmul.gemm(a, b, c, bias, alpha, beta, activation, out_dtype, tune)
     _refuse_gradients("gemm", tensors, ', Python numbers, and "relu", "gelu" or no activation')
-    return result
-
-
-def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    window: int | None = None,
-    tune: bool = False,
-) -> Any:
-    """`softmax(scale * q @ k.T) @ v` on [batch, heads, tokens, dim]; k and v may have fewer heads.
-
-    The last query is aligned with the last key. `causal` hides the keys after a query, and `window`
-    those that many places from it or more. A query that sees no key gives zeros.
-    """
-    plain = (scale is None or _numbers(scale)) and (window is None or isinstance(window, int))
-    if _is_for_pytorch([q, k, v]) and plain:
-        from tilegen.ops import pytorch
-
-        return pytorch.attention(q, k, v, bool(causal), scale, window, bool(tune))[0]
-    result = attention_forward(q, k, v, causal=causal, scale=scale, window=window, tune=tune)[0]
-    _refuse_gradients("attention", [q, k, v], " and Python numbers")
     return result
 
 

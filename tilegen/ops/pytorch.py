@@ -1,4 +1,4 @@
-"""`torch.ops.tilegen.gemm` and `attention`: their shapes for tracing, and their gradients."""
+"""`torch.ops.tilegen.gemm`: its shapes for tracing, and its gradients."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from tilegen.errors import ArgumentError
-from tilegen.ops import attention_bwd, attention_fwd, matmul
+from tilegen.ops import matmul
 from tilegen.ops.epilogue import dtype_named
-
-_MASK = "bool causal, float? scale, int? window, bool tune"
+from tilegen.ops.flash import pytorch  # noqa: F401 (this module registers attention too)
 
 
 def _operator(name: str, schema: str, run: Any, trace: Any) -> Any:
@@ -92,40 +91,3 @@ def _gemm_gradients(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 
 
 gemm.register_autograd(_gemm_gradients, setup_context=_save_gemm)
-
-
-def _mask(options: tuple[Any, ...]) -> dict[str, Any]:
-    return dict(zip(("causal", "scale", "window", "tune"), options, strict=True))
-
-
-def _attention_like(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
-    rows = q.shape[:-1]
-    return q.new_empty((*rows, v.shape[-1])), q.new_empty(rows, dtype=torch.float32)
-
-
-attention = _operator(
-    "attention",
-    f"(Tensor q, Tensor k, Tensor v, {_MASK}) -> (Tensor, Tensor)",
-    lambda *args: attention_fwd.attention_forward(*args[:3], **_mask(args[3:])),
-    _attention_like,
-)
-attention_backward = _operator(
-    "attention_backward",
-    f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, {_MASK}) "
-    "-> (Tensor, Tensor, Tensor)",
-    lambda *args: attention_bwd.attention_backward(*args[:6], **_mask(args[6:])),
-    lambda *args: tuple(tensor.new_empty(tensor.shape) for tensor in args[:3]),
-)
-
-
-def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-    ctx.options = inputs[3:]
-    ctx.save_for_backward(*inputs[:3], *output)
-    ctx.mark_non_differentiable(output[1])
-
-
-def _attention_gradients(ctx: Any, gradient: Any, _: Any) -> tuple[Any, ...]:
-    return *attention_backward(*ctx.saved_tensors, gradient, *ctx.options), *[None] * 4
-
-
-attention.register_autograd(_attention_gradients, setup_context=_save_attention)

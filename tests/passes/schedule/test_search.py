@@ -17,8 +17,8 @@ from tests.passes.schedule.programs import (
     scheduled,
     stages,
 )
-from tilegen.ops.attention_common import Problem
-from tilegen.ops.attention_fwd import prefill
+from tilegen.ops.flash.forward import prefill
+from tilegen.ops.flash.problem import Problem
 from tilegen.passes.analysis.statements import split_roles
 
 each_target = pytest.mark.parametrize("target", TARGETS)

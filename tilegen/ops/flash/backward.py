@@ -1,0 +1,305 @@
+"""Attention's backward pass.
+
+With P the weights, D = rowsum(dOut * Out), and S' the derivative of a score by its product,
+
+    dV = P.T @ dOut    dS = S' * P * (dOut @ V.T - D)    dK = dS.T @ Q    dQ = dS @ K
+
+A block owns a tile of keys and walks over the queries that see them. It works on P.T and dS.T, so
+that both feed the next product from registers. Many blocks add to dQ, in float32 and in any order.
+So they do to dK and dV of a paged cache, since sequences may share a page.
+"""
+
+from __future__ import annotations
+
+from typing import Any, no_type_check
+
+import tilegen
+import tilegen.language as T
+from tilegen.hardware.targets import Target
+from tilegen.ops import choice
+from tilegen.ops.flash import sequences, tile_lists
+from tilegen.ops.flash.arguments import Call
+from tilegen.ops.flash.loads import box, key_place, load_keys, lse_place, query_place
+from tilegen.ops.flash.problem import FAST_MATH, ROWS, Problem, assume_aligned, strided
+from tilegen.ops.flash.sequences import PLANNING_THREADS, Sequence, part_at, sequence_at
+from tilegen.ops.flash.softmax import LOG2_E, scoring
+from tilegen.ops.flash.tile_lists import LISTING_THREADS, Tile, Trips
+from tilegen.tune.space import Space
+
+_ROWS_PER_BLOCK = 32
+
+
+def _query_tiles(p: Problem, sequence: Sequence, key: Any, block_M: int, block_N: int) -> Trips:
+    """The tiles of queries that reach the tile of keys at `key`."""
+    level, behind = key - sequence.level, 1 if p.causal else p.window
+    start = T.max(level - behind + 1, 0) // block_M if behind else 0
+    end = T.min(level + block_N - 1 + p.window, sequence.queries) if p.window else sequence.queries
+    end = T.if_then_else(key < sequence.keys, end, 0) if p.is_ragged else end
+    return Trips(start, T.ceildiv(end, block_M))
+
+
+@T.macro
+@no_type_check
+def _load_queries(p, tensor, tile, sequence, head, row):
+    """Rows past the sequence's end are zeros, and so add nothing."""
+    if not p.packed:
+        T.copy(box(tensor, query_place(p, sequence, head, row), tile), tile)
+        return
+    for i, j in T.Parallel(*tile.shape):
+        value = tensor[(*query_place(p, sequence, head, row + i), j)]
+        tile[i, j] = T.if_then_else(row + i < sequence.queries, value, 0)
+
+
+def _per_query(p: Problem, tensor: Any, sequence: Sequence, head: Any, query: Any) -> Any:
+    value = tensor[lse_place(p, sequence, head, query)]
+    return T.if_then_else(query < sequence.queries, value, 0.0) if p.packed else value
+
+
+@T.macro
+@no_type_check
+def _weigh(p, t, weights, narrow, sequence, head, row, key, is_masked):
+    """Puts P in `narrow`, and P times S' in `weights`, but for the factor that it returns."""
+    formula, factor = scoring(p)
+    for j, i in T.Parallel(*weights.shape):
+        inputs = sequence.index, head, row + i, key + j
+        score, slope = formula.value_and_slope(t, weights[j, i], *inputs)
+        shift = _per_query(p, t.shift, sequence, head, row + i)
+        seen = p.sees(sequence.level + row + i, key + j, sequence.keys)
+        if p.mask_mod:
+            seen = not is_masked or (seen and p.mask_mod.value(t, *inputs))
+        if p.score_mod:
+            # It may give anything for a query past the end, and -1e9, which one FMA would spoil.
+            seen &= row + i < sequence.queries
+            weight = T.if_then_else(seen, T.exp2((score * factor - shift) * LOG2_E), 0.0)
+        else:
+            weight = T.if_then_else(seen, T.exp2(score * (factor * LOG2_E) - shift), 0.0)
+        narrow[j, i] = weight
+        if isinstance(slope, float):
+            weights[j, i], left = weight, factor * slope
+        else:
+            weights[j, i], left = T.if_then_else(weight == 0, 0.0, weight * slope), factor
+    return left
+
+
+@T.macro
+@no_type_check
+def _key_tile(p, t, sequence, kv_head, number, trips_of, block_M, block_N, stages):
+    """Adds one tile of keys' terms to dQ, and gives their own gradients."""
+    key, (width, v_width) = number * block_N, p.widths
+    k, v = T.alloc_shared((block_N, width), p.dtype), T.alloc_shared((block_N, v_width), p.dtype)
+    q = T.alloc_shared((block_M, width), p.dtype)
+    d_out = T.alloc_shared((block_M, v_width), p.dtype)
+    weights = T.alloc_fragment((block_N, block_M), "float32")
+    d_weights = T.alloc_fragment((block_N, block_M), "float32")
+    narrow = T.alloc_fragment((block_N, block_M), p.dtype)
+    ds = T.alloc_fragment((block_N, block_M), p.dtype)
+    ds_shared = T.alloc_shared((block_N, block_M), p.dtype)
+    dq = T.alloc_fragment((block_M, width), "float32")
+    dk = T.alloc_fragment((block_N, width), "float32")
+    dv = T.alloc_fragment((block_N, v_width), "float32")
+
+    load_keys(p, t, t.k, k, sequence, kv_head, number, cleared=True)
+    load_keys(p, t, t.v, v, sequence, kv_head, number, cleared=True)
+    T.clear(dk)
+    T.clear(dv)
+    for head in T.serial(kv_head * p.group, (kv_head + 1) * p.group):
+        trips = trips_of(head)
+        for step in T.Pipelined(trips.start, trips.stop, num_stages=stages):
+            row = trips.tile(step) * block_M
+            _load_queries(p, t.q, q, sequence, head, row)
+            _load_queries(p, t.dout, d_out, sequence, head, row)
+
+            T.gemm(k, q, weights, transpose_B=True, clear_accum=True, policy=ROWS)
+            is_masked = step >= trips.first_masked
+            factor = _weigh(p, t, weights, narrow, sequence, head, row, key, is_masked)
+            T.gemm(narrow, d_out, dv, policy=ROWS)
+
+            T.gemm(v, d_out, d_weights, transpose_B=True, clear_accum=True, policy=ROWS)
+            for j, i in T.Parallel(block_N, block_M):
+                delta = _per_query(p, t.delta, sequence, head, row + i)
+                ds[j, i] = weights[j, i] * (d_weights[j, i] - delta) * factor
+            T.gemm(ds, q, dk, policy=ROWS)
+
+            T.copy(ds, ds_shared)
+            T.gemm(ds_shared, k, dq, transpose_A=True, clear_accum=True)
+            T.atomic_add(box(t.dq_sums, query_place(p, sequence, head, row), dq), dq)
+    return dk, dv
+
+
+@T.macro
+@no_type_check
+def _store_keys(p, t, tile, tensor, sequence, kv_head, number):
+    rows, key = tile.shape[0], number * tile.shape[0]
+    if not (p.page or p.packed_keys):
+        T.copy(tile, tensor[sequence.index, kv_head, key, 0])
+        return
+    for i, j in T.Parallel(*tile.shape):
+        if key + i < (sequence.keys if p.page else sequence.room):
+            place = *key_place(p, t, sequence, kv_head, number, i, rows), j
+            if p.page:
+                T.atomic_add(tensor[place], tile[i, j])
+            else:
+                tensor[place] = tile[i, j]
+
+
+@T.macro
+@no_type_check
+def _prepare(p, t):
+    """D and the LSE in whole blocks of rows, which TMA can load, and zeros to add dQ to."""
+    rows, (batch, _, queries, _) = _ROWS_PER_BLOCK, p.like_lse()
+    blocks = T.ceildiv(queries, rows)
+    t.delta = T.alloc_global((batch, p.heads, blocks * rows), "float32")
+    t.shift = T.alloc_global((batch, p.heads, blocks * rows), "float32")
+    t.dq_sums = T.alloc_global(t.q.shape, "float32")
+    with T.Kernel(blocks, p.heads, batch) as (x, head, b):
+        assume_aligned(t.out, t.dout)
+        row, everything = x * rows, Sequence(b, 0, queries, 0, 0, 0)
+        terms = T.alloc_fragment((rows, p.widths[1]), "float32")
+        sums = T.alloc_fragment((rows,), "float32")
+        for i, j in T.Parallel(*terms.shape):
+            place = *query_place(p, everything, head, row + i), j
+            terms[i, j] = T.cast(t.out[place], "float32") * t.dout[place]
+        T.reduce_sum(terms, sums, dim=1)
+        T.copy(sums, t.delta[b, head, row])
+        for i in T.Parallel(rows):
+            lse, infinity = t.lse[b, head, row + i, 0], T.infinity("float32")
+            # A query whose scores are all -inf must not get -inf - -inf.
+            shift = lse if p.score_mod else lse * LOG2_E
+            t.shift[b, head, row + i] = T.if_then_else(lse == -infinity, infinity, shift)
+        for i, j in T.Parallel(rows, p.dim):
+            t.dq_sums[(*query_place(p, everything, head, row + i), j)] = 0
+
+
+@T.macro
+@no_type_check
+def _fill(result, sums=None):
+    """Converts the sums, or without them writes zeros."""
+    dim, count = result.shape[-1], result.shape[0]
+    for size in result.shape[1:-1]:
+        count *= size
+    target = T.reshape(result, (count, dim))
+    source = None if sums is None else T.reshape(sums, (count, dim))
+    with T.Kernel(T.ceildiv(count, _ROWS_PER_BLOCK)) as x:
+        for i, j in T.Parallel(_ROWS_PER_BLOCK, dim):
+            row = x * _ROWS_PER_BLOCK + i
+            target[row, j] = 0 if source is None else source[row, j]
+
+
+@T.macro
+@no_type_check
+def _plan(p, t, block_N):
+    """The table of a packed batch's key tiles. Other keys need none."""
+    entries = sequences.entries(p)
+    t.sequences = sequences.parts_table(entries)
+    if p.packed_keys:
+        t.tiles = sequences.parts_table(T.dynamic("keys") // block_N + entries)
+    with T.Kernel(1, threads=PLANNING_THREADS):
+        sequences.unpack(p, t)
+        if p.packed_keys:
+            sequences.deal(p, t, lambda sequence: T.ceildiv(sequence.room, block_N), t.tiles)
+
+
+@T.macro
+@no_type_check
+def _keys_of(p, t, x, b):
+    """A block's sequence, and its tile's number. One that is left over has no keys or room."""
+    if p.packed_keys:
+        sequence, number, _ = part_at(t.tiles, x)
+        return sequence, number
+    return sequence_at(p, t, b + p.packed), x
+
+
+@T.macro
+@no_type_check
+def _list_query_tiles(p, t, tiles, batch, block_M, block_N):
+    batches, heads = tile_lists.sharing(p, batch, p.heads, 1)
+    most = T.ceildiv(T.dynamic("queries"), block_M)
+    lists = tile_lists.lists_for(batches, heads, tiles, most_tiles=most)
+    with T.Kernel(tiles, heads, batches, threads=LISTING_THREADS) as (x, head, b):
+        sequence, number = _keys_of(p, t, x, b)
+        key = number * block_N
+        start, stop = _query_tiles(p, sequence, key, block_M, block_N)[:2]
+
+        def tile_of(n):
+            row = (start + n) * block_M
+            return Tile(start + n, (head, head), (row, row + block_M - 1), (key, key + block_N - 1))
+
+        where, shape = (b, head, x), (block_M, block_N)
+        tile_lists.make_list(p, t, lists, where, sequence, stop - start, tile_of, shape)
+    return lists
+
+
+@T.macro
+@no_type_check
+def _walk_keys(p, t, dk, dv, block_M, block_N, stages, threads):
+    tiles, batch = T.ceildiv(sequences.capacity(p, t), block_N), T.dynamic("batch")
+    if p.packed_keys:
+        tiles, batch = t.tiles.shape[0], 1
+    lists = _list_query_tiles(p, t, tiles, batch, block_M, block_N) if p.mask_mod else None
+    with T.Kernel(tiles, p.kv_heads, batch, threads=threads) as (x, kv_head, b):
+        assume_aligned(t.q, t.k, t.v, t.dout)
+        sequence, number = _keys_of(p, t, x, b)
+        key = number * block_N
+
+        def trips_of(head):
+            if p.mask_mod:
+                return tile_lists.listed(lists, block_M, *tile_lists.sharing(p, b, head, 0), x)
+            return _query_tiles(p, sequence, key, block_M, block_N)
+
+        dk_tile, dv_tile = _key_tile(
+            p, t, sequence, kv_head, number, trips_of, block_M, block_N, stages
+        )
+        _store_keys(p, t, dk_tile, dk, sequence, kv_head, number)
+        _store_keys(p, t, dv_tile, dv, sequence, kv_head, number)
+
+
+# With a second loop for the masked trips, ptxas serialises these products on sm_90a (C7511).
+@tilegen.jit(pass_configs={**FAST_MATH, "tilegen.split_masks": False})
+@no_type_check
+def gradients(problem, block_M, block_N, stages, threads):
+    p = problem
+
+    @p.kernel(
+        out=strided("out", p.like_q(p.v_dim), p.dtype),
+        lse=T.Tensor(p.like_lse(), "float32"),
+        dout=strided("dout", p.like_q(p.v_dim), p.dtype),
+    )
+    @T.macro
+    def gradients(t):
+        dq, dk, dv = (T.empty(tensor.shape, p.dtype) for tensor in (t.q, t.k, t.v))
+        if p.packed:
+            _plan(p, t, block_N)
+        _prepare(p, t)
+        sums = [T.alloc_global(x.shape, "float32") for x in (dk, dv)] if p.page else []
+        for each in sums:
+            _fill(each)
+        _walk_keys(p, t, *sums or (dk, dv), block_M, block_N, stages, threads)
+        for result, each in zip((dq, dk, dv), (t.dq_sums, *sums), strict=False):
+            _fill(result, each)
+        return dq, dk, dv
+
+    return gradients
+
+
+def run(call: Call, out: Any, lse: Any, dout: Any, *, tune: bool) -> tuple[Any, Any, Any]:
+    call, sizes = call.for_backward(out, lse, dout), call.sizes(tune=tune)
+    space = _space if tune else _untuned_space
+    dq, dk, dv = choice.run(gradients, call.problem, space, call.inputs, tune=tune, sizes=sizes)
+    return dq, dk, dv
+
+
+def _space(problem: Problem, target: Target) -> Space:
+    if problem.dtype == "float32":
+        return Space(block_M=16, block_N=[32, 16], stages=2, threads=[128, 256])
+    space = Space(block_M=[64, 32, 16], block_N=[128, 64, 32], stages=2, threads=[256, 128])
+    return space.where(lambda block_N, threads: block_N >= 64 or threads == 256)
+
+
+def _untuned_space(problem: Problem, target: Target) -> Space:
+    if problem.is_plain or problem.dtype == "float32":
+        return _space(problem, target)
+    # The tuner's bounds cannot rank tiles by trips that come from tables.
+    is_recent, width = target.has_wgmma or target.has_tcgen05, max(problem.widths)
+    if width > 128:
+        return Space(block_M=32 if is_recent else 16, block_N=32, stages=2, threads=256)
+    return Space(block_M=64 if is_recent or width <= 64 else 32, block_N=128, stages=2, threads=256)
