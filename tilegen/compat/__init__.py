@@ -10,6 +10,7 @@ this package; the hooks of `tilegen._moved` lead here.
 | `refusals` | The names that have no meaning here, each with what to write instead |
 | `language` | The functions of `T` that only TileLang's programs need |
 | `host`, `env`, `members` | Functions, settings and classes' members for the host |
+| `cpu_torch` | PyTorch's CPU, standing in for a GPU |
 | `tvm` | The few names of TVM that kernels use |
 """
 
@@ -38,11 +39,16 @@ class _AsTileLang(MovedModules):
         return ModuleSpec(name, self, loader_state=ours)  # type: ignore[arg-type]
 
 
-def install() -> None:
+def install(*, cuda_on_cpu: bool = False) -> None:
     """Make `import tilelang` and its submodules give tilegen, in this process.
 
     Call it before the code that imports them. A second call does nothing.
+
+    With `cuda_on_cpu`, and no GPU, PyTorch's `device="cuda"` gives host tensors that claim to be on
+    a card of the default target, so that a script for a GPU runs in the simulator.
     """
+    if cuda_on_cpu:
+        importlib.import_module("tilegen.compat.cpu_torch").install()
     found = sys.modules.get("tilelang")
     if found is tilegen:
         return

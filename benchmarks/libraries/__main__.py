@@ -1,0 +1,55 @@
+"""Runs the pytest tests of libraries that were written for TileLang, with tilegen in its place."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.libraries import outcomes, suite, worker
+
+_FAULTS = (outcomes.WRONG, outcomes.REFUSED, outcomes.FINDING, outcomes.CRASHED)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.libraries", description=__doc__)
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path, metavar="FOLDER", help="a library's checkout")
+    add("--least", type=int, default=3, help="cases from each test file (default 3)")
+    add("--share", type=float, default=0.2, help="or this share of its functions, if that is more")
+    add("--only", nargs="+", default=[""], metavar="FILE[::TEST]", help="parts of cases' names")
+    add("--seconds", type=float, default=30, help="the CPU time for each case (default 30)")
+    add("--full-size", action="store_true", help="do not shrink sizes; for a card")
+    add("--journal", type=Path, default=Path("build/libraries"), help="where results are kept")
+    add(
+        "--again",
+        nargs="*",
+        choices=outcomes.OUTCOMES,
+        default=_FAULTS,
+        help="the outcomes in the journal to run again (default: the faults)",
+    )
+    add("--list", action="store_true", help="show the cases and their sizes, and run none")
+    options = parser.parse_args(arguments)
+    options.journal = options.journal.resolve()
+    for folder in options.folders:
+        if not folder.is_dir():
+            parser.error(f"{folder} is not a folder; docs/libraries.md says what to fetch")
+
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # A pool of threads does not survive a fork.
+    worker.warm_up()
+    groups = {
+        each.name: suite.run_library(each, options) for each in map(Path.resolve, options.folders)
+    }
+    print(f"\n{outcomes.table(groups)}")
+    for name, results in groups.items():
+        kernels = {place for result in results.values() for place in result.kernels}
+        print(f"\n{name}: {len(kernels)} kernel functions were compiled")
+        for case, result in results.items():
+            if result.outcome not in (outcomes.RIGHT, outcomes.NO_KERNEL):
+                print(result.line(case))
+    return any(r.outcome in _FAULTS for results in groups.values() for r in results.values())
+
+
+if __name__ == "__main__":
+    sys.exit(int(main()))

@@ -1,0 +1,95 @@
+"""Which of a library's tests are run, and at what sizes. No rule here looks at an outcome."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+#: Tests that time, tune, expect an error, or test PyTorch's compiler or graphs.
+_OTHER_PURPOSE = re.compile(
+    r"pytest\.raises|torch\.compile|dynamo|CUDAGraph|tune=True|autotune\(|subprocess|distributed"
+)
+_BATCH = re.compile(r"^(b|bs|batch|batch_size|n0)$")
+#: Sizes that say how much work there is, and seldom which kernel does it.
+_LENGTH = re.compile(r"tokens|seq|rows|len|total|numel|^(m|s|t|n1|s_q|s_kv|batch_sum)$")
+_WIDTH = re.compile(r"shape|hidden|channels|ffn|spatial|_in$|^(h|k|l|n|w)$")
+#: Parameters are cut in this order, until the product of all is at most `_SMALL`.
+_CUTS = (
+    (_BATCH, 2),
+    *((_LENGTH, cap) for cap in (1 << 17, 1 << 14, 2048, 512, 256)),
+    *((_WIDTH, cap) for cap in (4096, 2048, 1024, 512)),
+)
+_SMALL = 1 << 19
+
+
+def size(value: Any, name: str = "") -> int:
+    """The product of the integers in a test's parameters. A list of lengths counts as its sum."""
+    if isinstance(value, Mapping):
+        return math.prod(size(item, str(key)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return (sum if "len" in name else math.prod)(map(size, value)) or 1
+    return max(value, 1) if type(value) is int and "seed" not in name else 1
+
+
+def _cut(value: Any, names: re.Pattern[str], cap: int, name: str = "") -> Any:
+    """A size keeps its remainder by 64, so that a ragged edge stays ragged."""
+    if isinstance(value, dict):
+        return {key: _cut(item, names, cap, str(key).lower()) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_cut(item, names, cap, name) for item in value)
+    if type(value) is int and names.search(name):
+        return min(value, cap + value % 64 * (cap >= 64))
+    return value
+
+
+def shrunk(parameters: dict[str, Any]) -> dict[str, Any]:
+    if any(hasattr(value, "shape") for value in parameters.values()):
+        return parameters  # The array was made for the sizes as they are.
+    for names, cap in _CUTS:
+        if size(parameters) > _SMALL:
+            parameters = _cut(parameters, names, cap)
+    return parameters
+
+
+def parameters_of(item: Any) -> dict[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _lot(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
+
+
+def _checks_results(function: Sequence[Any]) -> bool:
+    first = function[0]
+    if first.get_closest_marker("benchmark") or not hasattr(first, "function"):
+        return False
+    uses_tensors = "torch" in vars(first.module)
+    return uses_tensors and not _OTHER_PURPOSE.search(inspect.getsource(first.function))
+
+
+def _in_turn(items: Sequence[Any]) -> list[Any]:
+    """One function's cases: the smallest, and then the others of the smaller half by lot."""
+    items = [item for item in items if not parameters_of(item).get("tune")]
+    items.sort(key=lambda item: size(shrunk(parameters_of(item))))
+    return items[:1] + sorted(items[1 : (len(items) + 3) // 2], key=lambda item: _lot(item.nodeid))
+
+
+def choose(items: Sequence[Any], least: int, share: float) -> Iterator[Any]:
+    """From each file, `least` cases, or one for that share of its functions if that is more.
+
+    Functions take turns, those with the most cases first. A larger sample holds every smaller one.
+    """
+    files: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        files[item.path][item.nodeid.partition("[")[0]].append(item)
+    for functions in files.values():
+        names = sorted(functions, key=lambda name: (-len(functions[name]), _lot(name)))
+        queues = [_in_turn(functions[name]) for name in names if _checks_results(functions[name])]
+        turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues)))
+        yield from itertools.islice(turns, max(least, math.ceil(share * len(queues))))

@@ -1,0 +1,114 @@
+"""Collects one library's tests with pytest, and runs a sample of them. It writes nothing there."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import io
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from benchmarks.libraries import outcomes, sample, worker
+from benchmarks.libraries.outcomes import Journal, Result
+
+
+def _call(item: Any, parameters: dict[str, Any]) -> None:
+    """Run a test with these parameters, and raise what it raises."""
+    sample.parameters_of(item).update(parameters)
+    item.ihook.pytest_runtest_setup(item=item)
+    try:
+        item.runtest()
+    finally:
+        item.ihook.pytest_runtest_teardown(item=item, nextitem=None)
+
+
+class Suite:
+    """A pytest plug-in that takes over the loop. `done` names the cases not to run again."""
+
+    def __init__(self, options: argparse.Namespace, journal: Journal, done: set[str]) -> None:
+        self.options, self.journal, self.done = options, journal, done
+        self.output = os.fdopen(os.dup(1), "w", buffering=1)
+        self.chosen: list[str] = []
+        self.is_finished = True
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        files = [word.partition("::")[0] for word in self.options.only]
+        is_test = collection_path.is_file() and collection_path.name.startswith("test")
+        return (is_test and not any(file in str(collection_path) for file in files)) or None
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed or report.skipped:
+            reason = str(report.longrepr).strip().splitlines()[-1]
+            is_missing = report.skipped or "ModuleNotFound" in reason
+            outcome = outcomes.NEEDS_MORE if is_missing and "tile" not in reason else None
+            self.chosen.append(report.nodeid)
+            self._keep(report.nodeid, Result(outcome or outcomes.CRASHED, reason))
+
+    def pytest_runtestloop(self, session: Any) -> bool:
+        items = sample.choose(session.items, self.options.least, self.options.share)
+        items = [item for item in items if any(word in item.nodeid for word in self.options.only)]
+        self.chosen += [item.nodeid for item in items]
+        gc.freeze()
+        for item in items:
+            if self.options.list:
+                print(item.nodeid, sample.shrunk(sample.parameters_of(item)), file=self.output)
+            elif item.nodeid not in self.done:
+                result = self._run(item)
+                self._keep(item.nodeid, result)
+                if worker.has_gpu() and result.outcome in outcomes.JUDGED[1:]:
+                    self.is_finished = False  # The fault may have spoilt the card's context.
+                    break
+        return True
+
+    def _run(self, item: Any) -> Result:
+        # Collecting may start CUDA, which does not survive a fork.
+        run = worker.run_here if worker.has_gpu() else worker.run_case
+        given = dict(sample.parameters_of(item))
+        small = given if self.options.full_size else sample.shrunk(given)
+        result = run(lambda: _call(item, small), self.options.seconds)
+        if small != given and result.outcome == outcomes.CRASHED and not result.calls:
+            # The library does not take the smaller sizes.
+            return run(lambda: _call(item, given), self.options.seconds)
+        result.notes = {"parameters": repr(small)} if small != given else {}
+        return result
+
+    def _keep(self, case: str, result: Result) -> None:
+        self.journal.write(case, result)
+        self.done.add(case)
+        print(result.line(case), file=self.output)
+
+
+def _session(folder: Path, suite: Suite) -> tuple[list[str], set[str], bool]:
+    # A library may have packages called `tests` and `benchmarks`, as this repository has.
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("benchmarks", "tests")]:
+        del sys.modules[name]
+    sys.path[:0] = [str(folder), str(folder / "src")]
+    sys.pycache_prefix = str(suite.journal.path.parent / "bytecode")
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    tests = next((folder / name for name in ("tests", "test") if (folder / name).is_dir()), folder)
+    arguments = [str(tests), f"--rootdir={folder}", "-s", "-p", "no:cacheprovider"]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()) as log:
+        os.chdir(scratch)
+        status = pytest.main(arguments, plugins=[suite])
+    if status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
+        raise RuntimeError(f"pytest could not collect {tests}\n{log.getvalue()}")
+    return suite.chosen, suite.done, suite.is_finished
+
+
+def run_library(folder: Path, options: argparse.Namespace) -> dict[str, Result]:
+    """The result of each chosen case, from the journal or from a new run."""
+    journal = Journal(options.journal / f"{folder.name}.jsonl")
+    done = {case for case, result in journal.read().items() if result.outcome not in options.again}
+    is_finished = False
+    while not is_finished:
+        chosen, done, is_finished = worker.forked(
+            lambda done=done: _session(folder, Suite(options, journal, done))
+        )
+    results = journal.read()
+    return {case: results[case] for case in chosen if case in results}
