@@ -34,7 +34,7 @@ def test_vectors_are_loaded_and_stored_whole():
     code, rows = sass(run(kernel, x, y)), np.arange(32)[:, None]
     expected = (1 + 4 * np.maximum(x.reshape(32, 8)[:, ::-1], 0)) * np.where(rows < 16, 1, -1)
     assert_equal(y.reshape(2, 32, 8), [expected, expected * (rows % 2 == 0)])
-    assert code.count("LDG") == code.count("LDG.E.128")
+    assert [code.count(access) for access in ("LDG", "STG")] == [3, 2]
 
 
 def test_packed_pairs_and_their_bits():
@@ -102,6 +102,26 @@ def test_a_thread_returns_from_any_depth():
     assert_equal(y, [finished, np.where(tx < 40, finished, 1), 0 * tx])
 
 
+def test_a_barrier_does_not_wait_for_threads_that_have_returned():
+    @T.prim_func
+    def kernel(n: T.int32, Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1):
+            tx, sums = T.get_thread_binding(), T.alloc_shared(128, "int32")
+            if tx >= n:
+                T.thread_return()
+            sums[tx] = Y[tx]
+            for step in range(7):
+                T.sync_threads()
+                other = sums[tx - 2**step] if tx >= 2**step else 0
+                T.sync_threads()
+                sums[tx] += other
+            Y[tx] = sums[tx]
+
+    x = integers(128, "int32")
+    run(kernel, 75, y := x.copy(), pass_configs={"tl.disable_thread_storage_sync": True})
+    assert_equal(y, [*x[:75].cumsum(), *x[75:]])
+
+
 @on("sm_80", "sm_90a")
 def test_loads_outside_a_tensor_give_its_safe_value():
     @T.prim_func
@@ -135,10 +155,11 @@ def test_tiles_by_cp_async(columns):
                 for v in T.vectorized(8):
                     other[tx // 4, tx % 4 * 8 + v] = X[tx // 4, tx % 4 * 8 + v]
             T.ptx_commit_group()
-            T.ptx_wait_group(0)
             T.sync_threads()
-            for i, j in T.Parallel(32, 64):
-                Y[0, i, j], Y[1, i, j] = tiles[j // 32, i, j % 32], other[i, j % 32]
+            T.ptx_wait_group(0)
+            for k in [0, 1]:
+                T.copy(tiles[k, :, :], Y[0, 0, 32 * k])
+                T.copy(other, Y[1, 0, 32 * k])
 
     x, y = integers((20, columns)), blank((2, 32, 64), "float16")
     code = sass(run(kernel, x, y, schedules=EVERY_SCHEDULE))

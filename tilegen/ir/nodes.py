@@ -208,6 +208,8 @@ class If(Stmt):
     condition: Expr
     then: Block
     otherwise: Block = ()
+    #: The threads that skip `then` have returned, so a block barrier in it does not wait for them.
+    after_return: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

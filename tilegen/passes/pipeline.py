@@ -17,6 +17,7 @@ from tilegen.passes.check.accumulators import check_accumulators
 from tilegen.passes.check.bounds import check_bounds
 from tilegen.passes.check.convergence import check_convergence
 from tilegen.passes.check.limits import check_limits
+from tilegen.passes.check.owned_updates import serialise_owned_updates
 from tilegen.passes.check.races import check_races
 from tilegen.passes.check.target import check_target
 from tilegen.passes.copies.drains import drain_accumulators
@@ -86,6 +87,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         check_limits,
         check_target,
         check_convergence,
+        serialise_owned_updates,
         check_races,
         check_bounds,
     ),

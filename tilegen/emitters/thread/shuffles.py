@@ -120,8 +120,11 @@ def fold(
     digits = [digit for digit in layout.dims[dim] if digit.axis == LANE and across_lanes]
     # Lanes that are replicas change no maximum.
     is_whole_warp = digits and all(digit.axis != LANE for *_, digit in kept.digits())
-    if is_whole_warp and out.target.has_tcgen05 and dtype == "float32" and kind in ("max", "min"):
-        opcode = f"redux.sync.{kind}{'.NaN' * propagate_nan}.f32"
+    # Five shuffles are one instruction: for integers from Ampere on, and for floats on Blackwell.
+    has_redux = dtype in ("int32", "uint32") or (dtype == "float32" and out.target.has_tcgen05)
+    if is_whole_warp and has_redux and kind in ("max", "min"):
+        modifier = ".NaN" * (propagate_nan and dtype == "float32")
+        opcode = f"redux.sync.{kind}{modifier}.{DTYPES[dtype].ptx}"
         for register, total in totals.items():
             totals[register] = out.let(out.value(opcode, dtype, total, FULL_WARP, pure=False), kind)
         digits = []

@@ -81,14 +81,15 @@ class _Rewriter:
         if isinstance(stmt, ir.If):
             if not in_loop and _always_returns(stmt.then):
                 test, going_on = _negated(stmt.condition), stmt.otherwise + rest
-                stmt, rest = ir.If(test, going_on, stmt.then, span=span), ()
+                stmt, rest = ir.If(test, going_on, stmt.then, span=span, after_return=True), ()
             elif not in_loop and _always_returns(stmt.otherwise):
-                stmt, rest = replace(stmt, then=stmt.then + rest), ()
+                stmt, rest = replace(stmt, then=stmt.then + rest, after_return=True), ()
             stmt = map_blocks(stmt, lambda side: self.block(side, is_last and not rest, in_loop))
         else:
             stmt = map_blocks(stmt, lambda body: self.block(body, is_last=False, in_loop=True))
         running, rest = self.flag.load(_FIRST), self.block(rest, is_last, in_loop)
         if not in_loop:
-            return *before, stmt, *((ir.If(running, rest, span=span),) if rest else ())
+            guard = ir.If(running, rest, span=span, after_return=True)
+            return *before, stmt, *((guard,) if rest else ())
         leave = ir.If(tirx.Not(running), (ir.Break(span=span),), span=span)
         return *before, stmt, *(() if isinstance(stmt, ir.If) else (leave,)), *rest

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from weakref import WeakKeyDictionary
 
 from tilegen.hardware.targets import Threads
@@ -15,6 +15,7 @@ from tilegen.ir.nodes import (
     Buffer,
     Continue,
     For,
+    If,
     Intrinsic,
     Parallel,
     Stmt,
@@ -23,7 +24,7 @@ from tilegen.ir.nodes import (
 )
 from tilegen.ir.walk import blocks, bound_by, expressions, walk
 from tilegen.passes.analysis.sites import sites
-from tilegen.passes.analysis.statements import is_load
+from tilegen.passes.analysis.statements import has_signals, is_intrinsic, is_load, jumps_out
 from tilegen.passes.nodes import ThreadGroup
 from tilegen.passes.program import TileProgram
 
@@ -141,6 +142,26 @@ def diverges(stmt: Stmt, taint: Taint) -> bool:
     """Whether some threads of a group may run the statement's blocks while others do not."""
     inside = (inner for block in blocks(stmt) for inner in block)
     return not isinstance(stmt, ThreadGroup) and any(inner in taint.controlled for inner in inside)
+
+
+def barriers_after_return(guard: If, taint: Taint) -> Iterator[Stmt]:
+    """The block barriers under a guard of running threads that nothing else keeps a thread from."""
+    inner = {var for stmt in walk([guard]) for var in bound_by(stmt)}
+
+    def within(block: Block, inner: set[Var]) -> Iterator[Stmt]:
+        for stmt in block:
+            steering = [x for expr in expressions(stmt) for x in _inputs(expr)]
+            is_uniform = not any(isinstance(x, Buffer) or x in inner for x in steering)
+            is_uniform = is_uniform and not any(map(taint.of, expressions(stmt)))
+            if is_intrinsic(stmt, "sync_threads") and not stmt.args:
+                yield stmt
+            elif isinstance(stmt, If) and (stmt.after_return or is_uniform):
+                yield from within(stmt.then + stmt.otherwise, inner)
+            elif isinstance(stmt, For) and is_uniform and not jumps_out(stmt.body):
+                yield from within(stmt.body, inner - {stmt.var})
+
+    if guard.after_return and not jumps_out((guard,)) and not has_signals(guard):
+        yield from within(guard.then, inner)
 
 
 def is_consumers_own(stmt: Stmt) -> bool:

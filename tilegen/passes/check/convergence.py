@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import reads, writes
-from tilegen.ir.nodes import Block, Copy, Gemm, Intrinsic, Parallel, Stmt
-from tilegen.ir.walk import expressions, free_variables, walk
+from tilegen.ir.nodes import Block, Copy, Gemm, If, Intrinsic, Parallel, Stmt
+from tilegen.ir.walk import blocks, expressions, free_variables, walk
 from tilegen.passes.analysis.sites import sites
 from tilegen.passes.analysis.statements import has_signals, is_intrinsic
-from tilegen.passes.analysis.taint import Taint, divergence
+from tilegen.passes.analysis.taint import Taint, barriers_after_return, divergence
 from tilegen.passes.nodes import TILE_OPERATIONS
 from tilegen.passes.program import TileProgram
 
@@ -28,10 +30,21 @@ def check_convergence(program: TileProgram) -> TileProgram:
           copy A -> a           between threads
     """
     taint = divergence(program, program.body)
+    reached = set(_reached_after_returns(program.body, taint))
     for stmt, threads, _ in sites(program.body, program.block):
-        _check_collective(stmt, threads, taint)
+        if stmt not in reached:
+            _check_collective(stmt, threads, taint)
     _check_unfitted(program, program.body)
     return program
+
+
+def _reached_after_returns(block: Block, taint: Taint) -> Iterator[Stmt]:
+    """The barriers that all threads can be made to reach, though some of them have returned."""
+    for stmt in block:
+        if isinstance(stmt, If) and stmt.after_return and stmt not in taint.controlled:
+            yield from barriers_after_return(stmt, taint)
+        for inner in blocks(stmt):
+            yield from _reached_after_returns(inner, taint)
 
 
 def _check_collective(stmt: Stmt, threads: Threads, taint: Taint) -> None:

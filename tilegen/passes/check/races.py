@@ -46,6 +46,14 @@ def check_races(program: TileProgram) -> TileProgram:
     return program
 
 
+def has_race(loop: Parallel, facts: Facts) -> bool:
+    try:
+        _Loop(loop, facts).check()
+    except CompileError:
+        return True
+    return False
+
+
 class _Step(NamedTuple):
     stmt: Stmt
     #: What decides whether it runs: conditions that all hold, and loop variables that play some

@@ -12,6 +12,9 @@ from itertools import takewhile
 from typing import TypeGuard
 
 from tilegen.hardware.targets import Threads
+from tilegen.ir.effects import reads
+from tilegen.ir.expr import constant, separate
+from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import (
     Block,
     Break,
@@ -21,8 +24,10 @@ from tilegen.ir.nodes import (
     Gemm,
     If,
     Intrinsic,
+    Let,
     Parallel,
     Stmt,
+    Store,
     While,
 )
 from tilegen.ir.walk import blocks, contains, map_blocks, rewrite, walk
@@ -82,7 +87,7 @@ def insert_barriers(program: TileProgram) -> TileProgram:
 
 def _only_completes(stmt: Stmt) -> bool:
     """Its accesses began earlier, where they were made safe to begin."""
-    return isinstance(stmt, MmaWait) or is_step(stmt, "wait")
+    return isinstance(stmt, MmaWait) or is_step(stmt, "wait") or is_intrinsic(stmt, "cp_async_wait")
 
 
 def _is_waited_for(stmt: Stmt) -> bool:
@@ -92,6 +97,22 @@ def _is_waited_for(stmt: Stmt) -> bool:
     if isinstance(stmt, RingStep):
         return stmt.step == "acquire"
     return isinstance(stmt, Copy | Gemm) and stmt.asynchronous
+
+
+def _stores_a_vector(loop: For, facts: Facts) -> bool:
+    """Whether no two trips can meet: trip v stores at v past a multiple of the extent."""
+    inside, count = list(walk(loop.body)), constant(loop.extent)
+    stores = [s for s in inside if isinstance(s, Store) and s.buffer.scope != "local"]
+    written = {store.buffer.root for store in stores}
+    if not count or not all(isinstance(stmt, Let | Store | If) for stmt in inside):
+        return False
+
+    def is_aligned(store: Store) -> bool:
+        parts = separate(store.indices[-1], [loop.var]) if store.indices else None
+        return bool(parts and parts[0].same_as(loop.var) and facts.divides(count, parts[1]))
+
+    is_apart = len(written) == len(stores) and written.isdisjoint(reads(loop))
+    return is_apart and all(map(is_aligned, stores))
 
 
 def _passes_on(stmt: Stmt) -> TypeGuard[RingStep]:
@@ -166,7 +187,9 @@ class _Synchronizer:
         return barrier, merged({}, (new for touch in flattened(pending) for new in after(touch)))
 
     def _is_whole(self, stmt: Stmt) -> bool:
-        """Whether no barrier can stand inside it."""
+        """Whether no barrier can stand inside it, or none should: a vector is one access."""
+        if isinstance(stmt, For) and stmt.kind == "vectorized":
+            return diverges(stmt, self._taint) or _stores_a_vector(stmt, self._program.facts)
         return isinstance(stmt, Parallel) or not blocks(stmt) or diverges(stmt, self._taint)
 
     def _in_the_way(self, stmt: Stmt, threads: Threads, pending: Pending) -> list[Touch]:

@@ -16,7 +16,16 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tilegen.hardware.targets import Threads
-from tilegen.ir.effects import Access, accesses, operands, own_accesses, read, touched, write
+from tilegen.ir.effects import (
+    Access,
+    accesses,
+    operands,
+    own_accesses,
+    read,
+    touched,
+    write,
+    writes,
+)
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import loads_in, separate, variables_in
 from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Region, Stmt
@@ -25,6 +34,7 @@ from tilegen.ir.walk import blocks, walk
 from tilegen.passes.analysis.boxes import Box, are_apart, box_of
 from tilegen.passes.analysis.sites import sites, threads_inside
 from tilegen.passes.analysis.statements import (
+    has_signals,
     is_intrinsic,
     is_warps_store,
     orders_memory,
@@ -132,6 +142,9 @@ class Hazards:
         proxied = (a.buffer for stmt in walk(body) if is_asynchronous(stmt) for a in operands(stmt))
         self._proxied = {buffer for buffer in proxied if buffer.scope == "shared"}
         self._of_warps = tiles_of_warps(body)
+        copies = (s for s in walk(body) if is_intrinsic(s, "cp_async"))
+        #: The tiles that the author's cp.async fills, unless the author also signals by hand.
+        self._awaited = set() if has_signals(*body) else writes(*copies)
         named = (b for b in touched(*program.source.body) if b.scope != "fragment")
         #: Buffers whose accesses the author has undertaken to order; not the compiler's own tiles.
         self._authors = set() if program.options.barriers else {(b.name, b.span) for b in named}
@@ -148,6 +161,8 @@ class Hazards:
         if any(map(orders_memory, walk([stmt]) if is_loop else [stmt])):
             # One thread's acquire or release speaks for the whole block.
             yield from (Touch(tensor, (), True, "atomic", threads) for tensor in written)
+        if is_intrinsic(stmt, "cp_async_wait"):  # Each thread's copies land only now.
+            yield from (Touch(tile, (), True, "plain", threads) for tile in self._awaited)
         proxied = {access.buffer for access in operands(stmt)} if is_asynchronous(stmt) else set()
         for access in _accesses(stmt):
             kind: Kind = "atomic" if access.atomic else "plain"

@@ -26,7 +26,7 @@ from tilegen.ir.expr import (
 from tilegen.ir.nodes import Block, Buffer, For, If, Intrinsic, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import bound_by, map_blocks, walk
 from tilegen.passes.analysis.statements import has_signals, is_intrinsic, jumps_out
-from tilegen.passes.analysis.taint import divergence, diverges
+from tilegen.passes.analysis.taint import barriers_after_return, divergence, diverges
 from tilegen.passes.nodes import Barrier, ThreadGroup
 from tilegen.passes.program import Draft, TileProgram
 
@@ -131,7 +131,9 @@ class _Predicator:
         else:
             yield map_blocks(stmt, self.block)
 
-    def _can_flatten(self, stmt: Stmt) -> bool:
+    def _can_flatten(self, stmt: If) -> bool:
+        if stmt.after_return and any(barriers_after_return(stmt, self._taint)):
+            return True
         return not jumps_out((stmt,)) and not has_signals(stmt) and _exchanges(stmt)
 
     def _predicated(
@@ -177,6 +179,8 @@ class _Predicator:
         """Whatever the statement binds stays in scope, as 0 where it did not run."""
         if isinstance(stmt, Let):
             yield replace(stmt, value=tirx.Select(active, stmt.value, const(0, dtype_of(stmt.var))))
+        elif is_intrinsic(stmt, "sync_threads") and not stmt.args:
+            yield Barrier(span=stmt.span)
         elif is_intrinsic(stmt, *_BY_WHOLE_WARPS):
             yield stmt
         elif isinstance(stmt, Intrinsic) and stmt.result is not None:
