@@ -313,6 +313,7 @@ def tvm_storage_sync(storage_scope: str) -> None:
 
 ptx_arrive_barrier = ptx_arrive_cluster_barrier = T.mbarrier_arrive
 ptx_arrive_barrier_expect_tx, ptx_wait_barrier = T.mbarrier_arrive_expect_tx, T.mbarrier_wait_parity
+tma_store_arrive = T.bulk_commit
 cluster_arrive_relaxed = partial(T.cluster_arrive, relaxed=True)
 ptx_fence_barrier_init = partial(T.fence_proxy, "mbarrier_init")
 
@@ -361,7 +362,7 @@ def gemm_blockscaled(
 
 # The compiler places these fences, commits and frees itself, with each product, copy or tile.
 warpgroup_arrive = warpgroup_commit_batch = warpgroup_fence_operand = hint
-tcgen05_before_thread_sync = tcgen05_after_thread_sync = tma_store_arrive = deallocate_tmem = hint
+tcgen05_before_thread_sync = tcgen05_after_thread_sync = deallocate_tmem = hint
 
 
 # Layouts
