@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         try:
+            if getattr(options, "function", None):  # Its file may import tilelang.
+                importlib.import_module("tilegen.compat").install()
             return int(options.run(options) or 0)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -108,6 +110,13 @@ def _parser() -> argparse.ArgumentParser:
     _add_profile_options(profile.add_argument)
     compile_.add_argument("--to", choices=STAGES, help="by default from FILE's suffix, else cuda")
     compile_.add_argument("-o", "--output", type=Path, metavar="FILE", help="by default, stdout")
+
+    summary = "run a Python script, TileLang's too, and profile each kernel that it calls"
+    add = command("run", _lazily("script", "run"), summary).add_argument
+    add("--target", help="such as sm_80; by default the GPU's, else sm_90a")
+    add("-o", "--output", type=Path, default=Path(), metavar="DIR", help="for the timelines")
+    add("script", type=Path, metavar="SCRIPT.py")
+    add("words", nargs=argparse.REMAINDER, metavar="...", help="the script's own arguments")
 
     command("doctor", _lazily("doctor", "run"), "report on the installation and the GPUs")
     for name, module, summary in (

@@ -27,7 +27,7 @@ from tilegen.runtime.call.signature import Signature, Sizes
 from tilegen.runtime.cuda import driver
 from tilegen.runtime.program import Program, ScalarParameter
 from tilegen.runtime.runner import Runner, initialise
-from tilegen.runtime.timing import cannot_time, do_bench, timed_stream
+from tilegen.runtime.timing import cannot_time, do_bench, substitute, timed_stream
 
 if TYPE_CHECKING:
     from tilegen.runtime.kernel import Kernel
@@ -143,12 +143,13 @@ class Profiler:
     ) -> Any:
         """The milliseconds of the kernel alone, or of `func` on the same kind of inputs."""
         gpu = gpu_for(self._runner.target)
-        if gpu is None:
+        if gpu is None and not substitute.get():
             raise cannot_time(why_no_gpu(self._runner.target))
         if input_tensors is None:
             input_tensors = self.make_inputs(dynamic_symbolic_constraints)
         inputs = list(input_tensors)
-        if func is None or func is self.kernel:
+        func = func or self.kernel
+        if func is self.kernel and gpu:
             # Copying, checking and allocating happen once, outside the timed part.
             invocation = self._runner.prepare(inputs)
             initialise(invocation)

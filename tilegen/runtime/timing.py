@@ -6,6 +6,7 @@ import contextlib
 import statistics
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "max": max,
 }
 _ESTIMATE_RUNS = 5
+#: What gives `do_bench` a function's milliseconds in place of a GPU, under `tilegen run`.
+substitute: ContextVar[Callable[[Callable[[], object]], float] | None] = ContextVar(
+    "substitute", default=None
+)
 
 
 def do_bench(
@@ -49,6 +54,8 @@ def do_bench(
         raise ArgumentError(f"return_mode is {return_mode!r}\nUse {', '.join(_SUMMARIES)}.")
     if backend not in ("event", "cupti", "cudagraph"):
         raise ArgumentError(f"backend is {backend!r}\nUse event, cupti or cudagraph.")
+    if clock := substitute.get():
+        return _summary([clock(fn)], quantiles, return_mode)
     gpu = _timed_gpu(device)
     simulated = Runner.simulated_calls
     fn()
@@ -62,6 +69,10 @@ def do_bench(
         for _ in range(_n_warmup or int(warmup / each)):
             fn()
         times, _ = _measure(fn, _n_repeat or max(1, int(rep / each)), gpu, flush)
+    return _summary(times, quantiles, return_mode)
+
+
+def _summary(times: list[float], quantiles: Sequence[float] | None, return_mode: str) -> Any:
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     found = np.quantile(times, quantiles).tolist()
@@ -71,7 +82,7 @@ def do_bench(
 def cannot_time(reason: str) -> Error:
     return Error(
         f"timing needs a GPU, but {reason}\n"
-        "The simulator's time says nothing of a GPU's; kernel.explain() shows the slow paths."
+        "kernel.estimate() gives an estimate, and so does do_bench under `tilegen run SCRIPT.py`."
     )
 
 
