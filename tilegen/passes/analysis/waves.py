@@ -35,7 +35,9 @@ def default_parts(tiles: int, trips: int, target: Target, together: int = 1) -> 
     There must be a place for each part. It takes `together` blocks to fill a multiprocessor.
     """
     idle = target.multiprocessors * together // max(tiles, 1)
-    return max(min(idle, trips // _fewest_trips(target), _MOST_PARTS), 1)
+    parts = max(min(idle, trips // (fewest := _fewest_trips(target)), _MOST_PARTS), 1)
+    # Clearing the counts, and reading sums that have left L2, cost about as much again.
+    return parts if trips - trips // parts >= 2 * fewest else 1
 
 
 def has_thin_wave(tiles: int, places: int) -> bool:
