@@ -15,13 +15,14 @@ from tilegen.errors import ArgumentError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.machine import Machine, find_machine
 from tilegen.hardware.targets import find_target
+from tilegen.passes.program import SLOW
 from tilegen.runtime import Kernel
 from tilegen.runtime.backend import gpu_for, on_host, why_no_gpu
 from tilegen.runtime.call.arrays import view_of
 from tilegen.runtime.cuda.driver import Gpu, survey
 from tilegen.runtime.profiler import Profiler, TensorSupplyType
 from tilegen.runtime.program import TensorParameter
-from tilegen.sim.timing.estimate import timeline_suffix, write_timeline
+from tilegen.sim.timing.estimate import Estimate, timeline_suffix, write_timeline
 from tilegen.sim.timing.table import duration, labelled
 from tilegen.tune.command import pairs
 
@@ -40,9 +41,9 @@ def run_profile(options: argparse.Namespace) -> None:
     inputs = make_inputs(kernel, options, "estimate", make_up)
     machine = machine_of(gpu) if gpu else asked
     estimate = kernel.estimate(*inputs.values(), gpu=machine, clock_mhz=options.clock_mhz)
-    print(estimate, end="\n\n")
+    show(kernel, estimate)
     if zeroed := [name for name in _steering(kernel) if name not in pairs(options.input)]:
-        _say(
+        say(
             "note",
             f"These integer inputs were left as zeros: {', '.join(zeroed)}. If they hold lengths, "
             "offsets or masks, that is not the work of a real call. "
@@ -50,20 +51,28 @@ def run_profile(options: argparse.Namespace) -> None:
         )
     for file, suffix in files:
         write_timeline(estimate, file, suffix)
-        _say("wrote", str(file))
+        say("wrote", str(file))
     if gpu is None:
-        _say("measured", f"nothing, because {why_not}")
+        say("measured", f"nothing, because {why_not}")
         return
     arguments = list(inputs.values())
     seconds = Profiler(kernel).do_bench(input_tensors=arguments, return_mode="median") / 1e3
-    _say(
+    say(
         "measured",
         f"{duration(seconds)} on {gpu}, the median with L2 flushed. The estimate is "
         f"{duration(estimate.seconds)}, an error of {estimate.seconds / seconds - 1:+.1%}.",
     )
 
 
-def _say(label: str, text: str) -> None:
+def show(kernel: Kernel, estimate: Estimate) -> None:
+    """Print the estimate, and the slow paths, which say what to change."""
+    print(estimate, end="\n\n")
+    for kind, _, text in (line.partition(": ") for line in kernel.explain().splitlines()):
+        if kind == SLOW:
+            say("slow", text)
+
+
+def say(label: str, text: str) -> None:
     print(*labelled(label, text), sep="\n", flush=True)
 
 

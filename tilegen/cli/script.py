@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from tilegen import compat
+from tilegen.cli.profile import say, show
 from tilegen.errors import ArgumentError, Error
 from tilegen.hardware.targets import find_target
-from tilegen.passes.program import SLOW
 from tilegen.runtime import Kernel, default_target, timing
 from tilegen.runtime.backend import gpu_for
 from tilegen.sim import Estimate
-from tilegen.sim.timing.table import labelled
 
 
 def run(options: argparse.Namespace) -> None:
@@ -84,6 +83,6 @@ class _Calls:
                 continue
             file = folder / f"{name}{f'-{seen[name]}' * (seen[name] > 1)}.svg"
             found.save(file)
-            lines = (line for line in kernel.explain().splitlines() if line.startswith(SLOW))
-            slow = [row for line in lines for row in labelled("slow", line[len(SLOW) + 2 :])]
-            print(f"\n{found}\n", *slow, *labelled("wrote", str(file)), sep="\n")
+            print()
+            show(kernel, found)
+            say("wrote", str(file))
