@@ -27,6 +27,7 @@ from tilegen.sim.parser import parse
 from tilegen.sim.plugin import Warp, instruction, rate
 from tilegen.sim.report import Counts, Finding, Report
 from tilegen.sim.scheduler import Scheduler
+from tilegen.sim.structs import Struct
 from tilegen.sim.timing.estimate import Estimate
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ __all__ = [
     "Estimate",
     "Finding",
     "Report",
+    "Struct",
     "Warp",
     "estimate",
     "instruction",

@@ -19,6 +19,7 @@ from tilegen.sim.linker import Program, initial_bytes
 from tilegen.sim.machine import Block, Cluster, Stateful, Warp
 from tilegen.sim.memory import FaultError, Journal, Place, Region, SharedRegion
 from tilegen.sim.parser import Variable
+from tilegen.sim.structs import Struct
 from tilegen.sim.tensor_map import TiledTensor, tensor_of
 
 if TYPE_CHECKING:
@@ -141,33 +142,38 @@ class Grid(Stateful):
     def _argument(self, n: int, value: Any, parameter: Variable) -> bytes:
         names = self.options.argument_names
         name = names[n] if n < len(names) else f"argument {n}"
-        if value is None:
-            blob = bytes(8)
-        elif isinstance(value, np.ndarray):
-            blob = self._map(Region.of_array(name, value)).to_bytes(8, "little")
-        elif isinstance(value, np.generic):
-            blob = value.tobytes()
-        elif isinstance(getattr(value, "array", None), np.ndarray):
-            region = Region.of_array(name, value.array)
-            self._map(region)
-            if hasattr(value, "channels"):
-                self.images[n + 1] = value, region
-                blob = (n + 1).to_bytes(8, "little")
-            else:
-                blob = f"tensor map {n}".encode().ljust(128, b".")
-                self.tensors[blob] = tensor_of(value, region)
-        else:
-            raise ArgumentError(
-                f"{name} is a {type(value).__name__}\nThe simulator takes NumPy arrays, "
-                "NumPy scalars such as np.int32(1), None, and TensorMaps, Textures and Surfaces "
-                "over NumPy arrays."
-            )
+        blob, _ = self._encode(name, value)
         if len(blob) != parameter.size_bytes:
             raise ArgumentError(
                 f"{name} ({type(value).__name__}) has {len(blob)} bytes, but the parameter "
                 f"{parameter.name} has {parameter.size_bytes}"
             )
         return blob
+
+    def _encode(self, name: str, value: Any) -> tuple[bytes, int]:
+        """The bytes that stand for an argument or a struct's member, and their least alignment."""
+        if value is None:
+            return bytes(8), 8
+        if isinstance(value, np.ndarray):
+            return self._map(Region.of_array(name, value)).to_bytes(8, "little"), 8
+        if isinstance(value, np.generic):
+            return value.tobytes(), 1
+        if isinstance(value, Struct):
+            return value.packed(name, self._encode), 1
+        if not isinstance(getattr(value, "array", None), np.ndarray):
+            raise ArgumentError(
+                f"{name} is a {type(value).__name__}\nThe simulator takes NumPy arrays, "
+                "NumPy scalars such as np.int32(1), None, Structs, and TensorMaps, Textures and "
+                "Surfaces over NumPy arrays."
+            )
+        region = Region.of_array(name, value.array)
+        self._map(region)
+        if hasattr(value, "channels"):
+            self.images[handle := len(self.images) + 1] = value, region
+            return handle.to_bytes(8, "little"), 8
+        blob = f"tensor map {len(self.tensors)}".encode().ljust(128, b".")
+        self.tensors[blob] = tensor_of(value, region)
+        return blob, 64
 
     def _bind_variables(self) -> None:
         """Makes fresh module variables; an initialiser may bring in more of them."""
