@@ -16,13 +16,18 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 import tilegen
 from benchmarks.gpu_pack import ROOT
-from benchmarks.timing.harness import Selection, build, estimate, verdict
+from benchmarks.timing.harness import Selection, build, verdict, zeros_for
 from examples.attention import attention
+from examples.attention_varlen import attention_varlen
 from examples.gemm import matmul
 
 MOST_SECONDS, MOST_MEGABYTES = 5, 500
+TOKENS = 16384
+QUEUED = "the same, from a queue"
 
 
 class Row(NamedTuple):
@@ -38,7 +43,9 @@ class Row(NamedTuple):
             tile = (128, 128, 64, 3, 128) if ampere else (128, 256, 64, 4, 256)
             return build(matmul.func(8192, 8192, 8192, *tile), self.target)
         causal, keys = "causal" in self.kind, 64 if ampere else 128
-        function = attention.func(2, 16, 16, 16384, 16384, 128, causal, 128, keys)
+        function = attention.func(2, 16, 16, TOKENS, TOKENS, 128, causal, 128, keys)
+        if self.kind == QUEUED:  # The lengths are in a tensor, so tiles cannot be dealt beforehand.
+            function = attention_varlen.func(16, 16, 128, True, 128, keys, threads=256)
         return build(function, self.target, {"tl.enable_fast_math": True})
 
 
@@ -46,7 +53,7 @@ ROWS = [
     Row(kind, target)
     for kind in ("GEMM of 8192 cubed", "attention, 16k tokens", "causal attention, 16k tokens")
     for target in ("sm_80", "sm_90a", "sm_100a")
-]
+] + [Row(QUEUED, target) for target in ("sm_90a", "sm_100a")]
 
 
 def _peak_megabytes() -> float:
@@ -61,8 +68,11 @@ def _cpu_seconds() -> float:
 
 def _measure(row: Row) -> None:
     kernel = row.kernel()
+    starts, rows = np.arange(3, dtype=np.int32) * TOKENS, 2 * TOKENS
+    packed = {"q_starts": starts, "kv_starts": starts, "q_rows": rows, "kv_rows": rows}
+    arguments = zeros_for(kernel, packed | {"most_queries": TOKENS})
     started, before = _cpu_seconds(), _peak_megabytes()
-    estimate(kernel)
+    kernel.estimate(*arguments)
     print(json.dumps([_cpu_seconds() - started, _peak_megabytes(), before]))
 
 

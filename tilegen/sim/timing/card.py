@@ -20,7 +20,8 @@ from tilegen.sim.memory import SHARED_START
 from tilegen.sim.timing.dealing import Ends, replay
 from tilegen.sim.timing.flow import Block
 from tilegen.sim.timing.programs import Supply
-from tilegen.sim.timing.tracer import Trace, Tracer
+from tilegen.sim.timing.trace import Trace
+from tilegen.sim.timing.tracer import Tracer
 
 #: Of one scheduler. A warp's are allocated in units of 256.
 _REGISTERS = 16384

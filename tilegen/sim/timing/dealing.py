@@ -17,7 +17,7 @@ import numpy as np
 from tilegen.hardware.machine import SCHEDULERS
 from tilegen.sim.decode import Instruction
 from tilegen.sim.lanes import Array
-from tilegen.sim.timing.tracer import Mark, Step, Trace
+from tilegen.sim.timing.trace import Mark, Step, Trace
 
 
 class Ends(NamedTuple):
@@ -25,6 +25,8 @@ class Ends(NamedTuple):
 
     traced: Array
     together: Array
+    #: Whether they take tiles from a queue, and so do one kind of thing over and over.
+    is_dealt: bool
 
 
 def replay(trace: Trace, warps: int, tensor_cycles: Mapping[Instruction, float]) -> Ends | None:
@@ -35,20 +37,27 @@ def replay(trace: Trace, warps: int, tensor_cycles: Mapping[Instruction, float])
     is_dealt = len({mark.cluster for mark in draws}) == count
     if count < 2 or not (is_dealt or any(mark.kind == "poll" for mark in trace.marks)):
         return None
-    each = np.array([_cost(step, (count, warps), tensor_cycles) for step in trace.steps])
-    clocks = np.cumsum(each[trace.order].T, axis=1)
+    masks = {id(m): m for s in trace.steps for m in (s.mask, *(m for _, m, _ in s.events))}
+    active = {key: np.broadcast_to(m != 0, (count, warps)).sum(1) for key, m in masks.items()}
+    mmas = {
+        block: {site: tensor_cycles[site] for site in block.sites if site in tensor_cycles}
+        for block in {step.block for step in trace.steps}
+    }
+    each = np.array([_cost(step, active, mmas[step.block]) for step in trace.steps])
+    costs = each[trace.order]
+    for start, stop, times in trace.repeats:
+        costs[start:stop] *= times
+    clocks = np.cumsum(costs, axis=0, out=costs).T
     ends = _redealt(draws, clocks) if is_dealt else _after_spins(trace.marks, clocks)
-    return Ends(clocks[:, -1], ends)
+    return Ends(clocks[:, -1].copy(), ends, is_dealt)
 
 
-def _cost(step: Step, shape: tuple[int, int], tensor_cycles: Mapping[Instruction, float]) -> Array:
-    """For each cluster, the step's issue slots and its time on the tensor cores."""
+def _cost(step: Step, active: Mapping[int, Array], mmas: Mapping[Instruction, float]) -> Array:
+    """For each cluster, issue slots and time on the tensor cores. `active` counts masks' warps."""
     masks = {event.site: mask for event, mask, _ in step.events}
     parts = [(len(step.block.sites) / SCHEDULERS, step.mask)]
-    mmas = (site for site in step.block.sites if site in tensor_cycles)
-    parts += [(tensor_cycles[site], masks.get(site, step.mask)) for site in mmas]
-    cycles = (n * np.broadcast_to(mask != 0, shape).sum(1) for n, mask in parts)
-    return np.asarray(sum(cycles))
+    parts += [(cycles, masks.get(site, step.mask)) for site, cycles in mmas.items()]
+    return np.asarray(sum(cycles * active[id(mask)] for cycles, mask in parts))
 
 
 def _redealt(draws: list[Mark], clocks: Array) -> Array:

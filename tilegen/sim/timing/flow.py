@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tilegen.sim.decode import Decoder, Instruction
@@ -45,6 +45,7 @@ class Flow:
         self.opcodes = [statement.opcode for statement, _ in program.statements]
         self.blocks = self._split({site.index for site in breaks})
         self.block_of = [block for block in self.blocks for _ in block.sites]
+        self._before: dict[Block | None, list[Block]] = defaultdict(list)
         self._find_loops()
         self.writers: dict[int, list[Instruction]] = defaultdict(list)
         for site in program.code:
@@ -96,7 +97,7 @@ class Flow:
 
     def _find_loops(self) -> None:
         rank = {block: n for n, block in enumerate(self._reverse_postorder())}
-        before: dict[Block | None, list[Block]] = defaultdict(list)
+        before = self._before
         for block in rank:
             for successor in block.successors:
                 before[successor].append(block)
@@ -194,6 +195,18 @@ class Flow:
             if head in block.loops and not block.loops[-1].leads_to
             if any(not (way and head in way.loops) for way in block.successors)
         ]
+
+    def last_before(self, site: Instruction, starts: Container[Instruction]) -> set[Instruction]:
+        """Of sites that each start a block, those that can be the last to run up to a site."""
+        found, seen, todo = set(), set(), [self.block_of[site.index]]
+        while todo:
+            if (block := todo.pop()) not in seen:
+                seen.add(block)
+                if block.sites[0] in starts:
+                    found.add(block.sites[0])
+                else:
+                    todo += self._before[block]
+        return found
 
     def live_slots(
         self, run: set[Instruction], reads: Mapping[Instruction, list[int]]

@@ -21,6 +21,7 @@ from tilegen.sim.timing.estimate import Estimate
 from tilegen.sim.timing.player import Play, Player
 from tilegen.sim.timing.programs import Pricer
 from tilegen.sim.timing.route import Router
+from tilegen.sim.timing.shortcuts import ShortcutError
 from tilegen.sim.timing.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -85,11 +86,11 @@ class _Sample(NamedTuple):
 
 
 class _Launch:
-    def __init__(self, grid: Grid, machine: Machine, code: sass.Sass) -> None:
-        self.grid, self.machine = grid, machine
+    def __init__(self, tracer: Tracer, machine: Machine, code: sass.Sass) -> None:
+        grid = tracer.grid
+        self.tracer, self.grid, self.machine = tracer, grid, machine
         self.resident = card.resident_blocks(grid, code.registers, machine)
         self.places = card.places_for_clusters(grid, machine)
-        self.tracer = Tracer(grid)
         self.census = card.take_census(self.tracer, self.places * self.resident, machine)
         self.totals, supply = card.count_traffic(self.tracer, self.census, machine)
         router = Router(self.tracer.flow, self.tracer.events, code, self.census.runs)
@@ -111,7 +112,8 @@ class _Launch:
         demands = (
             sum(np.bincount(p.array, minlength=len(player.demands)) for p in own) @ player.demands
         )
-        return _Sample(player.run(), roles, demands)
+        ends = self.census.ends
+        return _Sample(player.run(bool(ends and ends.is_dealt)), roles, demands)
 
     def _in_turn(self, weight: float) -> tuple[float, _Sample]:
         """The cycles in which a multiprocessor gets through its share of such clusters."""
@@ -168,11 +170,13 @@ def estimate_launch(
         grid = Grid(launch, program, Options("late", 0, 0, (), {}))
         if not grid.cluster_count:
             return combine(launch.entry, [], machine), []
-        timed = _Launch(grid, machine, _code(launch, program.module.target, machine, cubin))
-        regions = [
-            grid.regions[window] for window in timed.tracer.steered_by if window in grid.regions
-        ]
-        return _describe(timed), [region.array for region in regions if region.array is not None]
+        code = _code(launch, program.module.target, machine, cubin)
+        try:
+            found = _describe(_Launch(tracer := Tracer(grid), machine, code))
+        except ShortcutError:
+            found = _describe(_Launch(tracer := Tracer(grid, shortcuts=False), machine, code))
+        regions = [grid.regions[window] for window in tracer.steered_by if window in grid.regions]
+        return found, [region.array for region in regions if region.array is not None]
 
 
 def _describe(launch: _Launch) -> Estimate:

@@ -25,6 +25,8 @@ from tilegen.sim.timing.units import Context, Done, Multiprocessor
 
 #: After so many operations with no end in sight, the rest is taken to go at the same pace.
 _MOST_OPERATIONS = 600_000
+#: The same for tiles from a queue, where the rest is more of what has been played.
+_MOST_DEALT_OPERATIONS = 80_000
 
 
 class Entry(NamedTuple):
@@ -103,11 +105,11 @@ class Player:
             self.live[warp] = place
             heapq.heappush(self.queue, (now, next(self.serial), warp))
 
-    def run(self) -> Play:
+    def run(self, is_dealt: bool = False) -> Play:
         total = (self.unstarted + len(set(self.live.values()))) * sum(
             len(p.numbers) for p in self.programs
         )
-        for _ in range(_MOST_OPERATIONS):
+        for _ in range(_MOST_DEALT_OPERATIONS if is_dealt else _MOST_OPERATIONS):
             if not self.queue and not self._unstick():
                 return self.play
             now, _, warp = heapq.heappop(self.queue)

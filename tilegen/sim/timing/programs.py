@@ -18,7 +18,8 @@ from tilegen.sim.timing.costs import DRAM, L2, PORT, SHARED, STORES, TENSOR, TMA
 from tilegen.sim.timing.events import Signal
 from tilegen.sim.timing.route import Leg, Router
 from tilegen.sim.timing.spaces import tensor_at
-from tilegen.sim.timing.tracer import Trace, Tracer, Visit
+from tilegen.sim.timing.trace import Trace, Visit
+from tilegen.sim.timing.tracer import Tracer
 from tilegen.sim.timing.traffic import Product, Traffic
 
 #: The bytes of K in one asynchronous MMA.

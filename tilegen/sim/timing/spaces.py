@@ -49,12 +49,14 @@ def space_of(flow: Flow, site: Instruction) -> str:
     return ""
 
 
-def stores(flow: Flow, space: str) -> list[Instruction]:
+def stores(flow: Flow, grid: Grid, space: str) -> list[Instruction]:
     """The instructions that may put known values into shared or local memory."""
+    maps_tables = any(_is_table(tensor.region) for tensor in grid.tensors.values())
     return [
         site
         for site, opcode in zip(flow.program.code, flow.opcodes, strict=True)
         if not opcode.startswith(("ld.", "cp.async.mbarrier"))
+        and (maps_tables or ".tensor" not in opcode)
         and space_of(flow, site) == space
         and site not in flow.unknown
     ]

@@ -6,24 +6,26 @@ array is written. All lanes that are at one basic block run it together, whateve
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tilegen.errors import KernelError
 from tilegen.sim.decode import Instruction
 from tilegen.sim.grid import Grid
-from tilegen.sim.lanes import FULL, Array, lanes_of, storage
+from tilegen.sim.lanes import FULL, Array, storage
 from tilegen.sim.memory import RANK_SHIFT, Region
 from tilegen.sim.special_registers import SPECIAL_REGISTERS
 from tilegen.sim.timing import spaces
-from tilegen.sim.timing.events import Event, Signal, find_events
-from tilegen.sim.timing.flow import Block, Flow, inputs
-from tilegen.sim.timing.traffic import Meter
+from tilegen.sim.timing.events import Event
+from tilegen.sim.timing.flow import Block
+from tilegen.sim.timing.lookahead import Loop, Window
+from tilegen.sim.timing.shortcuts import ShortcutError, Shortcuts
+from tilegen.sim.timing.steering import Steering
+from tilegen.sim.timing.trace import Mark, Step, Trace
 from tilegen.sim.timing.turns import WAITS, Turns
 from tilegen.sim.timing.values import (
     Compute,
@@ -42,171 +44,22 @@ MOST_STEPS = 1_000_000
 _MEASURED_RUNS = 16
 
 
-class Step(NamedTuple):
-    """A basic block, the lanes that run it, and its events with their lanes and operands."""
-
-    block: Block
-    mask: Array
-    events: list[tuple[Event, Array, list[Array]]]
-
-
-class Visit(NamedTuple):
-    """One warp's part in a step."""
-
-    block: Block
-    signals: tuple[Signal, ...]
-
-
-class Mark(NamedTuple):
-    """A cluster asks for more work, spins on a flag or sets one, at a place in the steps' order."""
-
-    kind: Literal["draw", "poll", "signal"]
-    position: int
-    cluster: int
-    #: Of the counter or the flag; 0 for cluster launch control.
-    address: int
-
-
-@dataclass
-class Trace:
-    #: The clusters' numbers in the grid.
-    clusters: Array
-    #: The distinct steps, and the order in which they are taken.
-    steps: list[Step] = field(default_factory=list)
-    order: list[int] = field(default_factory=list)
-    marks: list[Mark] = field(default_factory=list)
-
-    def runs(self, warps: int) -> dict[Block | Instruction, Array]:
-        """For each cluster: the warps that run each block, and the lanes that run each event."""
-        counted: Counter[tuple[Block | Instruction, int]] = Counter()
-        masks = {}
-        for step, times in zip(self.steps, np.bincount(self.order).tolist(), strict=True):
-            parts: list[Any] = [(step.block, step.mask), *((e.site, m) for e, m, _ in step.events)]
-            for what, mask in parts:
-                counted[what, id(mask)] += times
-                masks[id(mask)] = mask
-        totals: dict[Block | Instruction, Array] = {}
-        for (what, key), times in counted.items():
-            each = masks[key] != 0 if isinstance(what, Block) else np.bitwise_count(masks[key])
-            total = totals.setdefault(what, np.zeros(len(self.clusters), np.int64))
-            total += times * (warps // each.shape[1]) * each.sum(1, np.int64)
-        return totals
-
-    def visits(self, cluster: int, warp: int) -> tuple[list[Visit], Array]:
-        """One warp's distinct visits, and the order in which it makes them."""
-
-        def mine(value: Array) -> Any:
-            return value[cluster % len(value), warp % value.shape[1]]
-
-        def signals(step: Step) -> Iterator[Signal]:
-            for event, mask, operands in step.events:
-                if lanes := int(mine(mask)):
-                    columns = [mine(value).tolist() for value in operands]
-                    if all(len(column) == 1 for column in columns):
-                        found = {tuple(column[0] for column in columns): lanes.bit_count()}
-                    else:
-                        rows = lanes_of(lanes).tolist()
-                        found = Counter(tuple(c[lane % len(c)] for c in columns) for lane in rows)
-                    yield Signal(event, tuple(found.items()))
-
-        known: dict[Visit, int] = {}
-        numbers = [
-            known.setdefault(Visit(step.block, tuple(signals(step))), len(known))
-            if mine(step.mask)
-            else -1
-            for step in self.steps
-        ]
-        order = np.take(numbers, self.order)
-        return list(known), order[order >= 0]
-
-
-class Tracer:
+class Tracer(Steering):
     """What a launch's traces have in common."""
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
-        self.flow = flow = Flow(grid.program)
-        self.events = find_events(flow)
-        last = [block.sites[-1] for block in flow.blocks if len(block.successors) > 1]
-        last = [site for site in last if site not in flow.unknown]
-        slots = [slot for site in last for slot in self._reads(site)]
-        slots += [slot for site in self.events for slot in self._reads(site)]
-        flags = _flags(flow)
-        slots += [slot for site in flags for slot in inputs(site)]
-        #: What branches and events need, and what addresses need beyond that.
-        self.steering, written = self._needed(slots)
-        #: Whether warps steer each other, and so must wait their turns.
-        votes = (s for s in self.steering if s in self.events and self.events[s].kind == "sync")
-        self.takes_turns = "shared" in written or any(votes) or bool(flags)
-        if self.takes_turns:
-            waits = [site for site, event in self.events.items() if event.kind in WAITS]
-            self.flow = flow = Flow(grid.program, waits)
-        #: The instructions that leave a `Mark`, and its kind.
-        self.marked = flags | dict.fromkeys(filter(self._draws, self.steering), "draw")
-        self.cancels = any(flow.opcodes[s.index].startswith(spaces.CANCEL) for s in self.marked)
-        self.meter = Meter(flow, grid)
-        for site, (reads, _) in self.meter.probes.items():
-            slots += reads + [site.guard] * (site.guard is not None)  # type: ignore[list-item]
-        self.addressing = self._needed(slots)[0] - self.steering
-        self.live = flow.live_slots(self.steering | self.addressing, self._outputs(last))
+    def __init__(self, grid: Grid, shortcuts: bool = True) -> None:
+        super().__init__(grid, shortcuts)
         self.copies: dict[int, Region] = {}
         #: The windows of memory that the steering instructions have read.
         self.steered_by: set[int] = set()
         #: The elements that have been computed, with a charge for each NumPy call.
         self.work = 0
 
-    def _draws(self, site: Instruction) -> bool:
-        """An atomic counter deals out work if its value ends the loop that reads it."""
-        flow, opcode = self.flow, self.flow.opcodes[site.index]
-        counts = opcode.startswith("atom.") and (".add" in opcode or ".inc" in opcode)
-        if not counts or ".shared" in opcode:
-            return opcode.startswith(spaces.CANCEL)
-        tested = [slot for branch in flow.exits_around(site) for slot in inputs(branch)]
-        return site in self._needed(tested)[0]
-
-    def _reads(self, site: Instruction) -> list[int]:
-        event = self.events.get(site)
-        if event is None:
-            return inputs(site)
-        slots = [site.guard, *(slot for slot, _ in event.operands)]
-        return [slot for slot in slots if slot is not None]
-
-    def _outputs(self, branches: list[Instruction]) -> dict[Instruction, list[int]]:
-        reads = {site: self._reads(site) for site in (*branches, *self.events)}
-        for site, (slots, _) in self.meter.probes.items():
-            reads[site] = [*reads.get(site, ()), *slots, *inputs(site)[len(site.reads) :]]
-        return reads
-
-    def _needed(self, slots: list[int]) -> tuple[set[Instruction], set[str]]:
-        """The sites that these registers depend on, also through the memories that come second."""
-        flow, written = self.flow, set[str]()
-        stores: list[Instruction] = []
-        while True:
-            sites = flow.slice([*slots, *(slot for site in stores for slot in inputs(site))])
-            read = {spaces.space_of(flow, site) for site in sites} - {""} - written
-            if not read:
-                return sites | set(stores), written
-            written |= read
-            stores += [site for space in read for site in spaces.stores(flow, space)]
-
     def trace(self, clusters: Array, measure: bool, unstarted: Iterable[int] = ()) -> Trace:
         """With `measure`, it also fills in `meter`. The clusters may cancel those `unstarted`."""
         run = _Run(self, clusters, measure)
         run.memory.unstarted = iter(unstarted)
         return run.run()
-
-
-def _flags(flow: Flow) -> dict[Instruction, str]:
-    """If the kernel spins on global memory: the accesses that do so, and those that may end it."""
-    found = {}
-    for site, opcode in zip(flow.program.code, flow.opcodes, strict=True):
-        is_strong = opcode.startswith(("ld.", "st.", "atom.", "red.")) and site.semantics.strong
-        if is_strong and ".shared" not in opcode and site not in flow.unknown:
-            if any(head.leads_to for head in flow.block_of[site.index].loops):
-                found[site] = "poll"
-            elif not opcode.startswith("ld."):
-                found[site] = "signal"
-    return found if "poll" in found.values() else {}
 
 
 @dataclass
@@ -216,6 +69,11 @@ class _Lanes:
     block: Block
     mask: Array
     values: Values
+    #: The warps that must wait, or None if none must, and whether any others are left.
+    stopped: Array | None = None
+    may_part: bool = False
+    #: The mask's identity and `Turns.changes`, for as long as those two hold.
+    as_of: tuple[int, int] | None = None
 
 
 _Action = Callable[[Values, Array, list[Any]], None]
@@ -234,6 +92,14 @@ class _Run:
         self._last_guarded: dict[Instruction, tuple[Array, Array, Array | None]] = {}
         self._steps: dict[tuple[object, ...], int] = {}
         self._arrays: dict[tuple[object, ...], Array] = {}
+        self._sharing: dict[tuple[int, int], bool] = {}
+        self._loops = {
+            head: Loop(head, tracer.live[head.number], tracer.written_in(head))
+            for head in tracer.free_loops
+        }
+        self._window: Window | None = None
+        self._skipped = 0
+        self.shortcuts = Shortcuts(self.memory)
 
     def run(self) -> Trace:
         grid, first = self.grid, self.flow.blocks[0]
@@ -243,15 +109,40 @@ class _Run:
             first, self._kept(squeeze(mask[None])), self._initial_values()
         )
         while self.waiting:
-            lanes = self._next()
-            self._run_block(lanes)
-            if len(self.trace.order) > MOST_STEPS:
-                raise KernelError(
-                    f"a warp runs over {MOST_STEPS:,} basic blocks, so it is taken as endless\n"
-                    "Estimate a smaller problem, or check the loop's bounds.",
-                    grid.span(lanes.block.sites[-1]),
-                )
+            self._advance(self._next())
+        self.shortcuts.check()
         return self.trace
+
+    def _advance(self, lanes: _Lanes) -> None:
+        (self._run_loop if lanes.block in self._loops else self._run_block)(lanes)
+
+    def _run_loop(self, lanes: _Lanes) -> None:
+        """Runs one of the free loops to its end, and skips the trips that repeat."""
+        head, outside, trace = lanes.block, self.waiting, self.trace
+        loop, again, self.waiting = self._loops[head], head.entered_from(head), {}
+        loop.enter()
+        while True:
+            if self._window and self._window.loop is loop and self._window.ends_now():
+                self._skipped += self._window.close(trace, lanes.mask, lanes.values)
+                self._window = None
+            if not self._window and not self.to_measure[head.number]:
+                self._window = loop.look_ahead(trace, lanes.mask, lanes.values)
+            self._run_block(lanes)
+            while (place := min(self.waiting, default=again)) < again:
+                self._advance(self.waiting.pop(place))
+            if again not in self.waiting:
+                break
+            lanes = self.waiting.pop(again)
+        if self._window and self._window.loop is loop:
+            self._window = None
+            loop.give_up()
+        left, self.waiting = self.waiting, outside
+        for place, lanes in left.items():
+            self._join(place, lanes)
+
+    def _present(self, value: Array, mask: Array) -> Array:
+        """A value that decides what the lanes of a mask do."""
+        return self._window.present(value, mask) if self._window else value
 
     def _initial_values(self) -> Values:
         grid, program, rank = self.grid, self.flow.program, self.memory.rank
@@ -284,29 +175,55 @@ class _Run:
         """The first lanes that need not wait. They are parted from others only if they must be.
 
         A warp's lanes come together again after a branch, so those that wait hold the rest back.
+        Once barriers are dropped, a loader could get tiles ahead, so it tells of the next one last.
         """
         if self.turns is None:
             return self.waiting.pop(min(self.waiting))
-        held: Any = np.zeros((1, 1), bool)
-        partly, ahead, at_barrier = None, None, None
+        held: list[_Lanes] = []
+        partly = ahead = at_barrier = telling = None
         for place, lanes in sorted(self.waiting.items()):
-            behind = held & (lanes.mask != 0)
-            is_held = behind.any()
-            mask = lanes.mask * ~behind if is_held else lanes.mask
-            stopped = behind | self._blocked(lanes, mask)
-            if not stopped.any():
-                return self.waiting.pop(place)
-            if partly is None and (lanes.mask * ~stopped).any():
-                partly = lanes, ~stopped
+            is_held = self._stop(lanes, held)
+            held.append(lanes)
+            if lanes.stopped is None:
+                if not (self.turns.has_dropped and lanes.block in self.tracer.telling):
+                    return self.waiting.pop(place)
+                telling = telling or place
+                continue
+            if partly is None and lanes.may_part:
+                partly = lanes, ~lanes.stopped
             event = self.tracer.events.get(lanes.block.sites[0])
             at_barrier = at_barrier or (place if event and event.kind in WAITS[1:] else None)
-            ahead, held = ahead or (place if is_held else None), held | stopped
+            ahead = ahead or (place if is_held else None)
         if partly is None:
-            return self.waiting.pop(ahead or at_barrier or min(self.waiting))
+            if self.turns.has_dropped and not telling:
+                raise ShortcutError
+            return self.waiting.pop(telling or ahead or at_barrier or min(self.waiting))
         lanes, free = partly
         going = _Lanes(lanes.block, self._kept(squeeze(lanes.mask * free)), lanes.values.copy())
         lanes.mask = self._kept(squeeze(lanes.mask * ~free))
         return going
+
+    def _stop(self, lanes: _Lanes, before: list[_Lanes]) -> bool:
+        """Brings `stopped` up to date. Returns whether lanes of the same warps hold some back."""
+        assert self.turns
+        behind: Any = False
+        for other in before:
+            if self._share_warps(lanes.mask, other.mask):
+                behind = behind | (other.mask != 0 if other.stopped is None else other.stopped)
+        behind = behind is not False and behind & (lanes.mask != 0)
+        is_held = behind is not False and bool(behind.any())
+        if is_held or lanes.as_of != (id(lanes.mask), self.turns.changes):
+            stopped = behind | self._blocked(lanes, lanes.mask * ~behind if is_held else lanes.mask)
+            lanes.stopped = stopped if stopped is not False and stopped.any() else None
+            lanes.may_part = lanes.stopped is not None and bool((lanes.mask * ~stopped).any())
+            lanes.as_of = None if is_held else (id(lanes.mask), self.turns.changes)
+        return is_held
+
+    def _share_warps(self, a: Array, b: Array) -> bool:
+        """Of two masks that have been `_kept`."""
+        if (key := (id(a), id(b))) not in self._sharing:
+            self._sharing[key] = bool(np.logical_and(a, b).any())
+        return self._sharing[key]
 
     def _blocked(self, lanes: _Lanes, mask: Array) -> Any:
         """For each warp, whether some of its lanes in the mask must wait before their block."""
@@ -314,22 +231,41 @@ class _Run:
         if self.turns is None or event is None or event.kind not in WAITS:
             return False
         waits = self._guarded(event.site, mask, lanes.values)
-        if waits is None:
+        if waits is None or self.tracer.is_free(event.site):
             return False
-        return waits & ~self.turns.passing(event.kind, _operands(event, lanes.values), waits) != 0
+        operands = _operands(event, lanes.values)
+        counted = waits & ~self.turns.dropped(event.kind, operands)
+        if (counted != waits).any():
+            if event.site in self.tracer.steering and event.kind == "sync":
+                raise ShortcutError  # It has a vote.
+            self.shortcuts.passed.add(event.site)
+        if not counted.any():
+            return False
+        return counted & ~self.turns.passing(event.kind, operands, counted) != 0
 
     def _run_block(self, lanes: _Lanes) -> None:
         block, mask, values = lanes.block, lanes.mask, lanes.values
+        if len(self.trace.order) + self._skipped >= MOST_STEPS:
+            raise KernelError(
+                f"a warp runs over {MOST_STEPS:,} basic blocks, so it is taken as endless\n"
+                "Estimate a smaller problem, or check the loop's bounds.",
+                self.grid.span(block.sites[-1]),
+            )
         if measure := self.to_measure[block.number] > 0:
+            if self._window:  # Addresses are worked out for the present alone.
+                self._window.call_off(values)
             self.to_measure[block.number] -= 1
             self.tracer.meter.running = np.broadcast_to(mask, self.memory.shape[:2])
+        if block in self.tracer.telling:
+            self.shortcuts.early_reads.clear()
         actions = self._actions.get((block, measure))
         if actions is None:
             actions = self._actions[block, measure] = list(self._compile(block, measure))
         events: list[Any] = []
         for action in actions:
             action(values, mask, events)
-        self.tracer.work += (len(actions) + 4) * (1000 + len(self.trace.clusters)) + 10 * mask.size
+        width = len(self.trace.clusters) * (self._window.count if self._window else 1)
+        self.tracer.work += (len(actions) + 4) * (1000 + width) + 10 * mask.size
         key = (
             block,
             id(mask),
@@ -345,6 +281,8 @@ class _Run:
                 successor = successor.leads_to
             if successor:
                 own = values if n == len(ways) - 1 else values.copy()
+                if self._window and self._window.loop.head not in successor.loops:
+                    self._window.leave(own)
                 self._join(successor.entered_from(block), _Lanes(successor, part, own))
 
     def _branch(
@@ -368,7 +306,7 @@ class _Run:
                 (successors[1], self._combined(np.bitwise_xor, mask, taken)),
             ]
         targets = len(successors) - (site.guard is not None)
-        index = np.minimum(values[site.reads[0]], targets - 1)
+        index = np.minimum(self._present(values[site.reads[0]], taken), targets - 1)
         parts = [taken & pack(index == n) for n in range(targets)]
         ways = zip(successors, [*parts, mask & ~taken], strict=False)
         return [(successor, self._kept(part)) for successor, part in ways if part.any()]
@@ -384,7 +322,7 @@ class _Run:
         """The lanes of a mask that pass an instruction's guard, or None."""
         if site.guard is None or site in self.flow.unknown_guards:
             return mask
-        flags = values[site.guard]
+        flags = self._present(values[site.guard], mask)
         if flags.size == 1:
             return mask if flags.item() != bool(site.flip) else None
         last = self._last_guarded.get(site)
@@ -416,6 +354,10 @@ class _Run:
                 continue  # A vote's result comes with the event.
             if measure and site in tracer.meter.probes:
                 yield self._prober(site)
+            if measure and site in tracer.ignored:
+                yield self._check(site, self.shortcuts.ignore(site))
+            if site in tracer.learning:
+                yield self._check(site, self.shortcuts.watch(site, tracer.learning[site]))
             if site in tracer.marked:
                 yield self._marker(site, tracer.marked[site])
             if site in tracer.steering or (measure and site in tracer.addressing):
@@ -425,14 +367,18 @@ class _Run:
                 )
 
     def _recorder(self, event: Event) -> _Action:
+        is_free = self.tracer.is_free(event.site)
+
         def record(values: Values, mask: Array, events: list[Any]) -> None:
             active = self._guarded(event.site, mask, values)
             if active is not None:
-                operands = _operands(event, values)
+                operands = [self._present(value, active) for value in _operands(event, values)]
                 events.append((event, active, [self._kept(value) for value in operands]))
-                if self.turns:
+                if self.turns and is_free:
+                    self.turns.drop(event.kind, operands)
+                elif self.turns:
                     self.turns.note(event.kind, operands, active)
-                if self.turns and event.kind == "sync":
+                if self.turns and event.kind == "sync" and event.site.writes:
                     opcode = self.flow.opcodes[event.site.index]
                     values.update(
                         (s, self.turns.tally(opcode, operands)) for s in event.site.writes
@@ -466,6 +412,13 @@ class _Run:
                 values,
                 np.broadcast_to(np.uint32(0) if active is None else active, self.memory.shape[:2]),
             )
+
+        return run
+
+    def _check(self, site: Instruction, check: Compute) -> _Action:
+        def run(values: Values, mask: Array, events: list[Any]) -> None:
+            if (active := self._guarded(site, mask, values)) is not None:
+                check(values, active)
 
         return run
 

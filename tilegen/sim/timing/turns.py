@@ -2,6 +2,10 @@
 
 Other kernels' warps are traced with no regard to each other. Copies and MMAs take no time here, so
 only arrivals are counted, and the answers of cluster launch control.
+
+Most barriers guard tiles of operands, which the tracer never reads. So a warp runs a loop that
+passes no known value to other warps without waiting, and the barriers used there are *dropped*:
+nobody waits at them again. If one of them turns out to matter, the launch is traced anew.
 """
 
 from __future__ import annotations
@@ -17,6 +21,8 @@ from tilegen.sim.timing.values import pack, squeeze, unpack
 
 #: The events at which a warp may have to wait.
 WAITS = ("wait", "sync", "cluster wait")
+#: The events that count as no arrival here.
+UNCOUNTED = ("load", "store", "send", "multiply")
 #: A block has so many named barriers. The next number stands for its cluster's barrier.
 _NAMED = 16
 _NOT_ARRIVED = -1
@@ -35,6 +41,30 @@ class Turns:
         self.votes = np.zeros((len(self.phases), 2, 2), np.uint32)
         self.tickets = {kind: np.full(spaces.shape[:2], _NOT_ARRIVED) for kind in WAITS[1:]}
         self._named: dict[object, tuple[Array, Array]] = {}
+        #: The barriers of a block that have been dropped: its mbarriers, and then the others.
+        self._dropped = np.zeros(spaces.pitch // 8 + _NAMED + 1, bool)
+        self.has_dropped = False
+        #: Grows with all that may end a wait.
+        self.changes = 0
+
+    def _in_block(self, kind: str, operands: list[Array]) -> Any:
+        """The place of an event's barrier in `_dropped`."""
+        mbarriers = self.spaces.pitch // 8
+        if kind in ("sync", "signal"):
+            return mbarriers + operands[0] % _NAMED
+        if not operands:
+            return np.full((1, 1, 1), mbarriers + _NAMED)
+        return operands[0] % (1 << RANK_SHIFT) // 8 % mbarriers
+
+    def drop(self, kind: str, operands: list[Array]) -> None:
+        """Some lanes run an event that is not noted."""
+        if kind not in UNCOUNTED:
+            self._dropped[self._in_block(kind, operands)] = self.has_dropped = True
+            self.changes += 1
+
+    def dropped(self, kind: str, operands: list[Array]) -> Any:
+        """The lanes whose barrier has been dropped."""
+        return pack(self._dropped[self._in_block(kind, operands)])
 
     def _mbarrier(self, address: Array) -> Any:
         return self.spaces.shared_offsets(address) // 8 % len(self.counts)
@@ -71,6 +101,9 @@ class Turns:
 
     def _arrive(self, operands: list[Array], mask: Array, tickets: Array | None) -> None:
         mask = np.broadcast_to(mask, self.spaces.shape[:2])
+        if not mask.any():
+            return
+        self.changes += 1
         index, warps = (part[mask != 0] for part in self._barrier(operands))
         if tickets is not None:
             tickets[mask != 0] = self.phases[index]
@@ -91,6 +124,11 @@ class Turns:
 
     def note(self, kind: str, operands: list[Array], mask: Array) -> None:
         """Some lanes run an event."""
+        if kind in UNCOUNTED or (
+            self.has_dropped and self._dropped[self._in_block(kind, operands)].all()
+        ):
+            return
+        self.changes += 1
         chosen = np.broadcast_to(mask != 0, self.spaces.shape[:2])
         if kind in ("init", "arrive", "arrive after copies"):
             self._add(

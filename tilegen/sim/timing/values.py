@@ -2,11 +2,13 @@
 
 A value has the axes (cluster, warp of the cluster, lane), and an axis along which it does not vary
 has length one. So a loop's counter is one number however many blocks are traced at once. A mask has
-the axes (cluster, warp), and a bit for each lane.
+the axes (cluster, warp), and a bit for each lane. While the tracer looks ahead in a loop, a value
+may have one more axis in front; see `lookahead`.
 """
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable
@@ -37,9 +39,9 @@ def zero(bits: int) -> Array:
 
 
 def pack(flags: Array) -> Any:
-    if flags.shape[2] == 1:
+    if flags.shape[-1] == 1:
         return flags[..., 0] * _ALL
-    return np.ascontiguousarray(np.packbits(flags, 2, "little")).view(np.uint32)[..., 0]
+    return np.ascontiguousarray(np.packbits(flags, -1, "little")).view(np.uint32)[..., 0]
 
 
 def unpack(mask: Array) -> Array:
@@ -106,7 +108,7 @@ def arithmetic(flow: Flow, site: Instruction) -> Compute:
         shape = np.broadcast_shapes((1, 1, 32), *(values[slot].shape for slot in site.reads))
         flat: Any = defaultdict(lambda: np.zeros(np.prod(shape), bool))
         flat.update((slot, np.broadcast_to(values[slot], shape).ravel()) for slot in site.reads)
-        run(_Warps(shape[0] * shape[1], flat), flat)  # type: ignore[arg-type]
+        run(_Warps(math.prod(shape[:-1]), flat), flat)  # type: ignore[arg-type]
         for slot in site.writes:
             values[slot] = squeeze(flat[slot].reshape(shape))
 
