@@ -9,12 +9,16 @@ difference that our kernel shows.
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import tilegen
-from benchmarks.timing.harness import Selection, build, describe_errors, estimate, measured, verdict
+from benchmarks.timing.harness import Selection, describe_errors, estimate, measured, verdict
 from examples.attention import attention
+from tilegen.compiler.api import build, resolve_target
+from tilegen.compiler.configs import options_from
 
 CLOCK_MHZ = 1500
 TARGET = 0.15
@@ -40,13 +44,16 @@ class Row(NamedTuple):
     def padded_keys(self) -> int:
         return tilegen.cdiv(self.tokens, self.tile[1]) * self.tile[1]
 
-    def kernel(self, **changes: Any) -> tilegen.Kernel:
+    def kernel(self, extra_tiles: bool = True, **changes: Any) -> tilegen.Kernel:
         sizes = self.batch, self.heads, self.heads, self.tokens, self.tokens, self.dim
         threads = 128 * self.tile[0] // 64
         function = attention.func(*sizes, self.causal, *self.tile, self.stages, threads)
         choices = dict.fromkeys(TECHNIQUES, True) | {"cluster": 1} | changes
-        options = {f"tilegen.{name}": value for name, value in choices.items()}
-        return build(function, "sm_90a", {"tl.enable_fast_math": True, **options})
+        configs = {f"tilegen.{name}": value for name, value in choices.items()}
+        options = options_from({"tl.enable_fast_math": True, **configs}, None)
+        with warnings.catch_warnings(action="ignore", category=tilegen.PerformanceWarning):
+            target = resolve_target("sm_90a")
+            return build(function, None, target, replace(options, extra_tiles=extra_tiles))
 
 
 def rows() -> list[Row]:
@@ -63,12 +70,18 @@ def rows() -> list[Row]:
 def differences(row: Row, kernel: tilegen.Kernel, found: Any) -> Iterator[tuple[str, float]]:
     """What our kernel has that FA3 has not, each with the estimated seconds once that is gone."""
     text = kernel.explain()
-    if kernel.resources.spill_bytes:
+    if _is_short_of_registers(kernel):
         # FA3 makes room at this tile by passing its weights through shared memory.
         narrower = (row._replace(tile=(row.tile[0], n)) for n in range(row.tile[1] - 32, 0, -32))
-        other = next(each for each in narrower if not each.kernel().resources.spill_bytes)
-        cause = f"it spills; with {other.tile[1]} keys a tile, scaled to the same padded length"
-        yield cause, _estimate(other.kernel()).seconds * row.padded_keys / other.padded_keys
+        other = next(each for each in narrower if not _is_short_of_registers(each.kernel()))
+        cause = f"it is short of registers; with {other.tile[1]} keys a tile, padded alike"
+        scale = row.padded_keys / other.padded_keys
+        yield cause, _estimate(other.kernel()).seconds * scale
+        cause = "the same with one slot for Q, as FA3 has"
+        yield cause, _estimate(other.kernel(extra_tiles=False)).seconds * scale
+    elif "q has a second slot" in text:
+        cause = "it loads the next tile's Q ahead; with one slot for Q, as FA3 has"
+        yield cause, _estimate(row.kernel(extra_tiles=False)).seconds
     if "split_masks is off" in text:
         cause = "it masks on every trip; with tilegen.split_masks"
         yield cause, _estimate(row.kernel(split_masks=True)).seconds
@@ -82,6 +95,11 @@ def differences(row: Row, kernel: tilegen.Kernel, found: Any) -> Iterator[tuple[
         share = sum(waiting.get("a TMA store", 0) for waiting in waits)
         cause = f"its result leaves in slices; less the {share:.0%} that waits for their stores"
         yield cause, found.seconds * (1 - share)
+
+
+def _is_short_of_registers(kernel: tilegen.Kernel) -> bool:
+    """ptxas then spills, or waits for each wgmma before the next (its warning C7511)."""
+    return bool(kernel.resources.spill_bytes) or "C7511" in kernel.explain()
 
 
 def _estimate(kernel: tilegen.Kernel) -> Any:
@@ -113,5 +131,5 @@ def run(selection: Selection) -> bool:
         return False
     close = sum(abs(error) <= TARGET for error in errors)
     print(f"{close} of {len(errors)} rows are within {TARGET:.0%}: {describe_errors(errors)}")
-    print(f"{explained} more are within it once one difference in our code is gone.")
+    print(f"{explained} more are within it once the differences named are gone.")
     return verdict(close + explained == len(errors), f"each row within {TARGET:.0%}, or explained")

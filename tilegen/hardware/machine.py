@@ -96,8 +96,12 @@ class Machine:
     pair_latency: float = _row(0, 0, 0, 34, source=f"{_BLACKWELL}, umma_latency")
     #: How many of those may wait for the tensor core before the next one holds its warp up.
     async_mma_queue: int = _row(0, 6, 6, 8, source=_FLASHGPU, guessed="B200")
-    #: The share of a scheduler's register reads that a running wgmma's accumulator takes.
-    wgmma_register_share: float = _row(0, 0.5, 0.5, 0, source=_FLASHGPU)
+    #: The share of a scheduler's register reads that is lost while a wgmma runs. Reading its
+    #: accumulator takes half. The rest stands for whatever else holds arithmetic up meanwhile.
+    wgmma_register_share: float = _row(
+        *(0, 0.65, 0.65, 0),
+        source="fitted: FlashAttention-3's own SASS on FlashGPU-Sim's four rows of 4096 tokens",
+    )
     tmem_read_bytes: float = _row(0, 0, 0, 466, source=_TILESIGHT)
     tmem_write_bytes: float = _row(0, 0, 0, 1024, source=_TILESIGHT)
     tmem_latency: float = _row(0, 0, 0, 43, source="FlashGPU-Sim, its notes on the B200")
