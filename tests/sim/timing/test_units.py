@@ -224,3 +224,17 @@ def test_bad_arguments_are_refused():
     with pytest.raises(ArgumentError, match="takes 2 arguments"):
         store(OUT)
     assert store(OUT, 1, blocks=0).seconds == 0
+
+
+def test_an_atomic_costs_its_lines_with_or_without_a_guard():
+    def adds(guard):
+        code = f"{{ .reg .pred p; setp.lt.s32 p, %1, %2; {guard} red.global.add.f32 [%0], 1.0; }}"
+        operands = '"l"(out + threadIdx.x * 32 + j), "r"((int)threadIdx.x + j), "r"(n)'
+        return kernel(f"""
+            #pragma unroll 1
+            for (int i = 0; i < n; ++i)
+                for (int j = 0; j < 8; ++j) asm volatile("{code}" :: {operands} : "memory");""")
+
+    bare, guarded = (per_trip(adds(guard), 500, threads=256) for guard in ("", "@p"))
+    # Each lane has a line of its own, and L1 takes a line in a cycle.
+    assert min(bare, guarded) >= 0.95 * 8 * 256

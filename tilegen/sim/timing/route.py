@@ -25,6 +25,8 @@ _SURE = (
     *("WARPGROUP", "STG", "STS", "STTM", "RED", "ATOM", "LDGSTS", "LDTM", "DEPBAR", "HMMA", "IMMA"),
     *("QMMA", "LDSM", "LDS", "SHFL", "LDG", "MUFU"),
 )
+#: Of a guarded access that ptxas puts behind a branch: its kinds, and the most instructions.
+_ACCESSES, _LONGEST_GUARDED = ("RED", "ATOM", "STG", "LDG"), 32
 #: These bear the line of some instruction near them.
 _ADRIFT = ("BSSY", "BSYNC", "NOP", "WARPSYNC", "EXIT", "YIELD", "ENDCOLLECTIVE")
 #: How many anchors the search looks at, and how many of them it then settles.
@@ -89,6 +91,7 @@ class Router:
                 flow.blocks, key=lambda block: (-runs.get(block, 0), -len(block.sites))
             )
         }
+        self._guarding = self._branches_for_guards(flow)
         self._stop = [len(code)] * (len(code) + 1)
         for n in reversed(range(len(code))):
             ends = n in self._anchor_at or n in sass.successors or n + 1 in self.leaders
@@ -96,6 +99,21 @@ class Router:
         #: Where the routes found so far jump back to.
         self.loop_heads: set[int] = set()
         self._found: dict[tuple[int, tuple[int, ...]], tuple[list[Leg], int]] = {}
+
+    def _branches_for_guards(self, flow: Flow) -> set[int]:
+        """The branches that ptxas has made of the guards of accesses, as it does for a `red`.
+
+        A guarded access counts as made, so no route takes one of these.
+        """
+        code, guarded = self.sass.code, {s.line for s in flow.program.code if s.guard is not None}
+        found = set()
+        for n, ways in self.sass.successors.items():
+            skipped = range(n + 1, max(ways)) if len(ways) == 2 and min(ways) > n else ()
+            if len(skipped) <= _LONGEST_GUARDED and self.sass.successors.keys().isdisjoint(skipped):
+                accesses = [code[at] for at in skipped if code[at].name.startswith(_ACCESSES)]
+                if accesses and all(x.line in guarded and not x.predicated for x in accesses):
+                    found.add(n)
+        return found
 
     def _add(self, places: Sequence[int], kind: int) -> int:
         if places and places[0] in self._anchor_at:
@@ -212,7 +230,8 @@ class Router:
         anchor, cost = self._anchor_at.get(stop - 1), (stop - at) * _PER_INSTRUCTION
         passing = 0.0 if anchor is None else _PASS[self._kinds[anchor]]
         passing *= 0.01 if code[stop - 1].predicated and stop - 1 not in self.sass.successors else 1
-        for to in self.sass.successors.get(stop - 1, (stop,)):
+        ways = self.sass.successors.get(stop - 1, [stop])
+        for to in [stop] if stop - 1 in self._guarding else ways:
             yield cost + passing, Leg(at, stop, False, to != stop), to
             if anchor is not None and anchor == wanted:
                 yield cost, Leg(at, stop, True, to != stop), to
