@@ -48,6 +48,7 @@ from tilegen.language.tracing.tracer import (
 #: one would otherwise grow exponentially, and a long sum deeper than the stack.
 _MOST_NODES = 128
 _CONSTANTS = (tirx.IntImm, tirx.FloatImm)
+_JOINS = (tirx.BitwiseOr, tirx.BitwiseXor, tirx.BitwiseAnd)
 
 
 class dtype(TypeName):
@@ -339,12 +340,31 @@ def expression(value: Any, dtype: str | None = None) -> Expr:
     if dtype == "bool":
         wide = widened(value.type)
         return tirx.NE(ex.cast(expr, wide), ex.const(0, wide))
+    if _drops_bits(expr) and is_integer(dtype) and DTYPES[dtype].bits > DTYPES[value.type].bits:
+        return ex.cast(_promoted(expr), dtype)
     return tirx.Cast(dtype, expr)
 
 
+def _drops_bits(expr: Expr) -> bool:
+    """Whether it is a left shift of a narrow integer, or joins such shifts bit by bit."""
+    if not isinstance(expr, (tirx.LShift, *_JOINS)) or DTYPES[dtype_of(expr)].bits >= 32:
+        return False
+    return isinstance(expr, tirx.LShift) or _drops_bits(expr.a) or _drops_bits(expr.b)
+
+
+def _promoted(expr: Expr) -> Expr:
+    """In 32 bits, as C computes it. Code that packs fields, `uint32(half << 8)`, relies on that."""
+    if _drops_bits(expr):
+        return type(expr)(_promoted(expr.a), _promoted(expr.b))
+    known = constant(expr)
+    return tirx.Cast("int32", expr) if known is None else ex.const(known)
+
+
 def convert(value: Any, dtype: object) -> Value:
-    value = scalar(value)
-    return derived(expression(value, name_of(dtype)), value)
+    value, dtype = scalar(value), name_of(dtype)
+    expr = expression(value, dtype)
+    # A conversion to a shift's own type is how an author asks for it to wrap.
+    return derived(tirx.Cast(dtype, expr) if _drops_bits(expr) else expr, value)
 
 
 def named(name: str, value: Value) -> Value:
