@@ -17,10 +17,12 @@ from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
 from tilegen.ir.walk import rewrite
 from tilegen.language.constructs.annotations import annotated
+from tilegen.language.constructs.layouts import thread_layout
 from tilegen.language.constructs.loops import parallel
 from tilegen.language.threads.async_copies import ptx_commit_group, ptx_cp_async
 from tilegen.language.tiles.copies import copy, is_plain, paired
 from tilegen.language.tracing.tracer import cooperative, current_kernel, on_device
+from tilegen.layout.core import REG, Layout
 
 #: What one cp.async may move, the most first.
 _WIDTHS_BITS = (128, 64, 32)
@@ -50,6 +52,17 @@ def _fits(src: ir.Buffer, dst: ir.Buffer, firsts: Sequence[ex.Expr], count: int)
     return is_whole and all(_is_aligned(buffer, first, count) for buffer, first in sides)
 
 
+def _in_chunks(layout: Layout, count: int) -> Layout | None:
+    """The layout of runs of `count` elements in a row, if each run belongs to one thread."""
+    *rows, columns = layout.dims
+    *higher, (extent, stride, axis) = columns or [(1, 1, REG)]
+    if count > 1 and (axis != REG or extent % count):
+        return None
+    dims = [*rows, [*higher, (extent // count, stride, axis)]]
+    shape = [*layout.shape[:-1], layout.shape[-1] // count]
+    return Layout(dims, layout.replicas, shape=shape).compact()
+
+
 def async_copy(
     src: Any,
     dst: Any,
@@ -62,17 +75,21 @@ def async_copy(
     cooperative("T.async_copy")
     (loop_layout,) = annotated(annotations, "T.async_copy", parallel_loop_layout=loop_layout)
     source, target = sides = paired(src, dst, "T.async_copy")
-    counts = []
-    if is_plain(*sides) and loop_layout is None and source.buffer.safe_value is None:
+    counts, layout = [], None
+    if loop_layout is not None and is_plain(*sides) and len(loop_layout.shape) == len(source.sizes):
+        layout = thread_layout(loop_layout, source.sizes, "the loop")
+    if is_plain(*sides) and (layout or loop_layout is None) and source.buffer.safe_value is None:
         a, b = (box.as_region("T.async_copy") for box in sides)
         counts = [
             count
             for count in (bits // source.dtype.bits for bits in _WIDTHS_BITS)
             if count and a.extents[-1] == b.extents[-1] and a.extents[-1] % count == 0
             if _fits(a.buffer, b.buffer, (a.starts[-1], b.starts[-1]), count)
+            if not layout or _in_chunks(layout, count)
         ]
     if counts:
-        with parallel([*source.sizes[:-1], source.sizes[-1] // counts[0]]) as (*row, chunk):
+        extents = [*source.sizes[:-1], source.sizes[-1] // counts[0]]
+        with parallel(extents, layout=layout and _in_chunks(layout, counts[0])) as (*row, chunk):
             first = [*row, chunk * counts[0]]
             ptx_cp_async(target.at(first), source.at(first), counts[0])
     else:

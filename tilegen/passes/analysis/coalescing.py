@@ -43,6 +43,9 @@ def _streams(loop: Parallel, facts: Facts) -> Iterator[_Stream]:
         dim, run = len(buffer.shape) - 1, 1 if access.atomic else VECTOR_BITS // bits
         if buffer.scope == "global":
             dim, run = global_run(buffer, facts)
+        # An iteration may move a vector by itself, as cp.async does.
+        run = max(run // access.region.extents[dim], 1)
+        bits = min(bits * access.region.extents[dim], VECTOR_BITS)
         used = set().union(*map(variables_in, access.region.starts))
         moving = [d for d, var in enumerate(loop.vars) if loop.extents[d] > 1 and var in used]
         along = [d for d in moving if loop.vars[d] in variables_in(access.region.starts[dim])]
@@ -72,6 +75,33 @@ def coalesced(loop: Parallel, warps: int, facts: Facts, linked: Iterable[Link] =
         if transposed and (layout := _crossed(loop.extents, warps, busy, main, other)):
             return layout
     return spread(loop.extents, warps, main.dim, main.width, main.bits)
+
+
+def in_turns(loop: Parallel, warps: int, facts: Facts) -> Layout | None:
+    """Threads take vectors in turn, in row-major order; None if that is not made of digits.
+
+    An author who does without barriers counts on this order, to read only what the thread wrote.
+    """
+    if not loop.vars or any(tile.packed for tile in writes(loop)):
+        return None
+    last = len(loop.vars) - 1
+    widths = [stream.width if stream.dim == last else 1 for stream in _streams(loop, facts)]
+    width = power_dividing(min(widths, default=1), loop.extents[last])
+    while width > 1 and prod(loop.extents) % (width * WARP_THREADS * warps):
+        width //= 2
+    left, strides = {REG: width, LANE: WARP_THREADS, WARP: warps}, {REG: 1, LANE: 1, WARP: 1}
+    dims: list[list[tuple[int, int, str]]] = []
+    for size in reversed(loop.extents):
+        dims.insert(0, [])
+        for axis in (REG, LANE, WARP, None):
+            count = min(size, left[axis]) if axis else size
+            if size % count or (axis and left[axis] % count):
+                return None
+            dims[0].insert(0, (count, strides[axis or REG], axis or REG))
+            size, strides[axis or REG] = size // count, strides[axis or REG] * count
+            if axis:
+                left[axis] //= count
+    return Layout(dims) if left[LANE] == left[WARP] == 1 else None
 
 
 def _crossed(

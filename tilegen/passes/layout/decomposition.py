@@ -37,7 +37,7 @@ from tilegen.ir.nodes import (
     buffer_of,
 )
 from tilegen.ir.walk import map_operands, rewrite, swap_buffers
-from tilegen.passes.analysis.coalescing import coalesced
+from tilegen.passes.analysis.coalescing import coalesced, in_turns
 from tilegen.passes.analysis.statements import is_intrinsic
 from tilegen.passes.analysis.windows import window_of
 from tilegen.passes.nodes import Transfer
@@ -88,7 +88,8 @@ def copy_loop(program: TileProgram, copy: Copy, threads: Threads) -> Parallel:
     """A copy as a loop that is already laid out, for the stages after this one."""
     loop = _by_taps(program, copy)
     loop = loop or as_loop(copy.src, copy.dst, copy.span, add=copy.add, rows=copy.rows)
-    return replace(loop, layout=coalesced(loop, threads.warps, program.facts))
+    layout = None if program.options.barriers else in_turns(loop, threads.warps, program.facts)
+    return replace(loop, layout=layout or coalesced(loop, threads.warps, program.facts))
 
 
 def _by_taps(program: TileProgram, copy: Copy) -> Parallel | None:

@@ -24,7 +24,7 @@ from tilegen.ir.nodes import Block, Buffer, For, Parallel, Reduce, Stmt
 from tilegen.ir.walk import walk
 from tilegen.layout.algebra import covers_threads
 from tilegen.layout.core import LANE, WARP, Layout
-from tilegen.passes.analysis.coalescing import Link, coalesced, spread
+from tilegen.passes.analysis.coalescing import Link, coalesced, in_turns, spread
 from tilegen.passes.analysis.sites import Site, rewrite_sites, sites
 from tilegen.passes.layout.propagation import is_local, pull, push
 from tilegen.passes.layout.tensor_memory import transfer_layout
@@ -202,7 +202,9 @@ class _Inference:
             self._decide_reduction(stmt, home)
         else:
             assert isinstance(stmt, Parallel)
-            layout = coalesced(stmt, threads.warps, self._draft.facts, self._linked(stmt))
+            facts, by_hand = self._draft.facts, not self._draft.options.barriers
+            layout = in_turns(stmt, threads.warps, facts) if by_hand else None
+            layout = layout or coalesced(stmt, threads.warps, facts, self._linked(stmt))
             self._decide(stmt, Home(layout, threads), gaps=True)
 
     def _linked(self, first: Parallel) -> Iterator[Link]:
