@@ -26,6 +26,7 @@ from tilegen.passes.analysis.statements import (
     jumps_out,
     signals,
 )
+from tilegen.passes.analysis.taint import divergence
 from tilegen.passes.nodes import Concurrent, RoleBarrier, ThreadGroup
 from tilegen.passes.normalize.role_phases import Phases, Use, clashes, may_deadlock, uses
 from tilegen.passes.program import Draft, TileProgram
@@ -51,10 +52,34 @@ def join_role_barriers(program: TileProgram) -> TileProgram:
           sync_threads()                s[tx - 32] = 1.0
                                         sync_threads(15, 64)
     """
+    program = program.with_body(_without_needless_numbers(program))
     if not contains(program.body, ThreadGroup):
         return program
     draft = Draft.of(program)
     return draft.finish(_Joiner(draft).block(program.body, program.block))
+
+
+def _without_needless_numbers(program: TileProgram) -> Block:
+    """A numbered barrier that the whole block always reaches together is the plain one.
+
+    It then no longer counts as a schedule of the author's, which rules out most of ours.
+    """
+    body, block = program.body, program.block
+    named = [s for s in sites(body, block) if is_intrinsic(s.stmt, "sync_threads", "named_arrive")]
+    numbered = [(stmt, threads) for stmt, threads, _ in named if stmt.args]  # type: ignore[attr-defined]
+    if not numbered or any(is_opaque(stmt) for stmt in walk(body)):
+        return body
+    controlled = divergence(program, body).controlled
+
+    def is_plain(stmt: Stmt, threads: Threads) -> bool:
+        if not is_intrinsic(stmt, "sync_threads") or stmt.result is not None:
+            return False
+        everyone = [constant(count) for count in stmt.args[1:]] in ([], [block.count])
+        return everyone and threads == block and stmt not in controlled
+
+    if not all(is_plain(*site) for site in numbered):
+        return body
+    return rewrite(body, lambda s: [replace(s, args=()) if is_intrinsic(s, "sync_threads") else s])
 
 
 def _is_named(stmt: Stmt, *names: str) -> bool:
