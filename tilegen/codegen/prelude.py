@@ -18,6 +18,7 @@ struct alignas(64) CUtensorMap { uint64_t opaque[16]; };
 FOR_AUTHORS = """\
 #include <cuda_fp16.h>
 #include <cuda_bf16.h>
+#define TL_DEVICE __forceinline__ __device__
 using half_t = half;
 using bfloat16_t = nv_bfloat16;
 """

@@ -58,6 +58,14 @@ class Parameter:
         return self.tilelang_dtype().as_torch()
 
 
+class PrimFunc:
+    ret_type = None
+
+    @property
+    def body(self: Any) -> Any:
+        return importlib.import_module("tilegen.compat.statement_walks").Body(self)
+
+
 class Kernel:
     """TileLang's `JITKernel`."""
 

@@ -13,6 +13,7 @@ import tvm
 
 from tilegen import language, testing
 from tilegen.compat import language as spellings
+from tilegen.compat import statement_walks
 from tilegen.compat.refusals import Refused
 from tilegen.errors import Error
 from tilegen.language.constructs import buffers
@@ -27,13 +28,15 @@ _RENAMED = {
     "any": language.Or,
     "Buffer": buffers.Buffer,
     "BufferRegion": buffers.Box,
+    "Call": tvm.ir.Call,
+    "PrimFunc": statement_walks.EitherFunction,
+    "StringImm": tvm.ir.StringImm,
     "Var": language.PrimExpr,
     "convert": lambda value: value,
     "indexdiv": language.floordiv,
     "indexmod": language.floormod,
     "power": language.pow,
 }
-_REWRITING = "A traced kernel is not TVM's IR, so write the change in the kernel, or in a T.macro."
 
 
 class _Scalars:
@@ -50,7 +53,7 @@ class _ScalarsWhileTracing(_Scalars):
     """Other users of TVM in the process, such as an emitter, get TVM's own."""
 
     def __getattr__(self, name: str) -> Any:
-        if ACTIVE.get() is None and hasattr(_REAL, name):
+        if ACTIVE.get() is None and hasattr(_REAL, name) and name != "PrimFunc":
             return getattr(_REAL, name)
         return super().__getattr__(name)
 
@@ -87,5 +90,6 @@ def install() -> None:
     vars(_REAL).setdefault("PrimExpr", language.PrimExpr)
     walks = ModuleType("tvm.tirx.stmt_functor")
     for name in ("ir_transform", "post_order_visit", "pre_order_visit", "substitute"):
-        setattr(walks, name, Refused.make(f"tvm.tirx.stmt_functor.{name}", _REWRITING))
+        refusal = Refused.make(f"tvm.tirx.stmt_functor.{name}", statement_walks.REWRITING)
+        setattr(walks, name, getattr(statement_walks, name, refusal))
     vars(_REAL).setdefault("stmt_functor", sys.modules.setdefault(walks.__name__, walks))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
@@ -187,6 +188,8 @@ def options_from(pass_configs: Mapping[Any, Any] | None, compile_flags: object =
         fields["fast_math"] = False
     if any(flag in _FAST_MATH_FLAGS for flag in flags):
         fields["fast_math"] = True
+    # TileLang's own headers serve the code that it generates.
+    flags = re.sub(r"(-include|--pre-include)[ =]tl_templates/\S+", "", " ".join(flags)).split()
     kept = [flag for flag in flags if not flag.startswith(_FAST_MATH_FLAGS + _NEEDLESS_FLAGS)]
     emitters = tuple(sorted(set(disabled)))
     return Options(**fields, disabled_emitters=emitters, nvrtc_flags=tuple(kept))

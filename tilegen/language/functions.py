@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
+from tilegen._moved import tilelang_members
 from tilegen.errors import CompileError, Error, Span
 from tilegen.ir import expr as ex
 from tilegen.ir import nodes as ir
@@ -37,6 +38,8 @@ class PrimFunc(ir.Function):
     options: dict[str, Any] | None = None
     #: What `with_attr` has attached. The compiler reads none of it.
     attrs: dict[str, Any] | None = None
+
+    __getattr__ = tilelang_members("PrimFunc")
 
     @property
     def buffer_map(self) -> dict[ir.Buffer, ir.Buffer]:

@@ -345,6 +345,8 @@ class Box(_Tile):
     extents: tuple[Index, ...]
     #: The dimensions that the author sliced rather than indexed.
     sliced: tuple[int, ...]
+    #: Dimensions of extent 1 that count all the same, since a copy's other side may be longer.
+    kept: tuple[int, ...] = ()
 
     @property
     def dtype(self) -> DType:
@@ -357,7 +359,8 @@ class Box(_Tile):
     @property
     def dims(self) -> list[int]:
         """The dimensions whose extent is not 1. A copy pairs these up with the other side's."""
-        return [d for d, size in enumerate(self.extents) if isinstance(size, Value) or size != 1]
+        sizes = enumerate(self.extents)
+        return [d for d, size in sizes if isinstance(size, Value) or size != 1 or d in self.kept]
 
     @property
     def sizes(self) -> list[Index]:

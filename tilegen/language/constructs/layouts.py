@@ -235,8 +235,8 @@ def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
     for buffer, layout in layout_map.items():
         if not isinstance(buffer, Buffer):
             refuse(f"T.annotate_layout takes whole buffers, not {buffer!r}")
-        if isinstance(layout, Automatic):
-            continue
+        if isinstance(layout, Automatic) or buffer.scope() == "local":
+            continue  # Each thread has the whole of a private array, whatever is said of it.
         if callable(layout) and not isinstance(layout, Layout):
             layout = Layout(buffer.shape, layout)
         scope, fitted = buffer.scope(), None

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilegen.errors import Span
+from tilegen.language.rewriting.mutation import is_inert
 from tilegen.language.tiles.copies import assign_slice
 from tilegen.language.tracing.tracer import ACTIVE, FloatDivisionError, Tracer, forbid, here
 
@@ -74,6 +75,10 @@ class Exit:
             )
 
 
+def _mutations() -> Any:
+    return getattr(ACTIVE.get(), "objects", None)
+
+
 class Managed:
     """A context manager whose exit is checked."""
 
@@ -83,10 +88,13 @@ class Managed:
         self.manager, self.exit = manager, Exit()
 
     def __enter__(self) -> Any:
+        self.mentions = getattr(_mutations(), "count", 0)
         return type(self.manager).__enter__(self.manager)
 
     def __exit__(self, *exception: Any) -> Any:
         self.exit.cleaning()
+        if _mutations() and not is_inert(self.manager):
+            _mutations().settle(self.mentions)
         suppressed = type(self.manager).__exit__(self.manager, *exception)
         if exception[0] is None:
             self.exit.cleaned()

@@ -148,6 +148,11 @@ class _Mention:
     name: str
     reach: _Reach
     span: Span | None
+    #: How many mentions came before it.
+    number: int
+
+    def changes(self) -> list[tuple[Place, bool]]:
+        return [] if self.reach.is_current() else list(self.reach.changes())
 
 
 @dataclass
@@ -155,6 +160,8 @@ class _Block:
     """The objects, older than a block, that it mentions."""
 
     mentions: dict[tuple[int, Path], _Mention] = field(default_factory=dict)
+    #: Those made in a `with` that has ended, and what had changed by then.
+    settled: list[tuple[_Mention, list[tuple[Place, bool]]]] = field(default_factory=list)
     #: The containers that it indexes.
     indexed: dict[int, object] = field(default_factory=dict)
 
@@ -182,6 +189,7 @@ class Mutations:
         self._changed: dict[int, list[_Change]] = {}
         #: The mentions that are known to reach none of those.
         self._cleared: set[tuple[int, Path]] = set()
+        self.count = 0
 
     def mention(self, name: str, value: object, path: Path, born: Frame | None) -> None:
         """The code is about to use `path` of `value`, which was bound in the block `born`."""
@@ -202,8 +210,16 @@ class Mutations:
             if path == INDEXED:
                 block.indexed[id(value)] = value
             elif key not in block.mentions:
-                mention = mention or _Mention(name, self._reach(value, path), here())
+                mention = mention or _Mention(name, self._reach(value, path), here(), self.count)
                 block.mentions[key] = mention
+        self.count += 1
+
+    def settle(self, since: int) -> None:
+        """A `with` is about to undo what it set up, which is no change made by its body."""
+        for block in self._blocks.values():
+            for key in [key for key, each in block.mentions.items() if each.number >= since]:
+                mention = block.mentions.pop(key)
+                block.settled.append((mention, mention.changes()))
 
     def _reach(self, value: object, path: Path) -> _Reach:
         known = self._reaches.get(key := (id(value), path))
@@ -227,10 +243,9 @@ class Mutations:
     def _close(self, frame: Frame) -> None:
         block = self._blocks.pop(frame)
         # Of two mentions that reach an object, the later one more often made the change.
-        for mention in reversed(block.mentions.values()):
-            if mention.reach.is_current():
-                continue
-            for (address, part), is_cache in mention.reach.changes():
+        found = [*((each, each.changes()) for each in block.mentions.values()), *block.settled]
+        for mention, changes in sorted(found, key=lambda pair: -pair[0].number):
+            for (address, part), is_cache in changes:
                 change = _Change(part, is_cache, mention, frame)
                 if frame.kind != "branch" and _is_read(block, address, change):
                     forbid(
@@ -247,7 +262,8 @@ class Mutations:
 
 
 def _is_read(block: _Block, address: int, change: _Change) -> bool:
-    reaches: Iterable[_Reach] = (mention.reach for mention in block.mentions.values())
+    mentions = (*block.mentions.values(), *(mention for mention, _ in block.settled))
+    reaches: Iterable[_Reach] = (mention.reach for mention in mentions)
     return address in block.indexed or any(
         at == address and _overlap(part, change.name)
         for reach in reaches

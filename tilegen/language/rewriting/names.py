@@ -21,7 +21,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from tilegen.errors import Span
-from tilegen.language.constructs.buffers import Variable, VectorVariable
+from tilegen.language.constructs.buffers import Buffer, Variable, VectorVariable
 from tilegen.language.constructs.loops import serial
 from tilegen.language.inspection.name_uses import Path
 from tilegen.language.rewriting import builtin_calls, control_flow
@@ -225,7 +225,8 @@ class Names:
         for frame in old.read_in:
             repeats = frame.is_open and frame.kind in ("loop", "parallel")
             if repeats and not (old.frame and old.frame.is_inside(frame)):
-                if _same(old.value, value):
+                # A scalar in a buffer's place can only be meant as another variable of that name.
+                if _same(old.value, value) or (isinstance(old.value, Buffer) and is_scalar(value)):
                     return
                 forbid(
                     f"`{name}` is read and then assigned in the run-time loop of {frame.span}",

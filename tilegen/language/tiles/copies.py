@@ -37,6 +37,12 @@ def _cornered(corner: Element, other: Box) -> Box:
     return Box(corner.buffer, corner.indices, tuple(extents), tuple(range(rank)))
 
 
+def _matched(box: Box, other: Box) -> Box:
+    """A dimension of extent 1 pairs with one of run-time extent that stands in the same place."""
+    pairs = zip(box.sliced[::-1], other.shape[::-1], strict=False)
+    return replace(box, kept=tuple(dim for dim, size in pairs if isinstance(size, Value)))
+
+
 def paired(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
     """Both sides as boxes of one shape. An element, as in `T.copy(A[r, c], tile)`, is a corner."""
     source, target = as_box(src, f"the source of {what}"), as_box(dst, f"the target of {what}")
@@ -44,6 +50,8 @@ def paired(src: Any, dst: Any, what: str) -> tuple[Box, Box]:
         source = _cornered(src, target)
     elif isinstance(dst, Element):
         target = _cornered(dst, source)
+    if len(source.dims) != len(target.dims):
+        source, target = _matched(source, target), _matched(target, source)
     if len(source.dims) != len(target.dims) or any(
         isinstance(a, int) and isinstance(b, int) and a != b
         for a, b in zip(source.sizes, target.sizes, strict=True)
