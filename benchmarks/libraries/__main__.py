@@ -37,6 +37,8 @@ def main(arguments: list[str] | None = None) -> int:
             parser.error(f"{folder} is not a folder; docs/libraries.md says what to fetch")
 
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # A pool of threads does not survive a fork.
+    # Each block of a persistent grid costs the simulator time, even one that finds no work.
+    os.environ.setdefault("TILEGEN_SIM_SMS", "24")
     worker.warm_up()
     groups = {
         each.name: suite.run_library(each, options) for each in map(Path.resolve, options.folders)
@@ -46,7 +48,7 @@ def main(arguments: list[str] | None = None) -> int:
         kernels = {place for result in results.values() for place in result.kernels}
         print(f"\n{name}: {len(kernels)} kernel functions were compiled")
         for case, result in results.items():
-            if result.outcome not in (outcomes.RIGHT, outcomes.NO_KERNEL):
+            if result.detail or result.outcome == outcomes.TOO_SLOW:
                 print(result.line(case))
     return any(r.outcome in _FAULTS for results in groups.values() for r in results.values())
 

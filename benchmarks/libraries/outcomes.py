@@ -45,6 +45,8 @@ class Result:
 
     def line(self, case: str) -> str:
         headline = self.detail.strip().partition("\n")[0][:160]
+        if "unchecked" in self.notes:
+            headline += f" (unchecked: {self.notes['unchecked']})"
         return f"{self.outcome:10} {self.seconds:5.1f} s  {case}  {headline}".rstrip()
 
 

@@ -8,24 +8,26 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 #: Tests that time, tune, expect an error, or test PyTorch's compiler or graphs.
 _OTHER_PURPOSE = re.compile(
-    r"pytest\.raises|torch\.compile|dynamo|CUDAGraph|tune=True|autotune\(|subprocess|distributed"
+    r"pytest\.raises|torch\.compile|dynamo|graph_nodes|CUDAGraph|tune=True|autotune\(|subprocess|distributed"
 )
 _BATCH = re.compile(r"^(b|bs|batch|batch_size|n0)$")
 #: Sizes that say how much work there is, and seldom which kernel does it.
-_LENGTH = re.compile(r"tokens|seq|rows|len|total|numel|^(m|s|t|n1|s_q|s_kv|batch_sum)$")
+_ROWS = re.compile(r"tokens|rows|^(m|n1)$")
+_LENGTH = re.compile(r"seq|len|total|numel|^(s|t|s_q|s_kv|batch_sum)$")
 _WIDTH = re.compile(r"shape|hidden|channels|ffn|spatial|_in$|^(h|k|l|n|w)$")
 #: Parameters are cut in this order, until the product of all is at most `_SMALL`.
 _CUTS = (
     (_BATCH, 2),
-    *((_LENGTH, cap) for cap in (1 << 17, 1 << 14, 2048, 512, 256)),
-    *((_WIDTH, cap) for cap in (4096, 2048, 1024, 512)),
+    *((_ROWS, cap) for cap in (256, 128)),
+    *((_LENGTH, cap) for cap in (1 << 16, 1 << 13, 1024, 256)),
+    *((_WIDTH, cap) for cap in (2048, 1024, 512)),
 )
-_SMALL = 1 << 19
+_SMALL = 1 << 17
 
 
 def size(value: Any, name: str = "") -> int:
@@ -48,11 +50,11 @@ def _cut(value: Any, names: re.Pattern[str], cap: int, name: str = "") -> Any:
     return value
 
 
-def shrunk(parameters: dict[str, Any]) -> dict[str, Any]:
+def shrunk(parameters: dict[str, Any], keeps_widths: bool = False) -> dict[str, Any]:
     if any(hasattr(value, "shape") for value in parameters.values()):
         return parameters  # The array was made for the sizes as they are.
     for names, cap in _CUTS:
-        if size(parameters) > _SMALL:
+        if size(parameters) > _SMALL and not (keeps_widths and names is _WIDTH):
             parameters = _cut(parameters, names, cap)
     return parameters
 
@@ -80,7 +82,11 @@ def _in_turn(items: Sequence[Any]) -> list[Any]:
     return items[:1] + sorted(items[1 : (len(items) + 3) // 2], key=lambda item: _lot(item.nodeid))
 
 
-def choose(items: Sequence[Any], least: int, share: float) -> Iterator[Any]:
+def _interleaved(queues: Sequence[Sequence[Any]]) -> list[Any]:
+    return [item for turn in itertools.zip_longest(*queues) for item in turn if item]
+
+
+def choose(items: Sequence[Any], least: int, share: float) -> list[Any]:
     """From each file, `least` cases, or one for that share of its functions if that is more.
 
     Functions take turns, those with the most cases first. A larger sample holds every smaller one.
@@ -88,8 +94,9 @@ def choose(items: Sequence[Any], least: int, share: float) -> Iterator[Any]:
     files: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for item in items:
         files[item.path][item.nodeid.partition("[")[0]].append(item)
+    samples = []
     for functions in files.values():
         names = sorted(functions, key=lambda name: (-len(functions[name]), _lot(name)))
         queues = [_in_turn(functions[name]) for name in names if _checks_results(functions[name])]
-        turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues)))
-        yield from itertools.islice(turns, max(least, math.ceil(share * len(queues))))
+        samples.append(_interleaved(queues)[: max(least, math.ceil(share * len(queues)))])
+    return _interleaved(samples)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import gc
 import io
 import os
@@ -25,6 +26,9 @@ def _call(item: Any, parameters: dict[str, Any]) -> None:
     try:
         item.runtest()
     finally:
+        # Fixtures such as `tmp_path` look at the report when they are torn down.
+        call = pytest.CallInfo.from_call(lambda: None, "call")
+        item.ihook.pytest_runtest_makereport(item=item, call=call)
         item.ihook.pytest_runtest_teardown(item=item, nextitem=None)
 
 
@@ -67,15 +71,27 @@ class Suite:
         return True
 
     def _run(self, item: Any) -> Result:
+        """At the smallest size that the test takes. A fault that only that size shows is noted."""
         # Collecting may start CUDA, which does not survive a fork.
         run = worker.run_here if worker.has_gpu() else worker.run_case
-        given = dict(sample.parameters_of(item))
-        small = given if self.options.full_size else sample.shrunk(given)
-        result = run(lambda: _call(item, small), self.options.seconds)
-        if small != given and result.outcome == outcomes.CRASHED and not result.calls:
-            # The library does not take the smaller sizes.
-            return run(lambda: _call(item, given), self.options.seconds)
-        result.notes = {"parameters": repr(small)} if small != given else {}
+        given, seconds = dict(sample.parameters_of(item)), self.options.seconds
+        smaller = [sample.shrunk(given), sample.shrunk(given, keeps_widths=True)]
+        sizes = {repr(each): each for each in [*smaller * (not self.options.full_size), given]}
+        result = None
+        for text, parameters in sizes.items():
+            case = functools.partial(_call, item, parameters)
+            earlier, result = result, run(case, seconds)
+            result.notes = {"parameters": text} if text != repr(given) else {}
+            if earlier and earlier.outcome == outcomes.WRONG:
+                if result.outcome != outcomes.RIGHT:
+                    return earlier
+                result.detail = f"but at {earlier.notes['parameters']}: {earlier.detail}"
+            is_declined = result.outcome == outcomes.CRASHED and not result.calls
+            if not is_declined and result.outcome != outcomes.WRONG:
+                break
+        assert result is not None
+        if result.outcome == outcomes.FINDING:
+            result.notes["unchecked"] = run(worker.unchecked(case), seconds).outcome
         return result
 
     def _keep(self, case: str, result: Result) -> None:

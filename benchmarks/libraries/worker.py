@@ -21,6 +21,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ import tilegen.compat
 import tilegen.language as T
 from benchmarks.libraries import outcomes
 from benchmarks.libraries.outcomes import Result
+from tilegen import sim
 from tilegen.compiler import pipeline
 from tilegen.runtime import Kernel, backend
 
@@ -78,6 +80,7 @@ def warm_up() -> None:
     if not has_gpu():
         os.environ["TILEGEN_BACKEND"] = "sim"
         tilegen.compat.install(cuda_on_cpu=True)
+        sys.modules["torch"].compile = importlib.import_module(f"{__package__}.fusion").compile
     tilegen.compat.install()
     for package in ("tilegen.compat", "tilegen.sim"):
         for module in pkgutil.walk_packages(
@@ -157,6 +160,16 @@ def judge(error: BaseException, calls: int) -> tuple[str, str]:
         return outcomes.NEEDS_MORE, detail
     is_mismatch = isinstance(error, AssertionError | pytest.fail.Exception) and not is_ours
     return outcomes.WRONG if is_mismatch and calls else outcomes.CRASHED, detail
+
+
+def unchecked(case: Callable[[], Any]) -> Callable[[], Any]:
+    """The case with the simulator's search for races off, to see what it computes all the same."""
+
+    def run() -> Any:
+        with mock.patch.object(sim, "run", functools.partial(sim.run, check=False)):
+            return case()
+
+    return run
 
 
 def _out_of_time(*_: object) -> NoReturn:
