@@ -121,6 +121,7 @@ def _compile(
         "\n".join(lines) + "".join(f"{SLOW}: {function.span}: {n}\n" for n in assembly.notes),
         tuple(_warnings(function, variants, assembly)),
         tuple(each for v in every if v.is_fast for each in v.program.schedules),
+        tuple(tuple(sorted(map(recipe.name, v.program.written))) for v in every),
     )
     spilled = [variant for variant, usage in zip(every, usages, strict=True) if usage.spill_bytes]
     return program, every if assembly.notes else spilled

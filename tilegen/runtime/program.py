@@ -179,6 +179,8 @@ class Program:
     warnings: tuple[str, ...] = ()
     #: For the author to read: those of each launch's fast variant, in program order.
     schedules: tuple[Schedule, ...] = field(default=(), repr=False)
+    #: For each step, the names of the tensors that it writes. Files of early releases do not say.
+    writes: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
 
     @property
     def passed_parameters(self) -> list[TensorParameter | ScalarParameter]:

@@ -230,25 +230,35 @@ class Runner:
         for n in range(len(plan.calls)):
             launch = self._launches(invocation, arrays)[n]
             part, steering = model.estimate_launch(launch, machine, self.program.cubin)
-            written = [
-                a.numpy()
-                for a, tensor in zip(arrays, plan.tensors, strict=True)
-                if tensor.written and "float" not in tensor.dtype
-            ]
-            if n and any(np.may_share_memory(a, b) for a in steering for b in written):
-                # Its trip counts may be an earlier launch's results, so those launches must run.
+            # Its trip counts may be an earlier launch's results, so those up to that one must run.
+            needed = [m for m in range(simulated, n) if self._steers(plan, m, arrays, steering)]
+            if needed:
                 if not simulated:
                     arrays = [
                         host_copy(a) if t.written else a
                         for a, t in zip(arrays, plan.tensors, strict=True)
                     ]
-                *earlier, launch = self._launches(invocation, arrays)[simulated : n + 1]
-                for other in earlier:
+                launches = self._launches(invocation, arrays)
+                for other in launches[simulated : needed[-1] + 1]:
                     sim.run(other, check=False)
-                simulated = n
-                part, _ = model.estimate_launch(launch, machine, self.program.cubin)
+                simulated = needed[-1] + 1
+                part, _ = model.estimate_launch(launches[n], machine, self.program.cubin)
             parts.append(part)
         return model.combine(self.program.name, parts, machine)
+
+    def _steers(self, plan: Plan, n: int, arrays: Sequence[Array], steering: Sequence[Any]) -> bool:
+        """Whether the nth launch may write integers into any of the arrays `steering`."""
+        names = dict(zip(self.program.steps, self.program.writes, strict=False)).get(
+            plan.calls[n].step
+        )
+        return any(
+            np.may_share_memory(array.numpy(), other)
+            for array, tensor in zip(arrays, plan.tensors, strict=True)
+            if tensor.written
+            and "float" not in tensor.dtype
+            and (names is None or tensor.name in names)
+            for other in steering
+        )
 
     def _run_in_simulator(
         self, invocation: Invocation, arrays: Sequence[Array], **options: Any

@@ -6,8 +6,8 @@
 Integers are little-endian. The index gives each long field as an offset and a size.
 
 A reader refuses a program with a field that it does not know, but skips an unknown key of the
-index. So schedules, which no call needs, have a key of their own: a file without it has none, and a
-release that knows nothing of schedules opens a file that has them.
+index. So what no call needs, the schedules and each step's writes, have keys of their own: a file
+may lack them, and a release that knows nothing of them opens a file that has them.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ def write(path: Path, programs: Sequence[Program], sources: Mapping[str, str]) -
     records = []
     for program in programs:
         records.append(record := _encode(dataclasses.replace(program, cubin=b"")))
-        del record["schedules"]
+        del record["schedules"], record["writes"]
         for name in _BLOBS:
             value = getattr(program, name)
             data = value.encode() if isinstance(value, str) else value
@@ -82,6 +82,7 @@ def write(path: Path, programs: Sequence[Program], sources: Mapping[str, str]) -
             blobs += data
     schedules = [list(map(dataclasses.asdict, program.schedules)) for program in programs]
     parts = {"programs": records, "sources": dict(sources), "schedules": schedules}
+    parts["writes"] = [program.writes for program in programs]
     index = json.dumps(parts).encode()
     body = _INDEX_SIZE.pack(len(index)) + index + blobs
     header = _HEADER.pack(_MAGIC, VERSION, len(body), hashlib.sha256(body).digest())
@@ -102,9 +103,12 @@ def read(path: Path) -> tuple[list[Program], dict[str, str]]:
         index = json.loads(body[_INDEX_SIZE.size : start])
         records = index["programs"]
         schedules = index.get("schedules", [[]] * len(records))
+        writes = index.get("writes", [[]] * len(records))
         programs = [
-            dataclasses.replace(_program(record, body[start:]), schedules=_schedules(listed))
-            for record, listed in zip(records, schedules, strict=True)
+            dataclasses.replace(
+                _program(record | {"writes": written}, body[start:]), schedules=_schedules(listed)
+            )
+            for record, listed, written in zip(records, schedules, writes, strict=True)
         ]
         if not programs:
             raise ValueError("it holds no program")

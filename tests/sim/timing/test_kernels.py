@@ -114,6 +114,26 @@ def test_a_later_launch_follows_an_earlier_ones_results_and_no_argument_changes(
     assert (x == 1).all()
 
 
+def test_a_launch_that_only_reads_a_plan_is_not_simulated_for_the_next(monkeypatch, tmp_path):
+    @T.prim_func
+    def three(Trips: T.Tensor((1,), "int32"), X: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=32, name="plan"):
+            T.fill(Trips, 5000)
+        for _ in range(2):
+            with T.Kernel(1, threads=128):
+                for _ in T.serial(Trips[0]):
+                    for i in T.Parallel(128):
+                        X[i] = T.exp2(X[i])
+
+    run, entries = tilegen.sim.run, []
+    monkeypatch.setattr(tilegen.sim, "run", lambda x, **o: entries.append(x.entry) or run(x, **o))
+    tilegen.compile(three).save(tmp_path / "three.tgk")
+    kernel = tilegen.load(tmp_path / "three.tgk")
+    plan, second, third = kernel.estimate(np.zeros(1, np.int32), np.ones(128, "f4")).launches
+    assert entries == [plan.name]
+    assert third.seconds == second.seconds > 5 * plan.seconds
+
+
 def test_a_launch_from_its_ptx_alone_and_a_saved_kernel_get_the_kernels_estimate(target, tmp_path):
     kernel = matmul(1024, 2048, 1024)
     kernel.save(tmp_path / "kernel")
