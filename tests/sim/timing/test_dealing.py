@@ -5,6 +5,8 @@ import heapq
 import numpy as np
 import pytest
 
+import tilegen
+import tilegen.language as T
 from tests.sim.harness import ptx_of
 from tilegen import Launch, sim
 from tilegen.hardware.machine import MACHINES
@@ -108,3 +110,30 @@ def test_a_spin_lasts_until_another_block_sets_its_flag(body, path):
         return running(sim.estimate(Launch(ptx, "kernel", (4, 1, 1), (32, 1, 1), args=args)))
 
     assert cycles(body) / cycles("work(x, n);") == pytest.approx(path, rel=0.05)
+
+
+def test_a_box_of_16_bytes_is_not_taken_for_the_answer_of_cluster_launch_control():
+    @T.prim_func
+    def scaled(
+        A: T.Tensor((512, 64), "float16"),
+        Scales: T.Tensor((4, 4), "float32"),
+        Trips: T.Tensor((400,), "int32"),
+        C: T.Tensor((400, 128, 128), "float32"),
+    ):
+        with T.Kernel(400, threads=256) as x:
+            a, scale = T.alloc_shared((128, 64), "float16"), T.alloc_shared((4,), "float32")
+            part, c = (T.alloc_fragment((128, 128), "float32") for _ in range(2))
+            T.clear(c)
+            for k in T.Pipelined(Trips[x], num_stages=2):
+                T.copy(A[k * 128, 0], a)
+                T.copy(Scales[k, 0], scale)
+                T.gemm(a, a, part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(128, 128):
+                    c[i, j] += part[i, j] * scale[i % 4]
+            T.copy(c, C[x, 0, 0])
+
+    kernel = tilegen.compile(scaled, -1, "sm_100a", {"tilegen.persistent": True})
+    inputs = np.zeros((512, 64), np.float16), np.zeros((4, 4), "f4"), np.full(400, 4, np.int32)
+    estimate = kernel.estimate(*inputs)
+    assert "clusterlaunchcontrol" in kernel.ptx and "never comes" not in estimate.limit
+    assert estimate.flops == pytest.approx(400 * 4 * 2 * 128 * 128 * 64, rel=0.02)

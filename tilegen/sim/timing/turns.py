@@ -135,7 +135,9 @@ class Turns:
                 operands[0], operands[1], mask, self.counts if kind == "init" else self.arrivals
             )
             if self.cancels and kind == "arrive":  # It counts once the answer has been sent.
-                self._add(operands[0], -1 * (operands[2] == _ANSWER_BYTES), mask, self.arrivals)
+                # Bytes that are expected with no arrival are a copy's, however few they are.
+                asks = (operands[2] == _ANSWER_BYTES) & (operands[1] != 0)
+                self._add(operands[0], -1 * asks, mask, self.arrivals)
         elif kind in ("commit", "cancel"):
             address, ranks = operands[:2]
             self._add(address, ranks == 0, mask, self.arrivals)
