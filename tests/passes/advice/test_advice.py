@@ -193,7 +193,9 @@ def test_a_stall_takes_over_the_note_that_gave_its_cause():
 )
 def test_report_lost_roles_gives_the_cause(kind, target, says):
     # Under fast math the compiler moves a first value out of the way by itself.
-    function, fast = product(kind, tile=SQUARE), kind != "initial"
+    # Only the odd block out of an odd number must skip what touches an output.
+    sizes = dict.fromkeys("MN", 8192 + 128) if kind == "initial" else {}
+    function, fast = product(kind, tile=SQUARE, **sizes), kind != "initial"
     assert_one_says(added_by(report_lost_roles, function, target, fast_math=fast), says)
 
 

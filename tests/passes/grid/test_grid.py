@@ -4,6 +4,7 @@ from math import prod
 import numpy as np
 import pytest
 
+import tilegen
 import tilegen.language as T
 from tests.passes.harness import around, attention, gemm, outline
 from tilegen.hardware.targets import Threads, find_target
@@ -186,3 +187,31 @@ def test_load_next_tile_ahead_takes_only_spare_memory(dim, depth):
     _, after = around(load_next_tile_ahead, attention(dim, **tiles), persistent=True)
     depths = {ring.tiles[0].name: ring.depth for ring in rings_in(after.body)}
     assert depths == {"q": depth, "k": 2, "v": 2}
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+def test_an_even_number_of_blocks_pair_up_though_they_first_read_their_output(target, monkeypatch):
+    @T.prim_func
+    def add(
+        A: T.Tensor((512, 320), "float16"),
+        B: T.Tensor((320, 256), "float16"),
+        C: T.Tensor((512, 256), "float32"),
+    ):
+        with T.Kernel(2, 4, threads=256) as (x, y):
+            a, b = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 128), "float16")
+            c = T.alloc_fragment((128, 128), "float32")
+            T.copy(C[y * 128, x * 128], c)
+            for k in T.Pipelined(5, num_stages=3):
+                T.copy(A[y * 128, k * 64], a)
+                T.copy(B[k * 64, x * 128], b)
+                T.gemm(a, b, c)
+            T.copy(c, C[y * 128, x * 128])
+
+    monkeypatch.setenv("TILEGEN_SIM_SMS", "4")
+    options = {"tilegen.cluster": 2, "tilegen.persistent": True}
+    kernel, random = tilegen.compile(add, None, target, options), np.random.default_rng(0)
+    a, b, c = (random.integers(-2, 3, p.shape).astype(p.dtype) for p in kernel.program.parameters)
+    expected = c + a.astype(float) @ b
+    kernel(a, b, c)
+    assert prod(kernel.bind(a, b, c)[0].cluster) == 2
+    np.testing.assert_array_equal(c, expected)

@@ -86,12 +86,13 @@ def is_handshake(stmt: Stmt) -> bool:
     return isinstance(stmt, RingStep) and stmt.ring.joins_roles
 
 
-def pair_up(draft: Draft, body: Block, loads: Sequence[Stmt], rank: Var) -> Block | str:
-    """The body for a cluster of two, or why the loads or the MMAs cannot be shared."""
+def pair_up(draft: Draft, body: Block, loads: Sequence[Stmt], rank: Var, axis: int) -> Block | str:
+    """The body for a cluster of two along an axis, or why the loads or MMAs cannot be shared."""
+    is_even = draft.facts.divides(PAIR, draft.kernel.grid[axis])
     (roles, consumer), common = split_roles(body), find(loads, BulkCopy)
     for block in (consumer, *(role.body for role in roles if role.threads)):
         skipped = block[first_with_effects(draft, block) :]
-        if any(map(is_handshake, walk(skipped))):
+        if not is_even and any(map(is_handshake, walk(skipped))):
             # The odd block out of an odd count skips those statements.
             return f"{skipped[0].span} touches an output or prints before the last tile is consumed"
     if draft.target.has_tcgen05:

@@ -128,7 +128,7 @@ def _in_clusters(draft: Draft, axes: _Axes, plan: GridPlan) -> tuple[GridPlan, B
     for axis in sorted(candidates, key=lambda axis: -common[axis]):
         if axes.extents[axis] % PAIR and axes.extents[axis] < 8 and not asked:
             continue  # Too much of the grid would be the odd block's idle partner.
-        paired = pair_up(draft, draft.body, axes.sharing[axis].common, plan.rank)
+        paired = pair_up(draft, draft.body, axes.sharing[axis].common, plan.rank, axis)
         if not isinstance(paired, str):
             x, y, z = (PAIR if a == axis else 1 for a in range(3))
             return replace(plan, cluster=(x, y, z)), paired
