@@ -10,6 +10,8 @@ from benchmarks.movement import gpu_cases
 from tilegen.hardware.targets import Target
 
 OURS = "tilegen"
+#: The column of `tilegen.ops`, which is called as a peer is.
+OPS = "ops"
 #: Arguments of a kernel's factory. Keys that start with "tilegen." go to `pass_configs` instead.
 Candidate = dict[str, Any]
 

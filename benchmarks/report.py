@@ -8,13 +8,19 @@ from html import escape
 from typing import Any
 
 import tilegen
-from benchmarks.cases import GOALS, OURS, Case
+from benchmarks.cases import GOALS, OPS, OURS, Case
 from benchmarks.journal import Entry, Journal
 
 VERSION = 1
 Data = dict[str, Any]
 
-_COLOURS = {OURS: "#0b6bcb", "Triton": "#e69f00", "flash": "#b07aa1", "copy": "#bbbbbb"}
+_COLOURS = {
+    OURS: "#0b6bcb",
+    OPS: "#56b4e9",
+    "Triton": "#e69f00",
+    "flash": "#b07aa1",
+    "copy": "#bbbbbb",
+}
 _LIBRARY_COLOUR = "#777777"
 #: In pixels.
 _LABELS, _LONGEST_BAR, _BAR, _WIDTH = 230, 400, 11, 780
@@ -93,6 +99,7 @@ def collect(journal: Journal, machine: Data) -> Data:
 def is_sound(data: Data) -> bool:
     """Whether every kernel of ours ran and was right. Speed and the peers do not count."""
     ours = [row["columns"].get(OURS) for row in data["cases"]]
+    ours += [row["columns"][OPS] for row in data["cases"] if OPS in row["columns"]]
     return all(column and not column["failures"] for column in ours)
 
 

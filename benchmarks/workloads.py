@@ -14,9 +14,10 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilegen
-from benchmarks.cases import LATENT, OURS, ROPE, Case, describe
+from benchmarks.cases import LATENT, OPS, OURS, ROPE, Case, describe
 from benchmarks.journal import Entry, Journal
 from benchmarks.measure import Call
+from tilegen import ops
 
 #: Of an element's size plus its row's root mean square. Rounding to bfloat16 costs up to 0.004, and
 #: a contender may round twice; a single lost tile of K costs 0.09 at K = 8192.
@@ -182,6 +183,11 @@ def mla(batch: int, heads: int, tokens: int) -> Problem:
 
     parts = [part.contiguous() for x in (q, keys) for part in x.split([LATENT, ROPE], 2)]
     peers = {("PyTorch", "bmm"): ready(products), ("efficient", "sdpa"): ready(sdpa)}
+    pages = keys.view(-1, 64, LATENT + ROPE)
+    order = torch.randperm(len(pages))
+    tables = {"block_table": order.argsort().int().view(batch, -1)}
+    tables["key_lengths"] = torch.full((batch,), tokens, dtype=torch.int32)
+    peers[OPS, "mla_decode, pages of 64"] = ready(ops.mla_decode, q, pages[order], **tables)
     return Problem([*parts, out], out, expected, peers)
 
 

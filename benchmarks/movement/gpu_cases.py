@@ -116,6 +116,8 @@ def shapes(target: Target) -> Iterator[tuple[str, dict[str, int], list[dict[str,
     yield "waves", {"M": rows, "N": 12 * 256, "K": 8192}, gemms
     yield "waves", {"M": 512, "N": 512, "K": 16384}, gemms
     yield "grouped", {"M": 16384, "N": 4096, "K": 1024, "groups": 16}, gemms
+    short = _tiles(gemm, (64, 128, 64, 4, 128), (32, 128, 64, 4, 128))
+    yield "grouped", {"M": 512, "N": 1536, "K": 2048, "groups": 128}, short
     yield "varlen", {"tokens": 32768, "groups": 12, "heads": 16, "dim": 128}, heads
     cache = {"batch": 32, "heads": 8, "group": 4, "tokens": 8192, "dim": 128}
     yield "decoding", cache, _tiles("block_N splits", (64, 4), (64, 8))

@@ -9,8 +9,10 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.cases import OPS
 from benchmarks.movement.gpu_cases import GROUP, PAGE, TAPS, lengths, shuffled, starts
 from benchmarks.workloads import Problem, normal, ready
+from tilegen import ops
 
 FP8 = torch.float8_e4m3fn
 
@@ -111,6 +113,7 @@ def int4(M: int, N: int, K: int) -> Problem:
         ("cuBLAS", "float16"): ready(torch.mm, a, weights.T, out=out),
     }
     arguments = [a, codes[:, ::2] | codes[:, 1::2] << 4, scales, out]
+    peers[OPS, "quantized_gemm"] = ready(ops.quantized_gemm, *arguments[:3])
     return Problem(arguments, out, a.float() @ weights.float().T, peers)
 
 
@@ -146,6 +149,7 @@ def grouped(M: int, N: int, K: int, groups: int) -> Problem:
 
     together = ready(functional.grouped_mm, a.bfloat16(), b.bfloat16(), offs=first[1:].clone())
     peers = {("PyTorch", "grouped_mm"): together, ("PyTorch", "mm for each"): ready(one_by_one)}
+    peers[OPS, "grouped_gemm"] = ready(ops.grouped_gemm, a, b, first.diff())
     expected = torch.cat([rows.float() @ matrix.float() for rows, matrix, _ in parts])
     return Problem([a, b, first, out], out, expected, peers)
 

@@ -19,7 +19,7 @@ from tilegen.tune.api import autotune, set_autotune_inputs
 _KERNELS: dict[Hashable, Kernel] = {}
 
 
-def run(
+def kernel(
     function: JITFunction,
     problem: Hashable,
     space: Callable[[Any, Target], Any],
@@ -27,8 +27,8 @@ def run(
     *,
     tune: bool,
     sizes: Mapping[str, int] | None = None,
-) -> Any:
-    """Run `function`, an eager kernel, with the best configuration in `space(problem, target)`.
+) -> Kernel:
+    """`function`, an eager kernel, with the best configuration in `space(problem, target)`.
 
     `sizes` are typical values of its dynamic sizes. Calls that agree in them share one choice.
     """
@@ -40,4 +40,11 @@ def run(
         tuned = autotune(fresh, configs=space(problem, target), sizes=sizes or {}, **options)
         with set_autotune_inputs(list(inputs)) if tune else contextlib.nullcontext():
             _KERNELS[key] = tuned.compile(problem=problem)
-    return _KERNELS[key](*inputs)
+    return _KERNELS[key]
+
+
+def run(
+    function: JITFunction, problem: Hashable, space: Any, inputs: Sequence[Any], **options: Any
+) -> Any:
+    """Call that kernel on the inputs."""
+    return kernel(function, problem, space, inputs, **options)(*inputs)

@@ -149,7 +149,7 @@ def gemm(
     folds = len(right.shape) == 2 and sum(map(bool, tall)) == 1 + len(terms)
     if folds and tall[0]:
         left, addend, offset = tall[0], tall[1], tall[2]
-    (left, a_form), (right, b_form) = _matrix(left), _matrix(right)
+    (left, a_form), (right, b_form) = as_matrix(left), as_matrix(right)
     problem = Problem(
         a_form,
         b_form,
@@ -263,7 +263,7 @@ def _form(tensor: Tensor, *, transposed: bool = False) -> Operand:
     return Operand(tensor.shape, tensor.strides, tensor.dtype, transposed)
 
 
-def _matrix(tensor: Tensor) -> tuple[Tensor, Operand]:
+def as_matrix(tensor: Tensor) -> tuple[Tensor, Operand]:
     """A view whose last axis is contiguous: the tensor, its transpose, or else a copy."""
     *batch, rows, columns = tensor.shape
     *steps, down, across = tensor.strides

@@ -10,6 +10,10 @@ from tilegen.errors import ArgumentError
 from tilegen.ops import matmul
 from tilegen.ops.epilogue import dtype_named
 from tilegen.ops.flash import pytorch  # noqa: F401 (this module registers attention too)
+from tilegen.ops.serving import pytorch as serving_operators
+
+#: Importing that module has registered them.
+serving = serving_operators
 
 
 def _operator(name: str, schema: str, run: Any, trace: Any) -> Any:
