@@ -80,16 +80,18 @@ def reference_logits(folder: Path, tokens: list[int]) -> np.ndarray:
     return linear(norm(x, "model.norm"), head)
 
 
-def decode(folder: Path, prompt: list[int], count: int) -> list[tuple[int, np.ndarray, float]]:
-    """Each new token of the example's, with its logits and its seconds."""
-    config = checkpoint.read_config(folder)
-    model = Llama(config, checkpoint.Weights(folder).read, len(prompt) + count)
-    steps, started = [], time.perf_counter()
-    for token in model.generate(prompt):
-        seconds = time.perf_counter() - started
-        steps.append((token, np.asarray(model.logits)[0].copy(), seconds))
+def decode(
+    folder: Path, prompts: list[list[int]], count: int
+) -> list[list[tuple[int, np.ndarray, float]]]:
+    """For each prompt, the example's new tokens, with their logits and their step's seconds."""
+    model = Llama(checkpoint.read_config(folder), checkpoint.Weights(folder).read)
+    sequences, started = [[] for _ in prompts], time.perf_counter()
+    for tokens in model.generate(prompts, count):
+        seconds, logits = time.perf_counter() - started, np.array(model.batch.logits)
+        for index, token in tokens.items():
+            sequences[index].append((token, logits[index], seconds))
         started = time.perf_counter()
-    return steps
+    return sequences
 
 
 def main() -> None:
@@ -101,7 +103,7 @@ def main() -> None:
     folder = checkpoint.find(options.model)
     tokenizer = checkpoint.read_tokenizer(folder)
     prompt = tokenizer.encode(options.prompt).ids
-    steps = decode(folder, prompt, options.tokens)
+    (steps,) = decode(folder, [prompt], options.tokens)
     expected = reference_logits(folder, prompt + [token for token, _, _ in steps])
     print(f"{options.model} for {default_target()}, after {len(prompt)} tokens of prompt\n")
     print(

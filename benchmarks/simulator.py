@@ -47,27 +47,27 @@ def attention() -> Callable[[], Any]:
 
 
 def _smol_lm(layers: int) -> Any:
-    """SmolLM2-135M's shapes, with random weights."""
+    """SmolLM2-135M's shapes, with random weights; and a sequence of six tokens."""
     from examples.llama.checkpoint import Config
-    from examples.llama.model import Llama
+    from examples.llama.model import Batch, Llama
 
     config = Config(49152, 576, 1536, layers, 9, 3, 64, 8192, 1e-5, np.ones(32), tied=True)
-    return Llama(config, lambda _, shape: RANDOM.standard_normal(shape, np.float32) / 25, 32)
+    model = Llama(config, lambda _, shape: RANDOM.standard_normal(shape, np.float32) / 25)
+    return model, Batch(model, [[0] * 6], 26)
 
 
 def layer() -> Callable[[], Any]:
     """One of that model's layers, for one token. An earlier layer has had the PTX parsed."""
-    model = _smol_lm(1)
-    x, position = (model.pool.array(a) for a in (normal(1, 576).astype("f4"), np.int32([5])))
-    model.layer(0, x, position)
-    return lambda: model.layer(0, x, position)
+    model, batch = _smol_lm(1)
+    arguments = *model.embed(batch, batch.decoding), batch, batch.decoding
+    model.layer(0, *arguments)
+    return lambda: model.layer(0, *arguments)
 
 
 def token() -> Callable[[], Any]:
     """All 30 layers, the logits and the choice."""
-    model = _smol_lm(30)
-    tokens, position = (model.pool.array(np.zeros(n, np.int32)) for n in (32, 1))
-    return lambda: model.forward(tokens, position, 1)
+    model, batch = _smol_lm(30)
+    return lambda: model.forward(batch, batch.decoding)
 
 
 CASES = {case.__name__: case for case in (gemm, attention, layer, token)}

@@ -1,44 +1,56 @@
-"""The kernels of a Llama model. Each takes n tokens: the whole prompt, and then one at a time.
+"""The kernels of a Llama model. Each takes n tokens: all the prompts end to end, and then one
+token of each sequence at a time.
 
-Products take float16 and sum in float32, and the residual stream X stays in float32. `Position[0]`
-counts the tokens in the cache. It lives on the device, so one graph serves every step.
+Products take float16 and sum in float32, and the residual stream X stays in float32. `Lengths`
+counts each sequence's tokens, these included, and is 0 once it has ended. It lives on the device,
+so one graph serves every step.
 """
-
-import math
 
 import tilegen
 import tilegen.language as T
 
 #: A projection's block makes this many features, of at most this many tokens.
 FEATURES, TOKENS = 64, 64
-LOWEST = -1e30
+#: The tokens in a page of the cache.
+PAGE = 16
 
-capacity = T.dynamic("capacity")
+batch, pages, capacity = T.dynamic("batch, pages, capacity")
 
 
 @tilegen.jit
-def embed(Tokens, Position, Table, X):
+def embed(Tokens, Owners, Starts, Lengths, Pages, Table):
+    """Also gives each token's position in its sequence, and its slot in the cache, or else -1."""
     n, vocabulary, hidden = T.const("n, vocabulary, hidden")
-    Tokens: T.Tensor((capacity,), T.int32)
-    Position: T.Tensor((1,), T.int32)
+    Tokens: T.Tensor((n,), T.int32)
+    Owners: T.Tensor((n,), T.int32)
+    Starts: T.Tensor((T.dynamic("ends"),), T.int32)
+    Lengths: T.Tensor((batch,), T.int32)
+    Pages: T.Tensor((batch, pages), T.int32)
     Table: T.Tensor((vocabulary, hidden), T.float16)
-    X: T.Tensor((n, hidden), T.float32)
+    X, Places = T.empty((n, hidden), T.float32), T.empty((n, 2), T.int32)
     with T.Kernel(n) as t:
-        T.copy(Table[Tokens[Position[0] + t], :], X[t, :])
+        T.copy(Table[Tokens[t], :], X[t, :])
+        b = Owners[t]
+        position = Lengths[b] - (Starts[b + 1] - t)
+        slot = Pages[b, position // PAGE] * PAGE + position % PAGE if position >= 0 else -1
+        for i in T.Parallel(2):
+            Places[t, i] = position if i == 0 else slot
+    return X, Places
 
 
 @tilegen.jit
-def rms_norm(X, Weight, epsilon, rows):
-    """Normalises the last `rows` rows of X."""
-    n, hidden = T.const("n, hidden")
-    X: T.Tensor((n, hidden), T.float32)
+def rms_norm(X, Rows, Weight, epsilon):
+    """Normalises those rows of X."""
+    rows, hidden = T.dynamic("rows"), T.const("hidden")
+    X: T.Tensor((T.dynamic("n"), hidden), T.float32)
+    Rows: T.Tensor((rows,), T.int32)
     Weight: T.Tensor((hidden,), T.float32)
     Y = T.empty((rows, hidden), T.float16)
     with T.Kernel(rows, threads=256) as t:
         x = T.alloc_fragment((T.align_up(hidden, 1024),), T.float32)
         squares = T.alloc_fragment(x.shape, T.float32)
         total = T.alloc_fragment((1,), T.float32)
-        T.copy(X[n - rows + t, 0], x)
+        T.copy(X[Rows[t], 0], x)
         for j in T.Parallel(*x.shape):
             squares[j] = x[j] * x[j]
         T.reduce_sum(squares, total)
@@ -71,108 +83,38 @@ def project(X, W, Bias, token, feature):
 
 
 @tilegen.jit
-def rotary_qkv(X, W, Bias, Angles, Position, K, V):
+def rotary_qkv(X, W, Bias, Angles, Places, K, V):
     """Projects to queries, keys and values, and rotates neighbouring features of the first two.
 
-    Keys and values join the cache. Q has a row for each token and each head of a group.
+    Keys and values go to their slots in the cache.
     """
     n, hidden, features, kv_heads, dim = T.const("n, hidden, features, kv_heads, dim")
     X: T.Tensor((n, hidden), T.float16)
     W: T.Tensor((features, hidden), T.float16)
     Bias: T.Tensor((features,), T.float32)
     Angles: T.Tensor((capacity, dim), T.float32)  # A cosine and a sine for each pair.
-    Position: T.Tensor((1,), T.int32)
-    K: T.Tensor((kv_heads, capacity, dim), T.float16)
-    V: T.Tensor((kv_heads, capacity, dim), T.float16)
+    Places: T.Tensor((n, 2), T.int32)
+    K: T.Tensor((pages, kv_heads, PAGE, dim), T.float16)
+    V: T.Tensor((pages, kv_heads, PAGE, dim), T.float16)
     heads = features // dim - 2 * kv_heads
-    group = heads // kv_heads
-    Q = T.empty((kv_heads, n * group, dim), T.float16)
+    Q = T.empty((n, heads, dim), T.float16)
     with T.Kernel(T.ceildiv(n, TOKENS), T.ceildiv(features, FEATURES)) as (bx, by):
         y = project(X, W, Bias, bx * TOKENS, by * FEATURES)
-        start = Position[0]
         for i, j in T.Parallel(min(n, TOKENS), FEATURES):
             t = bx * TOKENS + i
             head, d = divmod(by * FEATURES + j, dim)
             if t < n:
-                cos, sin = Angles[start + t, d // 2 * 2], Angles[start + t, d // 2 * 2 + 1]
+                # Slot -1 lies outside the cache, so what is stored there is dropped.
+                position, (page, row) = Places[t, 0], divmod(Places[t, 1], PAGE)
+                cos, sin = Angles[position, d // 2 * 2], Angles[position, d // 2 * 2 + 1]
                 rotated = y[i, j] * cos + y[i, j ^ 1] * (sin if j % 2 == 1 else -sin)
                 if head < heads:
-                    Q[head // group, t * group + head % group, d] = rotated
+                    Q[t, head, d] = rotated
                 elif head < heads + kv_heads:
-                    K[head - heads, start + t, d] = rotated
+                    K[page, head - heads, row, d] = rotated
                 else:
-                    V[head - heads - kv_heads, start + t, d] = y[i, j]
+                    V[page, head - heads - kv_heads, row, d] = y[i, j]
     return Q
-
-
-@tilegen.jit(pass_configs={"tl.enable_fast_math": True})
-def attend(Q, K, V, Position, group, splits):
-    """Causal attention over the cache. The heads of a group share one pass over their keys.
-
-    One token makes too few blocks to fill a GPU, so `splits` blocks each take a run of the keys,
-    and a second launch merges their results (flash decoding).
-    """
-    kv_heads, rows, dim = T.const("kv_heads, rows, dim")
-    Q: T.Tensor((kv_heads, rows, dim), T.float16)
-    K: T.Tensor((kv_heads, capacity, dim), T.float16)
-    V: T.Tensor((kv_heads, capacity, dim), T.float16)
-    Position: T.Tensor((1,), T.int32)
-    Out = T.empty((rows // group, kv_heads * group * dim), T.float16)
-    Part = T.alloc_global((kv_heads, splits, rows, dim), T.float32)
-    Peak = T.alloc_global((kv_heads, splits, rows), T.float32)
-    Total = T.alloc_global((kv_heads, splits, rows), T.float32)
-    width, scale = T.align_up(dim, 64), math.log2(math.e) / math.sqrt(dim)
-
-    with T.Kernel(T.ceildiv(rows, 16), splits, kv_heads) as (bx, split, head):
-        q = T.alloc_shared((16, width), T.float16)
-        k = T.alloc_shared((64, width), T.float16)
-        v = T.alloc_shared((64, width), T.float16)
-        weights = T.alloc_shared((16, 64), T.float16)
-        scores = T.alloc_fragment((16, 64), T.float32)
-        out = T.alloc_fragment((16, width), T.float32)
-        peak, shrink, total = [T.alloc_fragment((16,), T.float32) for _ in range(3)]
-
-        start, row = Position[0], bx * 16
-        steps = (start + (T.min(row + 16, rows) - 1) // group) // 64 + 1
-        T.copy(Q[head, row, 0], q)
-        T.fill(peak, LOWEST)
-        T.clear(total)
-        T.clear(out)
-        first, end = steps * split // splits, steps * (split + 1) // splits
-        for step in T.Pipelined(first, end, num_stages=2 if dim <= 128 else 1):
-            T.copy(K[head, step * 64, 0], k)
-            T.copy(V[head, step * 64, 0], v)
-            T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
-            for i, j in T.Parallel(16, 64):
-                seen = step * 64 + j <= start + (row + i) // group
-                scores[i, j] = scores[i, j] * scale if seen else -math.inf
-            T.copy(peak, shrink)
-            T.reduce_max(scores, peak, dim=1, clear=False)
-            for i, j in T.Parallel(16, 64):
-                scores[i, j] = T.exp2(scores[i, j] - peak[i])
-            for i in T.Parallel(16):
-                shrink[i] = T.exp2(shrink[i] - peak[i])
-                total[i] *= shrink[i]
-            T.reduce_sum(scores, total, dim=1, clear=False)
-            for i, j in T.Parallel(16, width):
-                out[i, j] *= shrink[i]
-            T.copy(scores, weights)
-            T.gemm(weights, v, out)
-        T.copy(out, Part[head, split, row, 0])
-        T.copy(peak, Peak[head, split, row])
-        T.copy(total, Total[head, split, row])
-
-    with T.Kernel(rows, kv_heads, threads=64) as (row, head):
-        for j in T.Parallel(dim):
-            highest, above, below = [T.alloc_var(T.float32, x) for x in (LOWEST, 0, 0)]
-            for split in T.serial(splits):
-                highest = T.max(highest, Peak[head, split, row])
-            for split in T.serial(splits):
-                share = T.exp2(Peak[head, split, row] - highest)
-                above += share * Part[head, split, row, j]
-                below += share * Total[head, split, row]
-            Out[row // group, (head * group + row % group) * dim + j] = above / below
-    return Out
 
 
 @tilegen.jit(pass_configs={"tl.enable_fast_math": True})
@@ -193,44 +135,14 @@ def swiglu(X, W, Bias):
 
 @tilegen.jit
 def linear(X, W, Bias, Y, add):
-    """Y = X @ W.T + Bias; or with `add`, Y += that."""
+    """Y = X @ W.T + Bias; or with `add`, Y += that. A row of X may be cut into heads."""
     n, hidden, features = T.const("n, hidden, features")
-    X: T.Tensor((n, hidden), T.float16)
+    X: T.Tensor(X.shape, T.float16)
     W: T.Tensor((features, hidden), T.float16)
     Bias: T.Tensor((features,), T.float32)
     Y: T.Tensor((n, features), T.float32)
     with T.Kernel(T.ceildiv(n, TOKENS), T.ceildiv(features, FEATURES)) as (bx, by):
-        y = project(X, W, Bias, bx * TOKENS, by * FEATURES)
+        y = project(T.reshape(X, (n, hidden)), W, Bias, bx * TOKENS, by * FEATURES)
         for i, j in T.Parallel(min(n, TOKENS), FEATURES):
             t, feature = bx * TOKENS + i, by * FEATURES + j
             Y[t, feature] = Y[t, feature] + y[i, j] if add else y[i, j]
-
-
-@tilegen.jit
-def choose(Logits, Tokens, Position, count: T.int32):
-    """Moves Position on by `count`, and puts the token of the first largest logit there.
-
-    Where no logit is a number, that is `vocabulary`, which is no token.
-    """
-    vocabulary = T.const("vocabulary")
-    Logits: T.Tensor((1, vocabulary), T.float32)
-    Tokens: T.Tensor((capacity,), T.int32)
-    Position: T.Tensor((1,), T.int32)
-    with T.Kernel(1, threads=512):
-        logits, best = [T.alloc_fragment((4096,), T.float32) for _ in range(2)]
-        token = T.alloc_fragment((4096,), T.int32)
-        largest, first = T.alloc_fragment((1,), T.float32), T.alloc_fragment((1,), T.int32)
-        T.fill(best, -math.inf)
-        T.fill(token, vocabulary)
-        for start in T.serial(0, vocabulary, 4096):
-            T.copy(Logits[0, start], logits)
-            for j in T.Parallel(4096):
-                if start + j < vocabulary and logits[j] > best[j]:
-                    best[j], token[j] = logits[j], start + j
-        T.reduce_max(best, largest)
-        for j in T.Parallel(4096):
-            token[j] = token[j] if best[j] == largest[0] else vocabulary
-        T.reduce_min(token, first)
-        for i in T.Parallel(1):
-            Position[i] += count
-            Tokens[Position[i]] = first[i]

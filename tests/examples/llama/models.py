@@ -85,10 +85,11 @@ def greedy(folder, prompt, count):
     return tokens[len(prompt) :]
 
 
-def assert_decodes(folder, prompt, count):
-    tokens, logits, _ = zip(*decode(folder, prompt, count), strict=True)
-    assert list(tokens) == [row.argmax() for row in logits] and len(tokens) == count
-    expected = reference_logits(folder, [*prompt, *tokens[:-1]])[len(prompt) - 1 :]
-    # A value is rounded to float16 about 16 times on its way, by 2**-12 of its size on average,
-    # and with random signs. The worst of these logits may be 8 deviations out.
-    np.testing.assert_allclose(logits, expected, rtol=0, atol=2.0**-7 * expected.std())
+def assert_decodes(folder, prompts, count):
+    for prompt, steps in zip(prompts, decode(folder, prompts, count), strict=True):
+        tokens, logits, _ = zip(*steps, strict=True)
+        assert list(tokens) == [row.argmax() for row in logits] and len(tokens) == count
+        expected = reference_logits(folder, [*prompt, *tokens[:-1]])[len(prompt) - 1 :]
+        # A value is rounded to float16 about 16 times on its way, by 2**-12 of its size on average,
+        # and with random signs. The worst of these logits may be 8 deviations out.
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=2.0**-7 * expected.std())

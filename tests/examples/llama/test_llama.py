@@ -13,10 +13,11 @@ for name in ("huggingface_hub", "safetensors", "tokenizers"):
     pytest.importorskip(name, reason="needs the extra `llama`")
 
 from benchmarks.llama import rotary_frequencies  # noqa: E402
-from examples.llama import checkpoint, kernels  # noqa: E402
+from examples.llama import checkpoint  # noqa: E402
 from examples.llama.model import Llama  # noqa: E402
+from examples.llama.sampling import GREEDY, Sampling, choose  # noqa: E402
 from tests.examples.llama.models import assert_decodes, greedy, save  # noqa: E402
-from tests.kernels.harness import assert_rounded, call, on, on_gpu  # noqa: E402
+from tests.kernels.harness import call, on, on_gpu  # noqa: E402
 from tests.runtime import standin  # noqa: E402
 from tests.runtime.cuda.test_cuda import python  # noqa: E402
 from tilegen.toolkit import nvrtc  # noqa: E402
@@ -25,11 +26,11 @@ PROMPT = [3, 141, 59, 26, 5]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64}
 MODELS = {
-    "sm_90a": (PROMPT, {}),
-    "sm_100a": ([7], {"tie_word_embeddings": True, "dtype": "float16", "rope_scaling": LLAMA3}),
-    # No size is a multiple of anything, and the prompt is longer than a tile of tokens or keys.
+    "sm_90a": ([PROMPT[:1], PROMPT[1:]], {}),
+    "sm_100a": ([[7]], {"tie_word_embeddings": True, "dtype": "float16", "rope_scaling": LLAMA3}),
+    # No size is a multiple of anything, a prompt is longer than a tile, and one crosses a page.
     "sm_80": (
-        list(range(67)),
+        [list(range(67)), [9] * 15],
         {"hidden_size": 50, "intermediate_size": 27, "head_dim": 6, "num_key_value_heads": 1}
         | {"attention_bias": True, "mlp_bias": True, "dtype": "float32", "shards": 3}
         | {"num_hidden_layers": 1, "num_attention_heads": 3},
@@ -43,9 +44,9 @@ def text(tokens):
 
 @pytest.fixture
 def command(monkeypatch, capsys):
-    def run(folder, prompt="w3 w141 w59 w26 w5", tokens=4):
+    def run(folder, prompt="w3 w141 w59 w26 w5", tokens=4, *more):
         words = ["llama", "--model", str(folder), "--prompt", prompt, "--tokens", str(tokens)]
-        monkeypatch.setattr(sys, "argv", words)
+        monkeypatch.setattr(sys, "argv", [*words, *more])
         runpy.run_module("examples.llama", run_name="__main__")
         return capsys.readouterr()
 
@@ -55,8 +56,8 @@ def command(monkeypatch, capsys):
 @pytest.mark.numeric
 @on(*MODELS)
 def test_the_logits_are_numpys(target, tmp_path):
-    prompt, changes = MODELS[target]
-    call(assert_decodes, save(tmp_path, **changes), prompt, 3)
+    prompts, changes = MODELS[target]
+    call(assert_decodes, save(tmp_path, **changes), prompts, 3)
 
 
 @pytest.mark.numeric
@@ -65,27 +66,47 @@ def test_the_logits_are_numpys(target, tmp_path):
 def test_layers_of_a_real_size_and_a_long_prompt(tmp_path):
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "vocab_size": 8000}
     folder = save(tmp_path, **sizes, num_attention_heads=32, num_key_value_heads=4)
-    assert_decodes(folder, list(range(600)), 16)
+    assert_decodes(folder, [list(range(600)), [5] * 70], 16)
+
+
+def chosen(logits, sampling, lengths=1, stops=(-1,)):
+    """Each row has a stream of its own."""
+    tokens, lengths = np.full(len(logits), -1, "i4"), np.full(len(logits), lengths, "i4")
+    streams = np.arange(len(logits), dtype="u4")
+    call(choose, logits, streams, np.int32(stops), tokens, lengths, sampling)
+    return tokens.tolist(), lengths.tolist()
 
 
 @pytest.mark.numeric
-def test_attention_merges_runs_of_keys_some_of_them_empty():
-    random = np.random.default_rng(0)
-    q = random.normal(0, 2, (2, 3, 16)).astype(np.float16)
-    k, v = random.uniform(-1, 1, (2, 2, 300, 16)).astype(np.float16)
-    for seen in (1, 65, 300):
-        weights = np.exp(q.astype(float) @ k[:, :seen].mT / 4)
-        expected = weights / weights.sum(2, keepdims=True) @ v[:, :seen]
-        out = call(kernels.attend, q, k, v, np.int32([seen - 1]), 3, 3)
-        assert_rounded(out, expected.reshape(1, -1), 2.0**-11 + 2.0**-17)
+def test_the_first_of_equal_logits_wins_and_an_ended_sequence_stays_so():
+    logits = np.full((3, 5000), -9, "f4")
+    logits[:, [4999, 4097, 4200]], logits[1, 7], logits[:, 3] = -2, -2, np.nan
+    assert chosen(logits, GREEDY, [3, 3, 0], [1, 7]) == ([4097, 7, -1], [4, 0, 0])
 
 
 @pytest.mark.numeric
-def test_the_first_of_equal_logits_wins_and_padding_never_does():
-    logits, tokens, position = np.full((1, 5000), -9, "f4"), np.zeros(4, "i4"), np.int32([1])
-    logits[0, [4999, 4097, 4200]] = -2
-    call(kernels.choose, logits, tokens, position, 2)
-    assert (tokens.tolist(), position[0]) == ([0, 0, 0, 4097], 3)
+def test_samples_follow_the_distribution():
+    logits = np.random.default_rng(1).normal(0, 1, 150).astype("f4")
+    kept = np.argsort(-logits)[:8]
+    shares = np.exp(logits[kept] / 0.7)
+    kept = kept[np.cumsum(shares) - shares < 0.8 * shares.sum()]
+    expected = 300 * shares[: len(kept)] / shares[: len(kept)].sum()
+    tokens, _ = chosen(np.tile(logits, (300, 1)), Sampling(0.7, 8, 0.8, seed=5))
+    assert set(tokens) == set(kept) and len(kept) == 5
+    # Chi-squared with four degrees of freedom passes this once in a thousand.
+    assert ((np.bincount(tokens)[kept] - expected) ** 2 / expected).sum() < 18.5
+
+
+def test_each_prompt_has_its_own_line_its_own_end_and_its_own_random_numbers(tmp_path, command):
+    def lines(first, second, *options):
+        return command(tmp_path, first, 3, "--prompt", second, *options).out.splitlines()
+
+    short, long = (greedy(save(tmp_path), prompt, 3) for prompt in (PROMPT[:1], PROMPT[1:]))
+    prompts, sampled = ("w3", "w141 w59 w26 w5"), ("--top-k", "8", "--top-p", "0.8", "--seed")
+    texts = lines(*prompts, *sampled, "1")
+    assert texts == lines(*prompts[::-1], *sampled, "1")[::-1] != [text(short), text(long)]
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": short[1]}))
+    assert lines(*prompts) == [text(short[:1]), text(long)]
 
 
 def test_only_the_continuation_is_printed_and_a_stop_token_ends_it(tmp_path, command):
@@ -99,11 +120,11 @@ def test_only_the_continuation_is_printed_and_a_stop_token_ends_it(tmp_path, com
 
 def test_nothing_is_compiled_after_the_first_token(tmp_path, monkeypatch):
     config = checkpoint.read_config(save(tmp_path))
-    steps = Llama(config, checkpoint.Weights(tmp_path).read, 8).generate(PROMPT)
+    steps = Llama(config, checkpoint.Weights(tmp_path).read).generate([PROMPT], 3)
     first = next(steps)
     monkeypatch.setenv("TILEGEN_DISABLE_CACHE", "1")
     monkeypatch.setattr(nvrtc, "_nvrtc", None)
-    assert [first, *steps] == greedy(tmp_path, PROMPT, 3)
+    assert [step[0] for step in (first, *steps)] == greedy(tmp_path, PROMPT, 3)
 
 
 def test_on_a_gpu_each_later_token_is_one_launch_of_a_graph(tmp_path):
@@ -115,8 +136,8 @@ runpy.run_module("examples.llama", run_name="__main__")
 print(*(driver.calls["cu" + name] for name in ["GraphLaunch", "LaunchKernelEx", "MemcpyDtoH"]))
 """
     done = python(standin.build(tmp_path), "-c", script)
-    # 20 launches take the prompt, and 20 are captured. Only the tokens come back to the host.
-    assert done.stdout == text(greedy(tmp_path, [7], 4)) + "\n3 40 4\n", done.stderr
+    # 22 launches take the prompt, and 22 are captured. Only the tokens come back to the host.
+    assert done.stdout == text(greedy(tmp_path, [7], 4)) + "\n3 44 4\n", done.stderr
     assert re.search(r"\d tokens per second on GPU 0", done.stderr)
 
 
@@ -177,6 +198,11 @@ def test_bad_options_and_a_missing_extra(tmp_path, command, monkeypatch):
         ((tmp_path, ""), "not empty"),
         ((tmp_path, "w1", 0), "1 or more"),
         ((tmp_path, "w\udcff"), "not valid text"),
+        ((tmp_path, "w1", 1, "--prompt", ""), "not empty"),
+        ((tmp_path, "w1", 1, "--temperature", "nan"), "--temperature must be"),
+        ((tmp_path, "w1", 1, "--top-k", "-1"), "--top-k must be"),
+        ((tmp_path, "w1", 1, "--top-p", "0"), "--top-p must be"),
+        ((tmp_path, "w1", 1, "--seed", "-1"), "--seed must be"),
         ((tmp_path / "absent",), "absent is no folder"),
     ]:
         with pytest.raises(SystemExit, match=message):
