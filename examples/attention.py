@@ -81,8 +81,10 @@ def attention(
                 T.copy(V[b, step * block_N : (step + 1) * block_N, kv_head, :], v)
                 T.gemm(weights, v, out, policy=ROWS)
 
+            for i in T.Parallel(block_M):
+                shrink[i] = T.if_then_else(total[i] == 0, 0.0, 1 / total[i])
             for i, j in T.Parallel(block_M, dim):
-                out[i, j] *= T.if_then_else(total[i] == 0, 0.0, 1 / total[i])
+                out[i, j] *= shrink[i]
             T.copy(out, Out[b, first : first + block_M, head, :])
             for i in T.Parallel(block_M):
                 LogSum[b, head, first + i] = peak[i] * dim**-0.5 + T.log(total[i])

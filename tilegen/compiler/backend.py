@@ -25,7 +25,8 @@ from tilegen.runtime.program import Program, Resources
 from tilegen.toolkit import nvrtc
 
 #: Choices that cost registers. A kernel that is short of only a few may do without them.
-_HUNGRY, _FEW_SPILLED_BYTES = ("stream_k", "persistent", "split_masks", "overlap"), 512
+_HUNGRY = "float_pairs", "stream_k", "persistent", "split_masks", "overlap"
+_FEW_SPILLED_BYTES = 512
 
 
 def compile_program(
