@@ -11,6 +11,7 @@ this package; the hooks of `tilegen._moved` lead here.
 | `language` | The functions of `T` that only TileLang's programs need |
 | `host`, `env`, `members` | Functions, settings and classes' members for the host |
 | `cpu_torch` | PyTorch's CPU, standing in for a GPU |
+| `iket` | A profiler's markers, which do nothing |
 | `tvm` | The few names of TVM that kernels use |
 """
 

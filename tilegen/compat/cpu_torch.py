@@ -116,6 +116,13 @@ def _replace_tensor() -> None:
         result = base.to(self, *arguments, **keywords)
         return _moved(result, kind) if kind in ("cpu", "cuda") and not _is_internal() else result
 
+    def divide(self: Any, other: Any) -> Any:
+        """A card multiplies by a number's reciprocal, and exact tests of quantisers rely on it."""
+        is_number = type(other) in (int, float) and other != 0
+        if is_number and self.is_floating_point() and not _is_on_host(self):
+            return self * (1 / other)
+        return base.__truediv__(self, other)
+
     def claim(name: str, on_gpu: object) -> property:
         real = getattr(base, name).__get__
         return property(lambda self: real(self) if _is_internal() or _is_on_host(self) else on_gpu)
@@ -126,6 +133,7 @@ def _replace_tensor() -> None:
     torch.Tensor.pin_memory = lambda self, *_: self
     torch.Tensor.record_stream = _nothing
     _for_programs(torch.Tensor, "cpu", lambda self, **_: _moved(self, "cpu"))
+    _for_programs(torch.Tensor, "__truediv__", divide)
     _for_programs(torch.Tensor, "get_device", lambda self: -_is_on_host(self))
 
 
@@ -197,6 +205,9 @@ def _replace_cuda_module() -> None:
     torch.cuda.CUDAGraph = type("CUDAGraph", (), {"__init__": _no_graphs})
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         setattr(torch.cuda.nvtx, name, _nothing)
+    # Every number comes from the CPU's generator. `torch.random.fork_rng` calls these too.
+    torch.cuda.get_rng_state = lambda device=None: torch.get_rng_state()
+    torch.cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     torch.cuda.profiler.start = torch.cuda.profiler.stop = _nothing
 
 
