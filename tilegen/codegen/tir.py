@@ -32,7 +32,7 @@ from tilegen.emitters.thread.statements import ThreadCode
 from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Threads
-from tilegen.ir.effects import accesses, touched
+from tilegen.ir.effects import accesses, touched, writes
 from tilegen.ir.expr import Expr, Var, cast, const, constant, dtype_of, nodes_in, variable
 from tilegen.ir.inline import InlinePtx, is_dependent
 from tilegen.ir.macros import WarpCopy, WarpMma
@@ -44,6 +44,7 @@ from tilegen.passes.analysis.sites import sites
 from tilegen.passes.analysis.statements import (
     NAMED_BARRIERS,
     free_barrier_numbers,
+    is_opaque,
     mbarriers_in,
     rings_in,
     signals,
@@ -147,6 +148,19 @@ class _WithoutRoles(Builder):
         return self.thread // WARP_THREADS
 
 
+def _publishing_barriers(body: Block) -> set[Buffer]:
+    """Those that other blocks may arrive on, if blocks could exchange data by loads and stores.
+
+    An acquire at the cluster's scope empties L1, so a barrier that only frees a slot goes without.
+    """
+    calls, stored = find(body, Intrinsic), writes(*body)
+    loads = (a.buffer for a in accesses(*body) if a.reads and not a.atomic)
+    if not any(map(is_opaque, calls)) and not any(b.scope == "global" for b in stored & {*loads}):
+        return set()
+    remote = (s for s in calls if is_opaque(s) or (s.name == "mbarrier_arrive" and s.args[1:]))
+    return {arg.buffer for stmt in remote for arg in stmt.args if isinstance(arg, Region)}
+
+
 class _KernelCode(ThreadCode):
     def __init__(self, out: Builder, draft: Draft, body: Block, arena: Arena) -> None:
         super().__init__(out)
@@ -161,6 +175,7 @@ class _KernelCode(ThreadCode):
             )
         every = list(walk(body))
         out.cta_group = 2 if any(isinstance(s, Mma) and s.pair for s in every) else 1
+        out.publishing_barriers = _publishing_barriers(body) if prod(kernel.cluster) > 1 else set()
         self._shared = out.shared
         self._tmem = variable("tmem")
         self._dependent = is_dependent(body)

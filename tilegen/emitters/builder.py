@@ -86,6 +86,8 @@ class Builder:
         self.team = Threads(0, threads)
         #: All of a kernel's tcgen05 instructions are for one block, or all for a pair.
         self.cta_group = 1
+        #: The author's mbarriers through which another block may pass what its threads wrote.
+        self.publishing_barriers: set[Buffer] = set()
         #: How an instruction on two float32 ends, such as `.ftz.f32x2`, if such may be used.
         self.pair_type: str | None = None
         self.thread = self.axis("threadIdx.x", threads)
@@ -334,10 +336,12 @@ class Builder:
         opcode = f"shfl.sync.{mode}.b32"
         return self.value(opcode, dtype_of(word), word, lane, clamp, FULL_WARP, pure=False)
 
-    def wait_barrier(self, address: Expr, parity: Expr) -> None:
-        test = "try_wait" if self.target.has_tma else "test_wait"
+    def wait_barrier(self, address: Expr, parity: Expr, *, cluster: bool = False) -> None:
+        """With `cluster`, it also acquires what other blocks wrote before they arrived."""
+        test = "try_wait.parity" if self.target.has_tma else "test_wait.parity"
+        test += ".acquire.cluster" * cluster
         code = (
-            f"{{{{ .reg .pred done; again: mbarrier.{test}.parity.shared::cta.b64 done, {{0}}, "
+            f"{{{{ .reg .pred done; again: mbarrier.{test}.shared::cta.b64 done, {{0}}, "
             "{1}; @!done bra again; }}"
         )
         self.ptx(code, Address(address), cast(parity, "int32"))

@@ -223,7 +223,8 @@ def _mbarrier_expect(out: Builder, stmt: Intrinsic, barrier: Region, size: Expr)
 
 @_handles
 def _mbarrier_wait(out: Builder, stmt: Intrinsic, barrier: Region, parity: Expr) -> None:
-    out.wait_barrier(address_of(out, barrier), cast(parity, "int32") % 2)
+    cluster = barrier.buffer in out.publishing_barriers
+    out.wait_barrier(address_of(out, barrier), cast(parity, "int32") % 2, cluster=cluster)
 
 
 @_handles
