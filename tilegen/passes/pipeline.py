@@ -58,8 +58,10 @@ from tilegen.passes.mma.selection import choose_emitters
 from tilegen.passes.normalize.exponents import fuse_exponents
 from tilegen.passes.normalize.initial_values import defer_initial_values
 from tilegen.passes.normalize.predication import predicate_divergent_code
+from tilegen.passes.normalize.private_fragments import make_fragments_private
 from tilegen.passes.normalize.reinterpretation import place_reinterpreted_fragments
 from tilegen.passes.normalize.role_barriers import join_role_barriers
+from tilegen.passes.normalize.scratch_views import separate_scratch_views
 from tilegen.passes.normalize.simplify import simplify
 from tilegen.passes.normalize.split_k import split_k
 from tilegen.passes.normalize.streaming import (
@@ -84,6 +86,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         # From normalize: the checks must know which code is dead, and which threads run the rest.
         simplify,
         form_thread_groups,
+        make_fragments_private,
         check_limits,
         check_target,
         check_convergence,
@@ -94,6 +97,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
     "normalize": (
         join_role_barriers,
         predicate_divergent_code,
+        separate_scratch_views,
         place_reinterpreted_fragments,
         defer_initial_values,
         inline_single_trips,

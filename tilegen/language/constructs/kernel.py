@@ -35,7 +35,7 @@ class _OnlyIndex(Value):
 def _triple(sizes: Any, what: str) -> tuple[int, int, int]:
     items = as_list(sizes)
     if not 1 <= len(items) <= 3:
-        refuse(f"{what} has {len(items)} extents, but takes 1 to 3")
+        refuse(f"{what} has {len(items)} extents, but takes at most 3")
     x, y, z = (static(size, what, 1) for size in [*items, 1, 1][:3])
     return x, y, z
 
@@ -65,15 +65,15 @@ def Kernel(
     cluster_dims: Any = None,
     name: str | None = None,
 ) -> AbstractContextManager[Any]:
-    """One launch of a grid of 1 to 3 extents, x first. Yields the block's indices."""
+    """One launch of a grid of up to 3 extents, x first. Yields the block's indices."""
     tracer = tracing("T.Kernel")
     if tracer.kernel:
         refuse(f"T.Kernel is inside the one of {tracer.kernel.frame.span}", "Put it after that.")
     if tracer.call:
         tracer.call.check_constants()
-    if not 1 <= len(blocks) <= 3:
+    if len(blocks) > 3:
         refuse(f"T.Kernel has {len(blocks)} grid extents, but takes 1 to 3")
-    grid = [integer(size, "a grid extent") for size in [*blocks, 1, 1][:3]]
+    grid = [integer(size, "a grid extent") for size in [*blocks, 1, 1, 1][:3]]
     shape = _triple(128 if threads is None else threads, "`threads`")
     cluster = _triple(1 if cluster_dims is None else cluster_dims, "`cluster_dims`")
     _check_launch(grid, prod(shape), cluster)

@@ -169,7 +169,7 @@ class _Packer:
         """A message that lists the tiles, and the line of the largest."""
         sizes = self.sizes
         lines = [
-            f"{t.name:<16}{t.dtype}{list(t.shape)} x {self._depths.get(t, 1)}  {sizes[t]} {units}"
+            f"{t.name:<15} {t.dtype}{list(t.shape)} x {self._depths.get(t, 1)}  {sizes[t]} {units}"
             for t in tiles
         ]
         return "\n".join([headline, *lines, remedy]), max(tiles, key=sizes.__getitem__).span

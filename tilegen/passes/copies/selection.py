@@ -131,6 +131,7 @@ class _Copies:
         if not copy.asynchronous and (loading or not allowed):
             return None
         unsafe = "" if copy.asynchronous else self._why_unsafe(copy, threads)
+        tensor = self._taken_as_aligned(tensor) if copy.asynchronous else tensor
         tma = unsafe or tma_plan(draft, tensor, tile, is_load=loading, rows=copy.rows)
         if not loading and not isinstance(tma, str):
             tma = self._within_rows(copy, tma)
@@ -145,6 +146,17 @@ class _Copies:
             raise CompileError(f"TMA cannot do this copy: {plan}\nUse T.copy instead.", copy.span)
         draft.note("schedule", f"{tile.buffer.name}: by plain stores, since {plan}", copy.span)
         return None
+
+    def _taken_as_aligned(self, box: Region) -> Region:
+        """The box to plan for, where the author names TMA and so vouches for a run-time column.
+
+        The instruction still gets the real column, and faults unless it is a multiple of 16 bytes.
+        """
+        *rows, column = box.starts
+        grain = 128 // packed_bits(box.buffer.dtype)
+        if self._draft.facts.value(column % grain) is not None:
+            return box
+        return replace(box, starts=(*rows, column * grain))
 
     def _within_rows(self, store: Copy, plan: TmaPlan) -> TmaPlan | str:
         """A TMA store is clipped in units of 16 bytes, so it overruns any other end of a row."""
