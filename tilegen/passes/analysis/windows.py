@@ -64,7 +64,8 @@ def window_of(element: Region, loop: Parallel | None, facts: Facts) -> Window | 
     inner = {var for stmt in walk([loop] if loop else []) for var in bound_by(stmt)}
     starts, extents, offsets = [], [], []
     for index in element.starts:
-        if dtype_of(index) not in SIGNED or loads_in(index) or divisors_in(index):
+        may_divide_by_zero = any(facts.bounds(each)[0] <= 0 for each in divisors_in(index))
+        if dtype_of(index) not in SIGNED or loads_in(index) or may_divide_by_zero:
             return None
         moving, fixed = _separate(index, steps, facts) or (index, index)
         low, high = facts.bounds(moving)
