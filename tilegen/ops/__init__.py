@@ -3,6 +3,7 @@
 | Module | Holds |
 |---|---|
 | `dispatch`, `pytorch` | The products' public functions; `gemm`'s PyTorch operator and gradients |
+| `routing` | Whether a call goes by way of PyTorch's operators |
 | `matmul`, `gemm_tiles`, `epilogue` | The GEMM kernel, its tile shapes and its activations |
 | `scaled` | The block-scaled GEMM |
 | `flash` | Attention |

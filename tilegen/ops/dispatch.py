@@ -5,14 +5,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilegen.errors import ArgumentError
 from tilegen.ops import matmul
+from tilegen.ops.routing import are_numbers, is_for_pytorch, refuse_gradients
 from tilegen.ops.serving import grouped, mla, quantized
-from tilegen.runtime.kernel import recorder
 
 
 def gemm(
@@ -33,13 +32,17 @@ def gemm(
     With `beta=0`, `c` is not read.
     """
     tensors = [a, b, *(term for term in (c, bias) if term is not None)]
-    if _is_for_pytorch(tensors) and activation in (None, "relu", "gelu") and _numbers(alpha, beta):
+    if (
+        is_for_pytorch(tensors)
+        and activation in (None, "relu", "gelu")
+        and are_numbers(alpha, beta)
+    ):
         from tilegen.ops import pytorch
 
         dtype = pytorch.dtype_of(out_dtype)
         return pytorch.gemm(a, b, c, bias, alpha, beta, activation, dtype, bool(tune))
     result = matmul.gemm(a, b, c, bias, alpha, beta, activation, out_dtype, tune)
-    _refuse_gradients("gemm", tensors, ', Python numbers, and "relu", "gelu" or no activation')
+    refuse_gradients("gemm", tensors, ', Python numbers, and "relu", "gelu" or no activation')
     return result
 
 
@@ -68,12 +71,12 @@ def grouped_gemm(
     tensors = [each for each in arguments if each is not None]
     if scale_a is not None or scale_b is not None:
         _has_no_gradient("grouped_gemm with scales", tensors)
-    if _is_for_pytorch(tensors):
+    if is_for_pytorch(tensors):
         from tilegen.ops import pytorch
 
         return pytorch.serving.grouped_gemm(*arguments, pytorch.dtype_of(out_dtype), bool(tune))
     result = grouped.grouped_gemm(*arguments, out_dtype, tune)
-    _refuse_gradients("grouped_gemm", tensors, "")
+    refuse_gradients("grouped_gemm", tensors, "")
     return result
 
 
@@ -96,7 +99,7 @@ def quantized_gemm(
     arguments = a, codes, scales, zeros, bias
     tensors = [each for each in arguments if each is not None]
     _has_no_gradient("quantized_gemm", tensors)
-    if _is_for_pytorch(tensors):
+    if is_for_pytorch(tensors):
         from tilegen.ops import pytorch
 
         return pytorch.serving.quantized_gemm(*arguments, pytorch.dtype_of(out_dtype), bool(tune))
@@ -123,9 +126,9 @@ def mla_decode(
     tensors = [each for each in arguments if each is not None]
     _has_no_gradient("mla_decode", tensors)
     if (
-        _is_for_pytorch(tensors)
+        is_for_pytorch(tensors)
         and isinstance(value_dim, int)
-        and (scale is None or _numbers(scale))
+        and (scale is None or are_numbers(scale))
     ):
         from tilegen.ops import pytorch
 
@@ -142,27 +145,3 @@ def _has_no_gradient(name: str, tensors: Sequence[Any]) -> None:
                 f"an argument requires a gradient, but {name} has none\n"
                 "Use torch.no_grad(), or detach the argument."
             )
-
-
-def _numbers(*values: object) -> bool:
-    return all(isinstance(value, int | float) for value in values)
-
-
-def _is_for_pytorch(tensors: Sequence[Any]) -> bool:
-    if not all(hasattr(each, "requires_grad") for each in tensors) or "torch" not in sys.modules:
-        return False
-    import torch
-
-    # Within an operator, a graph's capture would not see PyTorch's copies and so not refuse them.
-    capturing = not torch.compiler.is_compiling() and recorder.get() is not None
-    return not capturing and all(isinstance(tensor, torch.Tensor) for tensor in tensors)
-
-
-def _refuse_gradients(name: str, tensors: Sequence[Any], others: str) -> None:
-    wanted = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-    if wanted and sys.modules["torch"].is_grad_enabled():
-        raise ArgumentError(
-            f"an argument requires a gradient, but this call of {name} has none\n"
-            f"For one, pass only PyTorch tensors{others}, outside graph.capture(). "
-            "Otherwise use torch.no_grad()."
-        )

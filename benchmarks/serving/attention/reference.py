@@ -1,6 +1,6 @@
 """A batch of sequences in each layout that `ops.attention` takes, and NumPy's results for it.
 
-All that the op must not depend on is NaN: keys past a length, unused pages, and packed tokens that
+What the op must not depend on is NaN: keys past a length, unused pages, and packed tokens that
 belong to no sequence. Unused entries of a block table are -1 or huge.
 """
 
@@ -114,9 +114,9 @@ class Batch:
             row[:, : part.shape[1]] = part
         return padded
 
-    def given(self, name: str) -> np.ndarray:
+    def given(self, name: str, filler: float = np.nan) -> np.ndarray:
         layout = self.queries if name in ("q", "dout") else self.keys
-        return self.laid_out([each[name] for each in self.sequences], layout, np.nan)
+        return self.laid_out([each[name] for each in self.sequences], layout, filler)
 
     def keywords(self) -> dict[str, Any]:
         queries, keys = np.int32(self.lengths).T.copy()
@@ -175,7 +175,8 @@ class Batch:
         inputs, keywords = [self.given(name) for name in "qkv"], self.keywords()
         results = [*ops.attention_forward(*inputs, **keywords)]
         if backward:
-            results += ops.attention_backward(*inputs, *results, self.given("dout"), **keywords)
+            inputs = self.given("q", 9), *inputs[1:], *results, self.given("dout", 9)
+            results += ops.attention_backward(*inputs, **keywords)
         rows = zip(("out", "lse", "dq", "dk", "dv"), results, self.expected(), strict=False)
         return max(error(*row, TOLERANCES[self.dtype]) for row in rows)
 

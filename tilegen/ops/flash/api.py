@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilegen.ops.dispatch import _is_for_pytorch, _numbers, _refuse_gradients
 from tilegen.ops.flash import backward, forward
 from tilegen.ops.flash.arguments import Options, check
 from tilegen.ops.flash.tracing import mod_of
+from tilegen.ops.routing import are_numbers, is_for_pytorch, refuse_gradients
 
 
 def attention(
@@ -49,16 +49,16 @@ def attention(
     tables = key_lengths, block_table, cu_seqlens_q, cu_seqlens_k
     options = Options(causal, scale, window, *tables, k_scale, v_scale)
     tensors = [q, k, v, *(table for table in tables if table is not None)]
-    tensors += [each for each in (k_scale, v_scale) if each is not None and not _numbers(each)]
-    plain = (scale is None or _numbers(scale)) and (window is None or isinstance(window, int))
-    if _is_for_pytorch(tensors) and plain:
+    tensors += [each for each in (k_scale, v_scale) if each is not None and not are_numbers(each)]
+    plain = (scale is None or are_numbers(scale)) and (window is None or isinstance(window, int))
+    if is_for_pytorch(tensors) and plain:
         from tilegen.ops.flash import pytorch
 
         return pytorch.call(q, k, v, options, score_mod, mask_mod, bool(tune))
     options = _with_mods(options, score_mod, mask_mod)
     result = forward.run(check(q, k, v, options), tune=tune)[0]
     captured = options.score_mod.arrays if options.score_mod else ()
-    _refuse_gradients("attention", [*tensors, *captured], " and Python numbers")
+    refuse_gradients("attention", [*tensors, *captured], " and Python numbers")
     return result
 
 

@@ -13,6 +13,7 @@ from tilegen.integers import next_power_of_2
 from tilegen.ops.arrays import Tensor
 from tilegen.ops.flash.formula import Formula
 from tilegen.ops.flash.problem import MOST_TOKENS, Problem, ScaleKind, row_alignment
+from tilegen.runtime.call.arrays import row_major
 
 _DTYPES = ("float16", "bfloat16", "float32")
 _CACHE_DTYPES = ("float8_e4m3fn", "float8_e5m2", "int8")
@@ -102,22 +103,22 @@ def check(q: Any, k: Any, v: Any, options: Options) -> Call:
             f"{batch}\nGive them one batch. For a paged cache, pass block_table."
         )
     if p.has_lengths:
-        tables.append(_row(_integers("key_lengths", options.key_lengths, batch)))
+        tables.append(_contiguous(_integers("key_lengths", options.key_lengths, batch)).value)
     if p.page:
         table = _integers("block_table", options.block_table, batch, "pages for each sequence")
         keys = table.shape[1] * p.page
         tables += _flat_table(table)
     if p.packed:
-        tables.append(_row(starts))
+        tables.append(_contiguous(starts).value)
     if p.has_key_starts:
-        tables.append(_row(_integers("cu_seqlens_k", options.cu_seqlens_k, batch + 1)))
+        tables.append(_contiguous(_integers("cu_seqlens_k", options.cu_seqlens_k, batch + 1)).value)
     if p.is_ragged or p.mask_mod:
         _check_size("q has", queries, "tokens")
         _check_size(f"{'block_table' if p.page else 'k'} has room for", keys, "tokens")
     k_kind, k_scale = _cache_scale("k_scale", options.k_scale, key, batch)
     v_kind, v_scale = _cache_scale("v_scale", options.v_scale, value, batch)
     mods = filter(None, (options.score_mod, options.mask_mod))
-    captured = [_captured(mod.formula.name, array) for mod in mods for array in mod.arrays]
+    captured = [_captured(mod.formula, array) for mod in mods for array in mod.arrays]
     inputs = [query.value, key.value, value.value, *tables, *k_scale, *v_scale, *captured]
     return Call(p._replace(k_scale=k_kind, v_scale=v_kind), inputs, query, batch, queries, keys)
 
@@ -222,17 +223,13 @@ def _by_rows(tensor: Tensor) -> Tensor:
     return tensor if fits and tensor.is_addressable else tensor.dense()
 
 
-def _with_dense_rows(tensor: Tensor) -> Tensor:
+def _contiguous(tensor: Tensor) -> Tensor:
     """For tables, which are read one element at a time and so may start anywhere."""
-    return tensor if tensor.strides[-1] == 1 and min(tensor.strides) >= 0 else tensor.dense()
-
-
-def _row(tensor: Tensor) -> Any:
-    return _with_dense_rows(tensor).value
+    return tensor if tensor.strides == row_major(tensor.shape) else tensor.dense()
 
 
 def _flat_table(table: Tensor) -> list[Any]:
-    table = _with_dense_rows(table)
+    table = table if table.strides[1] == 1 and table.strides[0] >= 0 else table.dense()
     (batch, width), stride = table.shape, table.strides[0]
     entries = (batch - 1) * stride + width if batch and width else 0
     _check_size("block_table spans", entries, "entries")
@@ -249,8 +246,7 @@ def _cache_scale(name: str, given: Any, cache: Tensor, batch: int) -> tuple[Scal
     scale, heads, by_keys = Tensor.of(name, given), cache.shape[1], (*cache.shape[:-1], 1)
     count = math.prod(scale.shape)
     if scale.dtype == "float32" and (count == 1 or scale.shape in ((heads,), (batch, heads))):
-        dense = scale if count == 1 or scale.strides in ((1,), (heads, 1)) else scale.dense()
-        return "heads", [dense.view((count,), (1,)).value]
+        return "heads", [_contiguous(scale).view((count,), (1,)).value]
     if scale.dtype == "float32" and scale.shape in (by_keys, by_keys[:3]):
         return "keys", [scale.dense().reshaped(by_keys, like=cache)]
     raise ArgumentError(
@@ -259,7 +255,10 @@ def _cache_scale(name: str, given: Any, cache: Tensor, batch: int) -> tuple[Scal
     )
 
 
-def _captured(name: str, value: Any) -> Any:
-    tensor = Tensor.of(f"{name}'s captured array", value)
+def _captured(formula: Formula, value: Any) -> Any:
+    tensor = Tensor.of(f"{formula.name}'s captured array", value)
     tensor = tensor if tensor.shape else tensor.view((1,), (1,))
+    if formula.is_mask:
+        tensor = _contiguous(tensor)
+        return tensor.view((*tensor.shape, 1), (*tensor.strides, 1)).value
     return (tensor if tensor.strides[-1] == 1 and tensor.is_addressable else tensor.dense()).value

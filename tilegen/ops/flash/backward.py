@@ -38,21 +38,10 @@ def _query_tiles(p: Problem, sequence: Sequence, key: Any, block_M: int, block_N
     return Trips(start, T.ceildiv(end, block_M))
 
 
-@T.macro
-@no_type_check
-def _load_queries(p, tensor, tile, sequence, head, row):
-    """Rows past the sequence's end are zeros, and so add nothing."""
-    if not p.packed:
-        T.copy(box(tensor, query_place(p, sequence, head, row), tile), tile)
-        return
-    for i, j in T.Parallel(*tile.shape):
-        value = tensor[(*query_place(p, sequence, head, row + i), j)]
-        tile[i, j] = T.if_then_else(row + i < sequence.queries, value, 0)
-
-
-def _per_query(p: Problem, tensor: Any, sequence: Sequence, head: Any, query: Any) -> Any:
-    value = tensor[lse_place(p, sequence, head, query)]
-    return T.if_then_else(query < sequence.queries, value, 0.0) if p.packed else value
+def _place(p: Problem, sequence: Sequence, head: Any, query: Any) -> tuple[Any, ...]:
+    """Of a query's D or LSE. TMA starts at multiples of 16 bytes, and a packed tile anywhere."""
+    b, head, query = lse_place(p, sequence, head, query)
+    return b, head, *((query, 0) if p.packed else divmod(query, _ROWS_PER_BLOCK))
 
 
 @T.macro
@@ -60,24 +49,33 @@ def _per_query(p: Problem, tensor: Any, sequence: Sequence, head: Any, query: An
 def _weigh(p, t, weights, narrow, sequence, head, row, key, is_masked):
     """Puts P in `narrow`, and P times S' in `weights`, but for the factor that it returns."""
     formula, factor = scoring(p)
+    # A score_mod may give anything for a query past the end, and a packed one is another's.
+    minds_the_end = p.packed or p.score_mod is not None
     for j, i in T.Parallel(*weights.shape):
         inputs = sequence.index, head, row + i, key + j
         score, slope = formula.value_and_slope(t, weights[j, i], *inputs)
-        shift = _per_query(p, t.shift, sequence, head, row + i)
-        seen = p.sees(sequence.level + row + i, key + j, sequence.keys)
-        if p.mask_mod:
-            seen = not is_masked or (seen and p.mask_mod.value(t, *inputs))
-        if p.score_mod:
-            # It may give anything for a query past the end, and -1e9, which one FMA would spoil.
-            seen &= row + i < sequence.queries
-            weight = T.if_then_else(seen, T.exp2((score * factor - shift) * LOG2_E), 0.0)
+        shift = t.shift[_place(p, sequence, head, row + i)]
+        if p.score_mod:  # It may give -1e9, where one FMA would leave a huge rounding error.
+            weight = T.exp2((score * factor - shift) * LOG2_E)
         else:
-            weight = T.if_then_else(seen, T.exp2(score * (factor * LOG2_E) - shift), 0.0)
-        narrow[j, i] = weight
-        if isinstance(slope, float):
-            weights[j, i], left = weight, factor * slope
+            weight = T.exp2(score * (factor * LOG2_E) - shift)
+        is_linear = isinstance(slope, float)
+        left = factor * slope if is_linear else factor
+        if is_linear:
+            weights[j, i] = weight
         else:
-            weights[j, i], left = T.if_then_else(weight == 0, 0.0, weight * slope), factor
+            narrow[j, i], weights[j, i] = weight, T.if_then_else(weight == 0, 0.0, weight * slope)
+    if is_masked or (minds_the_end and row + weights.shape[1] > sequence.queries):
+        for j, i in T.Parallel(*weights.shape):
+            seen = p.sees(sequence.level + row + i, key + j, sequence.keys)
+            if minds_the_end:
+                seen &= row + i < sequence.queries
+            if p.mask_mod:
+                seen &= p.mask_mod.value(t, sequence.index, head, row + i, key + j)
+            for tile in [weights] if is_linear else [weights, narrow]:
+                tile[j, i] = T.if_then_else(seen, tile[j, i], 0)
+    if is_linear:
+        T.copy(weights, narrow)
     return left
 
 
@@ -106,17 +104,19 @@ def _key_tile(p, t, sequence, kv_head, number, trips_of, block_M, block_N, stage
         trips = trips_of(head)
         for step in T.Pipelined(trips.start, trips.stop, num_stages=stages):
             row = trips.tile(step) * block_M
-            _load_queries(p, t.q, q, sequence, head, row)
-            _load_queries(p, t.dout, d_out, sequence, head, row)
+            T.copy(box(t.q, query_place(p, sequence, head, row), q), q)
+            T.copy(box(t.dout, query_place(p, sequence, head, row), d_out), d_out)
 
             T.gemm(k, q, weights, transpose_B=True, clear_accum=True, policy=ROWS)
-            is_masked = step >= trips.first_masked
+            spans = (row, row + block_M - 1), (key, key + block_N - 1)
+            is_inside = tile_lists.is_inside(p, sequence, *spans)
+            is_masked = step >= trips.first_masked if p.mask_mod else not is_inside
             factor = _weigh(p, t, weights, narrow, sequence, head, row, key, is_masked)
             T.gemm(narrow, d_out, dv, policy=ROWS)
 
             T.gemm(v, d_out, d_weights, transpose_B=True, clear_accum=True, policy=ROWS)
             for j, i in T.Parallel(block_N, block_M):
-                delta = _per_query(p, t.delta, sequence, head, row + i)
+                delta = t.delta[_place(p, sequence, head, row + i)]
                 ds[j, i] = weights[j, i] * (d_weights[j, i] - delta) * factor
             T.gemm(ds, q, dk, policy=ROWS)
 
@@ -145,11 +145,11 @@ def _store_keys(p, t, tile, tensor, sequence, kv_head, number):
 @T.macro
 @no_type_check
 def _prepare(p, t):
-    """D and the LSE in whole blocks of rows, which TMA can load, and zeros to add dQ to."""
+    """D and the LSE in forms that TMA can load, and zeros to add dQ to."""
     rows, (batch, _, queries, _) = _ROWS_PER_BLOCK, p.like_lse()
     blocks = T.ceildiv(queries, rows)
-    t.delta = T.alloc_global((batch, p.heads, blocks * rows), "float32")
-    t.shift = T.alloc_global((batch, p.heads, blocks * rows), "float32")
+    shape = batch, p.heads, *((queries, 4) if p.packed else (blocks, rows))
+    t.delta, t.shift = T.alloc_global(shape, "float32"), T.alloc_global(shape, "float32")
     t.dq_sums = T.alloc_global(t.q.shape, "float32")
     with T.Kernel(blocks, p.heads, batch) as (x, head, b):
         assume_aligned(t.out, t.dout)
@@ -160,12 +160,13 @@ def _prepare(p, t):
             place = *query_place(p, everything, head, row + i), j
             terms[i, j] = T.cast(t.out[place], "float32") * t.dout[place]
         T.reduce_sum(terms, sums, dim=1)
-        T.copy(sums, t.delta[b, head, row])
         for i in T.Parallel(rows):
+            place = _place(p, everything, head, row + i)
+            t.delta[place] = sums[i]
             lse, infinity = t.lse[b, head, row + i, 0], T.infinity("float32")
             # A query whose scores are all -inf must not get -inf - -inf.
             shift = lse if p.score_mod else lse * LOG2_E
-            t.shift[b, head, row + i] = T.if_then_else(lse == -infinity, infinity, shift)
+            t.shift[place] = T.if_then_else(lse == -infinity, infinity, shift)
         for i, j in T.Parallel(rows, p.dim):
             t.dq_sums[(*query_place(p, everything, head, row + i), j)] = 0
 
@@ -288,18 +289,27 @@ def run(call: Call, out: Any, lse: Any, dout: Any, *, tune: bool) -> tuple[Any, 
     return dq, dk, dv
 
 
-def _space(problem: Problem, target: Target) -> Space:
+def _space(problem: Problem, target: Target) -> list[dict[str, int]]:
     if problem.dtype == "float32":
-        return Space(block_M=16, block_N=[32, 16], stages=2, threads=[128, 256])
+        return Space(block_M=16, block_N=[32, 16], stages=2, threads=[128, 256]).expand()
     space = Space(block_M=[64, 32, 16], block_N=[128, 64, 32], stages=2, threads=[256, 128])
-    return space.where(lambda block_N, threads: block_N >= 64 or threads == 256)
+    configs = space.where(lambda block_N, threads: block_N >= 64 or threads == 256).expand()
+    return configs if (usual := _usual_tile(problem, target)) in configs else [usual, *configs]
 
 
-def _untuned_space(problem: Problem, target: Target) -> Space:
-    if problem.is_plain or problem.dtype == "float32":
-        return _space(problem, target)
-    # The tuner's bounds cannot rank tiles by trips that come from tables.
+def _untuned_space(problem: Problem, target: Target) -> list[dict[str, int]]:
+    """The tuner's bounds cannot rank tiles by trips that come from tables."""
+    usual = _usual_tile(problem, target)
+    is_ranked = problem.dtype == "float32" or (problem.is_plain and usual["block_M"] < 128)
+    return _space(problem, target) if is_ranked else [usual]
+
+
+def _usual_tile(problem: Problem, target: Target) -> dict[str, int]:
     is_recent, width = target.has_wgmma or target.has_tcgen05, max(problem.widths)
     if width > 128:
-        return Space(block_M=32 if is_recent else 16, block_N=32, stages=2, threads=256)
-    return Space(block_M=64 if is_recent or width <= 64 else 32, block_N=128, stages=2, threads=256)
+        block_M, block_N, stages = 32 if is_recent else 16, 32, 2
+    elif target.has_tcgen05:
+        block_M, block_N, stages = 128, 128, 2 if width <= 64 else 1
+    else:
+        block_M, block_N, stages = 64 if is_recent or width <= 64 else 32, 128, 2
+    return {"block_M": block_M, "block_N": block_N, "stages": stages, "threads": 256}

@@ -127,9 +127,8 @@ class Reader:
         if isinstance(value, Mapping):
             return "dict", self._each(list(value.keys())), self._each(list(value.values()))
         if isinstance(value, (tuple, list, set)):
-            is_named = isinstance(value, tuple) and hasattr(value, "_fields")
             kind = tuple if isinstance(value, tuple) else list if isinstance(value, list) else set
-            return "items", type(value)._make if is_named else kind, self._each(list(value))
+            return "items", getattr(type(value), "_make", kind), self._each(list(value))
         found = {name: getattr(value, name) for name in self._attributes if hasattr(value, name)}
         if "__call__" in found and hasattr(value, "state_dict"):
             found["__call__"] = value.forward  # Without a PyTorch module's hooks.
@@ -177,7 +176,7 @@ def rebuild(
     """`stand_in(number, dtype, rank)` takes an array's place, and `shadowed` that of builtins."""
     scope = {"__builtins__": vars(builtins) | dict(shadowed)}
 
-    def build(description: Description, outer: tuple[Any, ...]) -> Any:
+    def build(description: Any, outer: tuple[Any, ...]) -> Any:
         kind, *fields = description
         if kind == "constant":
             return fields[0]

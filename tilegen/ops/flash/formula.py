@@ -60,16 +60,32 @@ class Formula(NamedTuple):
                 found.add(number)
         return found
 
+    def reads_by(self, *names: str) -> bool:
+        """Whether one element that it reads depends on all of these inputs."""
+        steps = set.intersection(*map(self.depending_on, names))
+        return any(self.steps[number].op == "read" for number in steps)
+
     def array_name(self, number: int) -> str:
         return f"{self.name}_array_{number}"
 
+    @property
+    def is_mask(self) -> bool:
+        return self.name == "mask_mod"
+
     def parameters(self) -> dict[str, Any]:
+        """Rows of a run-time length get a second kernel, for when they are not aligned.
+
+        A mask is read too seldom to gain by that, so its arrays have a last axis of 1.
+        """
         found = {}
         for number, (dtype, rank) in enumerate(self.arrays):
             name, axes = self.array_name(number), range(max(rank, 1))
             shape = [T.dynamic(f"{name}_size_{axis}") for axis in axes]
             strides = [T.dynamic(f"{name}_stride_{axis}") for axis in axes[:-1]]
-            found[name] = T.StridedTensor(shape, (*strides, 1), dtype)
+            if self.is_mask:
+                found[name] = T.Tensor((*shape, 1), dtype)
+            else:
+                found[name] = T.StridedTensor(shape, (*strides, 1), dtype)
         return found
 
     def on_products(self, scale: float) -> tuple[Formula, float]:
@@ -91,7 +107,7 @@ class Formula(NamedTuple):
             array = getattr(t, self.array_name(step.detail[0]))
             if step.op == "size":
                 return array.shape[step.detail[1]]
-            return array[tuple(operands) or 0]
+            return array[(*operands, 0, 0)[: len(array.shape)]]
         if step.op in ("constant", "cast"):
             return T.cast(operands[0] if operands else step.number, step.dtype)
         if step.op == "reinterpret":

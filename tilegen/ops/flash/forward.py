@@ -12,8 +12,8 @@ from tilegen.integers import cdiv, next_power_of_2
 from tilegen.ops import choice
 from tilegen.ops.flash import sequences, tile_lists
 from tilegen.ops.flash.arguments import Call
-from tilegen.ops.flash.loads import box, lse_place, query_place
-from tilegen.ops.flash.problem import FAST_MATH, LOWEST, Problem, assume_aligned
+from tilegen.ops.flash.loads import box, column, lse_place, query_place
+from tilegen.ops.flash.problem import FAST_MATH, LOWEST, MOST_TOKENS, Problem, assume_aligned
 from tilegen.ops.flash.sequences import PLANNING_THREADS, Part, Sequence, part_at, sequence_at
 from tilegen.ops.flash.softmax import attend
 from tilegen.ops.flash.tile_lists import LISTING_THREADS, Tile, Trips
@@ -25,6 +25,8 @@ _DECODING_QUERIES = 8
 #: A split of fewer keys costs more to merge than it saves.
 _SHORTEST_SPLIT = 256
 _MOST_SPLITS = 64
+#: What a merging block loads at a time: 16 bytes for each thread, of several splits.
+_MERGED_ELEMENTS, _MERGED_SPLITS = 512, 8
 #: So many heads of a packed batch run side by side, and their keys share L2.
 _HEADS_TOGETHER = 8
 
@@ -80,11 +82,14 @@ def _prefill(p, t, block_M, block_N, stages, threads):
     lists = _list_key_tiles(p, t, tiles, block_M, block_N) if p.mask_mod else None
     together = max(n for n in [*range(1, _HEADS_TOGETHER + 1)] if p.heads % n == 0)
     grid = tiles, p.heads, T.dynamic("batch")
-    if p.packed:
-        grid = together, tiles, p.heads // together
+    sections, is_by_table = p.heads // together, p.packed or p.mask_mod is not None
+    if is_by_table:
+        grid = together, tiles, sections * p.like_lse()[0]
     with T.Kernel(*grid, threads=threads) as (bx, by, bz):
         assume_aligned(t.q, t.k, t.v)
-        x, head, b = (by, bz * together + bx, 0) if p.packed else (bx, by, bz)
+        x, head, b = (
+            (by, bz % sections * together + bx, bz // sections) if is_by_table else (bx, by, bz)
+        )
         sequence, row, has_queries = _query_tile(p, t, x, b, block_M)
         if has_queries:
             if p.mask_mod:
@@ -175,9 +180,10 @@ def _list_split(p, t, blocks, row_tiles, block_N):
 def _decode(p, t, block_N, stages):
     """Each block attends to its own run of the keys, and a second launch merges the runs."""
     # The queries of all the heads that share their keys are the rows of one product.
-    rows = p.group * (_short(p) if p.packed else T.dynamic("queries"))
+    rows = p.group * (_short(p) if p.packed else T.min(T.dynamic("queries"), _DECODING_QUERIES))
     row_tiles = T.max(T.ceildiv(rows, p.decoding_rows), 1) if p.decoding_rows == 64 else 1
     slots = t.runs.shape[0] if p.is_ragged else T.dynamic("batch") * t.splits
+    slots = T.min(slots, MOST_TOKENS)  # TMA then needs no test of the sizes at launch.
     blocks = slots * p.kv_heads * row_tiles
     lists = _list_split(p, t, blocks, row_tiles, block_N) if p.mask_mod else None
     partial = T.alloc_global((slots, p.kv_heads, rows, p.v_dim), "float32")
@@ -195,13 +201,15 @@ def _decode(p, t, block_N, stages):
             else:
                 start, stop = _key_tiles(p, sequence, 0, sequence.queries - 1, block_N)[:2]
                 tiles = stop - start
-                trips = Trips(
-                    start + tiles * number // count, start + tiles * (number + 1) // count
+                first, end = (
+                    T.clamp(start + tiles * n // count, 0, MOST_TOKENS // block_N)
+                    for n in (number, number + 1)
                 )
+                trips = Trips(first, end)
             q = T.alloc_shared((p.decoding_rows, p.widths[0]), p.dtype)
             for i, j in T.Parallel(*q.shape):
-                q[i, j] = t.q[(*query_place(p, sequence, *row_of(i)), j)]
-            out, lse = attend(p, t, q, sequence, kv_head, row_of, trips, block_N, stages, 128)
+                q[i, j] = t.q[(*query_place(p, sequence, *row_of(i)), column(p, "k", j))]
+            out, lse = attend(p, t, q, sequence, kv_head, row_of, trips, block_N, stages, 128, True)
             T.copy(out, partial[slot, kv_head, row, 0])
             T.copy(lse, shares[slot, kv_head, row : row + p.decoding_rows, 0])
     _merge(p, t, partial, shares)
@@ -210,27 +218,44 @@ def _decode(p, t, block_N, stages):
 @T.macro
 @no_type_check
 def _merge(p, t, partial, shares):
-    queries = 1 if p.packed else T.dynamic("queries")
-    with T.Kernel(sequences.entries(p), p.heads, queries) as (entry, head, bz):
+    """Weighs the splits' results by their log-sum-exps. A block takes one query of a few heads."""
+    width = next_power_of_2(p.widths[1])
+    heads, queries = _MERGED_ELEMENTS // width, 1 if p.packed else T.dynamic("queries")
+    with T.Kernel(sequences.entries(p), T.ceildiv(p.heads, heads), queries) as (entry, y, z):
         if p.is_ragged:
             sequence, first, count = part_at(t.homes, entry)
         else:
             sequence, first, count = sequence_at(p, t, entry), entry * t.splits, t.splits
-        for query in T.serial(sequence.queries if count > 0 else 0) if p.packed else [bz]:
-            kv_head, row = head // p.group, query * p.group + head % p.group
-            for j in T.Parallel(p.v_dim):
-                peak = T.alloc_var("float32", init=LOWEST)
-                above, below = T.alloc_var("float32", init=0), T.alloc_var("float32", init=0)
-                for slot in T.serial(first, first + count):
-                    peak = T.max(peak, shares[slot, kv_head, row, 0])
-                for slot in T.serial(first, first + count):
-                    share = T.exp(shares[slot, kv_head, row, 0] - peak)
-                    above += share * partial[slot, kv_head, row, j]
-                    below += share
-                result = T.if_then_else(below == 0, 0.0, above / below)
-                t.out[(*query_place(p, sequence, head, query), j)] = result
-                if j == 0:
-                    t.lse[(*lse_place(p, sequence, head, query), 0)] = peak + T.log(below)
+        out = T.alloc_fragment((heads, width), "float32")
+        lses = T.alloc_fragment((heads, _MOST_SPLITS), "float32")
+        weights = T.alloc_shared((heads, _MOST_SPLITS), "float32")
+        peak, total = T.alloc_fragment((heads,), "float32"), T.alloc_fragment((heads,), "float32")
+        for query in T.serial(sequence.queries if count > 0 else 0) if p.packed else [z]:
+
+            def place(split, i, query=query):
+                slot, head = first + T.min(split, count - 1), y * heads + i
+                return slot, head // p.group, query * p.group + head % p.group
+
+            for i, n in T.Parallel(*lses.shape):
+                lses[i, n] = shares[(*place(n, i), 0)] if n < count else -T.infinity("float32")
+            T.fill(peak, LOWEST)
+            T.reduce_max(lses, peak, dim=1, clear=False)
+            for i, n in T.Parallel(*lses.shape):
+                lses[i, n] = T.exp(lses[i, n] - peak[i])
+            T.reduce_sum(lses, total, dim=1)
+            for i, n in T.Parallel(*lses.shape):
+                weights[i, n] = T.if_then_else(total[i] == 0, 0.0, lses[i, n] / total[i])
+            T.clear(out)
+            for base in T.serial(0, T.min(count, _MOST_SPLITS), _MERGED_SPLITS):
+                for i, j in T.Parallel(heads, width):
+                    for n in [base + n for n in [*range(_MERGED_SPLITS)]]:
+                        out[i, j] += partial[(*place(n, i), j)] * weights[i, n]
+            for i, j in T.Parallel(heads, width):
+                row = query_place(p, sequence, y * heads + i, query)
+                t.out[(*row, column(p, "v", j))] = out[i, j]
+            for i in T.Parallel(heads):
+                row = lse_place(p, sequence, y * heads + i, query)
+                t.lse[(*row, 0)] = peak[i] + T.log(total[i])
 
 
 @T.macro
@@ -355,8 +380,11 @@ def _untuned_space(problem: Problem, target: Target) -> Any:
             stages=2,
             threads=128 if is_wide else 256,
         )
+    # A bias, or a cache that is widened, needs room in shared memory.
+    has_bias = problem.score_mod and problem.score_mod.reads_by("query", "key")
+    is_short = is_wide or (target.has_tcgen05 and (has_bias or problem.cache_dtype))
     block_M = 256 if target.has_tcgen05 and not is_wide else 128
-    return Space(block_M=block_M, block_N=64 if is_wide else 128, stages=2, threads=256)
+    return Space(block_M=block_M, block_N=64 if is_short else 128, stages=2, threads=256)
 
 
 def _decode_space(problem: Problem, target: Target) -> Space:
@@ -370,6 +398,6 @@ def _untuned_decode_space(problem: Problem, target: Target) -> Space:
 
 
 def _decoding_tile(p: Problem) -> dict[str, int]:
-    """Keys and values take about 32 KiB in each stage."""
-    is_wide = sum(p.widths) * DTYPES[p.dtype].bytes > 512
-    return {"block_N": 32 if is_wide else 64, "stages": 2}
+    """Keys and values take up to 32 KiB in each stage. Narrow ones gain nothing by more rows."""
+    key_bytes = next_power_of_2(sum(p.widths)) * DTYPES[p.cache_dtype or p.dtype].bytes
+    return {"block_N": min(max(2**15 // key_bytes, 16), 128 if p.dim > 64 else 64), "stages": 2}

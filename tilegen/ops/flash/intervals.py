@@ -223,7 +223,11 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "select": _chosen,
     "cast": lambda x: x,
 }
-_TRUTH_RULES = {"and_": _rising(T.min), "or_": _rising(T.max), "invert": _negated}
+_TRUTH_RULES: dict[str, Callable[..., Interval]] = {
+    "and_": _rising(T.min),
+    "or_": _rising(T.max),
+    "invert": _negated,
+}
 
 
 def _rule_for(step: Step, dtypes: Sequence[str]) -> Callable[..., Interval] | None:

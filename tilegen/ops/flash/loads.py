@@ -60,9 +60,24 @@ def load_keys(p, t, cache, tile, sequence, head, number, *, cleared):
         tile[i, j] = T.if_then_else(is_used, value, 0) if cleared else value
 
 
+def column(p: Problem, name: str, j: Any) -> Any:
+    """The column of "k" or "v" that is column `j` of its tile when decoding.
+
+    Any order does, if q or the result has it too. In this one, the bytes that a thread widens for
+    `mma.sync` lie side by side.
+    """
+    dim = p.dim if name == "k" else p.v_dim
+    if not p.cache_dtype or p.decoding_rows == 64 or dim not in (32, 64, 128, 256):
+        return j
+    if name == "k":
+        return j % 8 // 2 * (dim // 4) + j // 8 * 2 + j % 2
+    run = dim // 4
+    return j // run * run + j % 8 * (run // 8) + j % run // 8
+
+
 @T.macro
 @no_type_check
-def load_cache(p, t, name, tile, sequence, head, number, *, cleared):
+def load_cache(p, t, name, tile, sequence, head, number, *, cleared, decodes):
     """A tile of `t.k` or `t.v` in the queries' dtype, with the scales that each key has."""
     cache, is_scaled = getattr(t, name), getattr(p, f"{name}_scale") == "keys"
     if not (p.cache_dtype or is_scaled):
@@ -76,7 +91,8 @@ def load_cache(p, t, name, tile, sequence, head, number, *, cleared):
             p, t, getattr(t, f"{name}_scale"), scales, sequence, head, number, cleared=cleared
         )
     for i, j in T.Parallel(*tile.shape):
-        tile[i, j] = stored[i, j] * scales[i, 0] if is_scaled else stored[i, j]
+        value = stored[i, column(p, name, j) if decodes else j]
+        tile[i, j] = value * scales[i, 0] if is_scaled else value
 
 
 def head_scale(p: Problem, t: Any, name: str, sequence: Sequence, head: Any) -> Any:

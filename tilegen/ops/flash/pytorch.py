@@ -6,6 +6,7 @@ and its captured arrays as further tensors.
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ _OPTIONS = (
     "Tensor? k_scales=None, Tensor? v_scales=None, float? k_scale=None, float? v_scale=None, "
     "str? score_mod=None, str? mask_mod=None, Tensor[]? captured=None"
 )
-_COUNT = _OPTIONS.count(",") + 1
 
 
 def call(
@@ -53,46 +53,47 @@ def _refuse_gradients(what: str, tensors: list[Any]) -> None:
 
 def _options(given: tuple[Any, ...]) -> Options:
     """PyTorch leaves out the last arguments where they have their defaults."""
-    *plain, score_text, mask_text, captured = (*given, *[None] * _COUNT)[:_COUNT]
-    causal, scale, window, _, *tables, k_scales, v_scales, k_scale, v_scale = plain
-    arrays, mods = iter(captured or ()), []
-    for formula in (text and parsed(text) for text in (score_text, mask_text)):
-        mods.append(formula and Mod(formula, [next(arrays) for _ in formula.arrays]))
-    scales = (v_scales, v_scale), (k_scales, k_scale)
-    v_scale, k_scale = (number if array is None else array for array, number in scales)
-    return Options(causal, scale, window, *tables, k_scale, v_scale, *mods)
+    names = [each.split()[1].partition("=")[0] for each in _OPTIONS.split(",")]
+    found: dict[str, Any] = dict(zip_longest(names, given))
+    captured = iter(found["captured"] or ())
+    for name in ("score_mod", "mask_mod"):
+        if formula := found[name] and parsed(found[name]):
+            found[name] = Mod(formula, [next(captured) for _ in formula.arrays])
+    for name in ("k_scale", "v_scale"):
+        found[name] = found[name] if found[f"{name}s"] is None else found[f"{name}s"]
+    return Options(**{name: found[name] for name in Options._fields})
 
 
-@torch.library.custom_op(
-    "tilegen::attention",
-    mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)",
-)
-def attention(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
+def _forward(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
     return forward.run(check(q, k, v, _options(options)), tune=options[3])
 
 
-@attention.register_fake
 def _results_like(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
     rows = q.shape[:-1]
     by_head = rows[::-1] if len(rows) == 2 else rows
     return q.new_empty((*rows, v.shape[-1])), q.new_empty(by_head, dtype=torch.float32)
 
 
-@torch.library.custom_op(
-    "tilegen::attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, {_OPTIONS}) "
-    "-> (Tensor, Tensor, Tensor)",
-)
-def attention_backward(q: Any, k: Any, v: Any, *others: Any) -> tuple[Any, Any, Any]:
+def _backward(q: Any, k: Any, v: Any, *others: Any) -> tuple[Any, Any, Any]:
     saved, options = others[:3], others[3:]
     return backward.run(check(q, k, v, _options(options)), *saved, tune=options[3])
 
 
-@attention_backward.register_fake
-def _gradients_like(*arguments: Any) -> tuple[Any, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in arguments[:3])
+attention = torch.library.custom_op(
+    "tilegen::attention",
+    _forward,
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)",
+)
+attention.register_fake(_results_like)
+attention_backward = torch.library.custom_op(
+    "tilegen::attention_backward",
+    _backward,
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, {_OPTIONS}) "
+    "-> (Tensor, Tensor, Tensor)",
+)
+attention_backward.register_fake(lambda *args: tuple(x.new_empty(x.shape) for x in args[:3]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:

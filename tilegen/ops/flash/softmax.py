@@ -43,7 +43,7 @@ def _score(p, t, scores, formula, k_scale, sequence, row_of, key, is_masked):
 
 @T.macro
 @no_type_check
-def attend(p, t, q, sequence, kv_head, row_of, trips, block_N, stages, threads):
+def attend(p, t, q, sequence, kv_head, row_of, trips, block_N, stages, threads, decodes=False):
     """Flash attention of the query tile `q`, over the key tiles of `trips`.
 
     `row_of(i)` is row i's head and query. Returns the output tile and each row's log-sum-exp (LSE).
@@ -71,7 +71,7 @@ def attend(p, t, q, sequence, kv_head, row_of, trips, block_N, stages, threads):
     for step in T.Pipelined(trips.start, trips.stop, num_stages=stages):
         number = trips.tile(step)
         key = number * block_N
-        load_cache(p, t, "k", k, sequence, kv_head, number, cleared=False)
+        load_cache(p, t, "k", k, sequence, kv_head, number, cleared=False, decodes=decodes)
         T.gemm(q, k, scores, transpose_B=True, clear_accum=True, policy=policy)
         _score(p, t, scores, formula, k_scale, sequence, row_of, key, step >= trips.first_masked)
 
@@ -90,7 +90,7 @@ def attend(p, t, q, sequence, kv_head, row_of, trips, block_N, stages, threads):
 
         for i, j in T.Parallel(rows, v_width):
             out[i, j] *= shrink[i]
-        load_cache(p, t, "v", v, sequence, kv_head, number, cleared=True)
+        load_cache(p, t, "v", v, sequence, kv_head, number, cleared=True, decodes=decodes)
         T.gemm(weights, v, out, policy=policy)
 
     for i in T.Parallel(rows):

@@ -22,6 +22,10 @@ _BAND_ROWS = 16
 _HEADER = 2
 
 
+#: The first and the last of something.
+Span = tuple[Any, Any]
+
+
 class Trips(NamedTuple):
     start: Any
     stop: Any
@@ -31,12 +35,12 @@ class Trips(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """The first and the last head, query and key of a tile of scores."""
+    """A tile of scores."""
 
     number: Any
-    heads: tuple[Any, Any]
-    queries: tuple[Any, Any]
-    keys: tuple[Any, Any]
+    heads: Span
+    queries: Span
+    keys: Span
 
 
 def lists_for(*shape: Any, most_tiles: Any) -> Any:
@@ -64,11 +68,11 @@ def listed(lists, size, *where):
     return Trips(0, count, tile, visible)
 
 
-def _is_inside(p: Problem, sequence: Sequence, tile: Tile) -> Any:
-    """Whether nothing but `mask_mod` can hide a part of the tile."""
-    (first, last), (left, right), keys = tile.queries, tile.keys, sequence.keys
+def is_inside(p: Problem, sequence: Sequence, queries: Span, keys: Span) -> Any:
+    """Whether nothing but `mask_mod` can hide a part of a tile."""
+    (first, last), (left, right), end = queries, keys, sequence.keys
     first, last = sequence.level + first, sequence.level + T.min(last, sequence.queries - 1)
-    return (right < keys) & p.sees(first, right, keys) & p.sees(last, left, keys)
+    return (right < end) & p.sees(first, right, end) & p.sees(last, left, end)
 
 
 def _kind(is_any_seen: Any, are_all_seen: Any, otherwise: Any) -> Any:
@@ -82,7 +86,7 @@ def _kind_by_intervals(p, t, sequence, tile, undecided):
     keys = tile.keys[0], T.min(tile.keys[1], sequence.keys - 1)
     always, ever = intervals.mask_bounds(p.mask_mod, t, sequence.index, tile.heads, queries, keys)
     otherwise = T.if_then_else(always, _MASKED, undecided)
-    return _kind(ever, always & _is_inside(p, sequence, tile), otherwise)
+    return _kind(ever, always & is_inside(p, sequence, tile.queries, tile.keys), otherwise)
 
 
 @T.macro

@@ -7,6 +7,8 @@ true, the function is run once for each answer, and the two results are joined b
 from __future__ import annotations
 
 import inspect
+import os
+import traceback
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, NoReturn
@@ -14,12 +16,12 @@ from typing import Any, NoReturn
 from tvm import tirx
 
 import tilegen.language as T
-from tilegen.errors import ArgumentError
+from tilegen.errors import ArgumentError, Span
 from tilegen.ir import expr as ex
 from tilegen.ir.nodes import Let
 from tilegen.language.functions import traced
 from tilegen.language.rewriting.builtin_calls import callee
-from tilegen.language.tracing.tracer import Frame, refuse, tracing
+from tilegen.language.tracing.tracer import Frame, is_authors, refuse, tracing
 from tilegen.language.tracing.values import Value, derived, expression, is_scalar, scalar, type_of
 from tilegen.ops.flash import capture
 from tilegen.ops.flash.arguments import Mod
@@ -27,6 +29,7 @@ from tilegen.ops.flash.formula import INPUTS, Builder, Formula, Step, parsed
 
 #: A function is run at most this many times, which allows eight independent branches.
 _MOST_RUNS = 511
+_PACKAGE = os.path.dirname(__file__)
 _OPERATORS = {
     **{getattr(tirx, name.title()): name for name in ("add", "sub", "mul", "min", "max")},
     **{getattr(tirx, name.upper()): name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -62,7 +65,7 @@ def trace(name: str, function: Any, reader: Any, look_up: Any) -> tuple[str | No
         return None, []
     if not callable(function):
         raise ArgumentError(
-            f"{name} is a {type(function).__name__}\nPass a function of "
+            f"{name} has the type {type(function).__name__}\nPass a function of "
             f"({', '.join(arguments_of(name))}) that is written with tilegen.language."
         )
     attributes: tuple[str, ...] = ()
@@ -96,6 +99,13 @@ def formula_of(name: str, description: capture.Description) -> tuple[str, tuple[
     return Formula(name, tuple(map(renumbered, steps)), arrays).text(), used, ""
 
 
+def _refuse(*lines: str) -> NoReturn:
+    """At the line of the traced function that is running, if it is."""
+    frames = [each for each in traceback.extract_stack() if is_authors(each.filename)]
+    theirs = [each for each in frames if not each.filename.startswith(_PACKAGE)] or frames
+    refuse(*lines, span=Span(theirs[-1].filename, theirs[-1].lineno or 0))
+
+
 class _Array:
     """Stands for a captured array, or for the part of it that some indices have picked."""
 
@@ -111,8 +121,9 @@ class _Array:
     def __getitem__(self, key: Any) -> Any:
         given = key if isinstance(key, tuple) else (key,)
         if len(given) > self.ndim or not all(map(_is_index, given)):
-            refuse(
-                f"a captured array of rank {self.ndim} is given the indices {key!r}",
+            kinds = (type_of(scalar(x)) if is_scalar(x) else type(x).__name__ for x in given)
+            _refuse(
+                f"a captured array of rank {self.ndim} is given the indices [{', '.join(kinds)}]",
                 "Give it an integer for each axis.",
             )
         indices = *self._indices, *map(_from_end, given, self.shape)
@@ -123,7 +134,7 @@ class _Array:
         return T.float32(value) if "float" in self.dtype else value
 
     def as_scalar(self, *_: object) -> NoReturn:
-        refuse(f"a captured array of rank {self.ndim} is used as a whole", "Index it first.")
+        _refuse(f"a captured array of rank {self.ndim} is used as a whole", "Index it first.")
 
     __bool__ = __iter__ = __add__ = __sub__ = __mul__ = __truediv__ = __neg__ = as_scalar
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = as_scalar
@@ -184,7 +195,7 @@ class _Explorer:
 
             def decide(value: Value) -> bool:
                 if self._runs > _MOST_RUNS:
-                    refuse(
+                    _refuse(
                         f"{self._name} branches on run-time values too often to follow each way",
                         "Use T.if_then_else, `&` and `|`. A loop needs a constant number of trips.",
                     )
@@ -241,7 +252,7 @@ class _Explorer:
             words, operands = ex.called(expr)
             op, detail = words.split()[0], tuple(map(int, words.split()[1:]))
         else:
-            refuse(f"{self._name} reads {expr}", "Use its arguments, numbers and captured arrays.")
+            _refuse(f"{self._name} reads {expr}", "Use its arguments, numbers and captured arrays.")
         numbers = tuple(self._converted(operand, known) for operand in operands)
         return self.builder.add(Step(op, dtype, numbers, detail))
 
