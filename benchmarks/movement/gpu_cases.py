@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ import numpy as np
 from tilegen.hardware.targets import Target
 
 PAGE, GROUP, TAPS = 16, 128, 3
+#: The variants of attention that take a `score_mod` or a `mask_mod`, and whether each is causal.
+MODS = {"cap": True, "bias": False, "window": True, "documents": True}
+WINDOW, DOCUMENTS = 1024, 5
 
 
 def lengths(total: int, parts: int) -> tuple[int, ...]:
@@ -25,6 +29,21 @@ def starts(total: int, parts: int) -> np.ndarray:
 
 def shuffled(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(prod(shape)).reshape(shape).astype(np.int32)
+
+
+def documents(batch: int, tokens: int) -> np.ndarray:
+    return np.int32([np.arange(DOCUMENTS).repeat(lengths(tokens, DOCUMENTS))] * batch)
+
+
+def _visible(variant: str, batch: int, heads: int, tokens: int, dim: int) -> float:
+    """The operations of the products, on the scores that a variant of attention does not hide."""
+    reach = min(WINDOW, tokens)
+    pairs = {
+        "bias": tokens**2,
+        "window": tokens * reach - reach**2 / 2,
+        "documents": sum(n * n for n in lengths(tokens, DOCUMENTS)) / 2,
+    }.get(variant, tokens**2 / 2)
+    return 4 * batch * heads * pairs * dim
 
 
 class Family(NamedTuple):
@@ -80,6 +99,14 @@ FAMILIES = {
         "GB/s",
         tables=lambda batch, tokens, **_: {"lengths": np.full(batch, tokens, np.int32)},
     ),
+    **{name: Family(("flex",), partial(_visible, name)) for name in ("cap", "bias", "window")},
+    # The plain kernel skips no tile for a document, so here only the column of the op can win.
+    "documents": Family(
+        ("flex",),
+        partial(_visible, "documents"),
+        least=0,
+        tables=lambda batch, tokens, **_: {"Extra": documents(batch, tokens)},
+    ),
     "quantise": Family(("copy",), lambda M, N: 3 * M * N, "GB/s", 0.9),
     "transpose": Family(("copy",), lambda M, N: 4 * M * N, "GB/s", 0.9),
 }
@@ -121,6 +148,8 @@ def shapes(target: Target) -> Iterator[tuple[str, dict[str, int], list[dict[str,
     yield "varlen", {"tokens": 32768, "groups": 12, "heads": 16, "dim": 128}, heads
     cache = {"batch": 32, "heads": 8, "group": 4, "tokens": 8192, "dim": 128}
     yield "decoding", cache, _tiles("block_N splits", (64, 4), (64, 8))
+    for family in MODS:
+        yield family, {"batch": 4, "heads": 16, "tokens": 4096, "dim": 128}, heads[:1]
     yield "quantise", {"M": 16384, "N": 7168}, _tiles("block_M threads", (1, 128), (1, 256))
     square = _tiles("block_M block_N threads", (64, 64, 128), (128, 128, 256))
     yield "transpose", {"M": 16384, "N": 8192}, square

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.movement.gpu_cases import GROUP, PAGE, TAPS, lengths
+from benchmarks.movement.gpu_cases import GROUP, MODS, PAGE, TAPS, WINDOW, lengths
 from benchmarks.movement.kernels import (
     convolution,
     gathers,
@@ -12,6 +12,7 @@ from benchmarks.movement.kernels import (
     streaming,
     waves,
 )
+from benchmarks.schedules.kernels import attention
 from examples.decoding import decode
 
 
@@ -33,6 +34,10 @@ FACTORIES = {
     "grouped": lambda M, groups, **rest: waves.grouped(lengths(M, groups), **rest),
     "varlen": lambda tokens, groups, **rest: waves.varlen(lengths(tokens, groups), **rest),
     "decoding": lambda heads, tokens, **rest: decode.func(kv_heads=heads, capacity=tokens, **rest),
+    **{
+        name: partial(attention.forward, variant=name, causal=causal, window=WINDOW)
+        for name, causal in MODS.items()
+    },
     "quantise": lambda M, N, **tile: streaming.quantise(M, N, N, **tile),
     "transpose": lambda M, N, **tile: streaming.transpose(M, N, "float16", shared=True, **tile),
 }

@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.cases import OPS
-from benchmarks.movement.gpu_cases import GROUP, PAGE, TAPS, lengths, shuffled, starts
+from benchmarks.movement.gpu_cases import GROUP, MODS, PAGE, TAPS, lengths, shuffled, starts
+from benchmarks.serving.attention import flex
 from benchmarks.workloads import Problem, normal, ready
 from tilegen import ops
 
@@ -50,6 +51,8 @@ def paged(batch: int, heads: int, tokens: int, dim: int) -> Problem:
     k, v = (cache[table].flatten(1, 2) for cache in caches)
     peers = {(name, "dense"): ready(_sdpa, each, q, k, v) for name, each in _BACKENDS.items()}
     seen = torch.full((batch,), tokens, dtype=torch.int32)
+    pages = {"key_lengths": seen, "block_table": table}
+    peers[OPS, "attention"] = ready(flex.by_position, ops.attention, q, *caches, **pages)
     return Problem(
         [q, *caches, table, seen, out], out, torch.stack([*map(_attend, q, k, v)]), peers
     )
@@ -164,7 +167,10 @@ def varlen(tokens: int, groups: int, heads: int, dim: int) -> Problem:
         forward = torch.ops.aten._flash_attention_forward
         return forward(q, k, v, first, first, most, most, 0.0, True, False)[0]
 
-    return Problem([q, k, v, first, out], out, expected, {("flash", "varlen"): ready(flash)})
+    packed = {"cu_seqlens_q": first, "cu_seqlens_k": first, "causal": True}
+    peers = {("flash", "varlen"): ready(flash)}
+    peers[OPS, "attention"] = ready(ops.attention, q, k, v, **packed)
+    return Problem([q, k, v, first, out], out, expected, peers)
 
 
 def decoding(batch: int, heads: int, group: int, tokens: int, dim: int) -> Problem:
@@ -186,6 +192,12 @@ def decoding(batch: int, heads: int, group: int, tokens: int, dim: int) -> Probl
         for way in (as_rows, as_heads)
     }
     seen = torch.full((batch,), tokens, dtype=torch.int32)
+    order = torch.randperm(batch * tokens // PAGE)
+    caches = [x.view(-1, PAGE, heads, dim)[order].transpose(1, 2) for x in (k, v)]
+    pages = {"key_lengths": seen, "block_table": order.argsort().int().view(batch, -1)}
+    peers[OPS, "attention, pages of 16"] = ready(
+        lambda: ops.attention(q.view(batch, -1, 1, dim), *caches, **pages).view(q.shape)
+    )
     return Problem([q, k, v, seen, out], out, expected, peers)
 
 
@@ -221,6 +233,7 @@ PROBLEMS = {
     **{f.__name__: f for f in (paged, gathered, scattered, conv, int4, grouped, varlen, decoding)},
     **{f.__name__: f for f in (quantise, transpose)},
     **dict.fromkeys(("unaligned", "waves"), gemm),
+    **{name: partial(flex.problem, name) for name in MODS},
     "mxfp8": partial(block_scaled, False),
     "nvfp4": partial(block_scaled, True),
 }

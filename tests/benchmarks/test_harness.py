@@ -61,7 +61,7 @@ def results(journal, workload, rounds=3):
 
 def test_the_cases_cover_every_goal_and_count_their_work():
     cases = {case.name: case for case in every_case(TARGETS["sm_90a"])}
-    assert len(cases) == 6 + 6 + 2 + 4 + 3 * 4 * 2 + 2 * 2 * 2 + 2 + 15
+    assert len(cases) == 6 + 6 + 2 + 4 + 3 * 4 * 2 + 2 * 2 * 2 + 2 + 19
     assert {case.family for case in cases.values()} == set(GOALS) - {"mxfp8", "nvfp4"}
     assert cases["gemm-8192x8192x8192"].rate(1) == pytest.approx(1099.5, 1e-4)
     assert cases["attention-128-16384"].rate(1) == pytest.approx(2199.0, 1e-4)

@@ -53,8 +53,10 @@ def test_a_workload_of_data_movement_suits_its_kernel_and_its_peers(family):
     workload = TorchWorkload(case, None, "cpu", lambda **sizes: problem)
     assert set(FAMILIES[family].rivals) <= {column for column, _ in problem.peers}
     for (column, variant), prepare in problem.peers.items():
-        needs_gpu = column == "scaled_mm" or variant == "varlen"
-        if not needs_gpu and (column != "cuDNN" or family == "conv"):
+        needs_gpu = column in ("scaled_mm", "flex") or variant == "varlen"
+        # Each is a long compilation. `make bench ARGS=--rehearse` runs them.
+        is_slow = variant.startswith("attention")
+        if not (needs_gpu or is_slow) and (column != "cuDNN" or family == "conv"):
             workload.check(column, prepare())
 
 
