@@ -16,8 +16,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.libraries", description=__doc__)
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="FOLDER", help="a library's checkout")
-    add("--least", type=int, default=3, help="cases from each test file (default 3)")
+    add("--least", type=int, default=2, help="cases from each test file (default 2)")
     add("--share", type=float, default=0.2, help="or this share of its functions, if that is more")
+    add("--tries", type=int, default=4, help="cases of each function to search for other kernels")
     add("--only", nargs="+", default=[""], metavar="FILE[::TEST]", help="parts of cases' names")
     add("--seconds", type=float, default=30, help="the CPU time for each case (default 30)")
     add("--full-size", action="store_true", help="do not shrink sizes; for a card")

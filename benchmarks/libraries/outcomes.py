@@ -23,6 +23,8 @@ TOO_SLOW = "too slow"
 NEEDS_MORE = "needs more"
 #: It passed without running a kernel, so it says nothing of tilegen.
 NO_KERNEL = "no kernel"
+#: It was tried in a search for new kernels, and led to none. The table leaves it out.
+REPEAT = "repeat"
 OUTCOMES = (RIGHT, WRONG, REFUSED, FINDING, CRASHED, TOO_SLOW, NEEDS_MORE, NO_KERNEL)
 #: These count towards the share that is right.
 JUDGED = OUTCOMES[:-2]

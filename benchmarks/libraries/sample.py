@@ -86,17 +86,38 @@ def _interleaved(queues: Sequence[Sequence[Any]]) -> list[Any]:
     return [item for turn in itertools.zip_longest(*queues) for item in turn if item]
 
 
-def choose(items: Sequence[Any], least: int, share: float) -> list[Any]:
-    """From each file, `least` cases, or one for that share of its functions if that is more.
-
-    Functions take turns, those with the most cases first. A larger sample holds every smaller one.
-    """
+def _by_file(items: Sequence[Any]) -> list[list[list[Any]]]:
+    """For each file, the cases of each function that checks results. The most cases come first."""
     files: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for item in items:
         files[item.path][item.nodeid.partition("[")[0]].append(item)
+    return [
+        [
+            functions[name]
+            for name in sorted(functions, key=lambda name: (-len(functions[name]), _lot(name)))
+            if _checks_results(functions[name])
+        ]
+        for functions in files.values()
+    ]
+
+
+def candidates(items: Sequence[Any], tries: int) -> list[Any]:
+    """So many cases of every function, evenly spaced, to search for kernels not yet reached."""
+    queues = []
+    for cases in itertools.chain.from_iterable(_by_file(items)):
+        untuned = [item for item in cases if not parameters_of(item).get("tune")]
+        count = min(tries, len(untuned))
+        queues.append([untuned[n * len(untuned) // count] for n in range(count)])
+    return _interleaved(queues)
+
+
+def choose(items: Sequence[Any], least: int, share: float) -> list[Any]:
+    """From each file, `least` cases, or one for that share of its functions if that is more.
+
+    Its functions take turns. A larger sample holds every smaller one.
+    """
     samples = []
-    for functions in files.values():
-        names = sorted(functions, key=lambda name: (-len(functions[name]), _lot(name)))
-        queues = [_in_turn(functions[name]) for name in names if _checks_results(functions[name])]
+    for functions in _by_file(items):
+        queues = list(map(_in_turn, functions))
         samples.append(_interleaved(queues)[: max(least, math.ceil(share * len(queues)))])
     return _interleaved(samples)

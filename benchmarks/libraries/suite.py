@@ -55,22 +55,29 @@ class Suite:
             self._keep(report.nodeid, Result(outcome or outcomes.CRASHED, reason))
 
     def pytest_runtestloop(self, session: Any) -> bool:
-        items = sample.choose(session.items, self.options.least, self.options.share)
+        sampled = dict.fromkeys(
+            sample.choose(session.items, self.options.least, self.options.share)
+        )
+        items = sampled | dict.fromkeys(sample.candidates(session.items, self.options.tries))
         items = [item for item in items if any(word in item.nodeid for word in self.options.only)]
         self.chosen += [item.nodeid for item in items]
+        earlier = self.journal.read()
+        known = {place for result in earlier.values() for place in result.kernels}
         gc.freeze()
         for item in items:
-            if self.options.list:
+            if self.options.list and item in sampled:
                 print(item.nodeid, sample.shrunk(sample.parameters_of(item)), file=self.output)
-            elif item.nodeid not in self.done:
-                result = self._run(item)
+            elif not self.options.list and item.nodeid not in self.done:
+                is_owed = item in sampled or item.nodeid in earlier
+                result = self._run(item, None if is_owed else known)
+                known.update(result.kernels)
                 self._keep(item.nodeid, result)
                 if worker.has_gpu() and result.outcome in outcomes.JUDGED[1:]:
                     self.is_finished = False  # The fault may have spoilt the card's context.
                     break
         return True
 
-    def _run(self, item: Any) -> Result:
+    def _run(self, item: Any, known: set[str] | None) -> Result:
         """At the smallest size that the test takes. A fault that only that size shows is noted."""
         # Collecting may start CUDA, which does not survive a fork.
         run = worker.run_here if worker.has_gpu() else worker.run_case
@@ -80,7 +87,7 @@ class Suite:
         result = None
         for text, parameters in sizes.items():
             case = functools.partial(_call, item, parameters)
-            earlier, result = result, run(case, seconds)
+            earlier, result = result, run(case, seconds, None if result else known)
             result.notes = {"parameters": text} if text != repr(given) else {}
             if earlier and earlier.outcome == outcomes.WRONG:
                 if result.outcome != outcomes.RIGHT:
@@ -97,7 +104,8 @@ class Suite:
     def _keep(self, case: str, result: Result) -> None:
         self.journal.write(case, result)
         self.done.add(case)
-        print(result.line(case), file=self.output)
+        if result.outcome != outcomes.REPEAT:
+            print(result.line(case), file=self.output)
 
 
 def _session(folder: Path, suite: Suite) -> tuple[list[str], set[str], bool]:
@@ -126,5 +134,5 @@ def run_library(folder: Path, options: argparse.Namespace) -> dict[str, Result]:
         chosen, done, is_finished = worker.forked(
             lambda done=done: _session(folder, Suite(options, journal, done))
         )
-    results = journal.read()
+    results = {c: r for c, r in journal.read().items() if r.outcome != outcomes.REPEAT}
     return {case: results[case] for case in chosen if case in results}

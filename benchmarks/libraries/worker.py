@@ -18,7 +18,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
@@ -35,12 +35,19 @@ from tilegen import sim
 from tilegen.compiler import pipeline
 from tilegen.runtime import Kernel, backend
 
+Case = Callable[[], dict[str, Any] | None]
 _MEMORY_BYTES = 10 << 30
+#: How long a case may take to reach a new kernel, when it is run only for that.
+_PATIENCE_SECONDS = 0.7
 _LONGEST_DETAIL = 3000
 
 
 class OutOfTime(BaseException):
     """No `except Exception` of a library may catch it."""
+
+
+class NothingNew(BaseException):
+    """The case's first kernel is one that other cases have reached."""
 
 
 def forked(function: Callable[[], Any]) -> Any:
@@ -103,17 +110,20 @@ def warm_up() -> None:
 
 
 @contextlib.contextmanager
-def _watched(result: Result) -> Iterator[None]:
+def _watched(result: Result, on_first: Callable[[str], None]) -> Iterator[None]:
     """Note in `result` each kernel that is compiled or called."""
     build, call = pipeline.build, Kernel.__call__
 
     def watched_build(function: Any, *arguments: Any, **keywords: Any) -> Kernel:
         start, place = time.process_time(), f"{function.span.file}:{function.span.line}"
+        if not result.kernels:
+            on_first(place)
+        result.kernels.setdefault(place, 0)
         try:
             kernel = build(function, *arguments, **keywords)
         finally:
             result.compile_seconds += time.process_time() - start
-        result.kernels[place] = max(kernel.resources.spill_bytes, result.kernels.get(place, 0))
+        result.kernels[place] = max(kernel.resources.spill_bytes, result.kernels[place])
         return kernel
 
     def watched_call(kernel: Kernel, *arguments: Any) -> Any:
@@ -176,13 +186,23 @@ def _out_of_time(*_: object) -> NoReturn:
     raise OutOfTime
 
 
-def run_here(case: Callable[[], dict[str, Any] | None], seconds: float) -> Result:
-    """Run a case in this process. What it returns becomes the result's notes."""
+def run_here(case: Case, seconds: float, known: Container[str] | None = None) -> Result:
+    """Run a case in this process. What it returns becomes the result's notes.
+
+    With `known`, it is dropped unless it soon compiles a kernel function that is not among those.
+    """
     result, start = Result(outcomes.RIGHT), time.process_time()
+
+    def on_first(place: str) -> None:
+        if known is not None:
+            if place in known:
+                raise NothingNew
+            signal.setitimer(signal.ITIMER_PROF, seconds, 1)
+
     signal.signal(signal.SIGPROF, _out_of_time)
     try:
-        with _watched(result):
-            signal.setitimer(signal.ITIMER_PROF, seconds, 1)
+        with _watched(result, on_first):
+            signal.setitimer(signal.ITIMER_PROF, seconds if known is None else _PATIENCE_SECONDS, 1)
             try:
                 result.notes = case() or {}
             finally:
@@ -194,11 +214,13 @@ def run_here(case: Callable[[], dict[str, Any] | None], seconds: float) -> Resul
     except BaseException as error:
         result.outcome, detail = judge(error, result.calls)
         result.detail = detail[:_LONGEST_DETAIL]
+    if known is not None and not result.kernels and result.outcome != outcomes.REFUSED:
+        result.outcome, result.detail = outcomes.REPEAT, ""
     result.seconds = time.process_time() - start
     return result
 
 
-def run_case(case: Callable[[], dict[str, Any] | None], seconds: float) -> Result:
+def run_case(case: Case, seconds: float, known: Container[str] | None = None) -> Result:
     """Run a case in a process and a folder of its own, with its output dropped."""
 
     def confined() -> dict[str, Any]:
@@ -210,7 +232,7 @@ def run_case(case: Callable[[], dict[str, Any] | None], seconds: float) -> Resul
         os.chdir(folder)
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        return vars(run_here(case, seconds))
+        return vars(run_here(case, seconds, known))
 
     with tempfile.TemporaryDirectory() as folder:
         try:
