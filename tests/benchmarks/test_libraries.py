@@ -27,11 +27,19 @@ def doubling(n, fault=None):
             X[b * 64 + 63 - t] = tile[63 - t] * (n / T.int32(2) if fault == "refused" else 2)
 
     return main
+
+
+@tilelang.jit
+def seven():
+    Y = T.empty((1,), "int32")
+    with T.Kernel(1):
+        Y[0] = 7
+    return Y
 """
 TESTS = """
 import pytest
 import torch
-from doubler import doubling
+from doubler import doubling, seven
 
 
 class Double(torch.autograd.Function):
@@ -55,6 +63,7 @@ def test_right(n_total, tmp_path):
     assert (x.grad == 2).all() and not host.is_cuda
     doubling(len(host))(moved := host.to("cuda:0"))
     torch.testing.assert_close(moved.cpu(), host * 2)
+    assert seven().is_cuda and seven().item() == 7
 
 
 @pytest.mark.parametrize("fault", ["wrong", "race", "refused"])

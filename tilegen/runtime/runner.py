@@ -16,6 +16,7 @@ from tilegen.runtime.call.arrays import (
     POISON,
     Array,
     current_streams,
+    default_like,
     framework_empty,
     hand_over,
     host_copy,
@@ -98,7 +99,10 @@ class Runner:
         """
         arrays, integers, floats = self.signature.read(args)
         arrays = arrays if kept else self.signature.realigned(arrays)
-        device = self.signature.device_of(arrays)
+        like = next((array for array in arrays if array.format is not ABSENT), None)
+        device, sources = self.signature.device_of(arrays), arrays
+        if not arrays and (like := default_like()):
+            device, sources = like.device, [like]
         if simulated:
             gpu = None
         elif runs or device is not None:
@@ -108,9 +112,8 @@ class Runner:
         sms = gpu.sms if gpu else backend.simulated_sms()
         plan = self._plan(arrays, integers, sms, copies=not kept)
         home = None if device is None else gpu or backend.gpu_at(device)
-        stream = None if home is None else one_stream(arrays, home)
-        invocation = Invocation(plan, arrays, floats, home, gpu, stream)
-        invocation.like = next((array for array in arrays if array.format is not ABSENT), None)
+        stream = None if home is None else one_stream(sources, home)
+        invocation = Invocation(plan, arrays, floats, home, gpu, stream, like=like)
         for index in range(plan.passed, len(plan.tensors)):
             arrays.append(_allocate(invocation, index))
         for index in self.signature.overwritten(arrays):

@@ -267,6 +267,14 @@ def torch_allocator(form: Format) -> Callable[[Any], Any]:
     return lambda like: empty(shape, strides, dtype=dtype, device=like.device)
 
 
+def default_like() -> Array | None:
+    """For a call with no tensors. Programs that import TileLang expect PyTorch's, on the GPU."""
+    torch = sys.modules.get("torch")
+    if torch is None or sys.modules.get("tilelang") is not sys.modules["tilegen"]:
+        return None
+    return view_of(torch.empty(1, device="cuda" if torch.cuda.is_available() else "cpu"))
+
+
 def framework_empty(form: Format, like: Array) -> Array | None:
     """An array from the allocator of the library that `like` is of, if that is one we know."""
     if like.library == "torch":
