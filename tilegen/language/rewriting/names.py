@@ -13,6 +13,7 @@ has no single value afterwards, nor on the loop's next trip:
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -227,6 +228,13 @@ class Names:
             if repeats and not (old.frame and old.frame.is_inside(frame)):
                 # A scalar in a buffer's place can only be meant as another variable of that name.
                 if _same(old.value, value) or (isinstance(old.value, Buffer) and is_scalar(value)):
+                    return
+                if is_runtime(old.value) and sys.modules.get("tilelang") is sys.modules["tilegen"]:
+                    logging.getLogger("tilegen").warning(
+                        "tilegen: %s: as in TileLang, this makes a new `%s`, which the next trip "
+                        "of the loop of %s does not see. To carry a value, use T.alloc_var.",
+                        *(here(), name, frame.span),
+                    )
                     return
                 forbid(
                     f"`{name}` is read and then assigned in the run-time loop of {frame.span}",
