@@ -47,7 +47,7 @@ def main(arguments: list[str] | None = None) -> int:
     print(f"\n{outcomes.table(groups)}")
     for name, results in groups.items():
         kernels = {place for result in results.values() for place in result.kernels}
-        print(f"\n{name}: {len(kernels)} kernel functions were compiled")
+        print(f"\n{name}: {len(kernels)} kernel functions were reached")
         for case, result in results.items():
             if result.detail or result.outcome == outcomes.TOO_SLOW:
                 print(result.line(case))

@@ -214,7 +214,10 @@ def run_here(case: Case, seconds: float, known: Container[str] | None = None) ->
     except BaseException as error:
         result.outcome, detail = judge(error, result.calls)
         result.detail = detail[:_LONGEST_DETAIL]
-    if known is not None and not result.kernels and result.outcome != outcomes.REFUSED:
+        if isinstance(error, tilegen.CompileError) and not result.kernels:
+            # It was refused while it was traced, so that line stands for the kernel.
+            result.kernels = {} if str(error.span) in (known or ()) else {str(error.span): 0}
+    if known is not None and not result.kernels:
         result.outcome, result.detail = outcomes.REPEAT, ""
     result.seconds = time.process_time() - start
     return result

@@ -1,6 +1,7 @@
 """What production libraries write because TileLang happens to take it."""
 
 import contextlib
+import sys
 
 import numpy as np
 import pytest
@@ -69,6 +70,29 @@ def test_a_numbered_barrier_of_the_whole_block_lets_tiles_share_memory():
     assert_equal(y, x[:-3:-1, ::-1])
 
 
+def test_sums_that_were_never_cleared_start_from_zero():
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 16, 16), "float16"), Y: T.Tensor((2, 16, 16), "float32")):
+        with T.Kernel(1, threads=32):
+            tile, own = T.alloc_shared((16, 16), "float16"), T.alloc_local((2, 4), "float32")
+            total = T.alloc_fragment((16, 16), "float32")
+            tx = T.get_thread_binding()
+            T.annotate_layout({own: T.Fragment(own.shape, forward_thread_fn=lambda i, j: i)})
+            for k in T.serial(3):
+                T.copy(X[k, :, :], tile)
+                for i, j in T.Parallel(16, 16):
+                    total[i, j] += tile[i, j]
+                for a, b in T.grid(2, 4):
+                    own[a, b] += tile[tx // 2, tx % 2 * 8 + a * 4 + b]
+            T.copy(total, Y[0, :, :])
+            for a, b in T.grid(2, 4):
+                Y[1, tx // 2, tx % 2 * 8 + a * 4 + b] = own[a, b]
+
+    x, y = integers((3, 16, 16)), blank((2, 16, 16))
+    run(kernel, x, y)
+    assert_equal(y, [x.sum(0), x.sum(0)])
+
+
 def test_a_tile_of_one_element_pairs_with_a_run_time_slice():
     n = T.dynamic("n")
 
@@ -108,6 +132,22 @@ def test_a_scalar_may_take_the_name_of_a_tensor_within_a_loop():
 
     run(kernel, np.float32([3, 4]), y := blank(2))
     assert_equal(y, [6, 8])
+
+
+def test_in_tilelang_s_place_a_loop_shadows_a_name(monkeypatch, caplog):
+    def kernel(X: T.Tensor((3,), "int32"), Y: T.Tensor((3,), "int32")):
+        with T.Kernel(1, threads=32):
+            base = X[0]
+            for k in T.serial(3):
+                base = base + X[k]  # refused
+                Y[k] = base
+
+    with refused("next trip"):
+        T.prim_func(kernel)
+    monkeypatch.setitem(sys.modules, "tilelang", sys.modules["tilegen"])
+    run(T.prim_func(kernel), np.int32([1, 10, 100]), y := blank(3, "int32"))
+    assert_equal(y, [2, 11, 101])
+    assert "new `base`" in caplog.text
 
 
 _GROUPS, _COUNTS = [0], [0]

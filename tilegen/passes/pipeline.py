@@ -70,6 +70,7 @@ from tilegen.passes.normalize.streaming import (
     keep_tiles_in_registers,
 )
 from tilegen.passes.normalize.thread_groups import form_thread_groups
+from tilegen.passes.normalize.unset_tiles import clear_unset_tiles
 from tilegen.passes.program import Pass
 from tilegen.passes.schedule.clears import fold_clears
 from tilegen.passes.schedule.k_steps import prefetch_operands
@@ -95,6 +96,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         check_bounds,
     ),
     "normalize": (
+        clear_unset_tiles,
         join_role_barriers,
         predicate_divergent_code,
         separate_scratch_views,
