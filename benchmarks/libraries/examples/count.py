@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,12 @@ def _run(path: Path, recipe: Recipe, options: argparse.Namespace) -> dict[str, A
         sim.run = functools.partial(sim.run, check=False)
     if recipe.despite == "uninitialised":
         runner.POISON = 0
-    session.run()
+    try:
+        session.run()
+    except AssertionError as error:
+        # The worker takes an assertion inside tilegen for a crash, but the profiler's is a verdict.
+        is_verdict = traceback.extract_tb(error.__traceback__)[-1].name == "_compare"
+        raise (AssertionError(error) if is_verdict else error) from None
     notes: dict[str, Any] = {"launched": sorted(lines)}
     if recipe.peer:
         notes["from TileLang"] = _distance_from_peer(session, options)
