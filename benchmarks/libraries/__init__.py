@@ -7,4 +7,5 @@
 | `fusion` | A stand-in for `torch.compile`, which fuses a multiplication and an addition |
 | `sample` | Which of a library's tests are run, and at what sizes |
 | `suite` | Collects and runs one library's tests with pytest |
+| `examples` | Runs TileLang's own example files |
 """

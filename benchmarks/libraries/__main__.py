@@ -12,10 +12,19 @@ from benchmarks.libraries import outcomes, suite, worker
 _FAULTS = (outcomes.WRONG, outcomes.REFUSED, outcomes.FINDING, outcomes.CRASHED)
 
 
+def _run(folder: Path, options: argparse.Namespace) -> dict[str, outcomes.Result]:
+    from benchmarks.libraries.examples import count  # It needs tilegen in TileLang's place.
+
+    run = count.run_examples if count.is_examples(folder) else suite.run_library
+    return run(folder, options)
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.libraries", description=__doc__)
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="FOLDER", help="a library's checkout")
+    what = "a library's checkout, or the folder of TileLang's examples"
+    add("folders", nargs="+", type=Path, metavar="FOLDER", help=what)
+    add("--tilelang", type=Path, help="where TileLang is installed, to judge examples by its PTX")
     add("--least", type=int, default=2, help="cases from each test file (default 2)")
     add("--share", type=float, default=0.2, help="or this share of its functions, if that is more")
     add("--tries", type=int, default=4, help="cases of each function to search for other kernels")
@@ -33,6 +42,7 @@ def main(arguments: list[str] | None = None) -> int:
     add("--list", action="store_true", help="show the cases and their sizes, and run none")
     options = parser.parse_args(arguments)
     options.journal = options.journal.resolve()
+    options.tilelang = options.tilelang and options.tilelang.resolve()
     for folder in options.folders:
         if not folder.is_dir():
             parser.error(f"{folder} is not a folder; docs/libraries.md says what to fetch")
@@ -41,9 +51,7 @@ def main(arguments: list[str] | None = None) -> int:
     # Each block of a persistent grid costs the simulator time, even one that finds no work.
     os.environ.setdefault("TILEGEN_SIM_SMS", "24")
     worker.warm_up()
-    groups = {
-        each.name: suite.run_library(each, options) for each in map(Path.resolve, options.folders)
-    }
+    groups = {each.name: _run(each, options) for each in map(Path.resolve, options.folders)}
     print(f"\n{outcomes.table(groups)}")
     for name, results in groups.items():
         kernels = {place for result in results.values() for place in result.kernels}

@@ -198,7 +198,8 @@ def rebuild(
             return made
         inner = (*outer, None)
         if kind == "partial":
-            return functools.partial(*each(fields[0], inner), **named(fields[1], inner))
+            called, *bound = each(fields[0], inner)
+            return functools.partial(called, *bound, **named(fields[1], inner))
         if kind == "dict":
             return dict(zip(each(fields[0], inner), each(fields[1], inner), strict=True))
         return fields[0](each(fields[1], inner))
