@@ -10,6 +10,8 @@ TORCH_REQUIREMENT ?= torch==2.13.0
 OFFLINE := $(if $(wildcard .venv),,$(wildcard packed/tvm.tar.xz))
 
 export OPENBLAS_NUM_THREADS ?= 1
+# Many tests start Python anew, and each would compile the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo llama test test-torch lint gpu-check gpu-rehearse gpu-pack bench calibrate
 

@@ -1,5 +1,6 @@
 """What holds for every test: a private cache, one BLAS thread, verified IR, and no warnings."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -28,6 +29,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent == KERNELS:
             item.add_marker("numeric")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _old_objects_are_left_alone():
+    """The collector would otherwise spend a tenth of the run on the tests' cached kernels."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=["sm_80", "sm_90a"])

@@ -48,7 +48,6 @@ MOVED = {
     },
     "math": "compat.math",
     "profiler": "compat.profiler",
-    "tools.cuda.iket": "compat.iket",
     "transform": "compat.transform",
     "tvm": "compat.tvm",
     # Our own.

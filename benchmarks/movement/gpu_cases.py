@@ -149,7 +149,7 @@ def shapes(target: Target) -> Iterator[tuple[str, dict[str, int], list[dict[str,
     cache = {"batch": 32, "heads": 8, "group": 4, "tokens": 8192, "dim": 128}
     yield "decoding", cache, _tiles("block_N splits", (64, 4), (64, 8))
     for family in MODS:
-        yield family, {"batch": 4, "heads": 16, "tokens": 4096, "dim": 128}, heads[:1]
+        yield family, {"batch": 4, "heads": 16, "tokens": 4096, "dim": 128}, heads
     yield "quantise", {"M": 16384, "N": 7168}, _tiles("block_M threads", (1, 128), (1, 256))
     square = _tiles("block_M block_N threads", (64, 64, 128), (128, 128, 256))
     yield "transpose", {"M": 16384, "N": 8192}, square

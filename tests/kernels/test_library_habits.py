@@ -1,12 +1,14 @@
 """What production libraries write because TileLang happens to take it."""
 
 import contextlib
+import runpy
 import sys
 
 import numpy as np
 import pytest
 from tvm import ir, tirx
 
+import tilegen
 import tilegen.language as T
 from tests.kernels.harness import assert_equal, blank, integers, on, refused, run, sass
 from tilegen.compat import statement_walks
@@ -134,18 +136,28 @@ def test_a_scalar_may_take_the_name_of_a_tensor_within_a_loop():
     assert_equal(y, [6, 8])
 
 
-def test_in_tilelang_s_place_a_loop_shadows_a_name(monkeypatch, caplog):
-    def kernel(X: T.Tensor((3,), "int32"), Y: T.Tensor((3,), "int32")):
-        with T.Kernel(1, threads=32):
-            base = X[0]
-            for k in T.serial(3):
-                base = base + X[k]  # refused
-                Y[k] = base
+_SHADOWING = """
+from {package} import language as T
 
-    with refused("next trip"):
-        T.prim_func(kernel)
-    monkeypatch.setitem(sys.modules, "tilelang", sys.modules["tilegen"])
-    run(T.prim_func(kernel), np.int32([1, 10, 100]), y := blank(3, "int32"))
+@T.prim_func
+def kernel(X: T.Tensor((3,), "int32"), Y: T.Tensor((3,), "int32")):
+    with T.Kernel(1, threads=32):
+        base = X[0]
+        for k in T.serial(3):
+            base = base + X[k]
+            Y[k] = base
+"""
+
+
+def test_a_loop_shadows_a_name_only_in_a_file_for_tilelang(monkeypatch, caplog, tmp_path):
+    def kernel_for(package):
+        (path := tmp_path / f"for_{package}.py").write_text(_SHADOWING.format(package=package))
+        return runpy.run_path(str(path))["kernel"]
+
+    monkeypatch.setitem(sys.modules, "tilelang", tilegen)
+    with pytest.raises(tilegen.CompileError, match="next trip"):
+        kernel_for("tilegen")
+    run(kernel_for("tilelang"), np.int32([1, 10, 100]), y := blank(3, "int32"))
     assert_equal(y, [2, 11, 101])
     assert "new `base`" in caplog.text
 

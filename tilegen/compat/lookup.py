@@ -47,6 +47,8 @@ _MODULES = {
     for package, (modules, _) in _PACKAGES.items()
     for module in ("", *modules.split())
 } - {""}
+#: TileLang's modules that are one of this package's as a whole.
+_WHOLE = {"env": "env", "tools.cuda.iket": "iket"}
 #: Modules that TileLang has under a second name.
 _ALIASES = {"jit.tvm": "tvm", "profiler.tirx": "tvm.tirx", "testing.nvcc": "contrib.nvcc"}
 
@@ -68,8 +70,9 @@ class _Loader:
 
 def spec_of(path: str) -> ModuleSpec | None:
     """An empty module that looks its names up here, if TileLang has one at that path."""
-    if path == "env":
-        return ModuleSpec("tilegen.env", MovedModules(), loader_state="tilegen.compat.env")  # type: ignore[arg-type]
+    if path in _WHOLE:
+        home = f"tilegen.compat.{_WHOLE[path]}"
+        return ModuleSpec(f"tilegen.{path}", MovedModules(), loader_state=home)  # type: ignore[arg-type]
     if path in _MODULES or refusals.of_module(path):
         return ModuleSpec(f"tilegen.{path}", _Loader(), is_package=True)  # type: ignore[arg-type]
     return None
@@ -106,7 +109,8 @@ def name_in(path: str, name: str, module: str) -> Any:
     homes = _PACKAGES[package][1] if package or not path else ()
     if not re.match(r"_[^_]", name) and (found := _working(path, name, homes)) is not None:
         return found
-    is_module = below in _MODULES or below in MOVED or (not path and refusals.of_module(below))
+    is_module = any(below in paths for paths in (_MODULES, _WHOLE, MOVED))
+    is_module = is_module or bool(not path and refusals.of_module(below))
     if is_module and below != "language.allocate":  # That is also a function's name.
         return importlib.import_module(f"tilegen.{below}")
     if advice := refusals.of_name(path, name, homes == _LANGUAGE):

@@ -91,6 +91,8 @@ def _compile(
     source, variants, compiler = _to_cuda(function, target, options, log, general)
     check_source(source, function.span)
     flags = [*options.nvrtc_flags, *(["--use_fast_math"] if options.fast_math else [])]
+    # It saves NVRTC a tenth of its time. An author's own CUDA may want what it leaves out.
+    flags += [] if _authors_text(function) else ["--minimal"]
     with log.timing("NVRTC and ptxas"):
         assembly = nvrtc.assemble(source, target, flags)
     log.texts["ptx"] = assembly.ptx

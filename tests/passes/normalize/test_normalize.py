@@ -12,7 +12,7 @@ from tests.passes.harness import (
     outline,
 )
 from tilegen.hardware.targets import Threads
-from tilegen.ir.effects import touched
+from tilegen.ir.effects import touched, writes
 from tilegen.ir.evaluate import evaluate
 from tilegen.ir.expr import called, constant, loads_in
 from tilegen.ir.nodes import For, Store
@@ -20,8 +20,10 @@ from tilegen.ir.walk import find
 from tilegen.passes.nodes import RoleBarrier
 from tilegen.passes.normalize.exponents import fuse_exponents
 from tilegen.passes.normalize.predication import predicate_divergent_code
+from tilegen.passes.normalize.private_fragments import make_fragments_private
 from tilegen.passes.normalize.reinterpretation import place_reinterpreted_fragments
 from tilegen.passes.normalize.role_barriers import join_role_barriers
+from tilegen.passes.normalize.scratch_views import separate_scratch_views
 from tilegen.passes.normalize.simplify import simplify
 from tilegen.passes.normalize.split_k import split_k
 from tilegen.passes.normalize.thread_groups import form_thread_groups
@@ -129,3 +131,34 @@ def test_fuse_exponents_scales_both_sides_of_the_difference_under_fast_math():
     assert math.isclose(difference.a.b.value, math.log2(math.e) / 8, rel_tol=1e-6)
     before, after = around(fuse_exponents, function)
     assert after is before
+
+
+def test_make_fragments_private_takes_only_those_that_threads_contend_for():
+    @kernel(threads=64)
+    def function(X, Y):
+        own, common = T.alloc_fragment((1,), "float32"), T.alloc_fragment((1,), "float32")
+        tx = T.get_thread_binding()
+        own[0], common[0] = X[0, tx], X[1, 0]
+        Y[0, tx] = own[0] + common[0]
+
+    _, after = around(make_fragments_private, function)
+    scopes = {buffer.name: buffer.scope for buffer in writes(*after.body)}
+    assert scopes == {"own": "local", "common": "fragment", "Y": "global"}
+
+
+@pytest.mark.parametrize("passes_data", [False, True])
+def test_separate_scratch_views_keeps_a_view_that_reads_its_base(passes_data):
+    @kernel()
+    def function(X, Y):
+        tile = T.alloc_shared((32, 64), "float32")
+        view = T.view(tile, (64, 32))
+        T.copy(X[:32, :], tile)
+        T.copy(tile, Y[32:, :])
+        if not passes_data:
+            T.copy(X[:, 32:], view)
+        T.copy(view[:32, :], Y[:32, :32])
+
+    _, after = around(separate_scratch_views, function)
+    tiles = {buffer.root for buffer in touched(*after.body) if buffer.scope == "shared"}
+    assert len(tiles) == (1 if passes_data else 2)
+    assert_same_meaning(function, after)

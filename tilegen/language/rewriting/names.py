@@ -13,7 +13,9 @@ has no single value afterwards, nor on the loop's next trip:
 
 from __future__ import annotations
 
+import linecache
 import logging
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +39,11 @@ from tilegen.language.tracing.vectors import Ramp, Vector
 
 _CONTAINERS = (list, dict, set, np.ndarray)
 _REMEDY = "Make it a variable first, `{0} = T.alloc_var(dtype, init=...)`, or use a new name."
+_IMPORTS_TILELANG = re.compile(r"\s*(import|from) tilelang\b")
+
+
+def _is_written_for_tilelang(span: Span | None) -> bool:
+    return bool(span and any(map(_IMPORTS_TILELANG.match, linecache.getlines(span.file))))
 
 
 @dataclass(eq=False)
@@ -229,7 +236,7 @@ class Names:
                 # A scalar in a buffer's place can only be meant as another variable of that name.
                 if _same(old.value, value) or (isinstance(old.value, Buffer) and is_scalar(value)):
                     return
-                if is_runtime(old.value) and sys.modules.get("tilelang") is sys.modules["tilegen"]:
+                if is_runtime(old.value) and _is_written_for_tilelang(frame.span):
                     logging.getLogger("tilegen").warning(
                         "tilegen: %s: as in TileLang, this makes a new `%s`, which the next trip "
                         "of the loop of %s does not see. To carry a value, use T.alloc_var.",
