@@ -14,7 +14,7 @@ from tvm import tirx
 from tilegen.codegen.mma import MmaCode
 from tilegen.codegen.rings import RingCode, Slots
 from tilegen.emitters.asm import Address
-from tilegen.emitters.barriers import fence_proxy, sync_cluster
+from tilegen.emitters.barriers import end_basic_block, fence_proxy, sync_cluster
 from tilegen.emitters.builder import FULL_WARP, Builder, TensorMapRecipe
 from tilegen.emitters.copy.bulk import emit_explicit_copy, emit_store
 from tilegen.emitters.copy.protocol import TmaPlan
@@ -441,6 +441,8 @@ class _KernelCode(ThreadCode):
                 getattr(self._rings[stmt.ring], stmt.step)(stmt)
             case Turn():
                 self._turn(self.out.warp // 4, takes=stmt.takes)
+                if stmt.before_work:
+                    end_basic_block(out)
             case BulkCopy() if stmt.leaders and stmt.leaders < out.team.count:
                 with out.when(tirx.EQ((out.thread - out.team.start) % stmt.leaders, const(0))):
                     self._bulk_copy(stmt)

@@ -190,6 +190,8 @@ class Turn(Stmt):
     """A warpgroup takes its turn at the tensor cores, or else passes it on to the next."""
 
     takes: bool
+    #: Whether arithmetic follows that needs no MMA, and which ptxas would move into the turn.
+    before_work: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

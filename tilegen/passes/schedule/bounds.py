@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import product
 from typing import NamedTuple
 
+from tilegen.hardware.atoms import K_BITS, MAX_N, WGMMA_M
+from tilegen.hardware.machine import Machine
 from tilegen.ir.nodes import Buffer
 from tilegen.passes.schedule.operations import Op
 from tilegen.passes.schedule.plan import Plan
@@ -38,20 +41,29 @@ class _Run(NamedTuple):
 class Player:
     """Plays a few trips. Each role runs its operations in order, and so do the tensor cores.
 
-    The compute role's warpgroups go in step, unless an issuer serves them slice by slice.
+    The compute role's warpgroups go in step, unless the plan has slices. Then an issuer serves them
+    round by round, or each takes its turn at every run of wgmmas.
     """
 
-    def __init__(self, plan: Plan, *, has_loads: bool = True) -> None:
+    def __init__(self, plan: Plan, *, has_loads: bool = True, slowdown: float = 1) -> None:
+        """`slowdown` stretches all the work that is not the tensor cores'."""
+        self._slowdown = slowdown
         self._ops = [op for op in plan.ops if has_loads or not op.load]
         self._plan, self._machine = plan, plan.graph.program.target.machine
-        self._slices = plan.slices if plan.has_issuer else 1
+        self._slices, self._takes_turns = plan.slices, plan.slices > 1 and not plan.has_issuer
+        self._openers = {turn[0] for turn in plan.turns} if self._takes_turns else set()
+        #: Every slice runs one of these before any runs the next.
+        self._parts: list[list[Op]] = [[]]
+        for op in self._ops:
+            self._parts += [[]] * (self._takes_turns and op in self._openers | plan.meetings)
+            self._parts[-1] = [*self._parts[-1], op]
         self._runs: dict[tuple[Op, int, int], _Run] = {}
         #: When each role is free, and what it has last run; when the tensor cores and L2 are.
         self._free: dict[tuple[str, int], tuple[float, _Run | None]] = defaultdict(
             lambda: (0, None)
         )
         self._tensor = self._port = 0.0
-        self._last_mma: _Run | None = None
+        self._last_mmas: dict[int, _Run] = {}
         #: The compute role releases a slot only when it has waited for the MMAs that read it.
         self._unretired: list[tuple[Op, int, int]] = []
         self._released: dict[tuple[Op, int, int], float] = {}
@@ -63,30 +75,50 @@ class Player:
     def _iterate(self, iteration: int) -> float:
         plan = self._plan
         self._stalls.clear()
-        for part in range(self._slices):
-            for op in self._ops:
+        for ops in self._parts:
+            if self._takes_turns and ops and ops[0] in plan.meetings:
+                self._meet(ops[0], iteration - plan.stages[ops[0]])
+            for part, op in product(range(self._slices), ops):
                 if (trip := iteration - plan.stages[op]) >= 0 and not (op.load and part):
                     self._play(op, part, trip)
-        if plan.drains and self._last_mma and self._last_mma.end > self._free[COMPUTE, 0][0]:
-            self._free[COMPUTE, 0] = self._last_mma.end, self._last_mma
-        self._retire((), self._free[COMPUTE, 0][0])
+        for part, last in self._last_mmas.items() if plan.drains else ():
+            if last.end > self._free[COMPUTE, part][0]:
+                self._free[COMPUTE, part] = last.end, last
+            self._retire((), part, self._free[COMPUTE, part][0])
         return max(self._tensor, *(time for time, _ in self._free.values()))
 
-    def _play(self, op: Op, part: int, trip: int) -> None:
-        plan, machine = self._plan, self._machine
-        role, cost = plan.roles[op], plan.graph.costs[op]
-        stream = (LOAD if op.load else role), part if role == COMPUTE else 0
-        start, cause = self._free[stream]
+    def _meet(self, op: Op, trip: int) -> None:
+        parts = range(self._slices)
+        last = max((self._ready(op, part, trip) for part in parts), key=lambda ready: ready[0])
+        self._free.update(((COMPUTE, part), last) for part in parts)
+
+    def _stream(self, op: Op, part: int) -> tuple[str, int]:
+        role = self._plan.roles[op]
+        return (LOAD if op.load else role), part if role == COMPUTE else 0
+
+    def _ready(self, op: Op, part: int, trip: int) -> tuple[float, _Run | None]:
+        """When an operation can start, and the run that it waits for last."""
+        plan, latency = self._plan, self._machine.mbarrier_latency
+        start, cause = self._free[self._stream(op, part)]
         for first, distance in plan.awaited[op]:
             whose = 0 if first.load else self._slices - 1 if op.load else part
             if run := self._runs.get((first, whose, trip - distance)):
                 end = self._released.get((first, whose, trip - distance), 0) if op.load else 0
-                ready = max(run.end, end) + machine.mbarrier_latency * (plan.roles[first] != role)
+                ready = max(run.end, end) + latency * (plan.roles[first] != plan.roles[op])
                 start, cause = (ready, run) if ready > start else (start, cause)
+        return start, cause
+
+    def _play(self, op: Op, part: int, trip: int) -> None:
+        plan, machine = self._plan, self._machine
+        role, cost = plan.roles[op], plan.graph.costs[op]
+        start, cause = self._ready(op, part, trip)
+        start += machine.barrier_latency * (op in self._openers) * self._slowdown
         if role == COMPUTE and plan.drains:
-            self._retire(plan.in_flight[op], start)
+            self._retire(plan.in_flight[op], part, start)
             self._unretired += [(op, part, trip)] * (op.completion != "none")
-        free = start + cost.busy / self._slices
+        # Warpgroups that take turns work beside each other's wgmmas, which hold arithmetic up.
+        issuing = cost.issue / (1 - machine.wgmma_register_share) * self._takes_turns
+        free = start + max(cost.busy, issuing) / self._slices * self._slowdown
         if op.load:
             self._port = max(self._port, start + cost.latency) + cost.port
             run = _Run(op, self._port, cause)
@@ -95,17 +127,20 @@ class Player:
             self._tensor += idle + cost.tensor / self._slices
             run = _Run(op, self._tensor + machine.async_mma_latency, cause if idle else None)
             self._stalls.append((idle, run))
-            self._last_mma = run
+            self._last_mmas[part] = run
             free = run.end if op.completion == "none" and role == COMPUTE else free
+            if op.completion == "group":
+                free = max(free, self._tensor - _queued_cycles(op, machine))
         else:
-            run = _Run(op, free := free + cost.latency, cause)
+            run = _Run(op, free := free + cost.latency * self._slowdown, cause)
         self._runs[op, part, trip] = run
         # An MMA or a load is only issued, so what held it up holds up the next operation too.
-        self._free[stream] = free, run if free == run.end else cause
+        self._free[self._stream(op, part)] = free, run if free == run.end else cause
 
-    def _retire(self, running: tuple[Op, ...], now: float) -> None:
-        self._released.update((run, now) for run in self._unretired if run[0] not in running)
-        self._unretired = [run for run in self._unretired if run[0] in running]
+    def _retire(self, running: tuple[Op, ...], part: int, now: float) -> None:
+        over = [run for run in self._unretired if run[1] == part and run[0] not in running]
+        self._released.update(dict.fromkeys(over, now))
+        self._unretired = [run for run in self._unretired if run not in over]
 
     def worst_stall(self) -> Stall | None:
         """The longest pause of the tensor cores in a steady trip, and the most work before it."""
@@ -120,6 +155,12 @@ class Player:
         work = max(chain, key=lambda op: costs[op].busy + costs[op].port + costs[op].latency)
         cycles = sum(idle for idle, _ in self._stalls)
         return Stall(cycles, run.op, work, cause and cause.op, chain)
+
+
+def _queued_cycles(op: Op, machine: Machine) -> float:
+    """The work of the wgmmas that the tensor cores can queue. A warp is held up by any more."""
+    columns = min(op.mmas[0].c.shape[-1], MAX_N)
+    return machine.async_mma_queue * WGMMA_M * columns * (K_BITS // 16) / machine.tensor_fmas
 
 
 def peak_registers(plan: Plan) -> dict[Buffer, int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilegen.emitters.thread.two_wide import PackedLoop
 from tilegen.hardware.dtypes import packed_bits
+from tilegen.hardware.machine import SCHEDULERS
 from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import constant
@@ -47,6 +48,8 @@ class Cost(NamedTuple):
     busy: float = 0
     #: What it then waits for memory. A slice of the tile waits as long.
     latency: float = 0
+    #: Of the busy cycles, those in which each scheduler issues an instruction.
+    issue: float = 0
 
 
 def cost_of(op: Op, threads: Threads, program: TileProgram) -> Cost:
@@ -97,7 +100,9 @@ def _cost(stmt: Stmt, threads: Threads, program: TileProgram) -> Cost:
         trips = constant(stmt.extent) if isinstance(stmt, For) else 1
         return _total(costs, _TYPICAL_TRIPS if trips is None else max(trips, 0))
     latencies = {Transfer: machine.tmem_latency, Fold: machine.shared_latency}
-    return Cost(busy=tile_cycles(stmt, threads, program), latency=latencies.get(type(stmt), 0))
+    folded = program.layouts[stmt.src].extent(REG) if isinstance(stmt, Fold) else 0
+    busy, issue = tile_cycles(stmt, threads, program), folded * threads.warps / SCHEDULERS
+    return Cost(busy=busy, latency=latencies.get(type(stmt), 0), issue=issue)
 
 
 def _parallel(loop: Parallel, threads: Threads, program: TileProgram) -> Cost:
@@ -127,4 +132,5 @@ def _parallel(loop: Parallel, threads: Threads, program: TileProgram) -> Cost:
         else:
             busy += size / machine.port_bytes
             latency = max(latency, machine.cycles(machine.l2_latency_ns) * (not access.writes))
-    return Cost(busy=busy, latency=latency)
+    issue = counts.total() * iterations * threads.warps / SCHEDULERS
+    return Cost(busy=busy, latency=latency, issue=issue)

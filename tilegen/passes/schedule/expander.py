@@ -228,15 +228,16 @@ class _Expander:
         if op.kind == "scalar" and role != COMPUTE and not number:
             yield Item(op.stmts, stage, op.guards, is_own=False)
         if plan.roles[op] == role:
-            turn = plan.turn if plan.slices > 1 and not plan.has_issuer else []
+            turns = plan.turns if plan.slices > 1 and not plan.has_issuer else []
             yield from steps(rings.before[op])
             for flag in op.flags if role == ASSIST else ():
                 sent = rings.mailboxes[op][flag].load([0])
                 yield Item((Store(flag, (const(0),), sent, span=op.span),), stage)
             # In every round, so that the warpgroups are out of step from the first.
-            yield from [Item((Turn(True, span=op.span),), None)] * (turn[:1] == [op])
+            yield from (Item((Turn(True, span=op.span),), None) for t in turns if t[0] is op)
             yield Item(self._statements(plan, op, place), stage, op.guards)
-            yield from [Item((Turn(False, span=op.span),), None)] * (turn[-1:] == [op])
+            if any(turn[-1] is op for turn in turns):
+                yield Item((Turn(False, _is_before_work(plan, op), span=op.span),), None)
             yield from steps(rings.after[op])
         for ring, fragment in rings.posts[op] if role == COMPUTE else ():
             layout = self._draft.layouts.get(fragment) or everywhere((1,), plan.graph.threads.warps)
@@ -259,6 +260,14 @@ class _Expander:
         if isinstance(first, Mma) and op.completion == "group" and any(plan.stages.values()):
             return (replace(first, in_place=True),)
         return op.stmts
+
+
+def _is_before_work(plan: Plan, mma: Op) -> bool:
+    own = plan.of(COMPUTE)
+    after = own[own.index(mma) + 1] if mma is not own[-1] else None
+    if not after or after in plan.meetings or not plan.graph.costs[after].issue:
+        return False
+    return plan.in_flight[after] == plan.in_flight[mma]
 
 
 def _stores(load: PlannedLoad) -> int:

@@ -10,7 +10,7 @@ from tilegen.ir.expr import constant, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, For, If, Let, Parallel, Stmt, While
 from tilegen.ir.walk import blocks, contains, map_blocks
 from tilegen.passes.analysis.statements import has_signals, is_opaque, is_step, is_wgmma, jumps_out
-from tilegen.passes.nodes import Mma, MmaWait, Producer, RingStep, ThreadGroup
+from tilegen.passes.nodes import Mma, MmaWait, Producer, RingStep, ThreadGroup, Turn
 from tilegen.passes.program import Draft, TileProgram
 from tilegen.schedule import LOAD
 
@@ -22,12 +22,20 @@ _MOST_FLIGHTS = 32
 class _Flight:
     mma: Mma
     releases: list[RingStep] = field(default_factory=list)
-    #: The accumulators that were settled while it stayed in flight.
+    #: The fragments that were settled, or worked on, while it stayed in flight.
     overlapped: list[Buffer] = field(default_factory=list)
+    #: Whether a turn has ended for the sake of work that is to run beside it.
+    covers_work: bool = False
 
     @property
     def counted(self) -> bool:
         return self.mma.plan.completion == "group"
+
+    def pass_by(self, stmt: Stmt) -> None:
+        self.covers_work |= isinstance(stmt, Turn) and stmt.before_work
+        if self.covers_work and not isinstance(stmt, Mma):
+            written = (access.buffer for access in accesses(stmt) if access.writes)
+            self.overlapped += (buffer for buffer in written if buffer.scope == "fragment")
 
 
 def _are_counted_together(flights: list[_Flight]) -> bool:
@@ -139,7 +147,8 @@ class _Waits:
         settled = tuple(dict.fromkeys(m.c.buffer for m in mmas if m.c.buffer not in busy))
         for flight in flights:
             flight.overlapped += settled
-        overlapped = tuple(b for b in retired[-1].overlapped if b not in busy and b not in settled)
+        worked_on = dict.fromkeys(retired[-1].overlapped)
+        overlapped = tuple(b for b in worked_on if b not in busy and b not in settled)
         wait = MmaWait(mmas, len(flights), settled, overlapped, span=mmas[-1].span)
         return [wait, *(release for flight in retired for release in flight.releases)]
 
@@ -158,6 +167,8 @@ class _Waits:
                 result.append(map_blocks(stmt, self.drained))
             else:
                 result.append(stmt)
+                for flight in flights:
+                    flight.pass_by(stmt)
                 flights += [_Flight(stmt)] if _is_automatic(stmt) else []
         return result
 

@@ -85,7 +85,7 @@ def why_no_assist(graph: Graph, op: Op) -> str:
 
 
 def why_no_slices(graph: Graph, *, has_issuer: bool) -> str:
-    """Slices run out of step, so nothing in the loop may make the warpgroups meet."""
+    """Slices run out of step. They can meet between turns at wgmma, but not under an issuer."""
     program = graph.program
     count, odd = divmod(program.block.count, WARPGROUP_THREADS)
     if graph.threads != program.block or odd or count < 2:
@@ -94,7 +94,8 @@ def why_no_slices(graph: Graph, *, has_issuer: bool) -> str:
         return "the kernel has no producer role"
     for op in (op for op in graph.ops if not (op.load and op.load.role == "producer")):
         shares = any(buffer.scope in ("shared", "global") for buffer in op.writes)
-        if shares or op.is_fence or op.flags or contains(op.stmts, ThreadGroup):
+        meets = shares or op.is_fence or op.flags or contains(op.stmts, ThreadGroup)
+        if op.load or (meets and has_issuer):
             return f"its warpgroups meet at {op.span}"
         if op.mmas and not has_issuer and (op.completion != "group" or op.guards):
             return f"{op.span} is no wgmma that every trip runs"

@@ -9,7 +9,7 @@ Time is counted in places. With m MMAs a round of the loop has 2m + 1: the MMAs 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
 
 from tilegen.passes.schedule.operations import Op
@@ -89,7 +89,8 @@ class Orders:
                 return False
         return True
 
-    def around(self, mmas: dict[Op, int], patience: int | None) -> Order:
+    def around(self, mmas: dict[Op, int], patience: int | None, urgent: Container[Op]) -> Order:
+        """The `urgent` operations have no patience."""
         size, others = self._round, [op for op in self._ops if op not in mmas]
         end = (max(mmas.values()) // size + 1) * size - 1
         latest = self._latest(mmas | dict.fromkeys(others, end), others, mmas)
@@ -100,7 +101,8 @@ class Orders:
             if first not in mmas:
                 return place
             round_end = (place // size + 1) * size - 1
-            wished = latest[op] if patience is None else min(place + 1 + 2 * patience, round_end)
+            wait = 0 if op in urgent else patience
+            wished = latest[op] if wait is None else min(place + 1 + 2 * wait, round_end)
             return min(wished, latest[op])
 
         changed = True

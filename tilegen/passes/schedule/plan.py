@@ -116,13 +116,37 @@ class Plan:
         return found
 
     @cached_property
-    def turn(self) -> list[Op]:
-        """The wgmmas that a warpgroup issues in one go, before it waits for any."""
-        found: list[Op] = []
+    def meetings(self) -> set[Op]:
+        """The compute role's operations that will have a barrier of all its warps before them."""
+        own = [op for op in self.of(COMPUTE) if not op.load]
+        tiles = {tile for op in own for tile in op.writes if tile.scope == "shared"}
+        found, used, written = set[Op](), set[Buffer](), set[Buffer]()
+        for op in 2 * own:  # The second pass sees what goes round the loop.
+            if op.is_fence or written & op.touched.keys() or used & op.writes:
+                found.add(op)
+                used = {tile for mma in self.in_flight[op] for tile in tiles & mma.touched.keys()}
+                written = set()
+            used, written = used | tiles.intersection(op.touched), written | tiles & op.writes
+        return found
+
+    @cached_property
+    def turns(self) -> list[list[Op]]:
+        """The runs of wgmmas for which a warpgroup keeps the tensor cores to itself.
+
+        A run goes on past private work that its MMAs cover. The others wait meanwhile, and so
+        could reach no barrier.
+        """
+        found: list[list[Op]] = []
+        covered = 0.0
         for op in self.of(COMPUTE):
-            if found and found[0] not in self.in_flight[op]:
-                break
-            found += [op] * (op.completion == "group")
+            cost, scopes = self.graph.costs[op], {buffer.scope for buffer in op.writes}
+            is_private = op not in self.meetings and scopes.isdisjoint(("shared", "global"))
+            goes_on = found and found[-1][0] in self.in_flight[op] and is_private
+            covered = max(covered - cost.busy, 0) if goes_on else 0
+            if op.completion == "group":
+                found += [] if covered else [[]]
+                found[-1].append(op)
+                covered += cost.tensor
         return found
 
     @cached_property

@@ -46,6 +46,7 @@ _MOST_OPERATIONS, _MOST_MMAS = 64, 8
 _BUDGET = 12_000
 #: The bounds cannot tell periods apart that are this close, so the simpler plan wins.
 _NOISE = 1.02
+_STRESS = 2
 #: The best few are worth a try by the tuner.
 _MOST_KEPT = 16
 
@@ -67,7 +68,7 @@ def search(graph: Graph, given: Order | None = None) -> list[Ranked]:
     plans = _plans(setups, given)
     # An order that was written for another card is not worth the loss of an issuer.
     if not plans and not (setups and is_authors):
-        plans = _plans([as_written(graph)], given)
+        plans = [each for plan in _plans([as_written(graph)], given) for each in _with_turns(plan)]
     if graph.program.options.overlap:
         plans = list(filter(_is_staged, plans)) or plans
     # Where the loads set the pace, a plan should still do the rest as quickly as it can.
@@ -76,7 +77,8 @@ def search(graph: Graph, given: Order | None = None) -> list[Ranked]:
         for rated in _by_risk(plans)
         for tied in _ties(rated, lambda each: each.period)
         for still in _ties(tied, _period_without_loads)
-        for each in sorted(still, key=_simplicity)
+        for safest in _ties(still, _period_under_stress)
+        for each in sorted(safest, key=_simplicity)
     )
     return [each._replace(plan=_finished(each.plan)) for each in islice(best, _MOST_KEPT)]
 
@@ -104,6 +106,13 @@ def _ties(plans: list[Ranked], period: Callable[[Ranked], float]) -> Iterator[li
 def _period_without_loads(each: Ranked) -> float:
     is_paced = _NOISE * _port_cycles(each.plan) >= each.period
     return Player(each.plan, has_loads=False).period if is_paced else each.period
+
+
+def _period_under_stress(each: Ranked) -> float:
+    """The bounds leave out many small waits, which a plan with more slack absorbs."""
+    plan = each.plan
+    is_exposed = plan.turns and plan.drains
+    return Player(plan, has_loads=False, slowdown=_STRESS).period if is_exposed else 0
 
 
 def _may_serialise(plan: Plan) -> bool:
@@ -150,7 +159,7 @@ def _port_cycles(plan: Plan) -> float:
     return sum(cost.port for cost in plan.graph.costs.values())
 
 
-def _simplicity(each: Ranked) -> tuple[bool, bool, bool, int, float]:
+def _simplicity(each: Ranked) -> tuple[bool, bool, bool, int, int, float]:
     """An assist role is worth having for its own sake only if it frees the compute role."""
     is_freed = any(map(as_relay, each.plan.of(ASSIST)))
     return (
@@ -158,6 +167,7 @@ def _simplicity(each: Ranked) -> tuple[bool, bool, bool, int, float]:
         bool(each.plan.of(ASSIST)),
         _is_staged(each.plan),
         each.registers,
+        each.plan.slices,
         each.period,
     )
 
@@ -185,19 +195,28 @@ def _orders(setup: Plan, most: int) -> Iterator[Order]:
     )
     # Another role's work starts when it can, wherever it is listed.
     is_patient = not setup.has_issuer and any(op.completion != "none" for op in orders.mmas)
-    choices = list(product(placings, PATIENCE if is_patient else PATIENCE[:1]))
+    waits = [(patience, set[Op]()) for patience in (PATIENCE if is_patient else PATIENCE[:1])]
+    # If the warpgroups exchange a result, the next MMA can part the work before that from the rest.
+    if exchanges := list(filter(_only_reads_shared, setup.meetings)):
+        earlier = _ancestors(graph)
+        waits += [(1, {each for op in exchanges for each in (op, *earlier[op])})] * is_patient
+    choices = list(product(placings, waits))
     if len(choices) > most:
         half = most // 2
         choices = [*choices[:half], *choices[half :: -(-(len(choices) - half) // max(half, 1))]]
     seen = set()
-    for placing, patience in choices:
-        ops, stages = orders.around(placing, patience)
+    for placing, wait in choices:
+        ops, stages = orders.around(placing, *wait)
         if (
             len(ops) == len(graph.ops)
             and (key := tuple((op, stages[op]) for op in ops)) not in seen
         ):
             seen.add(key)
             yield ops, stages
+
+
+def _only_reads_shared(op: Op) -> bool:
+    return op.kind == "work" and all(buffer.scope != "shared" for buffer in op.writes)
 
 
 def _with_issuer(graph: Graph) -> Iterator[Plan]:
@@ -260,17 +279,24 @@ def _slices(graph: Graph, *, has_issuer: bool, pays: bool) -> int:
     return graph.threads.count // WARPGROUP_THREADS if is_sliced else 1
 
 
+def _with_turns(plan: Plan) -> list[Plan]:
+    """Warpgroups that wait for their wgmmas in each trip may go in step, or take turns."""
+    # With one product, they fall out of step by themselves.
+    choices = (False, sum(map(len, plan.turns)) > 1) if plan.drains else ()
+    counts = {_slices(plan.graph, has_issuer=False, pays=pays) for pays in choices}
+    return [plan if n == 1 else replace(plan, slices=n) for n in sorted(counts or [1])]
+
+
 def _finished(plan: Plan) -> Plan:
-    """With the choices that the bounds do not see: turns at wgmma, and operands for mma.sync."""
+    """With the choices that the bounds do not see: spare slots, and operands for mma.sync."""
     graph, options = plan.graph, plan.graph.program.options
     if plan.has_issuer:
         return _with_head_start(_with_longer_side_rings(plan))
-    slices = _slices(graph, has_issuer=False, pays=len(plan.turn) > 1) if plan.drains else 1
     prefetch = options.overlap is not False and not _is_staged(plan)
     prefetch = prefetch and graph.threads == graph.program.block
     prefetch = prefetch and not why_no_prefetch(graph.program, graph.loop)
     prefetch = prefetch and wanted(options.overlap, prefetch_pays(graph.program, graph.loop))
-    return replace(plan, slices=slices, prefetch=prefetch)
+    return replace(plan, prefetch=prefetch)
 
 
 def _with_longer_side_rings(plan: Plan) -> Plan:
