@@ -51,6 +51,7 @@ from tilegen.passes.memory.role_registers import share_registers
 from tilegen.passes.memory.tmem_fences import place_tmem_fences
 from tilegen.passes.memory.wgmma_waits import complete_wgmma_waits, expose_wgmma_reads
 from tilegen.passes.mma.explicit import check_cta_groups, fence_authors_copies
+from tilegen.passes.mma.forwarding import forward_operands
 from tilegen.passes.mma.padding import pad_operands
 from tilegen.passes.mma.quantised import feed_quantised_operands
 from tilegen.passes.mma.scales import stage_scales
@@ -110,6 +111,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
     ),
     "mma": (
         feed_quantised_operands,
+        forward_operands,
         choose_emitters,
         check_cta_groups,
         fence_authors_copies,

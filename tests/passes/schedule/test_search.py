@@ -112,3 +112,7 @@ def test_a_loop_that_its_loads_pace_still_overlaps_its_work():
     function = prefill.get_tir(problem=problem, **tiles)
     (schedule,) = tilegen.compile(function, prefill.out_idx, HOPPER, prefill.pass_configs).schedules
     assert schedule.slices == 2 and stages(schedule)["mma out"] == 1
+
+
+def test_hoppers_warpgroups_take_turns_though_they_meet_in_each_trip():
+    assert schedule_of(CASES["attention-lazy"].function(HOPPER), HOPPER).slices == 2
