@@ -51,4 +51,4 @@ def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
         with _Fusing():
             return model(*arguments, **keywords)
 
-    return model if isinstance(model, torch.nn.Module) else fused
+    return model if isinstance(model, torch.nn.Module | type) else fused

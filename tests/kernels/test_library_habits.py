@@ -149,17 +149,45 @@ def kernel(X: T.Tensor((3,), "int32"), Y: T.Tensor((3,), "int32")):
 """
 
 
-def test_a_loop_shadows_a_name_only_in_a_file_for_tilelang(monkeypatch, caplog, tmp_path):
-    def kernel_for(package):
-        (path := tmp_path / f"for_{package}.py").write_text(_SHADOWING.format(package=package))
+_OVERLONG = """
+from {package} import language as T
+
+@T.prim_func
+def kernel(X: T.Tensor((64, 8), "float32")):
+    with T.Kernel(1, threads=128):
+        tile = T.alloc_fragment((64, 8), "float32")
+        T.copy(X, tile)
+        for i, j in T.Parallel(64, 64):
+            tile[i, j] *= i
+        T.copy(tile, X)
+"""
+
+
+@pytest.fixture
+def kernel_for(monkeypatch, tmp_path):
+    def traced(package, source):
+        (path := tmp_path / f"for_{package}.py").write_text(source.format(package=package))
         return runpy.run_path(str(path))["kernel"]
 
     monkeypatch.setitem(sys.modules, "tilelang", tilegen)
+    return traced
+
+
+def test_a_loop_shadows_a_name_only_in_a_file_for_tilelang(kernel_for, caplog):
     with pytest.raises(tilegen.CompileError, match="next trip"):
-        kernel_for("tilegen")
-    run(kernel_for("tilelang"), np.int32([1, 10, 100]), y := blank(3, "int32"))
+        kernel_for("tilegen", _SHADOWING)
+    run(kernel_for("tilelang", _SHADOWING), np.int32([1, 10, 100]), y := blank(3, "int32"))
     assert_equal(y, [2, 11, 101])
     assert "new `base`" in caplog.text
+
+
+def test_a_loop_ends_with_its_fragment_only_in_a_file_for_tilelang(kernel_for, caplog):
+    with pytest.raises(tilegen.CompileError, match="out of range"):
+        tilegen.compile(kernel_for("tilegen", _OVERLONG))
+    x = integers((64, 8), "float32")
+    run(kernel_for("tilelang", _OVERLONG), y := x.copy())
+    assert_equal(y, x * np.arange(64)[:, None])
+    assert "ends with its fragments" in caplog.text
 
 
 _GROUPS, _COUNTS = [0], [0]

@@ -16,6 +16,7 @@ from tilegen.ir.walk import rewrite
 from tilegen.language.constructs.annotations import annotated
 from tilegen.language.constructs.layouts import thread_layout
 from tilegen.language.constructs.pipelining import Finish, pipelining
+from tilegen.language.tracing.habits import is_excused
 from tilegen.language.tracing.indices import Index, integer, simplified, static
 from tilegen.language.tracing.ranges import saturated, trips_of
 from tilegen.language.tracing.scalars import ceildiv, index_to_coordinates, maximum, minimum
@@ -184,6 +185,27 @@ def _serialized(statement: ir.Stmt) -> ir.Block:
     return body
 
 
+def _ended_with_its_fragments(loop: ir.Parallel) -> ir.Parallel:
+    """TileLang deals out the elements of the fragments that a loop fills, so it skips the rest."""
+    if loop.layout or not all(isinstance(stmt, ir.Store | ir.Let) for stmt in loop.body):
+        return loop
+    stores = [stmt for stmt in loop.body if isinstance(stmt, ir.Store)]
+    if not stores or any(stmt.buffer.scope != "fragment" for stmt in stores):
+        return loop
+
+    def reach(stmt: ir.Store, var: ex.Var, extent: int) -> int:
+        sizes = zip(stmt.indices, stmt.buffer.shape, strict=True)
+        return min([extent, *(int(size) for index, size in sizes if ex.same(index, var))])
+
+    axes = zip(loop.vars, loop.extents, strict=True)
+    extents = tuple(max(reach(stmt, *axis) for stmt in stores) for axis in axes)
+    if extents != loop.extents and is_excused(
+        loop.span, f"this loop over {loop.extents} ends with its fragments, at {extents}."
+    ):
+        return replace(loop, extents=extents)
+    return loop
+
+
 @contextmanager
 def _fixed_parallel(
     names: Sequence[str], extents: Sequence[int], layout: Layout | None
@@ -202,7 +224,7 @@ def _fixed_parallel(
         loop = replace(loop, vars=loop.vars + inner.vars, extents=loop.extents + inner.extents)
         body = (*body[:-1], *inner.body)
     if min(extents) > 0:
-        tracer.emit(replace(loop, body=rewrite(body, _serialized)))
+        tracer.emit(_ended_with_its_fragments(replace(loop, body=rewrite(body, _serialized))))
     for step in frame.afterwards:
         step()
 

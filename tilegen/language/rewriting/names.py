@@ -13,9 +13,6 @@ has no single value afterwards, nor on the loop's next trip:
 
 from __future__ import annotations
 
-import linecache
-import logging
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,17 +30,13 @@ from tilegen.language.rewriting.exceptions import Exit, Managed
 from tilegen.language.rewriting.mutation import GIVEN, Mutations, is_inert
 from tilegen.language.tiles.debugging import device_assert
 from tilegen.language.tracing import scalars
+from tilegen.language.tracing.habits import is_excused
 from tilegen.language.tracing.tracer import ACTIVE, Frame, forbid, here, may_raise
 from tilegen.language.tracing.values import DType, Value, is_scalar, named, number
 from tilegen.language.tracing.vectors import Ramp, Vector
 
 _CONTAINERS = (list, dict, set, np.ndarray)
 _REMEDY = "Make it a variable first, `{0} = T.alloc_var(dtype, init=...)`, or use a new name."
-_IMPORTS_TILELANG = re.compile(r"\s*(import|from) tilelang\b")
-
-
-def _is_written_for_tilelang(span: Span | None) -> bool:
-    return bool(span and any(map(_IMPORTS_TILELANG.match, linecache.getlines(span.file))))
 
 
 @dataclass(eq=False)
@@ -236,12 +229,11 @@ class Names:
                 # A scalar in a buffer's place can only be meant as another variable of that name.
                 if _same(old.value, value) or (isinstance(old.value, Buffer) and is_scalar(value)):
                     return
-                if is_runtime(old.value) and _is_written_for_tilelang(frame.span):
-                    logging.getLogger("tilegen").warning(
-                        "tilegen: %s: as in TileLang, this makes a new `%s`, which the next trip "
-                        "of the loop of %s does not see. To carry a value, use T.alloc_var.",
-                        *(here(), name, frame.span),
-                    )
+                if is_runtime(old.value) and is_excused(
+                    here(),
+                    f"this makes a new `{name}`, which the next trip of the loop of {frame.span} "
+                    "does not see. To carry a value, use T.alloc_var.",
+                ):
                     return
                 forbid(
                     f"`{name}` is read and then assigned in the run-time loop of {frame.span}",

@@ -12,4 +12,5 @@
 | `ranges` | Trip counts and slice lengths that cannot overflow |
 | `host_sizes` | Arithmetic on sizes outside a launch |
 | `formatting` | What a run-time value becomes in an f-string |
+| `habits` | Mistakes that are only warned of in a file for TileLang |
 """
