@@ -116,3 +116,8 @@ def test_a_loop_that_its_loads_pace_still_overlaps_its_work():
 
 def test_hoppers_warpgroups_take_turns_though_they_meet_in_each_trip():
     assert schedule_of(CASES["attention-lazy"].function(HOPPER), HOPPER).slices == 2
+
+
+def test_one_issuer_adds_operands_from_shared_and_tensor_memory_to_one_sum():
+    role = roles(schedule_of(CASES["linear"].function(BLACKWELL), BLACKWELL))
+    assert {"write weights", "mma out #2"} <= role.keys() and role["mma out #2"] == "mma"

@@ -72,8 +72,15 @@ def follows(mma: Mma, stmt: Stmt) -> bool:
         return False
     sources = {region.buffer for gemm in (mma, stmt) for region in gemm.factors}
     untouched = stmt.plan.clears or constant(stmt.clear) == 0
-    alike = stmt.plan.instruction == mma.plan.instruction
-    return alike and untouched and mma.c.buffer not in sources
+    return are_alike(mma, stmt) and untouched and mma.c.buffer not in sources
+
+
+def are_alike(first: Mma, second: Mma) -> bool:
+    """Whether they have one instruction and shape, wherever A comes from."""
+    names = (
+        mma.plan.instruction.removesuffix(" SS").removesuffix(" TS") for mma in (first, second)
+    )
+    return len(set(names)) == 1
 
 
 def touches_registers(mma: Mma, stmt: Stmt, *, deep: bool = True) -> bool:

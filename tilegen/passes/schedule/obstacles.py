@@ -17,6 +17,7 @@ from tilegen.passes.analysis.statements import jumps_out
 from tilegen.passes.mma.plans import replanned
 from tilegen.passes.nodes import Mma, ThreadGroup, Transfer
 from tilegen.passes.schedule.graph import Graph
+from tilegen.passes.schedule.mma_waits import are_alike
 from tilegen.passes.schedule.operations import Op
 from tilegen.passes.schedule.sweeps import as_relay, why_not_for_others
 
@@ -42,7 +43,7 @@ def why_no_issuer(graph: Graph) -> str:
             shared = {first.c.buffer.root, second.c.buffer.root} & touched(first).keys()
             if shared & touched(second).keys():
                 return f"{first.span} or {second.span} multiplies by the other's result"
-        elif first.plan.instruction != second.plan.instruction:
+        elif not are_alike(first, second):
             return f"{first.span} and {second.span} add to one sum by different instructions"
     for total in (mma.c.buffer.root for mma in mmas):
         if total in graph.trip_tiles and graph.users[total][-1].mmas:
