@@ -77,10 +77,7 @@ def follows(mma: Mma, stmt: Stmt) -> bool:
 
 def are_alike(first: Mma, second: Mma) -> bool:
     """Whether they have one instruction and shape, wherever A comes from."""
-    names = (
-        mma.plan.instruction.removesuffix(" SS").removesuffix(" TS") for mma in (first, second)
-    )
-    return len(set(names)) == 1
+    return len({mma.plan.instruction.replace(" TS", " SS") for mma in (first, second)}) == 1
 
 
 def touches_registers(mma: Mma, stmt: Stmt, *, deep: bool = True) -> bool:
