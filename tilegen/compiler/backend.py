@@ -24,8 +24,9 @@ from tilegen.passes.program import SLOW
 from tilegen.runtime.program import Program, Resources
 from tilegen.toolkit import nvrtc
 
-#: Choices that cost registers. A kernel that is short of only a few may do without them.
-_HUNGRY = "float_pairs", "stream_k", "persistent", "split_masks", "overlap"
+#: Choices that cost registers, the least useful first. A kernel that is short of only a few may do
+#: without them.
+_MINOR, _MAJOR = ("float_pairs", "stream_k", "persistent"), ("split_masks", "overlap")
 _FEW_SPILLED_BYTES = 512
 
 
@@ -41,24 +42,34 @@ def compile_program(
     check_size(function, lambda part: _to_cuda(part, target, options, Log(is_verified=False))[0])
     first, short = _compile(function, target, options, outputs, log)
     if first.warnings and first.resources.spill_bytes <= _FEW_SPILLED_BYTES:
-        # With no spill, it is only the order of the wgmmas that ptxas objects to.
-        choices = _HUNGRY if first.resources.spill_bytes else _HUNGRY[::-1]
-        made = {choice for variant in short for choice in variant.program.applied}
-        general, is_fast = options, any(variant.is_fast for variant in short)
-        for choice in (c for c in choices if c in made and getattr(options, c) is None):
-            changes: dict[str, Any] = {choice: False}
-            general, again = replace(general, **changes), replace(log, programs={}, texts={})
+        made = {c for v in short for c in v.program.applied if getattr(options, c) is None}
+        is_fast = any(variant.is_fast for variant in short)
+        for choices in _retreats(made, has_spilled=bool(first.resources.spill_bytes)):
+            changes: dict[str, Any] = dict.fromkeys(choices, False)
+            general, again = replace(options, **changes), replace(log, programs={}, texts={})
             fast = general if is_fast else options
             try:
                 program, _ = _compile(function, target, fast, outputs, again, general)
             except CompileError:
-                break  # The tiles fit only with that choice.
+                continue  # The tiles fit only with those choices.
             if not program.warnings:
                 log.programs, log.texts = again.programs, again.texts
-                off = f"{choice} is off{' for unaligned sizes' * (not is_fast)}"
+                off = f"{' and '.join(choices)} {'are' if choices[1:] else 'is'} off"
+                off += " for unaligned sizes" * (not is_fast)
                 note = f"{SLOW}: {function.span}: {off}, since registers would run out\n"
                 return replace(program, explanation=program.explanation + note)
     return first
+
+
+def _retreats(made: set[str], *, has_spilled: bool) -> list[tuple[str, ...]]:
+    """The choices to do without in each further try."""
+    minor, major = (tuple(c for c in group if c in made) for group in (_MINOR, _MAJOR))
+    # With no spill, it is only the order of the wgmmas that ptxas objects to.
+    order = minor + major if has_spilled else (minor + major)[::-1]
+    tries = [order[: count + 1] for count in range(len(order))]
+    if "best_schedule" in made:
+        tries.insert(len(minor) * has_spilled, ("best_schedule",))
+    return tries
 
 
 def _to_cuda(

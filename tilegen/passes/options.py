@@ -42,6 +42,8 @@ class Options:
     overlap: bool | None = None
     #: Take the schedule that the search ranks this far behind its best, or else its last.
     schedule_rank: int | None = None
+    #: False takes the search's runner-up, if it is nearly as good. Only ptxas's warnings do that.
+    best_schedule: bool | None = None
     #: Store fragments to global memory through shared memory, in wide pieces or by TMA.
     staged_stores: bool | None = None
     #: Split loops so that only the trips at a mask's edge test it.

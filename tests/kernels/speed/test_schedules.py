@@ -96,3 +96,9 @@ def test_a_named_mask_that_also_reads_a_tensor_is_split_at_its_edge():
 
 def test_a_loop_that_is_unrolled_over_a_box_of_scales_agrees_with_numpy():
     assert CASES["gemm-scaled"].check(BLACKWELL, M=128, N=256, K=1536) <= 1
+
+
+def test_a_spill_costs_the_best_schedule_and_not_the_overlap():
+    kernel = CASES["attention-64"].compile(BLACKWELL, block_M=256)
+    assert kernel.resources.spill_bytes == 0
+    assert any(operation.stage for operation in kernel.schedules[0].operations)

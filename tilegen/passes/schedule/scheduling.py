@@ -21,7 +21,7 @@ from tilegen.passes.schedule.graph import Graph, outlives, size_of
 from tilegen.passes.schedule.notes import explain_plan
 from tilegen.passes.schedule.operations import cut_body, name_operations
 from tilegen.passes.schedule.plan import Plan, as_written
-from tilegen.passes.schedule.search import search
+from tilegen.passes.schedule.search import runner_up, search
 from tilegen.passes.schedule.sweeps import fuse_sweeps
 from tilegen.passes.schedule.translation import order_from_hints, plan_of, schedule_of
 from tilegen.passes.schedule.validator import fault_in
@@ -127,9 +127,13 @@ class _Scheduler:
             if loop.order and not ranked:
                 text = "`order` and `stage` break a dependence on this card, so only set the depth"
                 draft.note("schedule", text, loop.span)
-            plans = [each.plan for each in ranked or search(graph)]
-            plan, *others = plans[min(draft.options.schedule_rank or 0, len(plans) - 1) :]
-            # Should ptxas run out of registers, the author's own order is tried too.
+            ranked = ranked or search(graph)
+            best, *rest = ranked[min(draft.options.schedule_rank or 0, len(ranked) - 1) :]
+            # Should ptxas run out of registers, the runner-up and the author's order are tried too.
+            if (second := runner_up(best, rest)) and draft.options.schedule_rank is None:
+                draft.applied.add("best_schedule")
+                best = second if draft.options.best_schedule is False else best
+            plan, others = best.plan, [each.plan for each in rest if each is not best]
             is_moved = [op for op in plan.ops if not op.load] != [
                 op for op in graph.ops if not op.load
             ]

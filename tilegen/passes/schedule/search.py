@@ -47,6 +47,8 @@ _BUDGET = 12_000
 #: The bounds cannot tell periods apart that are this close, so the simpler plan wins.
 _NOISE = 1.02
 _STRESS = 2
+#: A period so much longer is still better than a spill, or than the author's order.
+_NEARLY = 1.2
 #: The best few are worth a try by the tuner.
 _MOST_KEPT = 16
 
@@ -81,6 +83,12 @@ def search(graph: Graph, given: Order | None = None) -> list[Ranked]:
         for each in sorted(safest, key=_simplicity)
     )
     return [each._replace(plan=_finished(each.plan)) for each in islice(best, _MOST_KEPT)]
+
+
+def runner_up(best: Ranked, others: list[Ranked]) -> Ranked | None:
+    """Of the plans that are nearly as quick, the one with the most registers to spare."""
+    near = (each for each in others if each.period <= _NEARLY * best.period)
+    return max(near, key=lambda each: register_limit(each.plan) - each.registers, default=None)
 
 
 def _by_risk(plans: list[Plan]) -> Iterator[list[Ranked]]:
