@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tilegen.codegen.cuda import Entry, module_source
@@ -11,6 +12,7 @@ from tilegen.compiler.explain import explain, spilling
 from tilegen.compiler.recipe import Recipe
 from tilegen.compiler.size import check_size
 from tilegen.compiler.variants import LaunchCompiler, Variant, symbols_of, tir_text
+from tilegen.compiler.widening import widened
 from tilegen.emitters.builder import c_name
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import Target
@@ -41,23 +43,39 @@ def compile_program(
     # A sample of the function need not be a valid program.
     check_size(function, lambda part: _to_cuda(part, target, options, Log(is_verified=False))[0])
     first, short = _compile(function, target, options, outputs, log)
-    if first.warnings and first.resources.spill_bytes <= _FEW_SPILLED_BYTES:
+    spilled, is_fast = first.resources.spill_bytes, any(variant.is_fast for variant in short)
+
+    def retry(note: str, build: Callable[[Log], Program], most_spilled: int = 0) -> Program | None:
+        again = replace(log, programs={}, texts={})
+        try:
+            program = build(again)
+        except CompileError:
+            return None  # The tiles fit only as they were.
+        if program.warnings and not 0 < program.resources.spill_bytes <= most_spilled:
+            return None
+        log.programs, log.texts = again.programs, again.texts
+        return replace(program, explanation=f"{program.explanation}{note}\n")
+
+    def without(choices: tuple[str, ...], again: Log) -> Program:
+        changes: dict[str, Any] = dict.fromkeys(choices, False)
+        general = replace(options, **changes)
+        fast = general if is_fast else options
+        return _compile(function, target, fast, outputs, again, general)[0]
+
+    if spilled > _FEW_SPILLED_BYTES:
+        wider = widened(function, [variant.program.source for variant in short if variant.is_fast])
+        note = f"schedule: {function.span}: a block has twice the threads, since yours would spill"
+        if wider and options.warp_roles:
+            build = partial(compile_program, wider, target, options, outputs)
+            return retry(note, build, most_spilled=spilled - 1) or first
+    elif first.warnings:
         made = {c for v in short for c in v.program.applied if getattr(options, c) is None}
-        is_fast = any(variant.is_fast for variant in short)
-        for choices in _retreats(made, has_spilled=bool(first.resources.spill_bytes)):
-            changes: dict[str, Any] = dict.fromkeys(choices, False)
-            general, again = replace(options, **changes), replace(log, programs={}, texts={})
-            fast = general if is_fast else options
-            try:
-                program, _ = _compile(function, target, fast, outputs, again, general)
-            except CompileError:
-                continue  # The tiles fit only with those choices.
-            if not program.warnings:
-                log.programs, log.texts = again.programs, again.texts
-                off = f"{' and '.join(choices)} {'are' if choices[1:] else 'is'} off"
-                off += " for unaligned sizes" * (not is_fast)
-                note = f"{SLOW}: {function.span}: {off}, since registers would run out\n"
-                return replace(program, explanation=program.explanation + note)
+        for choices in _retreats(made, has_spilled=bool(spilled)):
+            off = f"{' and '.join(choices)} {'are' if choices[1:] else 'is'} off"
+            off += " for unaligned sizes" * (not is_fast)
+            note = f"{SLOW}: {function.span}: {off}, since registers would run out"
+            if program := retry(note, partial(without, choices)):
+                return program
     return first
 
 

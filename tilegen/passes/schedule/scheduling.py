@@ -128,12 +128,12 @@ class _Scheduler:
                 text = "`order` and `stage` break a dependence on this card, so only set the depth"
                 draft.note("schedule", text, loop.span)
             ranked = ranked or search(graph)
-            best, *rest = ranked[min(draft.options.schedule_rank or 0, len(ranked) - 1) :]
+            best, *behind = ranked[min(draft.options.schedule_rank or 0, len(ranked) - 1) :]
             # Should ptxas run out of registers, the runner-up and the author's order are tried too.
-            if (second := runner_up(best, rest)) and draft.options.schedule_rank is None:
+            if (second := runner_up(best, behind)) and draft.options.schedule_rank is None:
                 draft.applied.add("best_schedule")
                 best = second if draft.options.best_schedule is False else best
-            plan, others = best.plan, [each.plan for each in rest if each is not best]
+            plan, others = best.plan, [each.plan for each in behind if each is not best]
             is_moved = [op for op in plan.ops if not op.load] != [
                 op for op in graph.ops if not op.load
             ]
