@@ -9,6 +9,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 #: Tests that time, tune, expect an error, or test PyTorch's compiler or graphs.
@@ -28,6 +29,9 @@ _CUTS = (
     *((_WIDTH, cap) for cap in (2048, 1024, 512)),
 )
 _SMALL = 1 << 17
+#: For a case that was too slow: the cuts, and the least number in its code that is taken for a size.
+_LAST_CUTS = ((_BATCH, 1), (_ROWS, 64), (_LENGTH, 64))
+_LARGE_CONSTANT = 4000
 
 
 def size(value: Any, name: str = "") -> int:
@@ -57,6 +61,25 @@ def shrunk(parameters: dict[str, Any], keeps_widths: bool = False) -> dict[str, 
         if size(parameters) > _SMALL and not (keeps_widths and names is _WIDTH):
             parameters = _cut(parameters, names, cap)
     return parameters
+
+
+def smallest(parameters: dict[str, Any]) -> dict[str, Any]:
+    parameters = shrunk(parameters)
+    for names, cap in _LAST_CUTS:
+        parameters = _cut(parameters, names, cap)
+    return parameters
+
+
+def cut_constants(test: FunctionType) -> None:
+    """Cut the sizes that are written into a test, or into the test helpers that it calls."""
+    named = (test.__globals__.get(name) for name in test.__code__.co_names)
+    helpers = [f for f in named if isinstance(f, FunctionType) and "test" in f.__module__]
+    for function in (test, *helpers):
+        constants = tuple(
+            value % 64 or 64 if type(value) is int and value >= _LARGE_CONSTANT else value
+            for value in function.__code__.co_consts
+        )
+        function.__code__ = function.__code__.replace(co_consts=constants)
 
 
 def parameters_of(item: Any) -> dict[str, Any]:

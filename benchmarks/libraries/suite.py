@@ -18,6 +18,9 @@ import pytest
 from benchmarks.libraries import outcomes, sample, worker
 from benchmarks.libraries.outcomes import Journal, Result
 
+#: A case that was too slow gets so many times as long, at its smallest sizes.
+_LAST_TRY = 3
+
 
 def _call(item: Any, parameters: dict[str, Any]) -> None:
     """Run a test with these parameters, and raise what it raises."""
@@ -30,6 +33,11 @@ def _call(item: Any, parameters: dict[str, Any]) -> None:
         call = pytest.CallInfo.from_call(lambda: None, "call")
         item.ihook.pytest_runtest_makereport(item=item, call=call)
         item.ihook.pytest_runtest_teardown(item=item, nextitem=None)
+
+
+def _call_smallest(item: Any, parameters: dict[str, Any]) -> None:
+    sample.cut_constants(item.function)
+    _call(item, parameters)
 
 
 class Suite:
@@ -97,6 +105,13 @@ class Suite:
             if not is_declined and result.outcome != outcomes.WRONG:
                 break
         assert result is not None
+        if result.outcome == outcomes.TOO_SLOW and result.calls and not self.options.full_size:
+            parameters = sample.smallest(given)
+            case = functools.partial(_call_smallest, item, parameters)
+            last = run(case, _LAST_TRY * seconds)
+            if last.calls:
+                result = last
+                result.notes = {"parameters": repr(parameters), "constants": "cut"}
         if result.outcome == outcomes.FINDING:
             result.notes["unchecked"] = run(worker.unchecked(case), seconds).outcome
         return result

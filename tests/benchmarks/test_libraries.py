@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.libraries.sample import shrunk
+from benchmarks.libraries.sample import cut_constants, shrunk
 
 KERNELS = """
 import tilelang
@@ -91,6 +91,18 @@ def test_sizes_shrink_in_order_and_stay_ragged():
     given = {"batch": 32, "params": {"num_tokens": 4001, "hidden": 256, "block": 1}, "seed": 9999}
     small = {"batch": 2, "params": {"num_tokens": 161, "hidden": 256, "block": 1}, "seed": 9999}
     assert shrunk(given) == small
+
+
+def _tokens():
+    return [4001, 8192]
+
+
+def test_sizes_in_a_tests_code_and_its_helpers_are_cut():
+    def case():
+        return _tokens(), 8001, 128
+
+    cut_constants(case)
+    assert case() == ([33, 64], 1, 128)
 
 
 @pytest.mark.torch
