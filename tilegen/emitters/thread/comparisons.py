@@ -54,6 +54,8 @@ class Comparisons:
         for let in (stmt for stmt in loop.body if isinstance(stmt, Let)):
             if size_of(spelled := substitute(let.value, self._meanings)) <= _MOST_NODES:
                 self._meanings[let.var] = spelled
+        #: The conditions of selects that read memory, and so keep their names.
+        self._named: set[Var] = set()
         #: For each of the loop's variables, the name of what a register adds to the thread's own.
         self.steps = [variable("step") for _ in loop.vars]
 
@@ -66,7 +68,12 @@ class Comparisons:
                 return [replace(stmt, value=value)]
             return [stmt]
 
-        return rewrite(body, change)
+        def name(stmt: Stmt) -> list[Stmt]:
+            if isinstance(stmt, Let) and stmt.var in self._named:
+                return [replace(stmt, value=self._condition(stmt.value))]
+            return [stmt]
+
+        return rewrite(rewrite(body, change), name)
 
     def _select(self, node: Expr) -> Expr:
         # Of an index, or of the guard of a load, the analyzer needs to know all that it can.
@@ -78,6 +85,8 @@ class Comparisons:
     def _condition(self, node: Expr) -> Expr:
         if isinstance(node, tirx.Var) and not loads_in(self._meanings.get(node, node)):
             node = self._meanings.get(node, node)
+        if isinstance(node, tirx.Var):
+            self._named.add(node)
         if isinstance(node, tirx.And | tirx.Or):
             return type(node)(self._condition(node.a), self._condition(node.b))
         if isinstance(node, tirx.Not):

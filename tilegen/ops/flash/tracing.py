@@ -262,10 +262,12 @@ class _Explorer:
         first, second = builder.steps[a], builder.steps[b]
         if a == b:
             return a
-        if first.dtype == "bool" and second.op == "constant" and not second.number:
-            is_plain = first.op == "constant"
+        # Python's `and` and `or` give back the condition itself where it decides.
+        is_false = b == condition or (second.op == "constant" and not second.number)
+        if first.dtype == "bool" and is_false:
+            is_plain = first.op == "constant" and first.number
             return condition if is_plain else builder.add(Step("and_", "bool", (condition, a)))
-        if first.dtype == "bool" and first.op == "constant" and first.number:
+        if first.dtype == "bool" and (a == condition or (first.op == "constant" and first.number)):
             return builder.add(Step("or_", "bool", (condition, b)))
         if first._replace(operands=()) == second._replace(operands=()):
             pairs = list(zip(first.operands, second.operands, strict=True))

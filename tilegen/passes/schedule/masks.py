@@ -1,7 +1,8 @@
 """Finds the trips of a loop in which its masks hide nothing, and the body for those trips.
 
 A mask is a comparison that is linear in the loop's counter and in the variables of a parallel
-loop, and that chooses between a value and a constant which hides it, or guards a store of one.
+loop, and that chooses between a value and a constant which hides it, or guards a store of one. A
+branch around loops that do so is a mask too, whatever their own comparisons are.
 """
 
 from __future__ import annotations
@@ -135,7 +136,7 @@ def unmasked(loop: For, facts: Facts, diverges: Callable[[Expr], bool]) -> Unmas
         ahead = isinstance(stmt, AsyncLoop) and stmt.ring
         return [finder.parallel(stmt) if isinstance(stmt, Parallel) and not ahead else stmt]
 
-    body = rewrite(loop.body, change)
+    body = rewrite(rewrite(loop.body, finder.branch), change)
     return Unmasked(body, finder.starts, finder.stops)
 
 
@@ -156,6 +157,21 @@ def _stored_constant(block: Block) -> Expr | None:
     """The literal, if all that the block does is to store one."""
     store = block[0] if len(block) == 1 else None
     return store.value if isinstance(store, Store) and _literal(store.value) is not None else None
+
+
+def _only_masks(block: Block) -> bool:
+    """Whether the block is element-wise work that hides something."""
+    found: list[bool] = []
+
+    def select(node: Expr) -> Expr:
+        sides = node.true_value, node.false_value
+        found.append(_hides(*sides) or _hides(*sides[::-1]))
+        return node
+
+    for stmt in walk(block):
+        map_operands(stmt, lambda e: tvm_ffi.structural_map(e, (tirx.Select, select)))
+        found += [_stored_constant(b) is not None for b in blocks(stmt) if isinstance(stmt, If)]
+    return any(found) and all(type(stmt) in (Parallel, Let) for stmt in block)
 
 
 def _meanings(loop: For) -> dict[Var, Expr]:
@@ -181,6 +197,13 @@ class _Finder:
         self._named: dict[Var, bool] = {}
         self.starts: list[Expr] = []
         self.stops: list[Expr] = []
+
+    def branch(self, stmt: Stmt) -> list[Stmt]:
+        """Nothing, for a branch around masks that the steady trips do not take."""
+        if not isinstance(stmt, If) or stmt.otherwise or not _only_masks(stmt.then):
+            return [stmt]
+        condition = self._settled(stmt.condition, False, None)
+        return [] if constant(condition) == 0 else [replace(stmt, condition=condition)]
 
     def parallel(self, loop: Parallel) -> Stmt:
         def select(node: Expr) -> Expr:
@@ -214,7 +237,7 @@ class _Finder:
             body = rewrite(body, name)
         return replace(loop, body=body)
 
-    def _settled(self, condition: Expr, wanted: bool, loop: Parallel) -> Expr:
+    def _settled(self, condition: Expr, wanted: bool, loop: Parallel | None) -> Expr:
         """The condition without the comparisons that are `wanted` throughout the steady trips."""
         condition = substitute(condition, self._meanings)
         if isinstance(condition, tirx.Var):
@@ -243,9 +266,9 @@ class _Finder:
         ]
         return (TRUE if wanted else FALSE) if self._bound(slack, loop) else condition
 
-    def _bound(self, slack: list[tuple[int, Expr]], loop: Parallel) -> bool:
+    def _bound(self, slack: list[tuple[int, Expr]], loop: Parallel | None) -> bool:
         """Record the trips in which a sum of terms is not negative in any iteration of `loop`."""
-        extents = dict(zip(loop.vars, loop.extents, strict=True))
+        extents = dict(zip(loop.vars, loop.extents, strict=True)) if loop else {}
         factors, fixed, least = dict.fromkeys([self._counter, *extents], 0), [], 0
         for factor, term in slack:
             if (known := constant(term)) is not None:

@@ -26,7 +26,7 @@ from tilegen.ir.walk import bound_by, free_variables, map_blocks, swap_buffers, 
 from tilegen.layout.core import LANE, REG, Digit, Layout
 from tilegen.passes.analysis.contents import reads_only_constants
 from tilegen.passes.analysis.statements import is_step, jumps_out
-from tilegen.passes.nodes import AsyncLoop, Producer, Rearrange, TileLoop, fill
+from tilegen.passes.nodes import AsyncLoop, BulkCopy, Producer, Rearrange, TileLoop, fill
 from tilegen.passes.program import Draft, TileProgram
 from tilegen.schedule import LOAD
 
@@ -114,7 +114,8 @@ class _Loop:
                 for position, stmt in enumerate(body, 1)
                 if entry.home in touched(stmt) or names & free_variables([stmt])
             )
-            while end < len(body) and is_step(body[end], "commit"):
+            # A read between two boxes would make a thread be elected for each of them.
+            while end < len(body) and (type(body[end]) is BulkCopy or is_step(body[end], "commit")):
                 end += 1
             body.insert(end, self._read(entry, self._loop.var + 1))
 
