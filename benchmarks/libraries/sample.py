@@ -29,7 +29,7 @@ _CUTS = (
     *((_WIDTH, cap) for cap in (2048, 1024, 512)),
 )
 _SMALL = 1 << 17
-#: For a case that was too slow: the cuts, and the least number in its code that is taken for a size.
+#: For a case that was too slow: the cuts, and the least number in its code that is a size.
 _LAST_CUTS = ((_BATCH, 1), (_ROWS, 64), (_LENGTH, 64))
 _LARGE_CONSTANT = 4000
 

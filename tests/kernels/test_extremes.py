@@ -73,6 +73,43 @@ def test_a_mask_holds_whatever_its_bound(dtype, keep):
 
 
 @on_both
+@pytest.mark.parametrize(
+    "is_taken",
+    [lambda k, bound: k >= bound, lambda k, bound: (k < bound // 2) | (k == 4) | (k > bound + 1)],
+    ids=["after", "around"],
+)
+def test_a_branch_around_a_mask_is_taken_in_its_own_trips(is_taken):
+    bounds = [MIN, -1, 0, 1, 3, 5, 6, MAX - 1]
+
+    @T.prim_func
+    def program(
+        A: T.Tensor((64, 96), "float16"),
+        Bounds: T.Tensor((len(bounds),), "int32"),
+        C: T.Tensor((len(bounds), 64, 32), "float32"),
+    ):
+        with T.Kernel(len(bounds)) as bx:
+            a, b = T.alloc_shared((64, 16), "float16"), T.alloc_shared((32, 16), "float16")
+            s, c = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float32")
+            bound = Bounds[bx]
+            T.clear(c)
+            for k in T.Pipelined(6, num_stages=2):
+                T.copy(A[0, k * 16], a)
+                T.copy(A[0, k * 16], b)
+                T.gemm(a, b, s, transpose_B=True, clear_accum=True)
+                if is_taken(k, bound):
+                    for i, j in T.Parallel(64, 32):
+                        s[i, j] = T.if_then_else(j % 6 == k, 0.0, s[i, j])
+                for i, j in T.Parallel(64, 32):
+                    c[i, j] += s[i, j]
+            T.copy(c, C[bx, :, :])
+
+    c = blank((len(bounds), 64, 32))
+    run(program, np.ones((64, 96), np.float16), np.int32(bounds), c)
+    hidden = [[is_taken(j % 6, bound) for j in range(32)] for bound in bounds]
+    assert_equal(c[:, 0], 16 * (6 - np.array(hidden)))
+
+
+@on_both
 def test_a_mask_in_an_inner_pipelined_loop_uses_that_loops_trip():
     @T.prim_func
     def nested(A: T.Tensor((64, 128), "float16"), C: T.Tensor((64, 64), "float32")):

@@ -1,5 +1,7 @@
 """Scheduled loops from end to end: their results, their roles, and schedules given back."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from benchmarks import sass
 from benchmarks.schedules import signs
 from benchmarks.schedules.cases import CASES, compile_fast
 from benchmarks.schedules.shuffler import shuffled
+from benchmarks.serving.attention.speed import launch_of
 from benchmarks.timing.harness import estimate
 from tests.kernels import harness
 from tests.kernels.harness import blank, normal, on, uniform, unit_roundoff
@@ -21,6 +24,7 @@ from tests.passes.schedule.programs import (
     reference,
     rows_for,
 )
+from tilegen import ops
 
 FAMILIES = {
     HOPPER: ["attention-lazy", "backward-128-causal", "mla-16", "gemm-scaled", "linear"],
@@ -90,8 +94,19 @@ def test_a_named_mask_that_also_reads_a_tensor_is_split_at_its_edge():
     kernel = CASES["attention-documents"].compile(HOPPER, tokens=2048)
     loops = sass.read(harness.sass(kernel)).loops_with("HGMMA")
     compares = sorted(loop.count("ISETP") for loop in loops)
-    # A thread has 64 scores. Each needs its document's test, and only on the diagonal another.
-    assert 64 <= compares[0] < 80 and compares[-1] >= 110
+    # A thread has 64 scores. Each needs its document's test, and only on the diagonal another,
+    # which takes one comparison for each of the 34 distances between its rows and columns.
+    assert 64 <= compares[0] < 80 and 64 + 34 <= compares[-1] < 110
+
+
+def test_tiles_that_a_mask_mod_leaves_whole_have_a_loop_with_no_mask():
+    x = np.zeros((2, 16, 4096, 128), np.float16)
+    call = partial(ops.attention, x, x, x, mask_mod=lambda b, h, q, k: 0 <= q - k < 2048)
+    kernel, _ = launch_of(call, HOPPER)
+    loops = sass.read(harness.sass(kernel)).loops_with("HGMMA")
+    steady, masked, *_ = sorted(loop.count("ISETP") for loop in loops)
+    # A thread has 64 scores, and each is compared with the window's edges and the last key.
+    assert steady < 8 and 64 <= masked <= 3 * 64 and kernel.resources.spill_bytes == 0
 
 
 def test_a_loop_that_is_unrolled_over_a_box_of_scales_agrees_with_numpy():

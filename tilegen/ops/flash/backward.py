@@ -254,8 +254,7 @@ def _walk_keys(p, t, dk, dv, block_M, block_N, stages, threads):
         _store_keys(p, t, dv_tile, dv, sequence, kv_head, number)
 
 
-# With a second loop for the masked trips, ptxas serialises these products on sm_90a (C7511).
-@tilegen.jit(pass_configs={**FAST_MATH, "tilegen.split_masks": False})
+@tilegen.jit(pass_configs=FAST_MATH)
 @no_type_check
 def gradients(problem, block_M, block_N, stages, threads):
     p = problem
