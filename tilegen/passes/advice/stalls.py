@@ -156,7 +156,7 @@ class _Stalls:
         yield from late
         # The barriers and the addresses of a load that is not ahead would go with it.
         rest = sum(trip.exposed.values()) + sum(trip.latencies.values())
-        if not late or sum(trip.tile_loads.values()) < rest:
+        if not late or (sum(trip.tile_loads.values()) < rest and not self._takes_turns):
             yield from self._serial_work()
         yield from self._half_empty()
 
@@ -185,6 +185,10 @@ class _Stalls:
     def _exposed(self) -> float:
         """The cycles of a trip's work that no MMA of the same block covers."""
         return self._held_up if self._loop.is_added else sum(self._trip.exposed.values())
+
+    @property
+    def _takes_turns(self) -> bool:
+        return any(isinstance(work.stmt, Turn) for work in self._works)
 
     @property
     def _share_of_kernel(self) -> float:
@@ -234,6 +238,8 @@ class _Stalls:
         held = self._elapsed[-1]
         if ring.empty and readers:
             held = self._elapsed[max(readers) + 1] - self._elapsed[min(readers)]
+            if self._takes_turns:  # The first warpgroup starts on it, and the last one ends.
+                held += (self._elapsed[-1] - held) * (1 - 1 / self._streams()[0])
         if ring.depth == 1:
             return filling + held - self._elapsed[-1] - self._exposed * self._loop.is_added
         needed = (filling + held) / ring.depth
@@ -320,10 +326,12 @@ class _Stalls:
     def _elapsed(self) -> list[float]:
         """The cycles of a trip before each of its statements, were no tile late."""
         elapsed = [0.0]
+        # Of warpgroups that take turns, one's MMAs cover most of another's work.
+        share = min(self._held_up / max(self._exposed, 1), 1) if self._takes_turns else 1
         for item in self._loop.trip:
             cycles = item.tensor_cycles * item.count / self._loop.count
             if isinstance(item, Work):
-                cycles += self._trip.exposed.get(item, 0)
+                cycles += self._trip.exposed.get(item, 0) * share
             elapsed.append(elapsed[-1] + cycles)
         return elapsed
 
@@ -390,9 +398,11 @@ class _Stalls:
         lost = self._lost(sum(working.values()) + self._mma_cycles * share / (1 - share))
         # Only the scheduler sees across roles, or that work under one MMA delays the next.
         is_alone = streams == 1 and self._loop.completions != {"none"}
-        if self._loop.is_added or (is_alone and not lost):
+        only_turns_hide = self._takes_turns and not any(trip.hidden.values())
+        if self._loop.is_added or ((is_alone or only_turns_hide) and not lost):
             working, waiting, idle = trip.hidden | trip.exposed, trip.latencies, self._held_up
-            least = max((1 + _ROUGH) * self._mma_cycles, (1 + NOTICEABLE) * self._shared_cycles)
+            rough = 2 * _TOLERATED if only_turns_hide else _ROUGH
+            least = max((1 + rough) * self._mma_cycles, (1 + NOTICEABLE) * self._shared_cycles)
             lost = self._lost(idle) if self._mma_cycles + idle > least else 0
         if not (lost and (costs := working or waiting)):
             return
@@ -427,8 +437,7 @@ class _Stalls:
         if not self._mmas:
             # Around an inner loop, even the textbook GEMM leaves a short epilogue in the open.
             return {} if is_light or streams > 1 else working, {}
-        takes_turns = any(isinstance(work.stmt, Turn) for work in self._works)
-        is_covered = takes_turns and total <= (groups - 1) * self._mma_cycles
+        is_covered = self._takes_turns and total <= (groups - 1) * self._mma_cycles
         if is_covered or total < sum(trip.hidden.values()) or (is_light and streams > 1):
             return {}, waiting
         return working, waiting
