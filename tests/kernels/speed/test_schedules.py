@@ -109,6 +109,14 @@ def test_tiles_that_a_mask_mod_leaves_whole_have_a_loop_with_no_mask():
     assert steady < 8 and 64 <= masked <= 3 * 64 and kernel.resources.spill_bytes == 0
 
 
+def test_every_piece_of_a_split_loop_adds_its_slices_by_tma():
+    x, starts = np.zeros((4096, 4, 128), np.float16), np.int32([0, 2048, 4096])
+    saved, packed = (x, np.zeros((4, 4096), np.float32), x), {"cu_seqlens_q": starts}
+    call = partial(ops.attention_backward, x, x, x, *saved, **packed, cu_seqlens_k=starts)
+    text = harness.sass(launch_of(partial(call, causal=True), BLACKWELL)[0])
+    assert "UTMAREDG" in text and "REDG.E" not in text
+
+
 def test_a_loop_that_is_unrolled_over_a_box_of_scales_agrees_with_numpy():
     assert CASES["gemm-scaled"].check(BLACKWELL, M=128, N=256, K=1536) <= 1
 

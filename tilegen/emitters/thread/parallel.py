@@ -43,14 +43,15 @@ from tilegen.ir.expr import (
     const,
     constant,
     dtype_of,
+    loads_in,
     separate,
     substitute,
     terms,
     variable,
     variables_in,
 )
-from tilegen.ir.nodes import Block, Continue, For, If, Intrinsic, Parallel, Stmt
-from tilegen.ir.walk import bound_by, contains, rewrite, walk
+from tilegen.ir.nodes import Block, Continue, For, If, Intrinsic, Let, Parallel, Stmt, buffer_of
+from tilegen.ir.walk import bound_by, contains, find, rewrite, walk
 from tilegen.layout.core import LANE, OFFSET, REG, WARP, Layout
 
 #: Addresses are compared for at most this many corners of a region, and iterations of a thread.
@@ -134,8 +135,18 @@ def _batch(loop: Parallel, size: int, out: Builder) -> int:
     tensors = (a.region.buffer for a in accesses(loop) if a.buffer.scope == "global")
     ragged = (t for t in tensors if any(constant(stride) is None for stride in strides_of(t)))
     widths = [(min(global_run(t, out.facts)[1], size), packed_bits(t.dtype)) for t in ragged]
-    counts = (n * (_ISSUED if n * bits >= CP_ASYNC_BITS else _AWAITED) for n, bits in widths)
+    issued = _AWAITED if _looks_up_rows(loop) else _ISSUED
+    counts = (n * (issued if n * bits >= CP_ASYNC_BITS else _AWAITED) for n, bits in widths)
     return max(min(counts, default=_MOST_NARROW) // size, 1)
+
+
+def _looks_up_rows(loop: Parallel) -> bool:
+    """Whether a thread waits for several entries of a table, even if not for the rows they name."""
+    assert loop.layout
+    dims = zip(loop.vars, loop.layout.dims, strict=True)
+    walked = {var for var, digits in dims if any(digit.axis == REG for digit in digits)}
+    loads = (load for let in find(loop.body, Let) for load in loads_in(let.value))
+    return any(buffer_of(x).scope == "global" and walked & variables_in(x) for x in loads)
 
 
 def _emit_packed(packed: PackedLoop, out: Builder, emit: Callable[[Block], None]) -> bool:

@@ -18,7 +18,7 @@ from tilegen.emitters.storage import VECTOR_BITS, global_run
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import WARP_THREADS, Threads
-from tilegen.ir.effects import access_counts, accesses
+from tilegen.ir.effects import accesses
 from tilegen.ir.nodes import Block, Buffer, Copy, For, Parallel, Region, Stmt, While
 from tilegen.ir.walk import S, find, map_blocks
 from tilegen.layout.core import LANE, REG, WARP
@@ -32,8 +32,8 @@ from tilegen.passes.copies.boxes import Outlet, columns_of, outlet_of, tiles_rea
 from tilegen.passes.copies.drains import holds_up_next_tile
 from tilegen.passes.copies.scatter import Scatter, scatter_of
 from tilegen.passes.copies.selection import bulk_add_targets
-from tilegen.passes.copies.slices import Chain, leading_up_to
-from tilegen.passes.nodes import Producer, ThreadGroup
+from tilegen.passes.copies.slices import Chain, leading_up_to, uses_of_values
+from tilegen.passes.nodes import Producer, ThreadGroup, Transfer
 from tilegen.passes.program import Draft, TileProgram
 
 #: Slices are whole rows of the widest swizzle.
@@ -71,7 +71,6 @@ class _Stager:
     def __init__(self, draft: Draft) -> None:
         assert draft.grid
         self._draft, self._grid, body = draft, draft.grid, draft.body
-        self._uses = access_counts(*body)
         self._reads = Counter(a.buffer for a in accesses(*body) if a.reads and not a.atomic)
         #: The bytes of the tiles so far that are in use throughout this loop, or by another role.
         self._held = 0
@@ -128,7 +127,10 @@ class _Stager:
     ) -> None:
         """Append `loop` to `result`, from whose end it may take statements to slice."""
         outlet = outlet_of(loop, self._draft) or self._scatter(loop, threads)
-        leading = leading_up_to(self._draft, result, loop, self._uses) if outlet else ()
+        leading: Block = ()
+        if outlet and any(isinstance(stmt, Transfer) for stmt in result):
+            uses = uses_of_values(self._draft.body, block)
+            leading = leading_up_to(self._draft, result, loop, uses)
         if not outlet or not self._reads_only_its_own(leading, loop, outlet.box):
             result.append(loop)
             return

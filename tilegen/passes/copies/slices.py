@@ -13,10 +13,10 @@ from itertools import pairwise
 
 from tilegen.emitters.copy.tmem import register_layout
 from tilegen.hardware.targets import Threads
-from tilegen.ir.effects import access_counts, accesses, touched, writes
+from tilegen.ir.effects import access_counts, accesses, own_accesses, replaces, touched, writes
 from tilegen.ir.expr import Expr, dtype_of, map_loads, same, substitute, variable, variables_in
 from tilegen.ir.nodes import Block, Buffer, Parallel, Region, Stmt, Store, buffer_of
-from tilegen.ir.walk import map_operands, rewrite
+from tilegen.ir.walk import blocks, map_operands, rewrite
 from tilegen.layout.algebra import corner
 from tilegen.layout.core import REG, TMEM_COLUMN, Layout
 from tilegen.passes.analysis.statements import is_step
@@ -140,9 +140,32 @@ class Chain:
         return replace(stmt, vars=steps, extents=layout.shape, body=body, layout=layout)
 
 
+def uses_of_values(body: Block, block: Block) -> Counter[Buffer]:
+    """Counts the accesses in `body` that may see the values which buffers have in `block`.
+
+    A buffer that every block overwrites before it uses it, as the pieces of a split loop do,
+    carries nothing from one block to another.
+    """
+    carried, here = set(_carried(body)), access_counts(*block)
+    return Counter({b: n if b in carried else here[b] for b, n in access_counts(*body).items()})
+
+
+def _carried(block: Block) -> Iterator[Buffer]:
+    fresh: set[Buffer] = set()
+    for stmt in block:
+        if isinstance(stmt, Parallel) or not blocks(stmt):
+            fresh |= replaces(stmt)
+            yield from touched(stmt).keys() - fresh
+        else:
+            yield from (access.buffer for access in own_accesses(stmt))
+            yield from fresh.intersection(touched(stmt))
+            for inner in blocks(stmt):
+                yield from _carried(inner)
+
+
 def leading_up_to(draft: Draft, before: list[Stmt], loop: Parallel, uses: Counter[Buffer]) -> Block:
     """The longest end of `before` that starts with a load from tensor memory, and whose work only
-    `loop` needs, element for element. `uses` counts the kernel's accesses."""
+    `loop` needs, element for element. `uses` is from `uses_of_values`."""
     found: Block = ()
     for start in reversed(range(len(before))):
         stmt, run = before[start], tuple(before[start:])
