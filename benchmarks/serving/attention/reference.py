@@ -155,8 +155,9 @@ class Batch:
         peak = scores.max(2, keepdims=True, initial=-1e30)
         total = (p := np.exp(scores - peak)).sum(2, keepdims=True)
         p /= np.maximum(total, 1e-300)
-        dp = dout @ v.mT
-        ds = p * (dp - (p * dp).sum(2, keepdims=True)) * slope
+        # The backward pass is given the result as it was rounded.
+        rounded = (p @ v).astype(self.dtype).astype(float)
+        ds = p * (dout @ v.mT - (rounded * dout).sum(2, keepdims=True)) * slope
         dk, dv = (sum(x[g::group] for g in range(group)) for x in (ds.mT @ q, p.mT @ dout))
         return p @ v, peak + np.log(total), ds @ k, dk, dv
 
