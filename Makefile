@@ -12,6 +12,10 @@ OFFLINE := $(if $(wildcard .venv),,$(wildcard packed/tvm.tar.xz))
 export OPENBLAS_NUM_THREADS ?= 1
 # Many tests start Python anew, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
+# Most of the installed modules are never imported.
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# glibc would give NVRTC's and NumPy's memory back after each use, and fault it in again.
+test test-torch: export GLIBC_TUNABLES = glibc.malloc.trim_threshold=0x10000000:glibc.malloc.mmap_threshold=0x2000000
 
 .PHONY: demo llama test test-torch lint gpu-check gpu-rehearse gpu-pack bench calibrate
 
@@ -53,10 +57,9 @@ gpu-pack:
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,llama,ray]'
+	$(PIP) --editable '.[dev,llama,ray]'
 	touch $@
 
 $(TORCH)/installed: | $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(TORCH) \
-		'$(TORCH_REQUIREMENT)'
+	$(PIP) --upgrade --target $(TORCH) '$(TORCH_REQUIREMENT)'
 	touch $@

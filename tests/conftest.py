@@ -19,6 +19,8 @@ KERNELS = Path(__file__).parent / "kernels"
 def pytest_configure(config):
     config.addinivalue_line("markers", "numeric: runs kernels, in the simulator or on a GPU")
     config.addinivalue_line("filterwarnings", "error::tilegen.PerformanceWarning")
+    if hasattr(config, "workerinput"):
+        return  # The workers of pytest-xdist share the cache of the process that started them.
     cache = os.environ["TILEGEN_CACHE_DIR"] = tempfile.mkdtemp(prefix="tilegen-tests-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 

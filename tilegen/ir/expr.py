@@ -30,8 +30,13 @@ _WIDENED = (*DIVISIONS, tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tirx.L
 _LONGEST_CHAIN = 16
 
 
+#: TVM has one object for each scalar type, and takes a microsecond to name it.
+_TYPES = {name: ir.PrimType(name) for name in ("bool", "int32", "uint32", "int64", "float32")}
+_NAMES = {each.__chandle__(): name for name, each in _TYPES.items()}
+
+
 def dtype_of(expr: Expr) -> str:
-    return str(expr.ty.dtype)
+    return _NAMES.get((kind := expr.ty).__chandle__()) or str(kind.dtype)
 
 
 def variable(name: str, dtype: str = "int32") -> Var:

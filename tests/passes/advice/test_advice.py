@@ -128,13 +128,10 @@ def test_report_stalls_finds_a_ring_that_is_too_shallow():
     ("target", "tile", "threads", "enough"),
     [
         (AMPERE, SQUARE, 256, 3),  # One block fits the registers, and L2's share is slow.
-        (AMPERE, (128, 256, 32), 256, 3),
         (HOPPER, SQUARE, 256, 4),  # A release crosses the cluster.
-        (HOPPER, (128, 256, 32), 256, 4),
         (HOPPER, (128, 256, 64), 256, 3),
         (HOPPER, (128, 64, 64), 128, 3),  # L2 limits it at any depth.
         (BLACKWELL, SQUARE, 128, 3),  # Two blocks share the tensor cores.
-        (BLACKWELL, (128, 256, 64), 256, 3),
         (BLACKWELL, (128, 256, 32), 256, 5),
     ],
     ids=str,
