@@ -245,3 +245,8 @@ def test_the_variant_for_unaligned_rows_costs_the_fast_one_nothing(target):
 def test_the_variant_for_sizes_that_tma_cannot_count_does_not_spill(target):
     m, n, k = T.dynamic("m, n, k")
     assert not tilegen.compile(matmul.get_tir(m, 8 * n, 8 * k), target=target).resources.spill_bytes
+
+
+def test_the_variant_for_unaligned_rows_does_not_spill_at_short_steps():
+    function = matmul.get_tir(*T.dynamic("m, n, k"), block_K=32)
+    assert not tilegen.compile(function, target="sm_90a").resources.spill_bytes

@@ -182,3 +182,23 @@ def test_the_shares_of_many_warps_are_joined_by_shuffles(rows, threads):
     execute(kernel := tilegen.compile(both), x, y)
     assert_equal(y, [x.sum(1, float), x.min(1)])
     assert "LDS.128" not in sass(kernel)
+
+
+@on("sm_90a")
+@pytest.mark.parametrize(("step", "barriers"), [(512, False), (256, True)])
+def test_stores_of_successive_trips_meet_only_where_their_boxes_overlap(step, barriers):
+    @T.prim_func
+    def chunks(X: T.Tensor((M, 3072), "float32"), Y: T.Tensor((M, 3072), "float32")):
+        with T.Kernel(M) as row:
+            x = T.alloc_fragment((512,), "float32")
+            for k in T.serial(6):
+                T.copy(X[row, k * 512 : (k + 1) * 512], x)
+                T.copy(x, Y[row, k * step : k * step + 512])
+
+    kernel, x = tilegen.compile(chunks), integers((3, 3072), "float32")
+    y, expected = np.zeros((2, *x.shape), np.float32)
+    execute(kernel, x, y, schedules=EVERY_SCHEDULE)
+    for k in range(6):
+        expected[:, k * step : k * step + 512] = x[:, k * 512 : (k + 1) * 512]
+    assert_equal(y, expected)
+    assert ("BAR.SYNC" in sass(kernel)) == barriers

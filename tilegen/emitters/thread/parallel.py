@@ -101,9 +101,9 @@ def emit_parallel(
     body = comparisons.with_bounds(body) if is_sweep else body
     # A fragment of one register, such as a thread's entry of a page table, needs no unrolling.
     held = (out.storage[a.buffer].count for a in accesses(loop) if a.buffer.scope == "fragment")
-    batch = _batch(loop, size, out) if frugal and max(held, default=1) == 1 else groups
+    batch = _batch(loop, groups, size, out) if frugal and max(held, default=1) == 1 else groups
     # Unrolled whole, a long copy would keep the address of each row for the next tile.
-    trips = out.in_batches(groups, gcd(groups, batch), dtype) if groups > 2 * batch else None
+    trips = out.in_batches(groups, batch, dtype) if batch < groups else None
     with trips or out.loop(groups, variable("i", dtype), unroll=unroll) as counter:
         placement.counter = counter
         shared = [as_expr(index) for index in layout.element(reg=counter * size)]
@@ -130,14 +130,17 @@ def emit_parallel(
             group.block_where(exists, body)
 
 
-def _batch(loop: Parallel, size: int, out: Builder) -> int:
+def _batch(loop: Parallel, groups: int, size: int, out: Builder) -> int:
     """How many groups of that size to unroll, in a copy from rows of a run-time length."""
     tensors = (a.region.buffer for a in accesses(loop) if a.buffer.scope == "global")
     ragged = (t for t in tensors if any(constant(stride) is None for stride in strides_of(t)))
     widths = [(min(global_run(t, out.facts)[1], size), packed_bits(t.dtype)) for t in ragged]
     issued = _AWAITED if _looks_up_rows(loop) else _ISSUED
     counts = (n * (issued if n * bits >= CP_ASYNC_BITS else _AWAITED) for n, bits in widths)
-    return max(min(counts, default=_MOST_NARROW) // size, 1)
+    batch = max(min(counts, default=_MOST_NARROW) // size, 1)
+    # A copy through registers has none to spare for a second batch's addresses.
+    is_held = any(n * bits < CP_ASYNC_BITS for n, bits in widths)
+    return gcd(groups, batch) if groups > (1 if is_held else 2) * batch else groups
 
 
 def _looks_up_rows(loop: Parallel) -> bool:

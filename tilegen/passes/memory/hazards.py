@@ -27,7 +27,7 @@ from tilegen.ir.effects import (
     writes,
 )
 from tilegen.ir.evaluate import NotStaticError, evaluate
-from tilegen.ir.expr import loads_in, separate, variables_in
+from tilegen.ir.expr import constant, loads_in, same, separate, variables_in
 from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Region, Stmt
 from tilegen.ir.printer import show
 from tilegen.ir.walk import blocks, walk
@@ -177,6 +177,8 @@ class Hazards:
                 known = exact and not access.region.buffer.is_reshaped
                 box = box_of(access.region, self._program.facts) if known else ()
                 owner = self._owner(access.region) if exact and not is_loop else ""
+                if type(stmt) is Parallel and access.buffer.scope == "global" and not access.reads:
+                    owner = self._storer(stmt, access.region, threads)
                 if isinstance(stmt, Transfer):
                     owner = transfer_owner(self._program, stmt, threads)
                 owner = "a warp" if access.buffer in self._of_warps else owner
@@ -221,6 +223,21 @@ class Hazards:
                 if len(np.unique(values)) == len(threads):
                     return f"{dim} {show(index)}"
         return ""
+
+    def _storer(self, loop: Parallel, region: Region, threads: Threads) -> str:
+        """Where a loop's boxes tile a tensor, each element is always stored by the same thread."""
+        places = []
+        for var, extent in zip(loop.vars, loop.extents, strict=True):
+            parts = (separate(index, [var]) for index in region.starts)
+            tiled = (
+                dim
+                for dim, part in enumerate(parts)
+                if part and same(part[0], var) and self._program.facts.divides(extent, part[1])
+            )
+            places.append(next(tiled, None) if extent > 1 else -1)
+        is_exact = loop.layout and None not in places and not region.buffer.is_reshaped
+        is_exact = is_exact and all(constant(extent) == 1 for extent in region.extents)
+        return f"{loop.layout} of {loop.extents} along {places} in {threads}" if is_exact else ""
 
     def conflict(self, old: Touch, new: Touch) -> bool:
         """Whether `new` needs a barrier after `old`."""
