@@ -127,6 +127,13 @@ def _check_refusal(error):
         raise error
 
 
+def _are_too_many_stages(error):
+    """Whether the tiles that the program itself asks for are more than shared memory."""
+    room = re.search(r"bytes of shared memory, and \w+ has (\d+)", str(error))
+    sizes = re.findall(r"^ *ring\d+ .*\] x \d +(\d+) bytes", str(error), re.M)
+    return bool(room) and sum(map(int, sizes)) > int(room[1])
+
+
 def _features(own, given):
     """In what a schedule differs from the compiler's, and what it has."""
     for number, new in given.items():
@@ -174,6 +181,9 @@ class Campaign:
             subject = Subject(module["build"], module["TENSORS"], **module["SETTINGS"])
             self._walk(rng, program, subject, Validator(subject, source), schedules)
         except Exception as error:
+            if not self._given and _are_too_many_stages(error):
+                self.counts["programs that do not fit", target] += 1
+                return path.unlink()
             path.write_text(source + SCRIPT.format(schedules=self._given))
             self.failures.append((path, error))
             self.counts["failures", target] += 1

@@ -143,3 +143,30 @@ def test_a_tile_that_no_mma_reads_has_arrived_before_its_memory_is_used_again():
     c = blank((64, 16))
     run(program(tilegen.Schedule(operations)), integers((64, 16)), 0, c, schedules=EVERY_SCHEDULE)
     assert_equal(c, np.ones_like(c))
+
+
+@on("sm_100a")
+def test_a_tile_that_reaches_an_mma_through_two_roles_is_fenced_by_its_writers():
+    operations = [("load a", "load", 0), ("compute made", "assist", 0), ("mma c", "mma", 0)]
+    schedule = tilegen.Schedule(operations=operations, depths={"a": 2})
+
+    @T.prim_func
+    def relay(A: T.Tensor((128, 128), "float16"), C: T.Tensor((128, 16), "float32")):
+        with T.Kernel(1):
+            a, made = T.alloc_shared((128, 32), "float16"), T.alloc_shared((128, 32), "float16")
+            b, c = T.alloc_shared((16, 32), "float16"), T.alloc_fragment((128, 16), "float32")
+            T.fill(made, 1)
+            T.copy(A[0, 0], b)
+            T.clear(c)
+            for k in T.Pipelined(4, num_stages=2, schedule=schedule):
+                if k > 1:
+                    T.copy(A[0, k * 32], a)
+                    for i, j in T.Parallel(128, 32):
+                        made[i, j] = -a[i, j]
+                T.gemm(made, b, c, transpose_B=True)
+            T.copy(c, C)
+
+    a, c = integers((128, 128), "float16"), blank((128, 16))
+    run(relay, a, c)
+    x = a.astype(float)
+    assert_equal(c, (2 - x[:, 64:96] - x[:, 96:]) @ x[:16, :32].T)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import mul
 from typing import NamedTuple
@@ -98,8 +98,15 @@ class _Place(NamedTuple):
 
 
 class RingCode:
-    def __init__(self, out: Builder, ring: Ring, arena: Arena, slots: Slots) -> None:
+    def __init__(
+        self, out: Builder, ring: Ring, arena: Arena, slots: Slots, every: Iterable[Ring]
+    ) -> None:
+        """`every` has all the kernel's rings, since a tile may pass through several."""
         self._out, self._ring, self._arena, self._slots = out, ring, arena, slots
+        shared = {tile for tile in ring.tiles if tile.scope == "shared"}
+        onward = (each for each in every if each is ring or shared.intersection(each.tiles))
+        #: Whether TMA or an MMA may be the next to touch a slot.
+        self._is_proxied = ring.filler in (LOAD, MMA) or any(MMA in r.readers for r in onward)
         self._places = [
             _Place(*(_Cursor(out, name, ring) for name in _Place._fields))
             for _ in range(ring.slices)
@@ -248,7 +255,7 @@ class RingCode:
             return
         self._fence_tensor_memory("before")
         if ring.generic:
-            if ring.filler in (LOAD, MMA) or MMA in ring.readers:
+            if self._is_proxied:
                 fence_proxy(out)  # TMA and MMAs must not overtake ordinary accesses to the slot.
             out.ptx("bar.warp.sync", FULL_WARP)
         is_remote = ring.scope == "multicast" or (ring.scope == "pair" and for_issuer)

@@ -200,10 +200,10 @@ class _KernelCode(ThreadCode):
             self._house(buffer)
         slots: dict[object, Slots] = {}
         self._rings: dict[Ring, RingCode] = {}
-        for ring in rings_in(body):
+        for ring in (rings := rings_in(body)):
             if (key := (ring.tiles, ring.depth)) not in slots:
                 slots[key] = Slots(out, ring, arena)
-            self._rings[ring] = RingCode(out, ring, arena, slots[key])
+            self._rings[ring] = RingCode(out, ring, arena, slots[key], rings)
         self._mma = MmaCode(out, self.block, self._shared + arena.scratch)
         #: The accumulators of the author's asynchronous MMAs, and who issues them.
         self._explicit = [

@@ -150,12 +150,18 @@ class _Loop:
     def _load(self, load: AsyncLoop, names: dict[Var, Expr]) -> Iterator[Stmt]:
         """The loop, after the shuffles that it needs."""
         body, room = list(load.body), _MOST_REGISTERS[self._is_loader]
-        for position, name in ((n, s) for n, s in enumerate(body) if isinstance(s, Let)):
+        dear: list[Stmt] = []
+        for name in (stmt for stmt in body if isinstance(stmt, Let)):
             value = names[name.var] = substitute(name.value, names)
+            is_dear = loads_in(name.value) or divisors_in(name.value)
+            dear += [name] if is_dear and self._is_known(value, load.vars) else []
+        # An entry that only leads to another, as in `Rows[Ids[i]]`, is not held itself.
+        wanted = free_variables([stmt for stmt in body if stmt not in dear])
+        for position, name in ((n, s) for n, s in enumerate(body) if isinstance(s, Let)):
+            value = names[name.var]
             dims = [dim for dim, var in enumerate(load.vars) if var in variables_in(value)]
             steps = tuple(load.vars[dim] for dim in dims)
-            is_dear = loads_in(name.value) or divisors_in(name.value)
-            if not (load.layout and is_dear and self._is_known(value, steps)):
+            if not (load.layout and name in dear and name.var in wanted):
                 continue
             layout = load.layout.select(dims) if dims else None
             if (count := _words(layout, dtype_of(value))) > room:
