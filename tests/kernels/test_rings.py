@@ -170,3 +170,24 @@ def test_a_tile_that_reaches_an_mma_through_two_roles_is_fenced_by_its_writers()
     run(relay, a, c)
     x = a.astype(float)
     assert_equal(c, (2 - x[:, 64:96] - x[:, 96:]) @ x[:16, :32].T)
+
+
+@on("sm_90a")
+def test_a_loop_with_nothing_left_in_it_takes_its_own_schedule_back():
+    def hollow(schedule=None):
+        @T.prim_func
+        def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+            with T.Kernel(1):
+                a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+                T.fill(c, 3)
+                for _ in T.Pipelined(2, num_stages=2, schedule=schedule):
+                    for _ in T.Pipelined(0, num_stages=1):
+                        T.copy(A, a)
+                        T.gemm(a, a, c)
+                T.copy(c, C)
+
+        return main
+
+    c = blank((64, 64))
+    run(hollow(tilegen.Schedule(operations=[])), integers((64, 64), "float16"), c)
+    assert (c == 3).all()

@@ -85,7 +85,7 @@ class Player:
             if last.end > self._free[COMPUTE, part][0]:
                 self._free[COMPUTE, part] = last.end, last
             self._retire((), part, self._free[COMPUTE, part][0])
-        return max(self._tensor, *(time for time, _ in self._free.values()))
+        return max([self._tensor, *(time for time, _ in self._free.values())])
 
     def _meet(self, op: Op, trip: int) -> None:
         parts = range(self._slices)
