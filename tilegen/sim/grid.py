@@ -19,7 +19,7 @@ from tilegen.sim.linker import Program, initial_bytes
 from tilegen.sim.machine import Block, Cluster, Stateful, Warp
 from tilegen.sim.memory import FaultError, Journal, Place, Region, SharedRegion
 from tilegen.sim.parser import Variable
-from tilegen.sim.structs import Struct, packed
+from tilegen.sim.structs import Struct
 from tilegen.sim.tensor_map import TiledTensor, tensor_of
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class Grid(Stateful):
         if isinstance(value, np.generic):
             return value.tobytes(), 1
         if isinstance(value, Struct):
-            return packed(value, name, self._encode), 1
+            return value.packed(name, self._encode), 1
         if not isinstance(getattr(value, "array", None), np.ndarray):
             raise ArgumentError(
                 f"{name} is a {type(value).__name__}\nThe simulator takes NumPy arrays, "

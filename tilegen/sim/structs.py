@@ -39,22 +39,21 @@ class Struct:
                 "Give a dict from each one's offset in bytes to its value."
             )
 
-
-def packed(struct: Struct, name: str, encode: Callable[[str, Any], tuple[bytes, int]]) -> bytes:
-    """Its bytes. `encode` takes a member's name and value, and gives bytes and an alignment."""
-    data, end = bytearray(struct.data), 0
-    for offset in sorted(struct.members):
-        member = f"{name} at byte {offset}"
-        blob, alignment = encode(member, struct.members[offset])
-        if offset < 0 or offset + len(blob) > len(data):
-            rule = f"The struct has {len(data)} bytes"
-        elif offset < end:
-            rule = f"The member before it ends at byte {end}"
-        elif offset % alignment:
-            rule = f"It must start at a multiple of {alignment}"
-        else:
-            end = offset + len(blob)
-            data[offset:end] = blob
-            continue
-        raise ArgumentError(f"{member} takes {len(blob)} bytes\n{rule}. Check its offsetof().")
-    return bytes(data)
+    def packed(self, name: str, encode: Callable[[str, Any], tuple[bytes, int]]) -> bytes:
+        """Its bytes. `encode` takes a member's name and value, and gives bytes and an alignment."""
+        data, end = bytearray(self.data), 0
+        for offset in sorted(self.members):
+            member = f"{name} at byte {offset}"
+            blob, alignment = encode(member, self.members[offset])
+            if offset < 0 or offset + len(blob) > len(data):
+                rule = f"The struct has {len(data)} bytes"
+            elif offset < end:
+                rule = f"The member before it ends at byte {end}"
+            elif offset % alignment:
+                rule = f"It must start at a multiple of {alignment}"
+            else:
+                end = offset + len(blob)
+                data[offset:end] = blob
+                continue
+            raise ArgumentError(f"{member} takes {len(blob)} bytes\n{rule}. Check its offsetof().")
+        return bytes(data)
