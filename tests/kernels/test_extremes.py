@@ -26,9 +26,8 @@ def extremes(dtype):
     return sorted({low, low + 1, low + 40, 0, 70, 130, high // 2 + 1, high - 40, high - 1, high})
 
 
-def masked_sum(dtype, keep):
-    """Sums six tiles of ones where `keep(column, bound)` holds, for each of several bounds."""
-    bounds = extremes(dtype)
+def summed_tiles(dtype, bounds, add):
+    """Sums six products of ones by the macro `add`, once for each of the bounds."""
 
     @T.prim_func
     def program(
@@ -45,13 +44,23 @@ def masked_sum(dtype, keep):
                 T.copy(A[0, k * 16], a)
                 T.copy(A[0, k * 16], b)
                 T.gemm(a, b, s, transpose_B=True, clear_accum=True)
-                for i, j in T.Parallel(64, 32):
-                    c[i, j] += T.if_then_else(keep(k * 32 + j, bound), s[i, j], 0)
+                add(c, s, k, bound)
             T.copy(c, C[bx, :, :])
 
     c = blank((len(bounds), 64, 32))
     run(program, np.ones((64, 96), np.float16), np.array(bounds, dtype), c)
-    return bounds, c[:, 0]
+    return c[:, 0]
+
+
+def masked_sum(dtype, keep):
+    """Sums six tiles of ones where `keep(column, bound)` holds, for each of several bounds."""
+
+    @T.macro
+    def add(c, s, k, bound):
+        for i, j in T.Parallel(64, 32):
+            c[i, j] += T.if_then_else(keep(k * 32 + j, bound), s[i, j], 0)
+
+    return extremes(dtype), summed_tiles(dtype, extremes(dtype), add)
 
 
 @on("sm_90a")
@@ -79,34 +88,17 @@ def test_a_mask_holds_whatever_its_bound(dtype, keep):
     ids=["after", "around"],
 )
 def test_a_branch_around_a_mask_is_taken_in_its_own_trips(is_taken):
-    bounds = [MIN, -1, 0, 1, 3, 5, 6, MAX - 1]
+    @T.macro
+    def add(c, s, k, bound):
+        if is_taken(k, bound):
+            for i, j in T.Parallel(64, 32):
+                s[i, j] = T.if_then_else(j % 6 == k, 0.0, s[i, j])
+        for i, j in T.Parallel(64, 32):
+            c[i, j] += s[i, j]
 
-    @T.prim_func
-    def program(
-        A: T.Tensor((64, 96), "float16"),
-        Bounds: T.Tensor((len(bounds),), "int32"),
-        C: T.Tensor((len(bounds), 64, 32), "float32"),
-    ):
-        with T.Kernel(len(bounds)) as bx:
-            a, b = T.alloc_shared((64, 16), "float16"), T.alloc_shared((32, 16), "float16")
-            s, c = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float32")
-            bound = Bounds[bx]
-            T.clear(c)
-            for k in T.Pipelined(6, num_stages=2):
-                T.copy(A[0, k * 16], a)
-                T.copy(A[0, k * 16], b)
-                T.gemm(a, b, s, transpose_B=True, clear_accum=True)
-                if is_taken(k, bound):
-                    for i, j in T.Parallel(64, 32):
-                        s[i, j] = T.if_then_else(j % 6 == k, 0.0, s[i, j])
-                for i, j in T.Parallel(64, 32):
-                    c[i, j] += s[i, j]
-            T.copy(c, C[bx, :, :])
-
-    c = blank((len(bounds), 64, 32))
-    run(program, np.ones((64, 96), np.float16), np.int32(bounds), c)
+    sums = summed_tiles("int32", bounds := [MIN, -1, 0, 1, 3, 5, 6, MAX - 1], add)
     hidden = [[is_taken(j % 6, bound) for j in range(32)] for bound in bounds]
-    assert_equal(c[:, 0], 16 * (6 - np.array(hidden)))
+    assert_equal(sums, 16 * (6 - np.array(hidden)))
 
 
 @on_both
