@@ -38,6 +38,22 @@ class _Run(NamedTuple):
     cause: _Run | None
 
 
+class _Step(NamedTuple):
+    """What is the same in every run of an operation."""
+
+    #: Who runs it, for each slice.
+    streams: list[tuple[str, int]]
+    #: What it waits for, of how many trips before, and the cycles until it hears of that.
+    awaited: list[tuple[Op, int, float]]
+    #: The cycles of taking a turn, and those for which it holds its role.
+    delay: float
+    busy: float
+    #: The MMAs that run on, if its role waits for its own.
+    in_flight: tuple[Op, ...] | None
+    #: How far a wgmma's issue can be ahead of the tensor cores.
+    queued: float | None
+
+
 class Player:
     """Plays a few trips. Each role runs its operations in order, and so do the tensor cores.
 
@@ -57,6 +73,7 @@ class Player:
         for op in self._ops:
             self._parts += [[]] * (self._takes_turns and op in self._openers | plan.meetings)
             self._parts[-1] = [*self._parts[-1], op]
+        self._steps = {op: self._step(op) for op in self._ops}
         self._runs: dict[tuple[Op, int, int], _Run] = {}
         #: When each role is free, and what it has last run; when the tensor cores and L2 are.
         self._free: dict[tuple[str, int], tuple[float, _Run | None]] = defaultdict(
@@ -65,12 +82,29 @@ class Player:
         self._tensor = self._port = 0.0
         self._last_mmas: dict[int, _Run] = {}
         #: The compute role releases a slot only when it has waited for the MMAs that read it.
-        self._unretired: list[tuple[Op, int, int]] = []
+        self._unretired: list[list[tuple[Op, int, int]]] = [[] for _ in range(self._slices)]
         self._released: dict[tuple[Op, int, int], float] = {}
         self._stalls: list[tuple[float, _Run]] = []
         ends = [self._iterate(n) for n in range(_FILLING_TRIPS + _STEADY_TRIPS)]
         #: The cycles of one trip.
         self.period = (ends[-1] - ends[_FILLING_TRIPS - 1]) / _STEADY_TRIPS
+
+    def _step(self, op: Op) -> _Step:
+        plan, machine = self._plan, self._machine
+        role, cost = plan.roles[op], plan.graph.costs[op]
+        # Warpgroups that take turns work beside each other's wgmmas, which hold arithmetic up.
+        issuing = cost.issue / (1 - machine.wgmma_register_share) * self._takes_turns
+        return _Step(
+            [(LOAD if op.load else role, n * (role == COMPUTE)) for n in range(self._slices)],
+            [
+                (a, n, machine.mbarrier_latency * (plan.roles[a] != role))
+                for a, n in plan.awaited[op]
+            ],
+            machine.barrier_latency * (op in self._openers) * self._slowdown,
+            max(cost.busy, issuing) / self._slices * self._slowdown,
+            plan.in_flight[op] if role == COMPUTE and plan.drains else None,
+            _queued_cycles(op, machine) if op.completion == "group" else None,
+        )
 
     def _iterate(self, iteration: int) -> float:
         plan = self._plan
@@ -92,55 +126,50 @@ class Player:
         last = max((self._ready(op, part, trip) for part in parts), key=lambda ready: ready[0])
         self._free.update(((COMPUTE, part), last) for part in parts)
 
-    def _stream(self, op: Op, part: int) -> tuple[str, int]:
-        role = self._plan.roles[op]
-        return (LOAD if op.load else role), part if role == COMPUTE else 0
-
     def _ready(self, op: Op, part: int, trip: int) -> tuple[float, _Run | None]:
         """When an operation can start, and the run that it waits for last."""
-        plan, latency = self._plan, self._machine.mbarrier_latency
-        start, cause = self._free[self._stream(op, part)]
-        for first, distance in plan.awaited[op]:
-            whose = 0 if first.load else self._slices - 1 if op.load else part
-            if run := self._runs.get((first, whose, trip - distance)):
-                end = self._released.get((first, whose, trip - distance), 0) if op.load else 0
-                ready = max(run.end, end) + latency * (plan.roles[first] != plan.roles[op])
-                start, cause = (ready, run) if ready > start else (start, cause)
+        step = self._steps[op]
+        start, cause = self._free[step.streams[part]]
+        for first, distance, latency in step.awaited:
+            key = first, 0 if first.load else self._slices - 1 if op.load else part, trip - distance
+            if run := self._runs.get(key):
+                end = max(run.end, self._released.get(key, 0)) if op.load else run.end
+                if end + latency > start:
+                    start, cause = end + latency, run
         return start, cause
 
     def _play(self, op: Op, part: int, trip: int) -> None:
-        plan, machine = self._plan, self._machine
-        role, cost = plan.roles[op], plan.graph.costs[op]
+        step, cost = self._steps[op], self._plan.graph.costs[op]
         start, cause = self._ready(op, part, trip)
-        start += machine.barrier_latency * (op in self._openers) * self._slowdown
-        if role == COMPUTE and plan.drains:
-            self._retire(plan.in_flight[op], part, start)
-            self._unretired += [(op, part, trip)] * (op.completion != "none")
-        # Warpgroups that take turns work beside each other's wgmmas, which hold arithmetic up.
-        issuing = cost.issue / (1 - machine.wgmma_register_share) * self._takes_turns
-        free = start + max(cost.busy, issuing) / self._slices * self._slowdown
+        start += step.delay
+        if step.in_flight is not None:
+            self._retire(step.in_flight, part, start)
+            if op.completion != "none":
+                self._unretired[part].append((op, part, trip))
+        free = start + step.busy
         if op.load:
             self._port = max(self._port, start + cost.latency) + cost.port
             run = _Run(op, self._port, cause)
         elif cost.tensor:
             idle = max(free - self._tensor, 0)
             self._tensor += idle + cost.tensor / self._slices
-            run = _Run(op, self._tensor + machine.async_mma_latency, cause if idle else None)
+            run = _Run(op, self._tensor + self._machine.async_mma_latency, cause if idle else None)
             self._stalls.append((idle, run))
             self._last_mmas[part] = run
-            free = run.end if op.completion == "none" and role == COMPUTE else free
-            if op.completion == "group":
-                free = max(free, self._tensor - _queued_cycles(op, machine))
+            if step.queued is not None:
+                free = max(free, self._tensor - step.queued)
+            elif op.completion == "none" and self._plan.roles[op] == COMPUTE:
+                free = run.end
         else:
             run = _Run(op, free := free + cost.latency * self._slowdown, cause)
         self._runs[op, part, trip] = run
         # An MMA or a load is only issued, so what held it up holds up the next operation too.
-        self._free[self._stream(op, part)] = free, run if free == run.end else cause
+        self._free[step.streams[part]] = free, run if free == run.end else cause
 
     def _retire(self, running: tuple[Op, ...], part: int, now: float) -> None:
-        over = [run for run in self._unretired if run[1] == part and run[0] not in running]
-        self._released.update(dict.fromkeys(over, now))
-        self._unretired = [run for run in self._unretired if run not in over]
+        own = self._unretired[part]
+        while own and own[0][0] not in running:  # They end in order.
+            self._released[own.pop(0)] = now
 
     def worst_stall(self) -> Stall | None:
         """The longest pause of the tensor cores in a steady trip, and the most work before it."""
@@ -165,18 +194,19 @@ def _queued_cycles(op: Op, machine: Machine) -> float:
 
 def peak_registers(plan: Plan) -> dict[Buffer, int]:
     """The fragments that a thread of the compute role holds when it holds the most."""
-    sizes, own = plan.graph.registers, plan.of(COMPUTE)
+    graph, backwards = plan.graph, plan.of(COMPUTE)[::-1]
+    sizes, used = graph.registers, graph.fragments
     live: set[Buffer] = set()
-    peak: dict[Buffer, int] = {}
-    for _ in range(2):  # The second pass sees what goes round the loop.
-        for op in reversed(own):
-            flying = {b for mma in plan.in_flight[op] for b in mma.touched if b in sizes}
-            used = {b for b in op.touched if b in sizes}
-            after, live = live, (live | used) - plan.graph.born_at[op]
-            for held in (after | flying, live | flying):
-                now = {buffer: sizes[buffer] for buffer in held}
-                if op.kind == "sweep":
-                    strips = (b for b in op.writes if b in sizes)
-                    now |= dict.fromkeys(strips, sweep_registers(plan.graph.program, op))
-                peak = now if sum(now.values()) > sum(peak.values()) else peak
+    for op in backwards:  # This finds what goes round the loop.
+        live = (live | used[op]) - graph.born_at[op]
+    peak, most = dict[Buffer, int](), 0
+    for op in backwards:
+        flying = set[Buffer]().union(*(used[mma] for mma in plan.in_flight[op]))
+        after, live = live, (live | used[op]) - graph.born_at[op]
+        for held in (after | flying, live | flying):
+            now = {buffer: sizes[buffer] for buffer in held}
+            if op.kind == "sweep":
+                now |= dict.fromkeys(used[op] & op.writes, sweep_registers(graph.program, op))
+            if (total := sum(now.values())) > most:
+                peak, most = now, total
     return peak

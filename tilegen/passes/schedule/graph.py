@@ -16,6 +16,7 @@ from tilegen.ir.nodes import Block, Buffer, For, If, Parallel, While
 from tilegen.ir.walk import blocks
 from tilegen.layout.core import OFFSET, REG
 from tilegen.layout.tmem import tmem_columns
+from tilegen.passes.analysis.occupancy import compute_registers
 from tilegen.passes.analysis.statements import jumps_out
 from tilegen.passes.analysis.taint import Taint
 from tilegen.passes.program import TileProgram
@@ -130,6 +131,18 @@ class Graph:
     def registers(self) -> dict[Buffer, int]:
         """What each fragment takes in a thread."""
         return {b: size_of(self.program, b) for b in self.users if b.scope == "fragment"}
+
+    @cached_property
+    def fragments(self) -> dict[Op, set[Buffer]]:
+        return {op: self.registers.keys() & op.touched for op in self.ops}
+
+    @cached_property
+    def register_limits(self) -> dict[tuple[bool, bool], int]:
+        """Of the compute role, by whether there is an issuer, and an assist role beside it."""
+        return {
+            (issuer, assist): compute_registers(self.program, issuer=issuer, assist=assist)
+            for issuer, assist in [(False, False), (True, False), (True, True)]
+        }
 
 
 def size_of(program: TileProgram, buffer: Buffer) -> int:

@@ -90,7 +90,7 @@ class Op:
         """Whether it may order, or do, more than its accesses show. Nothing moves past it."""
         return any(map(_is_fence, walk(self.stmts)))
 
-    @property
+    @cached_property
     def completion(self) -> str:
         """How it ends; see `MmaPlan`. An inner loop of MMAs is waited for at its own end."""
         first = self.stmts[0]

@@ -70,7 +70,7 @@ def search(graph: Graph, given: Order | None = None) -> list[Ranked]:
     plans = _plans(setups, given)
     # An order that was written for another card is not worth the loss of an issuer.
     if not plans and not (setups and is_authors):
-        plans = [each for plan in _plans([as_written(graph)], given) for each in _with_turns(plan)]
+        plans = _plans([as_written(graph)], given)
     if graph.program.options.overlap:
         plans = list(filter(_is_staged, plans)) or plans
     # Where the loads set the pace, a plan should still do the rest as quickly as it can.
@@ -99,7 +99,8 @@ def _by_risk(plans: list[Plan]) -> Iterator[list[Ranked]]:
         overflow = max(registers + SPARE_REGISTERS - register_limit(plan), 0)
         groups.setdefault((overflow, _may_serialise(plan)), []).append((plan, registers))
     for risk in sorted(groups):
-        yield [Ranked(plan, _period(plan), held, risk[0]) for plan, held in groups[risk]]
+        sliced = ((each, held) for plan, held in groups[risk] for each in _with_turns(plan))
+        yield [Ranked(plan, _period(plan), held, risk[0]) for plan, held in sliced]
 
 
 def _ties(plans: list[Ranked], period: Callable[[Ranked], float]) -> Iterator[list[Ranked]]:
@@ -289,6 +290,8 @@ def _slices(graph: Graph, *, has_issuer: bool, pays: bool) -> int:
 
 def _with_turns(plan: Plan) -> list[Plan]:
     """Warpgroups that wait for their wgmmas in each trip may go in step, or take turns."""
+    if plan.has_issuer:
+        return [plan]
     # With one product, they fall out of step by themselves.
     choices = (False, sum(map(len, plan.turns)) > 1) if plan.drains else ()
     counts = {_slices(plan.graph, has_issuer=False, pays=pays) for pays in choices}

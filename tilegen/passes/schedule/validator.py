@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from tilegen.hardware.targets import TMEM_COLUMNS, WARPGROUP_THREADS
 from tilegen.ir.nodes import Buffer
-from tilegen.passes.analysis.occupancy import compute_registers
 from tilegen.passes.schedule.bounds import peak_registers
 from tilegen.passes.schedule.graph import Edge, size_of
 from tilegen.passes.schedule.k_steps import why_no_prefetch
@@ -182,8 +181,7 @@ def _sum(sizes: dict[str, int]) -> str:
 
 
 def register_limit(plan: Plan) -> int:
-    program = plan.graph.program
-    return compute_registers(program, issuer=plan.has_issuer, assist=bool(plan.of(ASSIST)))
+    return plan.graph.register_limits[plan.has_issuer, ASSIST in plan.roles.values()]
 
 
 def _register_faults(plan: Plan) -> Iterator[str]:
