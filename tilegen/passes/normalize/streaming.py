@@ -25,6 +25,7 @@ from tilegen.ir.nodes import (
 from tilegen.ir.walk import (
     blocks,
     contains,
+    find,
     map_operands,
     rewrite,
     substitute_in,
@@ -40,10 +41,11 @@ _MOST_REGISTERS = 32
 
 
 def inline_single_trips(program: TileProgram) -> TileProgram:
-    """Replace a loop of one trip by its body, if the kernel only streams.
+    """Replace a loop of one trip by its body, if it is around another or the kernel only streams.
 
     Needs `predicate_divergent_code`.
-    Guarantees that such a kernel gets no ring and no role for loads that cannot run ahead.
+    Guarantees that such a kernel gets no ring and no role for loads that cannot run ahead, and that
+    a pipelined loop is not taken for one that is entered again.
 
         for k < 1 stages=2                =>    copy X[0 * 512 :+ 512] -> x
           copy X[k * 512 :+ 512] -> x
@@ -52,11 +54,13 @@ def inline_single_trips(program: TileProgram) -> TileProgram:
     def inline(stmt: Stmt) -> Block:
         if not isinstance(stmt, For) or constant(stmt.extent) != 1 or jumps_out(stmt.body):
             return (stmt,)
-        is_scheduled = stmt.schedule or stmt.order
-        zero = {stmt.var: const(0, dtype_of(stmt.var))}
-        return (stmt,) if is_scheduled else substitute_in(stmt.body, zero)
+        is_outer = not stmt.stages and any(loop.stages for loop in find(stmt.body, For))
+        if stmt.schedule or stmt.order or not (streams or is_outer):
+            return (stmt,)
+        return substitute_in(stmt.body, {stmt.var: const(0, dtype_of(stmt.var))})
 
-    return program.with_body(rewrite(program.body, inline)) if only_streams(program) else program
+    streams = only_streams(program)
+    return program.with_body(rewrite(program.body, inline))
 
 
 def join_short_rows(program: TileProgram) -> TileProgram:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
@@ -14,8 +15,8 @@ from tilegen.hardware.machine import SCHEDULERS
 from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import constant
-from tilegen.ir.nodes import Buffer, Copy, For, Parallel, Region, Stmt
-from tilegen.ir.walk import blocks, expressions, walk
+from tilegen.ir.nodes import Buffer, Copy, For, Let, Parallel, Region, Stmt, Store
+from tilegen.ir.walk import blocks, expressions
 from tilegen.layout.core import REG
 from tilegen.passes.analysis.arithmetic import (
     Context,
@@ -24,7 +25,7 @@ from tilegen.passes.analysis.arithmetic import (
     tensor_cycles,
     tile_cycles,
 )
-from tilegen.passes.analysis.sampling import Sample, Sampler
+from tilegen.passes.analysis.sampling import DATA, Sample, Sampler
 from tilegen.passes.analysis.sites import threads_inside
 from tilegen.passes.nodes import Barrier, Fold, Mma, Transfer
 from tilegen.passes.program import TileProgram
@@ -76,6 +77,11 @@ def _total(costs: list[Cost], times: float = 1) -> Cost:
     return Cost(*(times * sum(column) for column in zip(Cost(), *costs, strict=True)))
 
 
+def _trips(stmt: Stmt) -> int:
+    trips = constant(stmt.extent) if isinstance(stmt, For) else 1
+    return _TYPICAL_TRIPS if trips is None else max(trips, 0)
+
+
 def _bytes(region: Region) -> float:
     return prod(region.extents) * packed_bits(region.buffer.dtype) / 8
 
@@ -97,8 +103,7 @@ def _cost(stmt: Stmt, threads: Threads, program: TileProgram) -> Cost:
     if blocks(stmt):
         inner = threads_inside(stmt, threads)
         costs = [_cost(each, inner, program) for block in blocks(stmt) for each in block]
-        trips = constant(stmt.extent) if isinstance(stmt, For) else 1
-        return _total(costs, _TYPICAL_TRIPS if trips is None else max(trips, 0))
+        return _total(costs, _trips(stmt))
     latencies = {Transfer: machine.tmem_latency, Fold: machine.shared_latency}
     folded = program.layouts[stmt.src].extent(REG) if isinstance(stmt, Fold) else 0
     busy, issue = tile_cycles(stmt, threads, program), folded * threads.warps / SCHEDULERS
@@ -115,10 +120,21 @@ def _parallel(loop: Parallel, threads: Threads, program: TileProgram) -> Cost:
     packed = PackedLoop.of(loop, threads.warps, program.facts)
     context, iterations = Context(each, _USUAL_VECTOR, None, packed), loop.layout.extent(REG)
     counts: Counter[str] = Counter()
-    for expr in (
-        expr for stmt in walk([packed.store] if packed else loop.body) for expr in expressions(stmt)
-    ):
-        counts.update(count_instructions(expr, sampler, context, fast=program.options.fast_math))
+
+    def count(block: Iterable[Stmt], times: int) -> None:
+        for stmt in block:
+            for expr in expressions(stmt):
+                own = count_instructions(expr, sampler, context, fast=program.options.fast_math)
+                counts.update({pipe: times * number for pipe, number in own.items()})
+            # A name varies with the indices that its value does.
+            if isinstance(stmt, Let):
+                sampler.bind(stmt.var, Sample(np.int64(0), sampler.sources(stmt.value)))
+            elif isinstance(stmt, Store) and stmt.buffer.scope == "local":
+                sampler.assign(stmt.buffer, Sample(np.int64(0), frozenset({DATA, *loop.vars})))
+            for inner in blocks(stmt):
+                count(inner, times * _trips(stmt))
+
+    count([packed.store] if packed else loop.body, 1)
     busy, latency = pipe_cycles(dict(counts), threads.warps, machine) * iterations, 0.0
     for access in (a for a in accesses(loop) if a.buffer.scope in ("shared", "global")):
         used = frozenset().union(*map(sampler.sources, access.region.starts))

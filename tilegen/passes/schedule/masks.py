@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, reduce
+from itertools import islice
 
 import tvm_ffi
 from tvm import tirx
@@ -54,6 +55,9 @@ _MOST_NODES = 128
 _MOST_MASKS = 32
 #: No term of a comparison may exceed this, so that 64 bits hold the sum of them all.
 _LARGEST_TERM = 2**54
+
+#: A sum: each term with its factor.
+_Terms = list[tuple[int, Expr]]
 
 
 def split_at_masks(program: TileProgram) -> TileProgram:
@@ -137,7 +141,18 @@ def unmasked(loop: For, facts: Facts, diverges: Callable[[Expr], bool]) -> Unmas
         return [finder.parallel(stmt) if isinstance(stmt, Parallel) and not ahead else stmt]
 
     body = rewrite(rewrite(loop.body, finder.branch), change)
-    return Unmasked(body, finder.starts, finder.stops)
+    starts, stops, dtype = finder.starts, finder.stops, dtype_of(loop.var)
+    if finder.invariants:  # All trips or none, said so that the body needs no third copy.
+        holds, ends = conjunction(finder.invariants), (const(0, dtype), const(_last(dtype), dtype))
+        if starts and not stops:
+            starts.append(tirx.Select(holds, *ends))
+        else:
+            stops.append(tirx.Select(holds, *ends[::-1]))
+    return Unmasked(body, starts, stops)
+
+
+def _last(dtype: str) -> int:
+    return 2 ** (int(dtype[3:]) - 1) - 1
 
 
 def _literal(expr: Expr) -> float | None:
@@ -197,6 +212,8 @@ class _Finder:
         self._named: dict[Var, bool] = {}
         self.starts: list[Expr] = []
         self.stops: list[Expr] = []
+        #: What must hold of the branches' comparisons that are the same in every trip.
+        self.invariants: list[Expr] = []
 
     def branch(self, stmt: Stmt) -> list[Stmt]:
         """Nothing, for a branch around masks that the steady trips do not take."""
@@ -264,10 +281,19 @@ class _Finder:
             *signed_terms(condition.b, -sign),
             (-strict, const(1)),
         ]
-        return (TRUE if wanted else FALSE) if self._bound(slack, loop) else condition
+        bounds = [self._bound(each, loop) for each in islice(self._cases(slack), _MOST_MASKS + 1)]
+        count = len(self.starts + self.stops + self.invariants) + len(bounds)
+        if None in bounds or count > _MOST_MASKS:
+            return condition
+        for kind, bound in filter(None, bounds):
+            kind.append(bound)
+        return TRUE if wanted else FALSE
 
-    def _bound(self, slack: list[tuple[int, Expr]], loop: Parallel | None) -> bool:
-        """Record the trips in which a sum of terms is not negative in any iteration of `loop`."""
+    def _bound(self, slack: _Terms, loop: Parallel | None) -> tuple[list[Expr], Expr] | None:
+        """The trips in which a sum of terms is not negative in any iteration of `loop`.
+
+        That is a start, a stop or an invariant, with the list of its kind.
+        """
         extents = dict(zip(loop.vars, loop.extents, strict=True)) if loop else {}
         factors, fixed, least = dict.fromkeys([self._counter, *extents], 0), [], 0
         for factor, term in slack:
@@ -276,24 +302,33 @@ class _Finder:
             elif term in factors:
                 factors[term] += factor
             elif variables_in(term) & self._changing or self._diverges(term):
-                return False
+                return None
             elif factor:
                 fixed.append((factor, term))
         least += sum(min(factors[var], 0) * (extent - 1) for var, extent in extents.items())
         step = factors[self._counter]
-        if len(self.starts) + len(self.stops) == _MOST_MASKS:
-            return False
-        if not step or max(abs(n) for n in (least, step, *(f for f, _ in fixed))) > _LARGEST_TERM:
-            return False
+        if max(abs(n) for n in (least, step, *(f for f, _ in fixed))) > _LARGEST_TERM:
+            return None
         if step < 0:
-            self.stops.append(self._trip(fixed, least - step, -step, never=0))
-        else:
-            negated = [(-factor, term) for factor, term in fixed]
-            last = 2 ** (int(dtype_of(self._counter)[3:]) - 1) - 1
-            self.starts.append(self._trip(negated, step - 1 - least, step, never=last))
-        return True
+            return self.stops, self._trip(fixed, least - step, -step, never=0)
+        if step > 0:
+            negated, last = [(-f, term) for f, term in fixed], _last(dtype_of(self._counter))
+            return self.starts, self._trip(negated, step - 1 - least, step, never=last)
+        # One of single elements may fail in most tiles, which would then lose the other bounds too.
+        return None if loop else (self.invariants, self._trip(fixed, least + 1, 1, never=0) > 0)
 
-    def _trip(self, fixed: list[tuple[int, Expr]], offset: int, step: int, never: int) -> Expr:
+    def _cases(self, slack: _Terms) -> Iterator[_Terms]:
+        """Sums with no changing minimum added or maximum subtracted, whose least is `slack`."""
+        for place, (factor, term) in enumerate(slack):
+            is_least = isinstance(term, tirx.Min if factor > 0 else tirx.Max)
+            if is_least and variables_in(term) & self._changing:
+                others = [*slack[:place], *slack[place + 1 :]]
+                for side in (term.a, term.b):
+                    yield from self._cases([*others, *signed_terms(side, factor)])
+                return
+        yield slack
+
+    def _trip(self, fixed: _Terms, offset: int, step: int, never: int) -> Expr:
         """`(sum of terms + offset) // step`, or `never` where it is not safe to work that out.
 
         The author only compares these terms, perhaps behind guards, so any may be INT_MAX.
@@ -302,7 +337,7 @@ class _Finder:
         reach = abs(offset) + step
         for factor, term in fixed:
             low, high = self._facts.bounds(term)
-            largest = min(max(-low, high, 1), 2 ** (int(dtype_of(term)[3:]) - 1))
+            largest = min(max(-low, high, 1), _last(dtype_of(term)) + 1)
             if largest > (limit := _LARGEST_TERM // abs(factor)):
                 safe += [term <= limit, term >= -limit]
             reach += largest * abs(factor)

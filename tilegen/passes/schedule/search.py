@@ -46,7 +46,7 @@ _MOST_OPERATIONS, _MOST_MMAS = 64, 8
 _BUDGET = 12_000
 #: The bounds cannot tell periods apart that are this close, so the simpler plan wins.
 _NOISE = 1.02
-_STRESS = 2
+_STRESS, _CRAMPED = 2, 1.05
 #: A period so much longer is still better than a spill, or than the author's order.
 _NEARLY = 1.2
 #: The best few are worth a try by the tuner.
@@ -105,11 +105,17 @@ def _by_risk(plans: list[Plan]) -> Iterator[list[Ranked]]:
 
 def _ties(plans: list[Ranked], period: Callable[[Ranked], float]) -> Iterator[list[Ranked]]:
     """From the quickest group to the slowest."""
-    rated = sorted(((period(each), each) for each in plans), key=lambda row: row[0])
+    rated = sorted(((period(each) * _cramp(each), each) for each in plans), key=lambda row: row[0])
     while rated:
         tied = [each for time, each in rated if time <= _NOISE * rated[0][0]]
         yield tied
         rated = rated[len(tied) :]
+
+
+def _cramp(each: Ranked) -> float:
+    """With few registers to spare, ptxas works addresses out again and starts loads late."""
+    is_cramped = register_limit(each.plan) - each.registers < 2 * SPARE_REGISTERS
+    return _CRAMPED if is_cramped else 1
 
 
 def _period_without_loads(each: Ranked) -> float:
