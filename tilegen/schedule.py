@@ -21,7 +21,9 @@ MMA = "mma"
 COMPUTE = "compute"
 #: A further warpgroup, for element-wise passes over tensor memory: a rescale, or a sum's way out.
 ASSIST = "assist"
-ROLES = (COMPUTE, ASSIST, LOAD, MMA)
+#: One thread issues the TMA additions whose tiles a loop of wgmmas has staged.
+STORE = "store"
+ROLES = (COMPUTE, ASSIST, LOAD, MMA, STORE)
 
 _NOT_LISTS = (str, bytes, Mapping, set, frozenset)
 

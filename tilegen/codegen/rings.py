@@ -26,7 +26,7 @@ from tilegen.ir.nodes import Buffer, Size
 from tilegen.passes.grid.clusters import PAIR
 from tilegen.passes.nodes import BulkCopy, Ring, RingStep
 from tilegen.passes.plans import Arena
-from tilegen.schedule import ASSIST, COMPUTE, LOAD, MMA
+from tilegen.schedule import ASSIST, COMPUTE, LOAD, MMA, STORE
 
 _STORES = {"st.shared", "red.shared", "stmatrix.sync"}
 
@@ -106,7 +106,8 @@ class RingCode:
         shared = {tile for tile in ring.tiles if tile.scope == "shared"}
         onward = (each for each in every if each is ring or shared.intersection(each.tiles))
         #: Whether TMA or an MMA may be the next to touch a slot.
-        self._is_proxied = ring.filler in (LOAD, MMA) or any(MMA in r.readers for r in onward)
+        readers = {role for each in onward for role in each.readers}
+        self._is_proxied = ring.filler in (LOAD, MMA) or bool(readers & {MMA, STORE})
         self._places = [
             _Place(*(_Cursor(out, name, ring) for name in _Place._fields))
             for _ in range(ring.slices)
@@ -245,11 +246,14 @@ class RingCode:
             self._out.ptx(f"tcgen05.fence::{side}_thread_sync")
 
     def _arrive(self, barrier: Expr, *, for_issuer: bool) -> None:
-        """A single thread arrives when its MMAs are done. Any other role's warps each arrive now.
+        """An issuer arrives when its MMAs are done. Any other role's warps each arrive now.
 
         Lane r tells block r. Cluster-wide ordering would cost a MEMBAR, and no data is sent.
         """
         out, ring = self._out, self._ring
+        if out.team.count == 1 and STORE in ring.readers:
+            out.ptx("mbarrier.arrive.shared::cta.b64", "_", Address(barrier))
+            return
         if out.team.count == 1:
             commit_mmas(out, barrier, both_blocks=ring.scope == "pair")
             return

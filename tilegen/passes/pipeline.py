@@ -23,6 +23,7 @@ from tilegen.passes.check.target import check_target
 from tilegen.passes.copies.drains import drain_accumulators
 from tilegen.passes.copies.epilogue import stage_stores
 from tilegen.passes.copies.selection import choose_copies
+from tilegen.passes.copies.store_role import add_store_role
 from tilegen.passes.copies.warp_stores import store_by_warps
 from tilegen.passes.grid.cache_hints import hint_streamed_loads
 from tilegen.passes.grid.join import join_sums
@@ -151,6 +152,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         plan_residency,
         stage_stores,
         choose_copies,
+        add_store_role,
         store_by_warps,
         drain_accumulators,
     ),

@@ -19,14 +19,16 @@ from tilegen.hardware.targets import Target
 from tilegen.ops import choice
 from tilegen.ops.flash import sequences, tile_lists
 from tilegen.ops.flash.arguments import Call
-from tilegen.ops.flash.loads import box, key_place, load_keys, lse_place, query_place
-from tilegen.ops.flash.problem import FAST_MATH, ROWS, Problem, assume_aligned, strided
+from tilegen.ops.flash.loads import box, key_place, load_keys, query_place
+from tilegen.ops.flash.problem import FAST_MATH, MOST_TOKENS, ROWS, Problem, assume_aligned, strided
 from tilegen.ops.flash.sequences import PLANNING_THREADS, Sequence, part_at, sequence_at
 from tilegen.ops.flash.softmax import LOG2_E, scoring
 from tilegen.ops.flash.tile_lists import LISTING_THREADS, Tile, Trips
 from tilegen.tune.space import Space
 
 _ROWS_PER_BLOCK = 32
+#: The float32 values in 16 bytes.
+_GRAIN = 4
 
 
 def _query_tiles(p: Problem, sequence: Sequence, key: Any, block_M: int, block_N: int) -> Trips:
@@ -39,9 +41,13 @@ def _query_tiles(p: Problem, sequence: Sequence, key: Any, block_M: int, block_N
 
 
 def _place(p: Problem, sequence: Sequence, head: Any, query: Any) -> tuple[Any, ...]:
-    """Of a query's D or LSE. TMA starts at multiples of 16 bytes, and a packed tile anywhere."""
-    b, head, query = lse_place(p, sequence, head, query)
-    return b, head, *((query, 0) if p.packed else divmod(query, _ROWS_PER_BLOCK))
+    """Of a query's D or LSE. TMA starts at multiples of 16 bytes, and a packed sequence anywhere.
+
+    So there are four copies of a packed batch's, each a token further on than the last.
+    """
+    if not p.packed:
+        return sequence.index, head, query
+    return sequence.first_query % _GRAIN, head, sequence.first_query // _GRAIN * _GRAIN + query
 
 
 @T.macro
@@ -147,8 +153,9 @@ def _store_keys(p, t, tile, tensor, sequence, kv_head, number):
 def _prepare(p, t):
     """D and the LSE in forms that TMA can load, and zeros to add dQ to."""
     rows, (batch, _, queries, _) = _ROWS_PER_BLOCK, p.like_lse()
-    blocks = T.ceildiv(queries, rows)
-    shape = batch, p.heads, *((queries, 4) if p.packed else (blocks, rows))
+    length = T.min(T.ceildiv(queries, _GRAIN), MOST_TOKENS // _GRAIN) * _GRAIN
+    copies = _GRAIN if p.packed else 1
+    blocks, shape = T.ceildiv(length + copies - 1, rows), (batch * copies, p.heads, length)
     t.delta, t.shift = T.alloc_global(shape, "float32"), T.alloc_global(shape, "float32")
     t.dq_sums = T.alloc_global(t.q.shape, "float32")
     with T.Kernel(blocks, p.heads, batch) as (x, head, b):
@@ -161,12 +168,13 @@ def _prepare(p, t):
             terms[i, j] = T.cast(t.out[place], "float32") * t.dout[place]
         T.reduce_sum(terms, sums, dim=1)
         for i in T.Parallel(rows):
-            place = _place(p, everything, head, row + i)
-            t.delta[place] = sums[i]
             lse, infinity = t.lse[b, head, row + i, 0], T.infinity("float32")
             # A query whose scores are all -inf must not get -inf - -inf.
             shift = lse if p.score_mod else lse * LOG2_E
-            t.shift[place] = T.if_then_else(lse == -infinity, infinity, shift)
+            for copy in [*range(copies)]:
+                place = b + copy, head, row + i - copy
+                t.delta[place] = sums[i]
+                t.shift[place] = T.if_then_else(lse == -infinity, infinity, shift)
         for i, j in T.Parallel(rows, p.dim):
             t.dq_sums[(*query_place(p, everything, head, row + i), j)] = 0
 

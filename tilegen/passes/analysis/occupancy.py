@@ -26,11 +26,12 @@ from tilegen.ir.macros import WarpMma
 from tilegen.ir.nodes import Block, For, Gemm, Stmt
 from tilegen.ir.walk import find, walk
 from tilegen.layout.core import REG
+from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
 from tilegen.passes.analysis.statements import is_intrinsic, is_wgmma, signals, split_roles
 from tilegen.passes.nodes import TILE_OPERATIONS, Mma, Producer, TileLoop
 from tilegen.passes.plans import Arena, Loader
 from tilegen.passes.program import TileProgram
-from tilegen.schedule import ASSIST, COMPUTE, LOAD, MMA
+from tilegen.schedule import ASSIST, COMPUTE, LOAD, MMA, STORE
 
 #: setmaxnreg counts in steps of 8, from 24 (PTX ISA 9.7.19.5).
 _STEP, _FEWEST, _MOST = 8, 24, 240
@@ -251,9 +252,23 @@ def expected_registers(program: TileProgram, body: Block) -> tuple[int, int]:
 
 
 def plan_roles(program: TileProgram, body: Block) -> Roles:
-    added, _ = split_roles(body)
+    added = [role for role in split_roles(body)[0] if role.name != STORE]
     if not added:
         return Roles(program.block.count)
+    roles, stores = _plan_roles(program, body, added), len(split_roles(body)[0]) - len(added)
+    # Where registers are moved, the producer's warpgroup has a warp to spare.
+    return replace(roles, threads=roles.threads + stores * WARP_THREADS * (not roles.registers))
+
+
+def resident_blocks(program: TileProgram) -> int:
+    """How many blocks surely fit one multiprocessor; 0 if the tiles of one do not."""
+    try:
+        return plan_roles(program, program.body).resident_blocks(program, pack_tiles(program))
+    except OutOfSharedMemory:
+        return 0
+
+
+def _plan_roles(program: TileProgram, body: Block, added: Sequence[Producer]) -> Roles:
     if any(role.name == ASSIST for role in added) and (roles := _with_assist(program)):
         return _as_wished(program, roles)
     busy = len(added) > 1 or any(access.region.shape == () for access in accesses(*added))

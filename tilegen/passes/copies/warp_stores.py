@@ -17,8 +17,7 @@ from tilegen.ir.expr import TRUE, Expr, as_expr, cast, const, dtype_of, variable
 from tilegen.ir.nodes import Block, Buffer, For, Intrinsic, Let, Parallel, Region, Stmt, While
 from tilegen.ir.walk import find, map_blocks, walk
 from tilegen.layout.core import WARP, Layout
-from tilegen.passes.analysis.occupancy import plan_roles
-from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
+from tilegen.passes.analysis.occupancy import resident_blocks
 from tilegen.passes.analysis.sites import threads_inside
 from tilegen.passes.analysis.statements import has_signals, is_innermost, jumps_out
 from tilegen.passes.analysis.tma import plan_of_part
@@ -51,18 +50,12 @@ def store_by_warps(program: TileProgram) -> TileProgram:
     draft = Draft.of(program)
     splitter = _Splitter(draft)
     result = draft.finish(splitter.block(program.body, program.block, ()))
-    return result if splitter.parts and _residency(result) >= _residency(program) else program
+    is_better = splitter.parts and resident_blocks(result) >= resident_blocks(program)
+    return result if is_better else program
 
 
 def _is_store(stmt: Stmt) -> TypeGuard[BulkCopy]:
     return isinstance(stmt, BulkCopy) and stmt.dst.buffer.scope == "global"
-
-
-def _residency(program: TileProgram) -> int:
-    try:
-        return plan_roles(program, program.body).resident_blocks(program, pack_tiles(program))
-    except OutOfSharedMemory:
-        return 0
 
 
 class _Splitter:

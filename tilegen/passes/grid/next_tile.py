@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 
 from tilegen.ir.nodes import For
 from tilegen.ir.walk import find, rewrite
-from tilegen.passes.analysis.occupancy import is_streamed, plan_roles
-from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
+from tilegen.passes.analysis.occupancy import is_streamed, resident_blocks
 from tilegen.passes.analysis.statements import rings_in, split_roles
 from tilegen.passes.nodes import Ring, TileLoop, mbarriers
 from tilegen.passes.program import Draft, TileProgram
@@ -35,14 +33,9 @@ def load_next_tile_ahead(program: TileProgram) -> TileProgram:
         return program
     for ring in _once_for_each_tile(program):
         deeper = _deepened(program, ring)
-        with suppress(OutOfSharedMemory):
-            if _resident_blocks(deeper) == _resident_blocks(program):
-                program = deeper
+        if resident_blocks(deeper) == resident_blocks(program) > 0:
+            program = deeper
     return program
-
-
-def _resident_blocks(program: TileProgram) -> int:
-    return plan_roles(program, program.body).resident_blocks(program, pack_tiles(program))
 
 
 def _once_for_each_tile(program: TileProgram) -> list[Ring]:

@@ -25,10 +25,10 @@ from tilegen.passes.nodes import (
 )
 from tilegen.passes.plans import PlannedLoad
 from tilegen.passes.program import TileProgram
-from tilegen.schedule import ASSIST, LOAD, MMA
+from tilegen.schedule import ASSIST, LOAD, MMA, STORE
 
 #: An issuer's commit is one arrival. Any other role has one for each of its warps.
-_ARRIVALS = {MMA: 1, ASSIST: WARPGROUP_THREADS // WARP_THREADS}
+_ARRIVALS = {MMA: 1, STORE: 1, ASSIST: WARPGROUP_THREADS // WARP_THREADS}
 
 
 class Rings:
