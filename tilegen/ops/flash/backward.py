@@ -11,6 +11,7 @@ So they do to dK and dV of a paged cache, since sequences may share a page.
 
 from __future__ import annotations
 
+import math
 from typing import Any, no_type_check
 
 import tilegen
@@ -29,6 +30,7 @@ from tilegen.tune.space import Space
 _ROWS_PER_BLOCK = 32
 #: The float32 values in 16 bytes.
 _GRAIN = 4
+_HEADS_ABREAST = 4
 
 
 def _query_tiles(p: Problem, sequence: Sequence, key: Any, block_M: int, block_N: int) -> Trips:
@@ -245,8 +247,12 @@ def _walk_keys(p, t, dk, dv, block_M, block_N, stages, threads):
     if p.packed_keys:
         tiles, batch = t.tiles.shape[0], 1
     lists = _list_query_tiles(p, t, tiles, batch, block_M, block_N) if p.mask_mod else None
-    with T.Kernel(tiles, p.kv_heads, batch, threads=threads) as (x, kv_head, b):
+    # The first keys are usually seen the most. Where only a table tells, a few heads go side by
+    # side, so that no long tile starts near the end.
+    abreast = math.gcd(p.kv_heads, _HEADS_ABREAST) if p.mask_mod or p.packed else 1
+    with T.Kernel(tiles * abreast, p.kv_heads // abreast, batch, threads=threads) as (place, y, b):
         assume_aligned(t.q, t.k, t.v, t.dout)
+        x, kv_head = place // abreast, y * abreast + place % abreast
         sequence, number = _keys_of(p, t, x, b)
         key = number * block_N
 
