@@ -420,6 +420,21 @@ class _KernelCode(ThreadCode):
                     self.statement(stmt)
                 done += [stmt.threads] if isinstance(stmt, ThreadGroup) else []
 
+    def _tile(self, body: Block) -> None:
+        """Addresses that are worked out once for all tiles take registers from the main loop.
+
+        If it has none to spare, each loop and the code between two work out their own.
+        """
+        is_held = self.out.team.count > 1 and any(isinstance(stmt, For) for stmt in body)
+        self._draft.applied.update(["held_addresses"] * is_held)
+        if not is_held or self._draft.options.held_addresses is not False:
+            self.block(body)
+            return
+        for _, part in groupby(body, lambda stmt: isinstance(stmt, For) and stmt):
+            self.out.start_afresh()
+            self.out.bind(self._draft.kernel.thread, self.out.thread)
+            self.block(tuple(part))
+
     def statement(self, stmt: Stmt) -> None:
         out, storage = self.out, self.out.storage
         match stmt:
@@ -433,9 +448,10 @@ class _KernelCode(ThreadCode):
                     )
             case Parallel():
                 emit_parallel(stmt, out, self.block, asynchronous=isinstance(stmt, AsyncLoop))
-            case TileLoop() if stmt.until is not None:
+            case TileLoop() if stmt.until is not None or contains(stmt.body, RingStep):
                 with out.loop(stmt.extent, stmt.var, unroll=False):
-                    self.block((*stmt.body, If(stmt.until, (Break(),))))
+                    self._tile(stmt.body)
+                    self.block(() if stmt.until is None else (If(stmt.until, (Break(),)),))
             case For(kind="serial") if (trips := self._unrolling(stmt)) > 1:
                 with out.in_batches(stmt.extent, trips, dtype_of(stmt.var)) as trip:
                     out.bind(stmt.var, trip)

@@ -29,6 +29,8 @@ from tilegen.toolkit import nvrtc
 #: Choices that cost registers, the least useful first. A kernel that is short of only a few may do
 #: without them.
 _MINOR, _MAJOR = ("float_pairs", "stream_k", "persistent"), ("split_masks", "overlap")
+#: These cost next to no time, so they go first; but either may only move the spill elsewhere.
+_HARMLESS = ("roomy_producer", "held_addresses")
 _FEW_SPILLED_BYTES = 512
 
 
@@ -56,6 +58,11 @@ def compile_program(
         log.programs, log.texts = again.programs, again.texts
         return replace(program, explanation=f"{program.explanation}{note}\n")
 
+    def note(kind: str, choices: tuple[str, ...]) -> str:
+        off = f"{' and '.join(choices)} {'are' if choices[1:] else 'is'} off"
+        off += " for unaligned sizes" * (not is_fast)
+        return f"{kind}: {function.span}: {off}, since registers would run out"
+
     def without(choices: tuple[str, ...], again: Log) -> Program:
         changes: dict[str, Any] = dict.fromkeys(choices, False)
         general = replace(options, **changes)
@@ -64,17 +71,21 @@ def compile_program(
 
     if spilled > _FEW_SPILLED_BYTES:
         wider = widened(function, [variant.program.source for variant in short if variant.is_fast])
-        note = f"schedule: {function.span}: a block has twice the threads, since yours would spill"
+        text = f"schedule: {function.span}: a block has twice the threads, since yours would spill"
         if wider and options.warp_roles:
             build = partial(compile_program, wider, target, options, outputs)
-            return retry(note, build, most_spilled=spilled - 1) or first
+            return retry(text, build, most_spilled=spilled - 1) or first
     elif first.warnings:
         made = {c for v in short for c in v.program.applied if getattr(options, c) is None}
+        helped: tuple[str, ...] = ()
+        for choice in (each for each in _HARMLESS if spilled and each in made):
+            choices, fewer = (*helped, choice), first.resources.spill_bytes - 1
+            if program := retry(note("schedule", choices), partial(without, choices), fewer):
+                first, helped = program, choices
+                if not program.warnings:
+                    return program
         for choices in _retreats(made, has_spilled=bool(spilled)):
-            off = f"{' and '.join(choices)} {'are' if choices[1:] else 'is'} off"
-            off += " for unaligned sizes" * (not is_fast)
-            note = f"{SLOW}: {function.span}: {off}, since registers would run out"
-            if program := retry(note, partial(without, choices)):
+            if program := retry(note(SLOW, choices), partial(without, (*helped, *choices))):
                 return program
     return first
 

@@ -156,6 +156,12 @@ class Builder:
             block.append(tirx.Bind(names[var], self.scalars.lower(self.opaque(value))))
         return self._hoisted[key]
 
+    def start_afresh(self) -> None:
+        """Keep what depends on the thread's number from being computed before this point."""
+        self._outside = None
+        self.bind(self.thread, self.value("mov.u32", "int32", "%%tid.x", pure=False))
+        self.bind(self.lane, self.thread % WARP_THREADS)
+
     def declare(self, var: Var) -> Var:
         """The CUDA variable that stands for `var` from now to the end of the block."""
         self._names[var] = variable(c_name(var.name), storage_dtype(dtype_of(var)))

@@ -50,6 +50,10 @@ class Options:
     split_masks: bool | None = None
     #: On Blackwell, do float32 arithmetic two at a time. Only a spill turns it off.
     float_pairs: bool | None = None
+    #: Give a busy producer thread more than the fewest registers. Only a spill turns it off.
+    roomy_producer: bool | None = None
+    #: Work a thread's addresses out once for all of a block's tiles. Only a spill turns it off.
+    held_addresses: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.
     split_k: int | None = None
     #: Share the trips of the last waves' tiles out evenly among persistent blocks.

@@ -273,6 +273,7 @@ def _plan_roles(program: TileProgram, body: Block, added: Sequence[Producer]) ->
         return _as_wished(program, roles)
     busy = len(added) > 1 or any(access.region.shape == () for access in accesses(*added))
     busy = busy or (_keeps_more(program, added) and _can_spare_registers(program, body))
+    busy = busy and program.options.roomy_producer is not False
     roles = _with_producer(program, _BUSY_PRODUCER if busy else _FEWEST, issuer=len(added) > 1)
     if roles.register_blocks > 1 and _widest_instruction(body) > roles.entry_registers:
         warps = sum(role.threads.warps if role.threads else 1 for role in added)

@@ -8,7 +8,7 @@ from tilegen.errors import CompileError
 from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS
 from tilegen.passes.analysis.occupancy import Roles, plan_roles
 from tilegen.passes.analysis.statements import split_roles
-from tilegen.passes.program import TileProgram
+from tilegen.passes.program import Draft, TileProgram
 from tilegen.schedule import ASSIST, COMPUTE, Role
 
 #: What setmaxnreg can ask for (PTX ISA 9.7.19.5).
@@ -43,7 +43,10 @@ def share_registers(program: TileProgram) -> TileProgram:
                 program.kernel.span,
             )
     schedules = [replace(schedule, roles=tuple(roles)) for schedule in program.schedules]
-    return replace(program, schedules=schedules)
+    lean = replace(program, options=replace(program.options, roomy_producer=False))
+    draft = Draft.of(program)
+    draft.applied.update(["roomy_producer"] * (plan_roles(lean, lean.body) != block))
+    return draft.finish(program.body, schedules=schedules)
 
 
 def _check_counts(program: TileProgram, block: Roles) -> None:
