@@ -84,20 +84,24 @@ def test_a_mask_holds_whatever_its_bound(dtype, keep):
 @on_both
 @pytest.mark.parametrize(
     "is_taken",
-    [lambda k, bound: k >= bound, lambda k, bound: (k < bound // 2) | (k == 4) | (k > bound + 1)],
-    ids=["after", "around"],
+    [
+        lambda k, bound, least: k >= bound,
+        lambda k, bound, least: (k < bound // 2) | (k == 4) | (k > bound + 1),
+        lambda k, bound, least: (bound < 1) | (least(k + 1, bound) < 3),
+    ],
+    ids=["after", "around", "all or some"],
 )
 def test_a_branch_around_a_mask_is_taken_in_its_own_trips(is_taken):
     @T.macro
     def add(c, s, k, bound):
-        if is_taken(k, bound):
+        if is_taken(k, bound, T.min):
             for i, j in T.Parallel(64, 32):
                 s[i, j] = T.if_then_else(j % 6 == k, 0.0, s[i, j])
         for i, j in T.Parallel(64, 32):
             c[i, j] += s[i, j]
 
     sums = summed_tiles("int32", bounds := [MIN, -1, 0, 1, 3, 5, 6, MAX - 1], add)
-    hidden = [[is_taken(j % 6, bound) for j in range(32)] for bound in bounds]
+    hidden = [[is_taken(j % 6, bound, min) for j in range(32)] for bound in bounds]
     assert_equal(sums, 16 * (6 - np.array(hidden)))
 
 

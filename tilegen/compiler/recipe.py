@@ -141,7 +141,14 @@ class Recipe:
         return (
             *(self.tensor(buffer, variants) for buffer in self._function.workspaces),
             *(self.tensor(buffer, variants, zeroed=zeroed) for buffer, zeroed in added),
+            *(self._copy(buffer, each, variants) for each in variants for buffer in each.copies),
         )
+
+    def _copy(self, buffer: Buffer, reader: Variant, variants: list[Variant]) -> TensorParameter:
+        """It is empty in a call that runs another variant."""
+        tensor = self.tensor(buffer, variants)
+        rows = "select", self.formula(reader.condition), tensor.shape[0], 0
+        return replace(tensor, shape=(rows, *tensor.shape[1:]))
 
     def _tensor_map(self, recipe: TensorMapRecipe) -> TensorMapArgument:
         """Four-bit elements move as bytes, unless they are padded."""

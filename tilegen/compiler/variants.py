@@ -1,4 +1,4 @@
-"""Compiles one launch: a fast variant for aligned run-time sizes, and a general one if need be."""
+"""Compiles one launch: a fast variant for aligned rows, and others for the rest if need be."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from typing import Any
 from tvm import tirx
 
 from tilegen.codegen.tir import DeviceCode, write_tir
+from tilegen.compiler.padding import Padding, is_unaligned, padded, unaligned_operands
 from tilegen.emitters.storage import VECTOR_BITS
 from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import Target
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import (
+    FALSE,
     TRUE,
     Expr,
     Var,
     as_expr,
+    cast,
     conjunction,
     const,
     constant,
@@ -52,15 +55,38 @@ class Variant:
     code: DeviceCode
     #: When it runs.
     condition: Expr = TRUE
+    #: Whether it is a launch's first variant, and not one behind it or one that pads its operands.
+    is_fast: bool = False
+    #: The padded operands that it reads.
+    copies: tuple[Buffer, ...] = ()
 
     @property
     def program(self) -> TileProgram:
         return self.code.program
 
-    @property
-    def is_fast(self) -> bool:
-        """Whether it is a launch's first variant, and not the general one behind it."""
-        return self.program.speculative
+
+class _Chain:
+    """The variants of one launch so far, and when one of them runs."""
+
+    def __init__(self, requirements: list[tuple[Expr, str]]) -> None:
+        self._requirements = requirements
+        self.variants: list[Variant] = []
+        self.taken: Expr = FALSE
+        self.is_open = True
+
+    def add(self, variant: Variant, *tests: Expr, before: Iterable[Variant] = ()) -> None:
+        own = conjunction([*tests, *variant.program.conditions])
+        condition = conjunction([tirx.Not(self.taken), own]) if self.variants else own
+        known = {why for v in self.variants if v.is_fast for _, why in v.program.requirements}
+        self._requirements += [
+            (test if each.is_fast else tirx.Or(tirx.Not(condition), test), why)
+            for each in (*before, variant)
+            for test, why in each.program.requirements
+            if why not in known
+        ]
+        self.taken = tirx.Or(self.taken, own) if self.variants else own
+        self.variants += (replace(each, condition=condition) for each in (*before, variant))
+        self.is_open = constant(own) != 1
 
 
 @dataclass(frozen=True)
@@ -106,26 +132,43 @@ class LaunchCompiler:
         self.requirements: list[tuple[Expr, str]] = []
 
     def compile(self, kernel: Kernel) -> list[Variant]:
+        """Each variant runs if it can and none before it does."""
         assumed = self._assumptions(kernel)
         wished, ones = _wishes(kernel)
         wished = {v: f for v, f in wished.items() if assumed.get(v, 1) % f and v not in ones}
         both = {var: lcm(wished.get(var, 1), assumed.get(var, 1)) for var in wished | assumed}
-        fast = self._variant(kernel, both, ones, speculative=True, has_other=bool(wished or ones))
-        self.requirements += fast.program.requirements
-        tests = [_is_multiple(var, factor) for var, factor in wished.items()]
-        tests += [tirx.EQ(var, const(1, dtype_of(var))) for var in ones]
-        condition = conjunction([*tests, *fast.program.conditions])
-        if constant(condition) == 1:
-            return [fast]
+        unaligned = unaligned_operands(kernel, self._facts(assumed, []))
+        # Rows of an odd fixed length are no better for any wish.
+        is_hopeless = any(is_unaligned(tensor, self._facts(both, ones)) for tensor in unaligned)
+        chain = _Chain(self.requirements)
+        if is_hopeless:
+            self._with_padding(chain, padded(kernel, unaligned), assumed)
+        if chain.is_open:
+            kind = {"speculative": True, "has_other": bool(wished or ones)}
+            fast = self._variant(kernel, both, ones, is_fast=not chain.variants, **kind)
+            tests = [_is_multiple(var, factor) for var, factor in wished.items()]
+            chain.add(fast, *tests, *(tirx.EQ(var, const(1, dtype_of(var))) for var in ones))
+        if chain.is_open and unaligned and not is_hopeless:
+            self._with_padding(chain, padded(kernel, unaligned), assumed)
+        if chain.is_open:
+            try:
+                chain.add(self._general(kernel, assumed))
+            except CompileError as error:
+                self.requirements.append((chain.taken, error.message.partition("\n")[0]))
+        return chain.variants
+
+    def _with_padding(self, chain: _Chain, padding: Padding, assumed: dict[Var, int]) -> None:
+        if self._facts(assumed, []).value(cast(padding.condition, "int32")) == 0:
+            return
+        kind = {"speculative": True, "has_other": True, "is_fast": not chain.variants}
         try:
-            general = self._general(kernel, assumed)
-        except CompileError as error:
-            self.requirements.append((condition, error.message.partition("\n")[0]))
-            return [fast]
-        known = {why for _, why in self.requirements}
-        own = [(test, why) for test, why in general.program.requirements if why not in known]
-        self.requirements += [(tirx.Or(condition, test), why) for test, why in own]
-        return [replace(fast, condition=condition), replace(general, condition=tirx.Not(condition))]
+            variant = self._variant(padding.kernel, assumed, [], **kind)
+        except CompileError:
+            return  # An author's schedule may name what only the fast variant has.
+        fills = [
+            self._variant(fill, assumed, [], speculative=False) for fill in padding.fills.values()
+        ]
+        chain.add(replace(variant, copies=tuple(padding.fills)), padding.condition, before=fills)
 
     def _general(self, kernel: Kernel, assumed: dict[Var, int]) -> Variant:
         """An author's schedule is for the fast variant, and may name a role that this one lacks."""
@@ -158,12 +201,13 @@ class LaunchCompiler:
         *,
         speculative: bool,
         has_other: bool = False,
+        is_fast: bool = False,
     ) -> Variant:
         """The first schedule that fits shared memory, from the fastest to the most frugal."""
         symbols = list(dict.fromkeys([*self._symbols.scalars, *self._symbols.sizes]))
         facts, failures = self._facts(multiples, ones), list[OutOfSharedMemory]()
         variant = {"symbols": symbols, "speculative": speculative, "has_other_variant": has_other}
-        first = self._options if speculative else self._general_options
+        first = self._options if is_fast else self._general_options
         for options, loss in _economies(first, failures):
             traced = TileProgram.traced(kernel, self._target, options, facts, **variant)
             try:
@@ -174,7 +218,7 @@ class LaunchCompiler:
             if loss:
                 draft.note(SLOW, f"to fit shared memory, {loss}", kernel.span)
             with self._log.timing("writing TIR"):
-                return Variant(write_tir(draft, self.functions))
+                return Variant(write_tir(draft, self.functions), is_fast=is_fast)
         failure = failures[len(_ECONOMIES)]
         raise CompileError(failure.message, failure.span)
 

@@ -40,7 +40,8 @@ def inferred_layouts(
     compiler = LaunchCompiler(func, resolve_target(target), options)
     found = Layouts()
     for kernel in func.kernels:
-        for tile, layout in compiler.compile(kernel)[0].program.layouts.items():
+        fast = next(variant for variant in compiler.compile(kernel) if variant.is_fast)
+        for tile, layout in fast.program.layouts.items():
             if tile.scope in _PLACES:
                 name = f"{tile.name} in {_PLACES[tile.scope]}"
                 keys = (f"{name} ({number})" if number > 1 else name for number in count(1))

@@ -87,4 +87,4 @@ def test_a_wide_tile_leaves_tensor_memory_in_slices_with_what_is_added_to_it(thr
     expected = c + exact(a) @ exact(b).T
     kernel = run(function, a, b, c, pass_configs=FAST)
     assert_equal(c, expected)
-    assert ("the load of C is staged" in kernel.explain()) == (N % 8 == 0)
+    assert "the load of C is staged" in kernel.explain()

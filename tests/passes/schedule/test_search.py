@@ -3,8 +3,10 @@
 import pytest
 
 import tilegen
+import tilegen.language as T
 from benchmarks.schedules.cases import CASES
 from benchmarks.schedules.shuffler import shuffled
+from tests.passes.harness import input_of, kernel
 from tests.passes.schedule.programs import (
     BLACKWELL,
     FA3,
@@ -20,8 +22,28 @@ from tests.passes.schedule.programs import (
 from tilegen.ops.flash.forward import prefill
 from tilegen.ops.flash.problem import Problem
 from tilegen.passes.analysis.statements import split_roles
+from tilegen.passes.schedule.costs import cost_of
+from tilegen.passes.schedule.operations import Op
+from tilegen.passes.schedule.scheduling import schedule_loops
 
 each_target = pytest.mark.parametrize("target", TARGETS)
+
+
+def test_a_value_costs_the_same_with_a_name():
+    def cost(is_named):
+        @kernel(shape=(64, 64))
+        def function(X, Y):
+            for i, j in T.Parallel(64, 64):
+                if is_named:
+                    x = X[i, j] * 3
+                    Y[i, j] = T.exp2(x)
+                else:
+                    Y[i, j] = T.exp2(X[i, j] * 3)
+
+        program = input_of(schedule_loops, function, fast_math=True)
+        return cost_of(Op(program.body, "work"), program.block, program)
+
+    assert cost(True) == cost(False)
 
 
 @each_target

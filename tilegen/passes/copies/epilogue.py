@@ -38,6 +38,8 @@ from tilegen.passes.program import Draft, TileProgram
 
 #: Slices are whole rows of the widest swizzle.
 _SLICE_BITS = 1024
+#: An MMA's accumulator has at most so many along a row.
+_FEW_LANES = 4
 #: Out of tensor memory, narrow slices keep the registers few and the stores flowing. The bytes
 #: are for each warpgroup.
 _MOST_TRANSFER_BYTES, _MOST_REGISTERS = 32 << 10, 64
@@ -83,7 +85,7 @@ class _Stager:
         loops = find(self._draft.body, Parallel)
         adds = ((loop, o) for loop in loops if (o := outlet_of(loop, self._draft)) and o.adds)
         boxes = [o.box for loop, o in adds if self._is_scattered(loop, o.box, o.dim)]
-        return bulk_add_targets(self._draft, boxes)
+        return bulk_add_targets(self._draft, list(filter(self._is_aligned, boxes)))
 
     @cached_property
     def _room_in_loops(self) -> int:
@@ -108,19 +110,24 @@ class _Stager:
                     self._held = held
         return tuple(result)
 
+    def _is_aligned(self, box: Region) -> bool:
+        facts, width = self._draft.facts, VECTOR_BITS // packed_bits(box.buffer.dtype)
+        return global_run(box.buffer, facts)[1] == width and facts.divides(width, box.starts[-1])
+
     def _is_scattered(self, loop: Parallel, box: Region, dim: int) -> bool:
         """Whether staging would turn narrow or strided accesses into wide and coalesced ones."""
         assert loop.layout
-        facts, digits = self._draft.facts, loop.layout.dims[dim]
-        width = VECTOR_BITS // packed_bits(box.buffer.dtype)
-        aligned = global_run(box.buffer, facts) == (len(box.extents) - 1, width)
-        aligned &= facts.divides(width, box.starts[-1]) and box.extents[-1] % width == 0
+        digits, width = loop.layout.dims[dim], VECTOR_BITS // packed_bits(box.buffer.dtype)
+        inner, _ = global_run(box.buffer, self._draft.facts)
         run = digits[-1].extent if digits[-1].axis == REG else 1
         lanes = prod(digit.extent for digit in digits if digit.axis == LANE)
         coalesced = (run == width and lanes > 1) or (run > width and lanes > 2)
+        if not self._is_aligned(box):  # Accesses stay narrow, and can only gain lanes along a row.
+            coalesced = lanes > _FEW_LANES
         threads = loop.layout.extent(WARP) * WARP_THREADS
         large = prod(loop.extents) >= 2 * width * threads and min(loop.extents) >= 8
-        return aligned and large and not coalesced
+        is_by_rows = inner == len(box.extents) - 1 and box.extents[-1] % width == 0
+        return is_by_rows and large and not coalesced
 
     def _stage(
         self, result: list[Stmt], loop: Parallel, threads: Threads, block: Block, loops: Block
