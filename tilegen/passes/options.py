@@ -50,8 +50,10 @@ class Options:
     split_masks: bool | None = None
     #: On Blackwell, do float32 arithmetic two at a time. Only a spill turns it off.
     float_pairs: bool | None = None
-    #: Give a busy producer thread more than the fewest registers. Only a spill turns it off.
+    #: Only a spill turns either off: the first gives a busy producer thread the fewest registers,
+    #: and the second gives a producer more than it usually needs.
     roomy_producer: bool | None = None
+    lean_producer: bool | None = None
     #: Work a thread's addresses out once for all of a block's tiles. Only a spill turns it off.
     held_addresses: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.

@@ -16,7 +16,7 @@ def test_add_store_role_leaves_the_compute_role_no_addition():
     _, after = around(add_store_role, rows_out(tile_add))
     (_, store), compute = split_roles(after.body)
     (loop,) = find(store.body, For)
-    assert outline(loop.body)[-4:] == ["wait", "BulkCopy", "bulk_wait", "release"]
+    assert outline(loop.body)[-4:] == ["wait", "BulkCopy", "Intrinsic", "release"]
     assert not find(compute, BulkCopy)
 
 

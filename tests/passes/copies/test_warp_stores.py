@@ -7,7 +7,7 @@ from tests.passes.harness import around, gemm
 from tilegen.ir.expr import constant
 from tilegen.ir.nodes import Copy, For, Intrinsic
 from tilegen.ir.walk import contains, find
-from tilegen.passes.analysis.statements import is_warps_store
+from tilegen.passes.analysis.statements import is_warps_store, split_roles
 from tilegen.passes.copies.warp_stores import store_by_warps
 from tilegen.passes.memory.barriers import insert_barriers
 from tilegen.passes.nodes import Barrier
@@ -38,5 +38,5 @@ def test_warps_store_by_themselves_only_where_no_trip_overwrites_another(send, s
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 def test_a_loop_of_additions_needs_no_barrier(target):
     _, after = around(insert_barriers, rows_out(tile_add), target)
-    (loop,) = (loop for loop in find(after.body, For) if any(map(is_warps_store, loop.body)))
+    (loop,) = find(split_roles(after.body)[1], For)
     assert not contains(loop.body, Barrier)

@@ -97,6 +97,7 @@ def _with_producer(program: TileProgram, producer: int, *, issuer: bool = False)
     consumers, loader = program.block.count, program.loader or Loader(1, producer)
     producer = max(producer, _issuer_registers(program) * issuer)
     producer, added = max(producer, loader.registers), (loader.warps + issuer) * WARP_THREADS
+    producer += _extra_registers(program)
     plain = Roles(consumers + added)
     if consumers % WARPGROUP_THREADS or not program.kernel.rebalance_registers:
         return plain
@@ -116,6 +117,11 @@ def _with_producer(program: TileProgram, producer: int, *, issuer: bool = False)
     if consumer <= roles.entry_registers:
         return plain
     return Roles(roles.threads, roles.register_blocks, (producer, consumer))
+
+
+def _extra_registers(program: TileProgram) -> int:
+    """What costs each of two consumer warpgroups one step."""
+    return 2 * _STEP * (program.options.lean_producer is False)
 
 
 def _multiplies_little(program: TileProgram) -> bool:
@@ -151,7 +157,7 @@ def _with_assist(program: TileProgram) -> Roles | None:
     loader = program.loader or Loader(1, _BUSY_PRODUCER)
     if loader.warps * WARP_THREADS == WARPGROUP_THREADS:
         return None  # The issuer already has a warpgroup to itself.
-    producer = max(loader.registers, _issuer_registers(program))
+    producer = max(loader.registers, _issuer_registers(program)) + _extra_registers(program)
     pool = roles.entry_registers * roles.threads - producer * WARPGROUP_THREADS
     consumer = min((pool - _ASSIST * WARPGROUP_THREADS) // consumers // _STEP * _STEP, _MOST)
     if consumer <= roles.entry_registers or not program.kernel.rebalance_registers:

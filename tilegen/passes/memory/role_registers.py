@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from tilegen.errors import CompileError
 from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS
@@ -43,9 +44,11 @@ def share_registers(program: TileProgram) -> TileProgram:
                 program.kernel.span,
             )
     schedules = [replace(schedule, roles=tuple(roles)) for schedule in program.schedules]
-    lean = replace(program, options=replace(program.options, roomy_producer=False))
     draft = Draft.of(program)
-    draft.applied.update(["roomy_producer"] * (plan_roles(lean, lean.body) != block))
+    for choice in ("roomy_producer", "lean_producer"):
+        off: dict[str, Any] = {choice: False}
+        other = replace(program, options=replace(program.options, **off))
+        draft.applied.update([choice] * (plan_roles(other, other.body) != block))
     return draft.finish(program.body, schedules=schedules)
 
 
