@@ -1,12 +1,14 @@
 """ops.attention over paged caches and packed batches. `benchmarks.serving.attention` has more."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import tilegen
 from benchmarks.serving.attention.reference import Batch
+from benchmarks.serving.attention.speed import launch_of
 from tilegen import ops
 
 pytestmark = pytest.mark.numeric
@@ -24,6 +26,16 @@ def test_one_kernel_serves_every_batch_and_table(target, builds):
     out = ops.attention(q, v, v, key_lengths=lengths, block_table=table, causal=True)
     np.testing.assert_allclose(out[0, 0, :, 0], 16 / np.arange(24, 33), 1e-3)
     assert not out[1].any() and len(builds) == 1
+
+
+@pytest.mark.parametrize("target", ["sm_90a"], indirect=True)
+def test_a_cache_that_many_queries_share_is_widened_first(target):
+    fp8 = {"cache_dtype": "float8_e4m3fn", "scales": "key", "options": {"window": 40}}
+    batch = Batch(((64, 300), (64, 5)), keys=16, heads=8, dim=32, **fp8)
+    batch.check()
+    call = partial(ops.attention, *map(batch.given, "qkv"), **batch.keywords())
+    kernel, arguments = launch_of(call, target)
+    assert len(kernel.bind(*arguments)) == 2
 
 
 @pytest.mark.parametrize("target", ["sm_80"], indirect=True)

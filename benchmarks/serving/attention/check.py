@@ -81,6 +81,12 @@ def _caches() -> Iterator[tuple[str, Batch]]:
     yield "fp8-prefill", replace(_PREFILL, keys=16, dim=128, cache_dtype=e4m3, scales="tensor")
     yield "fp8-mixed", replace(_MIXED, cache_dtype="float8_e5m2", scales="key", dtype="bfloat16")
     yield "int8-packed", replace(_PACKED, cache_dtype="int8", scales="head", kv_heads=2)
+    # So many heads share these keys that they are widened first.
+    wide = {"heads": 8, "cache_dtype": e4m3}
+    yield "widened-window", replace(_PREFILL, keys=16, scales="key", options=_WINDOW, **wide)
+    yield "widened-padded", replace(_PREFILL, dim=40, v_dim=24, scales="sequence", **wide)
+    yield "widened-packed", replace(_PACKED, scales="number", mods=MODS["prefix"], **wide)
+    yield "widened-mixed", replace(_MIXED, heads=32, dim=32, cache_dtype="int8", scales="key")
 
 
 def _mods() -> Iterator[tuple[str, Batch]]:

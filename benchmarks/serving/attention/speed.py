@@ -63,7 +63,7 @@ def _serving() -> Iterator[Row]:
         yield Row(f"paged-{page}", _paged(x, whole, HEADS, page), f"paged-{plain}")
     yield Row("paged-causal", _paged(x, whole, HEADS, 16, causal=True), "attention-causal")
     fp8 = {"dtype": "float8_e4m3fn", "k_scale": 0.5, "v_scale": 0.5}
-    yield Row("paged-fp8", _paged(x, whole, HEADS, 16, **fp8), "paged-16-by-pages", False)
+    yield Row("paged-fp8", _paged(x, whole, HEADS, 16, **fp8), "paged-16-by-pages")
     for name in ("decoding", "decoding-long", "decoding-64"):
         batch, heads, group, length, dim = PLAIN[name].sizes.values()
         yield Row(

@@ -12,7 +12,7 @@ from tilegen.integers import cdiv, next_power_of_2
 from tilegen.ops import choice
 from tilegen.ops.flash import sequences, tile_lists
 from tilegen.ops.flash.arguments import Call
-from tilegen.ops.flash.loads import box, column, lse_place, query_place
+from tilegen.ops.flash.loads import box, column, lse_place, query_place, widen_cache
 from tilegen.ops.flash.problem import FAST_MATH, LOWEST, MOST_TOKENS, Problem, assume_aligned
 from tilegen.ops.flash.sequences import PLANNING_THREADS, Part, Sequence, part_at, sequence_at
 from tilegen.ops.flash.softmax import attend
@@ -29,6 +29,9 @@ _MOST_SPLITS = 64
 _MERGED_ELEMENTS, _MERGED_SPLITS = 512, 8
 #: So many heads of a packed batch run side by side, and their keys share L2.
 _HEADS_TOGETHER = 8
+#: A cache is widened first if so many queries share each key, and there is room for at most so
+#: many keys for each of those.
+_WIDENING_ROWS, _WIDEST = 512, 4
 
 
 def _short(p: Problem) -> int:
@@ -294,6 +297,8 @@ def prefill(problem, block_M, block_N, stages, threads):
         t.out, t.lse = T.empty(p.like_q(p.v_dim), p.dtype), T.empty(p.like_lse(), "float32")
         if p.packed:
             _plan(p, t, block_M, _decoding_tile(p)["block_N"])
+        if p.widened:
+            widen_cache(p, t, block_N, _short(p) + 1)
         _prefill(p, t, block_M, block_N, stages, threads)
         if p.decoding_rows:
             _decode(p, t, **_decoding_tile(p))
@@ -332,9 +337,18 @@ def run(call: Call, *, tune: bool) -> tuple[Any, Any]:
     if decodes:
         function, space = decode, _decode_space if tune else _untuned_decode_space
     else:
+        p = p._replace(widened=_pays_to_widen(call))
         function, space = prefill, _space if tune else _untuned_space
     out, lse = choice.run(function, p, space, inputs, tune=tune, sizes=call.sizes(tune=tune))
     return out, call.as_lse(lse)
+
+
+def _pays_to_widen(call: Call) -> bool:
+    """The host knows only how many keys there is room for, and the workspace must hold them all."""
+    p = call.problem
+    rows = call.queries * p.group * (1 if p.packed else call.batch)
+    is_long = rows >= _WIDENING_ROWS * call.batch and call.batch * call.keys <= _WIDEST * rows
+    return is_long and bool(p.cache_dtype or "keys" in (p.k_scale, p.v_scale))
 
 
 def _splits(call: Call) -> int:
@@ -380,9 +394,10 @@ def _untuned_space(problem: Problem, target: Target) -> Any:
             stages=2,
             threads=128 if is_wide else 256,
         )
-    # A bias, or a cache that is widened, needs room in shared memory.
+    # A bias, or a cache that the loop converts, needs room in shared memory.
     has_bias = problem.score_mod and problem.score_mod.reads_by("query", "key")
-    is_short = is_wide or (target.has_tcgen05 and (has_bias or problem.cache_dtype))
+    converts = problem.cache_dtype and not problem.widened
+    is_short = is_wide or (target.has_tcgen05 and (has_bias or converts))
     block_M = 256 if target.has_tcgen05 and not is_wide else 128
     return Space(block_M=block_M, block_N=64 if is_short else 128, stages=2, threads=256)
 

@@ -6,8 +6,8 @@ import math
 from typing import Any, no_type_check
 
 import tilegen.language as T
-from tilegen.ops.flash.problem import Problem
-from tilegen.ops.flash.sequences import Sequence
+from tilegen.ops.flash.problem import MOST_TOKENS, Problem, assume_aligned
+from tilegen.ops.flash.sequences import Sequence, capacity, sequence_at
 
 
 def query_place(p: Problem, sequence: Sequence, head: Any, query: Any) -> tuple[Any, ...]:
@@ -80,6 +80,9 @@ def column(p: Problem, name: str, j: Any) -> Any:
 def load_cache(p, t, name, tile, sequence, head, number, *, cleared, decodes):
     """A tile of `t.k` or `t.v` in the queries' dtype, with the scales that each key has."""
     cache, is_scaled = getattr(t, name), getattr(p, f"{name}_scale") == "keys"
+    if p.widened and not decodes:
+        T.copy(getattr(t, f"wide_{name}")[sequence.index, head, number * tile.shape[0], 0], tile)
+        return
     if not (p.cache_dtype or is_scaled):
         load_keys(p, t, cache, tile, sequence, head, number, cleared=cleared)
         return
@@ -93,6 +96,32 @@ def load_cache(p, t, name, tile, sequence, head, number, *, cleared, decodes):
     for i, j in T.Parallel(*tile.shape):
         value = stored[i, column(p, name, j) if decodes else j]
         tile[i, j] = value * scales[i, 0] if is_scaled else value
+
+
+@T.macro
+@no_type_check
+def widen_cache(p, t, block_N, fewest_queries):
+    """A launch that fills `t.wide_k` and `t.wide_v` with the tiles that `load_cache` would make.
+
+    Each is then converted once, and not for every tile of queries.
+    """
+    batch, plain = T.dynamic("batch"), p._replace(widened=False)
+    tiles = T.ceildiv(T.min(capacity(p, t), MOST_TOKENS), block_N)
+    t.wide_k, t.wide_v = (
+        T.alloc_global((batch, p.kv_heads, tiles * block_N, width), p.dtype) for width in p.widths
+    )
+    with T.Kernel(tiles * batch, p.kv_heads, threads=256, name="widen") as (x, head):
+        assume_aligned(t.k, t.v)
+        b, number = divmod(x, T.max(tiles, 1))
+        sequence, key = sequence_at(p, t, b + p.packed), number * block_N
+        first = p.reach(sequence.level, sequence.keys)[0]
+        if sequence.queries >= fewest_queries and first < key + block_N and key < sequence.keys:
+            for name, wide in [("k", t.wide_k), ("v", t.wide_v)]:
+                tile = T.alloc_fragment((block_N, wide.shape[-1]), p.dtype)
+                load_cache(
+                    plain, t, name, tile, sequence, head, number, cleared=True, decodes=False
+                )
+                T.copy(tile, wide[b, head, key, 0])
 
 
 def head_scale(p: Problem, t: Any, name: str, sequence: Sequence, head: Any) -> Any:

@@ -48,6 +48,8 @@ class Problem(NamedTuple):
     mask_mod: Formula | None = None
     #: The rows of the tile that decodes, if any sequence may.
     decoding_rows: int | None = None
+    #: Whether a first launch converts the cache's keys and values, for a long prefill.
+    widened: bool = False
 
     @property
     def group(self) -> int:

@@ -271,7 +271,7 @@ def decode(Q, Cache, Lengths, Table, pages, pitch, problem, block_M, block_N, st
             T.disable_warp_group_reg_alloc()
         run, row = Firsts[workers], bx * block_M
         end = T.min(Firsts[worker + 1] + 1, batch) if worker + 1 < workers else batch
-        for b in T.serial(Firsts[worker], end):
+        for b in T.serial(T.max(Firsts[worker], 0), end):
             # The run, counted from this sequence's first tile.
             start, tiles = worker * run - Starts[b], Starts[b + 1] - Starts[b] - _OVERHEAD
             if -run < start < T.max(tiles, 1):
