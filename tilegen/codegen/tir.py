@@ -39,7 +39,7 @@ from tilegen.ir.macros import WarpCopy, WarpMma
 from tilegen.ir.nodes import Block, Break, Buffer, For, If, Intrinsic, Let, Parallel, Region, Stmt
 from tilegen.ir.walk import contains, find, walk
 from tilegen.layout.core import Layout
-from tilegen.passes.analysis.occupancy import Roles, plan_roles
+from tilegen.passes.analysis.occupancy import Roles, in_two_blocks, plan_roles
 from tilegen.passes.analysis.sites import sites
 from tilegen.passes.analysis.statements import (
     NAMED_BARRIERS,
@@ -98,7 +98,8 @@ def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
     """`functions` collects the CUDA functions that the module needs: each one's text and name."""
     draft, body, arena = Draft.of(program), program.body, program.arena
     assert arena
-    roles = plan_roles(draft, body)
+    roles = in_two_blocks(draft, alone := plan_roles(draft, body), arena)
+    draft.applied.update(["two_blocks"] * (roles != alone))
     has_roles = contains(body, Mma, ThreadGroup, Producer, BulkCopy, Intrinsic)
     out = (Builder if has_roles else _WithoutRoles)(
         draft.target, draft.facts, roles.threads, functions

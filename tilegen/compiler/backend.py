@@ -28,7 +28,7 @@ from tilegen.toolkit import nvrtc
 
 #: Choices that cost registers, the least useful first. A kernel that is short of only a few may do
 #: without them.
-_MINOR, _MAJOR = ("float_pairs", "stream_k", "persistent"), ("split_masks", "overlap")
+_MINOR, _MAJOR = ("two_blocks", "float_pairs", "stream_k", "persistent"), ("split_masks", "overlap")
 #: These cost next to no time, so they go first; but either may only move the spill elsewhere.
 _HARMLESS = ("roomy_producer", "lean_producer", "held_addresses")
 _FEW_SPILLED_BYTES = 512

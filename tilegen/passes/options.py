@@ -54,6 +54,8 @@ class Options:
     #: and the second gives a producer more than it usually needs.
     roomy_producer: bool | None = None
     lean_producer: bool | None = None
+    #: Keep to the registers with which two blocks fit a multiprocessor. Only a spill turns it off.
+    two_blocks: bool | None = None
     #: Work a thread's addresses out once for all of a block's tiles. Only a spill turns it off.
     held_addresses: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.

@@ -266,6 +266,22 @@ def plan_roles(program: TileProgram, body: Block) -> Roles:
     return replace(roles, threads=roles.threads + stores * WARP_THREADS * (not roles.registers))
 
 
+def in_two_blocks(program: TileProgram, roles: Roles, arena: Arena) -> Roles:
+    """Told nothing, ptxas may take a few registers more than a second block leaves.
+
+    One block's `mma.sync` then has nothing to run under its barriers and its element-wise work.
+    """
+    two, mmas = replace(roles, register_blocks=2), find(program.body, Mma)
+    is_plain = roles == Roles(program.block.count) and program.workers is None
+    is_plain = is_plain and bool(mmas) and all(mma.plan.completion == "none" for mma in mmas)
+    has_room = arena.shared_bytes <= shared_share(program, 2)
+    tiles = prod(program.facts.bounds(extent)[1] for extent in program.kernel.grid)
+    needed = _product_registers(program, program.body) + _BUSY_CONSUMER
+    fits = needed <= two.entry_registers < roles.entry_registers
+    pays = is_plain and has_room and fits and tiles > program.target.multiprocessors
+    return two if pays and program.options.two_blocks is not False else roles
+
+
 def resident_blocks(program: TileProgram) -> int:
     """How many blocks surely fit one multiprocessor; 0 if the tiles of one do not."""
     try:
