@@ -31,6 +31,7 @@ _ROWS_PER_BLOCK = 32
 #: The float32 values in 16 bytes.
 _GRAIN = 4
 _HEADS_ABREAST = 4
+_SMALL_SHARED = 100 << 10
 
 
 def _query_tiles(p: Problem, sequence: Sequence, key: Any, block_M: int, block_N: int) -> Trips:
@@ -311,9 +312,10 @@ def _space(problem: Problem, target: Target) -> list[dict[str, int]]:
 
 
 def _untuned_space(problem: Problem, target: Target) -> list[dict[str, int]]:
-    """The tuner's bounds cannot rank tiles by trips that come from tables."""
+    """The tuner's bounds cannot rank tiles by trips that come from tables, or by registers."""
     usual = _usual_tile(problem, target)
-    is_ranked = problem.dtype == "float32" or (problem.is_plain and usual["block_M"] < 128)
+    is_known = usual["block_M"] == 128 or usual["stages"] == 3
+    is_ranked = problem.dtype == "float32" or (problem.is_plain and not is_known)
     return _space(problem, target) if is_ranked else [usual]
 
 
@@ -323,6 +325,8 @@ def _usual_tile(problem: Problem, target: Target) -> dict[str, int]:
         block_M, block_N, stages = 32 if is_recent else 16, 32, 2
     elif target.has_tcgen05:
         block_M, block_N, stages = 128, 128, 2 if width <= 64 else 1
+    elif is_recent or width <= 64:
+        block_M, block_N, stages = 64, 128, 2
     else:
-        block_M, block_N, stages = 64 if is_recent or width <= 64 else 32, 128, 2
+        block_M, block_N, stages = 32, 128, 3 if target.shared_bytes > _SMALL_SHARED else 2
     return {"block_M": block_M, "block_N": block_N, "stages": stages, "threads": 256}
