@@ -205,6 +205,9 @@ class _Stager:
             inputs, width = [], _width(chain, [box], room)
         if not width:
             return
+        if isinstance(outlet, Scatter) and chain.leading:
+            # A whole tile's rows at once would keep TMA from the next tile's operands.
+            width = _width(chain, [box], _tile_bytes(box, chain.columns) // 4) or width
         self._report(str(outlet), chain, width)
         tile = self._tile(chain, box, width)
         tiles = {each: self._tile(chain, each, width) for each in inputs}
