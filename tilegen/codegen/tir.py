@@ -443,6 +443,9 @@ class _KernelCode(ThreadCode):
                 with out.when(out.member_of(stmt.threads)), out.acting_as(stmt.threads):
                     self.block(stmt.body)
             case AsyncLoop() if stmt.ring:
+                self._draft.applied.update(["held_rows"] * stmt.ring.is_copied)
+                if stmt.ring.is_copied and self._draft.options.held_rows is False:
+                    out.start_afresh()
                 with self._rings[stmt.ring].copying():
                     emit_parallel(
                         stmt, out, self.block, asynchronous=True, frugal=stmt.ring.is_copied

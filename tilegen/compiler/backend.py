@@ -30,7 +30,7 @@ from tilegen.toolkit import nvrtc
 #: without them.
 _MINOR, _MAJOR = ("two_blocks", "float_pairs", "stream_k", "persistent"), ("split_masks", "overlap")
 #: These cost next to no time, so they go first; but either may only move the spill elsewhere.
-_HARMLESS = ("roomy_producer", "lean_producer", "held_addresses")
+_HARMLESS = ("held_rows", "roomy_producer", "lean_producer", "held_addresses")
 _FEW_SPILLED_BYTES = 512
 
 

@@ -58,6 +58,8 @@ class Options:
     two_blocks: bool | None = None
     #: Work a thread's addresses out once for all of a block's tiles. Only a spill turns it off.
     held_addresses: bool | None = None
+    #: The same, for the rows that a load role copies in every trip.
+    held_rows: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.
     split_k: int | None = None
     #: Share the trips of the last waves' tiles out evenly among persistent blocks.

@@ -5,6 +5,8 @@ itself, the CUDA compiler adds up every index, and keeps many of them in registe
 
     key + j <= query + i    =>    bound = key - query + own_j - own_i
                                   step_i - step_j >= bound
+
+A distance that is converted to a float, as in a bias by position, is split in the same way.
 """
 
 from __future__ import annotations
@@ -26,6 +28,8 @@ from tilegen.ir.expr import (
     divisors_in,
     dtype_of,
     loads_in,
+    nodes_in,
+    same,
     signed_terms,
     size_of,
     substitute,
@@ -40,6 +44,9 @@ _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _FAR = 2**30
 #: Spelling out larger names could make an exponentially long condition.
 _MOST_NODES = 64
+
+#: A sum: each term with its factor.
+_Terms = list[tuple[int, Expr]]
 
 
 class Comparisons:
@@ -65,6 +72,7 @@ class Comparisons:
         def change(stmt: Stmt) -> list[Stmt]:
             if isinstance(stmt, Let | Store):
                 value = tvm_ffi.structural_map(stmt.value, (tirx.Select, self._select))
+                value = tvm_ffi.structural_map(value, (tirx.Cast, self._conversion))
                 return [replace(stmt, value=value)]
             return [stmt]
 
@@ -81,6 +89,40 @@ class Comparisons:
         if "float" not in dtype_of(node) or "global" in scopes:
             return node
         return tirx.Select(self._condition(node.condition), node.true_value, node.false_value)
+
+    def _conversion(self, node: Expr) -> Expr:
+        if "float" not in dtype_of(node) or dtype_of(node.value) != "int32":
+            return node
+        value = substitute(node.value, self._meanings)
+        sums = [each for each in nodes_in(value) if isinstance(each, tirx.Add | tirx.Sub)]
+        for part in sorted(sums, key=size_of, reverse=True) if not loads_in(value) else ():
+            if dtype_of(part) == "int32" and (simple := self._from_first(part)) is not None:
+                swap = type(part), lambda each, a=part, b=simple: b if same(each, a) else each
+                return cast(tvm_ffi.structural_map(value, swap), dtype_of(node))
+        return node
+
+    def _from_first(self, total: Expr) -> Expr | None:
+        """A sum as its value in the thread's first register, plus steps."""
+        if not (parts := self._linear(signed_terms(total, 1))) or not any(parts[0].values()):
+            return None
+        first = self._out.let(self._out.opaque(substitute(total, self._own)), "first")
+        return first + self._steps(parts[0])
+
+    def _linear(self, terms: _Terms) -> tuple[dict[Var, int], _Terms] | None:
+        """The factor of each of the loop's variables, and the terms that all iterations share."""
+        factors, fixed = dict.fromkeys(self._own, 0), []
+        for factor, term in terms:
+            if term in factors:
+                factors[term] += factor
+            elif variables_in(term) & self._inner or loads_in(term) or divisors_in(term):
+                return None
+            elif factor:
+                fixed.append((factor, term))
+        return factors, fixed
+
+    def _steps(self, factors: dict[Var, int]) -> Expr:
+        pairs = zip(self.steps, factors.values(), strict=True)
+        return sum((step * factor for step, factor in pairs if factor), const(0))
 
     def _condition(self, node: Expr) -> Expr:
         if isinstance(node, tirx.Var) and not loads_in(self._meanings.get(node, node)):
@@ -99,23 +141,17 @@ class Comparisons:
         slack = [*signed_terms(high, 1), *signed_terms(low, -1), (-strict, const(1))]
         return node if (simple := self._not_negative(slack)) is None else simple
 
-    def _not_negative(self, slack: list[tuple[int, Expr]]) -> Expr | None:
-        factors, fixed = dict.fromkeys(self._own, 0), []
-        for factor, term in slack:
-            if term in factors:
-                factors[term] += factor
-            elif variables_in(term) & self._inner or loads_in(term) or divisors_in(term):
-                return None
-            elif factor:
-                fixed.append((factor, term))
+    def _not_negative(self, slack: _Terms) -> Expr | None:
+        if not (parts := self._linear(slack)):
+            return None
+        factors, fixed = parts
         reach = sum(abs(factor) * self._spans[var] for var, factor in factors.items())
         if not 0 < reach < _FAR or all(constant(term) is not None for _, term in fixed):
             return None
         bound = self._negated([*fixed, *((f, self._own[var]) for var, f in factors.items() if f)])
-        steps = (step * f for step, f in zip(self.steps, factors.values(), strict=True) if f)
-        return None if bound is None else tirx.GE(sum(steps, const(0)), bound)
+        return None if bound is None else tirx.GE(self._steps(factors), bound)
 
-    def _negated(self, parts: list[tuple[int, Expr]]) -> Expr | None:
+    def _negated(self, parts: _Terms) -> Expr | None:
         """Minus the sum. The author only compares its terms, so any may be INT_MAX."""
         reach = 0
         for factor, term in parts:

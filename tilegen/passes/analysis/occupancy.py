@@ -185,8 +185,9 @@ def loader_for(program: TileProgram, *, holds_values: bool) -> Loader:
     warps = 2 if program.target.has_tcgen05 and not (holds_values and has_room) else 4
     needed = _product_registers(program, program.body) + _BUSY_CONSUMER + SPARE_REGISTERS
     most = _HOLDING_LOADER if holds_values else _NARROW_LOADER if warps == 2 else _LOADER
+    usual = replace(program.options, lean_producer=None)
     for registers in range(most, _BUSY_PRODUCER, -_STEP):
-        trial = replace(program, loader=Loader(warps, registers))
+        trial = replace(program, loader=Loader(warps, registers), options=usual)
         shares = _with_producer(trial, registers, issuer=program.target.has_tcgen05).registers
         if shares and needed <= shares[1]:
             return Loader(warps, registers)
