@@ -249,7 +249,7 @@ def _mla_cases() -> list[Case]:
             tiles_by_target("block_M block_N", (32, 32, 2, 128), (64, 64, 2, 256), blackwell),
             _both(Goal(bound=True)),
         )
-        for heads, blackwell in ((128, (64, 64, 2, 256)), (16, (16, 64, 2, 128)))
+        for heads, blackwell in ((128, (64, 32, 4, 256)), (16, (16, 64, 2, 128)))
     ]
 
 

@@ -37,6 +37,8 @@ from tilegen.emitters import (
 #: Where the scale ids of A and of B lie in the instruction descriptor (PTX ISA 9.7.16.4.2).
 _SCALE_ID_BITS = 29, 4
 _SCALES_PER_WORD = 4
+#: The instructions along K that are unrolled, where there are many.
+_STEPS_IN_A_RUN = 8
 #: The columns of tensor memory (PTX ISA 9.7.16.1).
 _COLUMNS = 512
 _E8M0 = "float8_e8m0fnu"
@@ -135,23 +137,37 @@ class Tcgen05:
         return replace(atom, b_mn_major=atom.b_mn_major and atom.n % b_step == 0)
 
     def emit(self, plan: MmaPlan, operands: Operands, out: Builder) -> None:
+        atom, _ = plan.detail
+        run = _STEPS_IN_A_RUN * atom.k
+        is_plain = isinstance(operands.a, SharedOperand) and operands.scale_a is None
+        if not (is_plain and plan.k > 2 * run and plan.k % run == 0):
+            self._steps(plan, operands, out, 0, plan.k)
+            return
+        # Unrolled whole, so many descriptors would be kept from trip to trip, and spill.
+        with out.loop(plan.k // run, unroll=False) as count:
+            own = replace(operands, clear=operands.clear & (count < 1))
+            self._steps(plan, own, out, count * run, run)
+
+    def _steps(
+        self, plan: MmaPlan, operands: Operands, out: Builder, first: Expr | int, run: int
+    ) -> None:
         atom, gemm = plan.detail
         a, b = operands.a, operands.b
         shape = hardware.instruction_descriptor(
             atom, negate_a=operands.negate_a, negate_b=operands.negate_b
         )
         rows, columns = range(0, gemm.m, atom.m // atom.cta_group), range(0, gemm.n, atom.n)
-        for k, row, column in product(range(0, plan.k, atom.k), rows, columns):
+        for k, row, column in product(range(0, run, atom.k), rows, columns):
             if not (row or column):
                 _copy_scales(operands, gemm, k)
             ids, scales = _scales(operands, gemm, row, column, k)
             out.ptx(
                 atom.ptx,
                 Address(operands.c.address(row, column)),
-                a.descriptor(hardware.Tcgen05Descriptor, row, k)
+                a.descriptor(hardware.Tcgen05Descriptor, row, first + k)
                 if isinstance(a, SharedOperand)
                 else Address(a.address(row, k)),
-                b.descriptor(hardware.Tcgen05Descriptor, column, k),
+                b.descriptor(hardware.Tcgen05Descriptor, column, first + k),
                 const(shape.encode(), "uint32") | ids,
                 *scales,
                 as_expr(True) if k else operands.accumulate,

@@ -114,11 +114,13 @@ def _space(p: Problem, target: Target) -> list[dict[str, int]]:
     shapes = [(16 if few else 32, 32, 3 if few else 2), (16, 32, 2), (16, 16, 2)]
     if target.has_wgmma or target.has_tcgen05:
         # Padding few rows to 64 costs Hopper nothing, since DRAM is slower still.
-        shapes.insert(0, (16, 64, 2) if few and target.has_tcgen05 else (64, 64, 2))
+        blackwell = (16, 64, 2) if few else (64, 32, 4)
+        shapes.insert(0, blackwell if target.has_tcgen05 else (64, 64, 2))
 
     def size(rows: int, keys: int, stages: int) -> int:
         return 2 * ((rows + stages * keys) * sum(p.widths) + rows * keys) + _SPARE_BYTES
 
     m, n, stages = next((s for s in shapes if size(*s) <= target.shared_bytes), shapes[-1])
     threads = 256 if m == 64 else 4 * n if n < 32 else 128
-    return [{"block_M": m, "block_N": n, "stages": stages, "threads": threads}]
+    tiling = {"block_M": m, "block_N": n, "stages": stages, "threads": threads}
+    return [tiling | {"masks_loads": target.has_tcgen05 and m == 64}]

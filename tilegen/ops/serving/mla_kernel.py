@@ -129,7 +129,7 @@ def _share_out(sequences, batch, workers, block_N):
 
 @T.macro
 @no_type_check
-def _attend(p, Q, sequences, b, row, start, stop, block_M, block_N, stages):
+def _attend(p, Q, sequences, b, row, start, stop, block_M, block_N, stages, masks_loads):
     """Flash attention over a run of a sequence's tiles. Gives the rows, and their log-sum-exp."""
     (width, rest), length = p.widths, sequences.length(b)
     policy = T.GemmWarpPolicy.FullCol
@@ -155,7 +155,8 @@ def _attend(p, Q, sequences, b, row, start, stop, block_M, block_N, stages):
     for step in T.Pipelined(start, stop, num_stages=stages):
         key = step * block_N
         for i, j in T.Parallel(block_N, width):
-            cache[i, j] = sequences.element(b, key, i, j, block_N)
+            value = sequences.element(b, key, i, j, block_N)
+            cache[i, j] = T.if_then_else(key + i < length, value, 0) if masks_loads else value
         if rest:
             for i, j in T.Parallel(block_N, rest):
                 cache_rest[i, j] = sequences.element(b, key, i, width + j, block_N)
@@ -176,9 +177,8 @@ def _attend(p, Q, sequences, b, row, start, stop, block_M, block_N, stages):
             scores[i, j] = T.exp2(scores[i, j] * exponent - peak[i] * exponent)
         T.reduce_sum(scores, total, dim=1, clear=False)
         T.copy(scores, weights)
-        # A weight of zero would not cancel a NaN. Masking the load instead would cost its role
-        # registers, for a way without TMA.
-        if key + block_N > length:
+        # A weight of zero would not cancel a NaN.
+        if not masks_loads and key + block_N > length:
             for band in T.serial(T.max(length - key, 0) // 8, block_N // 8):
                 for i, j in T.Parallel(8, width):
                     if key + 8 * band + i >= length:
@@ -239,8 +239,14 @@ def _merge(p, Starts, Firsts, Parts, LogSums, Out, batch, rows, at_once):
 
 @tilegen.jit(pass_configs={"tl.enable_fast_math": True})
 @no_type_check
-def decode(Q, Cache, Lengths, Table, pages, pitch, problem, block_M, block_N, stages, threads):
-    """The block table is flat. Each sequence has `pages` entries, `pitch` after the last one's."""
+def decode(
+    Q, Cache, Lengths, Table, pages, pitch, problem, block_M, block_N, stages, threads, masks_loads
+):
+    """The block table is flat. Each sequence has `pages` entries, `pitch` after the last one's.
+
+    With `masks_loads`, the load role clears the rows past a sequence's end. That costs it
+    registers, but a tile that the compute role clears can have no issuer.
+    """
     p, (batch, stride) = problem, T.dynamic("batch, stride")
     shape = (T.dynamic("all_pages"), p.page) if p.page else (batch, T.dynamic("tokens"))
     Q: T.Tensor((batch, p.rows, p.dim), p.dtype)
@@ -276,7 +282,8 @@ def decode(Q, Cache, Lengths, Table, pages, pitch, problem, block_M, block_N, st
             start, tiles = worker * run - Starts[b], Starts[b + 1] - Starts[b] - _OVERHEAD
             if -run < start < T.max(tiles, 1):
                 span = T.max(start, 0), T.min(start + run, tiles)
-                out, log_sum = _attend(p, Q, sequences, b, row, *span, block_M, block_N, stages)
+                tiling = block_M, block_N, stages, masks_loads
+                out, log_sum = _attend(p, Q, sequences, b, row, *span, *tiling)
                 if start <= 0:
                     T.copy(out, Out[b, row, 0])
                 else:
