@@ -177,8 +177,10 @@ def _backward_candidates(dim: int, target: Target) -> list[Candidate]:
 
 def _mla_candidates(target: Target) -> list[Candidate]:
     """A block has `block_M` heads."""
-    shapes = [(64, 64, 256), (64, 32, 256)] if target.has_wgmma else [(32, 16, 128), (16, 32, 128)]
-    return [{"block_M": m, "block_N": n, "stages": 2, "threads": t} for m, n, t in shapes]
+    shapes = [(32, 16, 2, 128), (16, 32, 2, 128)]
+    if target.has_wgmma or target.has_tcgen05:
+        shapes = [(64, 64, 2, 256), (64, 32, 4, 256)][:: 1 if target.has_wgmma else -1]
+    return [{"block_M": m, "block_N": n, "stages": s, "threads": t} for m, n, s, t in shapes]
 
 
 def _attention_sizes(dim: int, causal: bool, tokens: int) -> dict[str, int]:

@@ -223,7 +223,9 @@ def _add_parts(out, log_sum, Parts, LogSums, row, workers, last):
 @no_type_check
 def _merge(p, Starts, Firsts, Parts, LogSums, Out, batch, rows, at_once):
     """A block merges so many rows of one sequence, and reads `at_once` parts at a time."""
-    with T.Kernel(batch, T.ceildiv(p.rows, rows), threads=64 * rows, name="mla_merge") as (b, by):
+    with T.Kernel(
+        batch, T.ceildiv(p.rows, rows), threads=min(64 * rows, 256), name="mla_merge"
+    ) as (b, by):
         run = T.max(Firsts[Parts.shape[0]], 1)
         first, last = Starts[b] // run, (Starts[b + 1] - _OVERHEAD - 1) // run
         if first < last:
@@ -293,5 +295,5 @@ def decode(
     # A few sequences have many parts each, and many have few. A launch with no blocks is left out.
     few = T.if_then_else(batch * 6 < workers, batch, 0)
     _merge(p, Starts, Firsts, Parts, LogSums, Out, few, rows=1, at_once=16)
-    _merge(p, Starts, Firsts, Parts, LogSums, Out, batch - few, rows=4, at_once=2)
+    _merge(p, Starts, Firsts, Parts, LogSums, Out, batch - few, rows=8, at_once=2)
     return Out
