@@ -30,7 +30,7 @@ from tilegen.tune.space import Space
 _ROWS_PER_BLOCK = 32
 #: The float32 values in 16 bytes.
 _GRAIN = 4
-_HEADS_ABREAST = 4
+_HEADS_ABREAST = 8
 _SMALL_SHARED = 100 << 10
 
 
@@ -74,15 +74,18 @@ def _weigh(p, t, weights, narrow, sequence, head, row, key, is_masked):
             weights[j, i] = weight
         else:
             narrow[j, i], weights[j, i] = weight, T.if_then_else(weight == 0, 0.0, weight * slope)
-    if is_masked or (minds_the_end and row + weights.shape[1] > sequence.queries):
+    tiles = [weights] if is_linear else [weights, narrow]
+    if is_masked:
         for j, i in T.Parallel(*weights.shape):
             seen = p.sees(sequence.level + row + i, key + j, sequence.keys)
-            if minds_the_end:
-                seen &= row + i < sequence.queries
             if p.mask_mod:
                 seen &= p.mask_mod.value(t, sequence.index, head, row + i, key + j)
-            for tile in [weights] if is_linear else [weights, narrow]:
+            for tile in tiles:
                 tile[j, i] = T.if_then_else(seen, tile[j, i], 0)
+    if minds_the_end and row + weights.shape[1] > sequence.queries:
+        for j, i in T.Parallel(*weights.shape):
+            for tile in tiles:
+                tile[j, i] = T.if_then_else(row + i < sequence.queries, tile[j, i], 0)
     if is_linear:
         T.copy(weights, narrow)
     return left
@@ -105,8 +108,15 @@ def _key_tile(p, t, sequence, kv_head, number, trips_of, block_M, block_N, stage
     dk = T.alloc_fragment((block_N, width), "float32")
     dv = T.alloc_fragment((block_N, v_width), "float32")
 
-    load_keys(p, t, t.k, k, sequence, kv_head, number, cleared=True)
-    load_keys(p, t, t.v, v, sequence, kv_head, number, cleared=True)
+    # Only a whole box can come while the block's last tile is still being stored.
+    clears_later = p.is_ragged and not (p.page or p.window)
+    load_keys(p, t, t.k, k, sequence, kv_head, number, cleared=not clears_later)
+    load_keys(p, t, t.v, v, sequence, kv_head, number, cleared=not clears_later)
+    if clears_later and key + block_N > sequence.keys:
+        for tile in [k, v]:
+            for i, j in T.Parallel(*tile.shape):
+                if key + i >= sequence.keys:
+                    tile[i, j] = 0
     T.clear(dk)
     T.clear(dv)
     for head in T.serial(kv_head * p.group, (kv_head + 1) * p.group):

@@ -15,7 +15,7 @@ from tilegen.hardware.machine import SCHEDULERS
 from tilegen.hardware.targets import WARP_THREADS, Threads
 from tilegen.ir.effects import accesses
 from tilegen.ir.expr import constant
-from tilegen.ir.nodes import Buffer, Copy, For, Let, Parallel, Region, Stmt, Store
+from tilegen.ir.nodes import Buffer, Copy, For, If, Let, Parallel, Region, Stmt, Store
 from tilegen.ir.walk import blocks, expressions
 from tilegen.layout.core import REG
 from tilegen.passes.analysis.arithmetic import (
@@ -29,6 +29,7 @@ from tilegen.passes.analysis.sampling import DATA, Sample, Sampler
 from tilegen.passes.analysis.sites import threads_inside
 from tilegen.passes.nodes import Barrier, Fold, Mma, Transfer
 from tilegen.passes.program import TileProgram
+from tilegen.passes.schedule.masks import only_masks
 from tilegen.passes.schedule.operations import Op
 
 #: The elements that usually share one address: 16 bytes of a 16-bit type.
@@ -100,6 +101,8 @@ def _cost(stmt: Stmt, threads: Threads, program: TileProgram) -> Cost:
         return Cost(busy=is_load * _bytes(stmt.src) / machine.port_bytes, latency=latency)
     if isinstance(stmt, Barrier):
         return Cost(latency=machine.barrier_latency)
+    if isinstance(stmt, If) and not stmt.otherwise and only_masks(stmt.then):
+        return Cost()  # Only the trips at an edge take it.
     if blocks(stmt):
         inner = threads_inside(stmt, threads)
         costs = [_cost(each, inner, program) for block in blocks(stmt) for each in block]

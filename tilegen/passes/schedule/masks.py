@@ -174,7 +174,7 @@ def _stored_constant(block: Block) -> Expr | None:
     return store.value if isinstance(store, Store) and _literal(store.value) is not None else None
 
 
-def _only_masks(block: Block) -> bool:
+def only_masks(block: Block) -> bool:
     """Whether the block is element-wise work that hides something."""
     found: list[bool] = []
 
@@ -217,7 +217,7 @@ class _Finder:
 
     def branch(self, stmt: Stmt) -> list[Stmt]:
         """Nothing, for a branch around masks that the steady trips do not take."""
-        if not isinstance(stmt, If) or stmt.otherwise or not _only_masks(stmt.then):
+        if not isinstance(stmt, If) or stmt.otherwise or not only_masks(stmt.then):
             return [stmt]
         condition = self._settled(stmt.condition, False, None)
         return [] if constant(condition) == 0 else [replace(stmt, condition=condition)]
