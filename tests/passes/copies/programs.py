@@ -26,19 +26,19 @@ def counted_adds(C, part, row, limit):
     T.atomic_add(C[0, 0], 1.0, memory_order="release")
 
 
-def rows_out(send, blocks=2, N=120, dtype="float32"):
+def rows_out(send, blocks=2, N=120, dtype="float32", K=32):
     """Each block sends 128 rows of A @ B.T to C in each of its trips."""
     send = T.macro(send)
 
     @T.prim_func
     def function(
-        A: T.Tensor((300, 32), "float16"),
-        B: T.Tensor((N, 32), "float16"),
+        A: T.Tensor((300, K), "float16"),
+        B: T.Tensor((N, K), "float16"),
         Counts: T.Tensor((2,), "int32"),
         C: T.Tensor((300, N), dtype),
     ):
         with T.Kernel(blocks, threads=256):
-            a, b = T.alloc_shared((128, 32), "float16"), T.alloc_shared((128, 32), "float16")
+            a, b = T.alloc_shared((128, K), "float16"), T.alloc_shared((128, K), "float16")
             part = T.alloc_fragment((128, 128), "float32")
             T.copy(B[0, 0], b)
             limit = Counts[1]

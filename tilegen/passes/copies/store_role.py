@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from itertools import pairwise
 
 from tilegen.ir.effects import access_counts, replaces
 from tilegen.ir.expr import TRUE, const
 from tilegen.ir.nodes import Block, Buffer, For, Intrinsic, Parallel, Stmt
 from tilegen.ir.walk import blocks, find, rewrite, swap_buffers, walk
+from tilegen.passes.analysis.arithmetic import tensor_cycles
 from tilegen.passes.analysis.occupancy import resident_blocks
 from tilegen.passes.analysis.slicing import slice_for
-from tilegen.passes.analysis.statements import is_wgmma, split_roles
+from tilegen.passes.analysis.statements import is_innermost, is_wgmma, split_roles
 from tilegen.passes.analysis.taint import hidden_from_producers
-from tilegen.passes.nodes import BulkCopy, Producer, Ring, RingStep, Step, ThreadGroup
+from tilegen.passes.nodes import BulkCopy, Mma, Producer, Ring, RingStep, Step, ThreadGroup
 from tilegen.passes.program import Draft, TileProgram
 from tilegen.passes.schedule.rings import Rings
 from tilegen.schedule import COMPUTE, STORE
@@ -44,8 +44,9 @@ def add_store_role(program: TileProgram) -> TileProgram:
     own: dict[Stmt, Block] = {}
     sent: dict[Stmt, Block] = {}
     for tensor in tensors:
-        if fills := _fills_for(program, consumer, tensor):
-            _hand_over(draft, _ring_for(draft, consumer, fills), fills, own, sent)
+        fills = _fills_for(program, consumer, tensor)
+        if fills and (ring := _ring_for(draft, consumer, fills)):
+            _hand_over(draft, ring, fills, own, sent)
     if not sent:
         return program
     role = Producer(slice_for(consumer, sent, private_arrays=True), STORE)
@@ -83,13 +84,32 @@ def _fills_for(program: TileProgram, body: Block, tensor: Buffer) -> _Fills:
     return fills if is_each_once and is_private and is_alike and not is_hidden else {}
 
 
-def _ring_for(draft: Draft, body: Block, fills: _Fills) -> Ring:
-    """With a slot for each tile that a trip took turns in."""
-    tiles: dict[Stmt, set[Buffer]] = defaultdict(set)
-    for loop in find(body, For):
-        tiles[loop].update(copy.src.buffer for copy in fills if copy in loop.body)
-    depth, first = max(1, *map(len, tiles.values())), next(iter(fills)).src.buffer
+def _ring_for(draft: Draft, body: Block, fills: _Fills) -> Ring | None:
+    """With a slot for each of a trip's additions, if there was room for that many tiles.
+
+    Else a warpgroup would wait within a trip for the others, which are meant to be out of step.
+    """
+    depth = 1
+    for loop in filter(is_innermost, find(body, For)):
+        copies = [copy for copy in find(loop.body, BulkCopy) if copy in fills]
+        if len({copy.src.buffer for copy in copies}) < len(copies):
+            return None
+        if copies and not _is_back_in_time(draft, loop, copies):
+            return None
+        depth = max(depth, len(copies))
+    first = next(iter(fills)).src.buffer
     return Rings(draft, []).between((first,), depth, COMPUTE, STORE, STORE)
+
+
+def _is_back_in_time(program: TileProgram, loop: For, copies: list[BulkCopy]) -> bool:
+    """Whether a trip's MMAs outlast the writing of a whole tile and then TMA's reading of it.
+
+    Warps that send their own parts would overlap those two.
+    """
+    machine, size = program.target.machine, sum(copy.plan.size_bytes for copy in copies)
+    away = size / machine.shared_bytes_per_cycle + size / machine.port_bytes
+    away += machine.tma_latency + 2 * machine.mbarrier_latency
+    return away <= sum(tensor_cycles(mma, machine) for mma in find(loop.body, Mma))
 
 
 def _hand_over(
