@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-WORKERS ?= 2
+# One more than a small machine's cores, since some tests mostly wait.
+WORKERS ?= 3
 # PyTorch lives beside the environment, not in it: TVM imports it wherever it finds it, which costs
 # every process about 2 s.
 TORCH := .venv/torch
@@ -26,11 +27,11 @@ llama: $(INSTALLED)
 	$(BIN)/python -m examples.llama --prompt "The capital of France is" --tokens 8 $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n $(WORKERS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
 test-torch: $(INSTALLED) $(TORCH)/installed
 	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python -c "import torch"
-	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python -m pytest -n $(WORKERS) -m torch
+	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m torch
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

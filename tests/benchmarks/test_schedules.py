@@ -28,7 +28,7 @@ def test_every_loop_can_be_traced_for_its_targets():
 
 
 @pytest.mark.parametrize(
-    "name", ["attention-documents", "backward-64-causal", "gemm-gated", "linear-gated"]
+    "name", ["attention-documents", "backward-128-causal", "gemm-gated", "linear-gated"]
 )
 def test_a_shuffled_loop_is_still_right(name):
     case = CASES[name]

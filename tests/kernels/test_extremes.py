@@ -465,3 +465,16 @@ def test_a_mask_is_exact_for_any_run_time_bound():
         execute(kernel, result, low, high, far)
         seen = (low < key - 2 * i) & (key < high)
         assert_equal(result, (seen + 2 * ((i + j <= far) | (high - 1 < i))).astype(np.float32))
+
+
+@on("sm_90a")
+def test_a_distance_from_a_run_time_place_is_converted_exactly():
+    @T.macro
+    def add(c, s, k, bound):
+        for i, j in T.Parallel(64, 32):
+            distance = k * 32 + j - (bound + i)
+            c[i, j] += s[i, j] * T.cast(T.abs(distance) % 64 + (j - 2 * i), "float32")
+
+    sums = summed_tiles("int32", bounds := [MIN + 300, -7, 0, 70, MAX - 300], add)
+    columns = np.arange(192).reshape(6, 32)
+    assert_equal(sums, [16 * (abs(columns - b) % 64 + columns % 32).sum(axis=0) for b in bounds])

@@ -179,3 +179,9 @@ def test_the_demo_shows_its_work_and_checks_itself(target, capsys):
     shown = capsys.readouterr().out
     assert "T.gemm(" in shown and "registers" in shown and "agrees with NumPy" in shown
     assert ("wgmma" if target == "sm_90a" else "mma.sync") in shown
+
+
+@on("sm_100a")
+def test_a_long_step_of_k_clears_its_sum_only_once():
+    Product((64, 72, 700), (64, 64, 384), transposes="nt").check()
+    Product((64, 64, 384), (64, 64, 384), transposes="tn").check()

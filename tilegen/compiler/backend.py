@@ -108,10 +108,10 @@ def _to_cuda(
     variants: dict[str, Variant] = {}
     for kernel in function.kernels:
         for variant in compiler.compile(kernel):
-            source = variant.program.source
-            is_general = source.name == kernel.name and not variant.program.speculative
+            stem = variant.program.source.name
+            is_general = stem == kernel.name and not variant.program.speculative
             suffix = "_padded" if variant.copies else "_general" * is_general
-            name = f"{c_name(source.name).removesuffix('kernel_')}kernel{suffix}"
+            name = f"{c_name(stem).removesuffix('kernel_')}kernel{suffix}"
             variants[f"{name}_{len(variants)}" if name in variants else name] = variant
     entries = [_entry(name, variant) for name, variant in variants.items()]
     texts, labels = _authors_text(function), file_labels(function)

@@ -35,7 +35,7 @@ def write_dump(log: Log, folder: Path) -> None:
 
 
 def _files(log: Log) -> Iterator[tuple[str, str]]:
-    """Each file holds all the function's launches, and both variants of any that has two."""
+    """Each file holds all the function's launches, and every variant of each."""
     printers, before = {key: ProgramPrinter() for key in log.programs}, ""
     steps = [("traced", "# The kernel as it was traced.\n")]
     steps += [(name_of(step), _heading(step)) for step in PASSES]

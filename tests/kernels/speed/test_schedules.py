@@ -7,6 +7,7 @@ import pytest
 
 import tilegen
 from benchmarks import sass
+from benchmarks.movement.cases import CASES as MOVEMENT
 from benchmarks.schedules import signs
 from benchmarks.schedules.cases import CASES, compile_fast
 from benchmarks.schedules.shuffler import shuffled
@@ -59,7 +60,7 @@ def test_a_printed_schedule_gives_the_same_code(target):
 
 
 def test_a_shuffled_loop_takes_the_same_estimated_time():
-    function = CASES["backward-64"].function(HOPPER, tokens=2048)
+    function = CASES["backward-128"].function(HOPPER, tokens=2048)
     written, other = (estimate(compile_fast(f, HOPPER)) for f in (function, shuffled(function, 0)))
     np.testing.assert_allclose(other.seconds, written.seconds, rtol=0.02)
 
@@ -125,3 +126,14 @@ def test_a_spill_costs_the_best_schedule_and_not_the_overlap():
     kernel = CASES["attention-64"].compile(BLACKWELL, block_M=256)
     assert kernel.resources.spill_bytes == 0
     assert any(operation.stage for operation in kernel.schedules[0].operations)
+
+
+def test_a_load_role_that_would_spill_costs_no_overlap():
+    kernel = MOVEMENT["paged-1-by-elements"].compile(HOPPER)
+    assert kernel.resources.spill_bytes == 0
+    assert any(operation.stage for operation in kernel.schedules[0].operations)
+
+
+def test_light_attention_on_ampere_leaves_registers_for_a_second_block():
+    resources = CASES["attention-64"].compile("sm_80", block_N=64, threads=256).resources
+    assert resources.registers * resources.threads <= 2**15 and not resources.spill_bytes

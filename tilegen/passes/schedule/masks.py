@@ -152,7 +152,7 @@ def unmasked(loop: For, facts: Facts, diverges: Callable[[Expr], bool]) -> Unmas
 
 
 def _last(dtype: str) -> int:
-    return 2 ** (int(dtype[3:]) - 1) - 1
+    return (1 << int(dtype[3:]) - 1) - 1
 
 
 def _literal(expr: Expr) -> float | None:
