@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-# One more than a small machine's cores, since some tests mostly wait.
-WORKERS ?= 3
+WORKERS ?= 2
 # PyTorch lives beside the environment, not in it: TVM imports it wherever it finds it, which costs
 # every process about 2 s.
 TORCH := .venv/torch

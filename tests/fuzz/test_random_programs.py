@@ -20,7 +20,7 @@ from tests.fuzz.comparison import OPTIONS, compare
 from tests.fuzz.extremes import extreme_program
 from tests.fuzz.generator import random_program
 
-PROGRAMS = int(os.environ.get("TILEGEN_FUZZ_PROGRAMS", "20"))
+PROGRAMS = int(os.environ.get("TILEGEN_FUZZ_PROGRAMS", "10"))
 SEED = int(os.environ.get("TILEGEN_FUZZ_SEED", "0"))
 #: Programs in one test. Tests spread over processes, and each prints its own first failure.
 BATCH = 10

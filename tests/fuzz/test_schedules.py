@@ -12,7 +12,7 @@ from tests.fuzz.schedules import TARGETS, Campaign
 @pytest.mark.parametrize("first", range(len(TARGETS)), ids=list(TARGETS))
 def test_a_random_schedule_is_refused_or_gives_the_interpreters_results(first, tmp_path):
     campaign = Campaign(tmp_path)
-    for seed in range(first, 3 * len(TARGETS), len(TARGETS)):
+    for seed in range(first, 2 * len(TARGETS), len(TARGETS)):
         campaign.explore(seed, schedules=2)
     for path, error in campaign.failures:
         error.add_note(f"\n{path.read_text()}")

@@ -376,7 +376,10 @@ class Builder:
 
     def lookup(self, var: Var) -> Expr:
         # ChainMap.get would search the blocks twice.
-        return next((names[var] for names in self._names.maps if var in names), var)
+        for names in self._names.maps:
+            if (found := names.get(var)) is not None:
+                return found
+        return var
 
     def lower_load(self, load: Expr) -> Expr:
         buffer, indices = buffer_of(load), list(load.indices)

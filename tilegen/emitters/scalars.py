@@ -38,6 +38,7 @@ NARROW_FLOATS = frozenset(
     name for name in DTYPES if storage_dtype(name) != name and "float" in name
 )
 _NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16", "bool", *NIBBLE_INTEGERS})
+_PLAIN = frozenset({tirx.Add, tirx.Sub, tirx.Mul, tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor})
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.And, tirx.Or)
 #: Bits of exponent and of mantissa, and the largest finite code.
 _MINIFLOATS = {E4M3: (4, 3, 0x7E), E5M2: (5, 2, 0x7B)}
@@ -100,6 +101,8 @@ class Scalars:
         kind = type(expr)  # isinstance is slow on TVM's classes, and every node passes here.
         if kind is tirx.Var:
             return self._out.lookup(expr)
+        if kind in _PLAIN and dtype_of(expr) == "int32":
+            return self._index(expr)
         if kind is tirx.IntImm and expr.value == -(2**31) and dtype_of(expr) == "int32":
             return tirx.Sub(const(1 - 2**31), const(1))  # In C, -2147483648 is a long.
         if kind is tirx.IntImm and dtype_of(expr) in NIBBLE_INTEGERS:
@@ -125,6 +128,12 @@ class Scalars:
         if kind is tirx.BitwiseNot:
             return self._wrap(tirx.BitwiseNot(self._promoted(expr.a)), dtype)
         return self._binary(expr, dtype)
+
+    def _index(self, expr: Expr) -> Expr:
+        """Most nodes are such parts of addresses, and their type need be asked only once."""
+        if (kind := type(expr)) in _PLAIN:
+            return kind(self._index(expr.a), self._index(expr.b))
+        return expr if kind is tirx.IntImm and expr.value != -(2**31) else self.lower(expr)
 
     def _promoted(self, expr: Expr) -> Expr:
         dtype = dtype_of(expr)

@@ -30,7 +30,8 @@ def _field_names(kind: type[Stmt]) -> tuple[list[str], list[str]]:
 
 
 def blocks(stmt: Stmt) -> list[Block]:
-    return [getattr(stmt, name) for name in _field_names(type(stmt))[0]]
+    names = (_FIELD_NAMES.get(type(stmt)) or _field_names(type(stmt)))[0]
+    return [getattr(stmt, name) for name in names] if names else []
 
 
 def map_blocks(stmt: S, change: Callable[[Block], Iterable[Stmt]]) -> S:
@@ -45,8 +46,8 @@ def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
     while stack:
         stmt = stack.pop()
         yield stmt
-        for inner in reversed(blocks(stmt)):
-            stack.extend(reversed(inner))
+        for name in (_FIELD_NAMES.get(type(stmt)) or _field_names(type(stmt)))[0][::-1]:
+            stack += getattr(stmt, name)[::-1]
 
 
 def find(block: Iterable[Stmt], kind: type[S]) -> list[S]:
