@@ -17,6 +17,7 @@ import numpy as np
 
 import tilegen
 import tilegen.language as T
+from tilegen.runtime import default_target
 
 ROWS = T.GemmWarpPolicy.FullRow
 
@@ -26,7 +27,10 @@ def attention_backward(
     batch, heads, kv_heads, queries, keys, dim, causal=False,
     block_M=None, block_N=128, stages=2, threads=256, dtype="float16",
 ):  # fmt: skip
-    block_M = block_M or (64 if dim <= 64 else 32)
+    # wgmma and tcgen05 need 64 rows, and mma.sync needs registers for its operands.
+    target = default_target()
+    widest = 128 if target.has_wgmma or target.has_tcgen05 else 64
+    block_M = block_M or (64 if dim <= widest else 32)
     q_shape, kv_shape = (batch, queries, heads, dim), (batch, keys, kv_heads, dim)
     group, scale = heads // kv_heads, dim**-0.5
 

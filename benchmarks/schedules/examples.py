@@ -48,7 +48,8 @@ _Row = tuple[str, Callable[[], Any]]
 
 
 def _example(case: limits.Case, target: str) -> Any:
-    kernel = build(case.factory.func(*case.sizes), target, case.factory.pass_configs)
+    with mock.patch.dict(os.environ, TILEGEN_TARGET=target):
+        kernel = build(case.factory.func(*case.sizes), target, case.factory.pass_configs)
     return kernel.estimate(*zeros_for(kernel, case.given))
 
 

@@ -29,7 +29,7 @@ from tilegen.toolkit import nvrtc
 #: Choices that cost registers, the least useful first. A kernel that is short of only a few may do
 #: without them.
 _MINOR, _MAJOR = ("two_blocks", "float_pairs", "stream_k", "persistent"), ("split_masks", "overlap")
-#: These cost next to no time, so they go first; but either may only move the spill elsewhere.
+#: These cost little time, so they go first; but each may only move the spill elsewhere.
 _HARMLESS = ("held_rows", "roomy_producer", "lean_producer", "held_addresses")
 _FEW_SPILLED_BYTES = 512
 
@@ -85,7 +85,7 @@ def compile_program(
                 if not program.warnings:
                     return program
         for choices in _retreats(made, has_spilled=bool(spilled)):
-            if program := retry(note(SLOW, choices), partial(without, (*helped, *choices))):
+            if program := retry(note(SLOW, choices), partial(without, choices)):
                 return program
     return first
 
