@@ -217,7 +217,11 @@ def terms(expr: Expr) -> list[tuple[int, Expr]]:
     return [(1, expr)]
 
 
-def signed_terms(expr: Expr, scale: int) -> list[tuple[int, Expr]]:
+#: A sum: each term with its factor.
+Terms: TypeAlias = list[tuple[int, Expr]]
+
+
+def signed_terms(expr: Expr, scale: int) -> Terms:
     """The terms of `scale * expr`, also those of sums that are widened to 64 bits."""
     found = []
     for factor, term in terms(expr):

@@ -21,6 +21,7 @@ from tilegen.emitters.builder import Builder
 from tilegen.ir.expr import (
     SIGNED,
     Expr,
+    Terms,
     Var,
     cast,
     const,
@@ -44,9 +45,6 @@ _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _FAR = 2**30
 #: Spelling out larger names could make an exponentially long condition.
 _MOST_NODES = 64
-
-#: A sum: each term with its factor.
-_Terms = list[tuple[int, Expr]]
 
 
 class Comparisons:
@@ -108,7 +106,7 @@ class Comparisons:
         first = self._out.let(self._out.opaque(substitute(total, self._own)), "first")
         return first + self._steps(parts[0])
 
-    def _linear(self, terms: _Terms) -> tuple[dict[Var, int], _Terms] | None:
+    def _linear(self, terms: Terms) -> tuple[dict[Var, int], Terms] | None:
         """The factor of each of the loop's variables, and the terms that all iterations share."""
         factors, fixed = dict.fromkeys(self._own, 0), []
         for factor, term in terms:
@@ -141,7 +139,7 @@ class Comparisons:
         slack = [*signed_terms(high, 1), *signed_terms(low, -1), (-strict, const(1))]
         return node if (simple := self._not_negative(slack)) is None else simple
 
-    def _not_negative(self, slack: _Terms) -> Expr | None:
+    def _not_negative(self, slack: Terms) -> Expr | None:
         if not (parts := self._linear(slack)):
             return None
         factors, fixed = parts
@@ -151,7 +149,7 @@ class Comparisons:
         bound = self._negated([*fixed, *((f, self._own[var]) for var, f in factors.items() if f)])
         return None if bound is None else tirx.GE(self._steps(factors), bound)
 
-    def _negated(self, parts: _Terms) -> Expr | None:
+    def _negated(self, parts: Terms) -> Expr | None:
         """Minus the sum. The author only compares its terms, so any may be INT_MAX."""
         reach = 0
         for factor, term in parts:

@@ -21,6 +21,7 @@ from tilegen.ir.expr import (
     SIGNED,
     TRUE,
     Expr,
+    Terms,
     Var,
     cast,
     conjunction,
@@ -55,9 +56,6 @@ _MOST_NODES = 128
 _MOST_MASKS = 32
 #: No term of a comparison may exceed this, so that 64 bits hold the sum of them all.
 _LARGEST_TERM = 2**54
-
-#: A sum: each term with its factor.
-_Terms = list[tuple[int, Expr]]
 
 
 def split_at_masks(program: TileProgram) -> TileProgram:
@@ -289,7 +287,7 @@ class _Finder:
             kind.append(bound)
         return TRUE if wanted else FALSE
 
-    def _bound(self, slack: _Terms, loop: Parallel | None) -> tuple[list[Expr], Expr] | None:
+    def _bound(self, slack: Terms, loop: Parallel | None) -> tuple[list[Expr], Expr] | None:
         """The trips in which a sum of terms is not negative in any iteration of `loop`.
 
         That is a start, a stop or an invariant, with the list of its kind.
@@ -317,7 +315,7 @@ class _Finder:
         # One of single elements may fail in most tiles, which would then lose the other bounds too.
         return None if loop else (self.invariants, self._trip(fixed, least + 1, 1, never=0) > 0)
 
-    def _cases(self, slack: _Terms) -> Iterator[_Terms]:
+    def _cases(self, slack: Terms) -> Iterator[Terms]:
         """Sums with no changing minimum added or maximum subtracted, whose least is `slack`."""
         for place, (factor, term) in enumerate(slack):
             is_least = isinstance(term, tirx.Min if factor > 0 else tirx.Max)
@@ -328,7 +326,7 @@ class _Finder:
                 return
         yield slack
 
-    def _trip(self, fixed: _Terms, offset: int, step: int, never: int) -> Expr:
+    def _trip(self, fixed: Terms, offset: int, step: int, never: int) -> Expr:
         """`(sum of terms + offset) // step`, or `never` where it is not safe to work that out.
 
         The author only compares these terms, perhaps behind guards, so any may be INT_MAX.
