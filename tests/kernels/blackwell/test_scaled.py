@@ -153,6 +153,16 @@ def test_a_pair_copies_scales_of_any_order_to_tensor_memory(formats, order, n, K
     assert "UTCCP" in sass(kernel) and not re.search(r"\b(STTM|LDG)", sass(kernel))
 
 
+def test_transposed_scales_are_turned_in_words_with_no_bank_conflict():
+    sizes = {"M": 128, "N": 256, "K": 768, "formats": ["nvfp4"] * 2, "order": "columns"}
+    function = scaled_gemm(**sizes, block_M=128, block_N=256, block_K=256, stages=2, threads=128)
+    inputs, (expected,) = scaled_gemm_problem(np.random.default_rng(0), **sizes)
+    kernel, c = tilegen.compile(function, target="sm_100a"), blank(expected.shape, "bfloat16")
+    report = tilegen.sim.run(*kernel.bind(*inputs, c))
+    assert_rounded(c, expected, 1e-5 * np.abs(expected).max())
+    assert report.bank_conflicts == 0 and "LDS.U8" not in sass(kernel)
+
+
 def packed_product(K, writes=False):
     @T.prim_func
     def main(

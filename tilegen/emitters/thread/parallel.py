@@ -252,15 +252,15 @@ class _Placement:
                     wanted //= 2
                 size = max(size, wanted)
             elif isinstance(tile, SharedTile) and (swap := self.swap(tile, access.region.starts)):
-                size = max(size, 2 * swap.distance)
+                size = max(size, swap.span)
         return size
 
     def swap(self, tile: SharedTile, indices: Sequence[Expr]) -> Swap | None:
-        if tile.bits < 32 or (table := self.offsets(tile, indices)) is None:
+        if tile.bits < 8 or (table := self.offsets(tile, indices)) is None:
             return None
         if id(table) not in self._swaps:
             swap = find_swap(table, tile.bits)
-            self._swaps[id(table)] = swap if swap and self._is_additive(2 * swap.distance) else None
+            self._swaps[id(table)] = swap if swap and self._is_additive(swap.span) else None
         return self._swaps[id(table)]
 
     def _is_additive(self, size: int) -> bool:
@@ -428,10 +428,11 @@ class _Placement:
 
         swizzle, sources = tile.layout.swizzle, source(self._lanes)
         mask = ((1 << swizzle.bits) - 1) << swizzle.base if swizzle else 0
-        mask |= swap.flip if swap else 0
+        for exchange in swap.exchanges if swap else ():
+            mask |= exchange.flip
 
         def flipped(offset: Any, lane: Any = out.lane) -> Any:
-            return offset ^ (lane // swap.lane_bit % 2 * swap.flip) if swap else offset
+            return swap.flipped(offset, lane) if swap else offset
 
         groups = self._registers[position :: self.group_size]
         wanted = table[:, self._warps, sources["lane"], sources["reg"] + groups]

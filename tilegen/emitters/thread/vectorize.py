@@ -198,7 +198,7 @@ class Group:
         """This group, with the order in which it should move these runs."""
         if self.placement and isinstance(memory, SharedTile):
             swap, count = self.placement.swap(memory, indices), len(self.iterations)
-            if swap and count % (2 * swap.distance) == 0:
+            if swap and count % swap.span == 0:
                 in_order = [
                     [[n + i] for i in range(swap.width)] for n in range(0, count, swap.width)
                 ]
@@ -209,9 +209,14 @@ class Group:
     def _swapped(self, values: list[Expr]) -> list[Expr]:
         if not (swap := self.swap):
             return values
-        values = [self.out.let(value) for value in values]
-        swaps = tirx.NE(self.out.lane & swap.lane_bit, const(0))
-        return [tirx.Select(swaps, values[n ^ swap.distance], v) for n, v in enumerate(values)]
+        held = Registers(self.out, "swapped", dtype_of(values[0]), len(values))
+        held.set_words(0, values)
+        for lane_bit, distance, _ in swap.exchanges:
+            words = [self.out.let(word) for word in held.words()]
+            swaps, apart = tirx.NE(self.out.lane & lane_bit, const(0)), distance // held.per_word
+            for n, place in enumerate(held.words()):
+                self.out.assign(place, tirx.Select(swaps, words[n ^ apart], words[n]))
+        return [held.get(n) for n in range(held.count)]
 
     def _varies(self, expr: Expr) -> bool:
         first, *others = self.iterations

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import gcd
@@ -24,6 +24,7 @@ from tilegen.ir.expr import (
     variable,
     variables_in,
 )
+from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Block, Buffer, Copy, For, Let, Parallel, Region, Stmt, Store
 from tilegen.ir.walk import find, map_blocks, substitute_in, walk
 from tilegen.layout.core import LANE, REG, WARP, Digit, Layout
@@ -122,7 +123,8 @@ class _Stager:
         }
         body = substitute_in((*fill.lets, Store(tile, steps, value, span=fill.span)), nearest)
         in_registers = any(buffer.scope == "fragment" for buffer in reads(*body))
-        layout = None if in_registers else _without_conflicts(fill.padded_shape, threads.warps)
+        lay_out = _in_boxes if _reads_down_columns(value, fill, draft.facts) else _by_rows
+        layout = None if in_registers else lay_out(fill.padded_shape, threads.warps)
         result += *copies, Parallel(steps, fill.padded_shape, body, layout, span=fill.span)
         draft.facts.learn_from(result[-1])
         return tile.whole()
@@ -186,19 +188,40 @@ def _is_index(var: Var, loop: Parallel) -> bool:
     return any(var in variables_in(at) for each in accesses(loop) for at in each.region.starts)
 
 
-def _without_conflicts(shape: tuple[int, int], warps: int) -> Layout:
+def _reads_down_columns(value: Expr, fill: Fill, facts: Facts) -> bool:
+    """Whether the scales are made from bytes that lie side by side for neighbouring rows."""
+    row = fill.steps[0]
+    ends = (load.indices[-1] for load in loads_in(value) if row in variables_in(load))
+    steps = {facts.value(substitute(end, {row: row + 1}) - end) for end in ends}
+    return steps == {1} and fill.shape == fill.padded_shape and fill.shape[1] % CHUNK_SCALES == 0
+
+
+def _by_rows(shape: tuple[int, int], warps: int) -> Layout:
     """A warp takes 8 rows in each quarter of a chunk, whose words fill one line of banks."""
     rows, count = shape
     width = gcd(count, 4 * CHUNK_SCALES)
-    strides = {WARP: 1, REG: width}
-
-    def dealt(extent: int) -> list[Digit]:
-        across = gcd(extent, warps // strides[WARP])
-        digits = [Digit(extent // across, strides[REG], REG), Digit(across, strides[WARP], WARP)]
-        strides.update((axis, size * stride) for size, stride, axis in digits)
-        return digits
-
-    eights, chunks, vectors = dealt(4), dealt(rows // CHUNK_ROWS), dealt(count // width)
+    (eights, chunks, vectors), idle = _dealt((4, rows // CHUNK_ROWS, count // width), warps, width)
     row = [*chunks, Digit(4, 8, LANE), *eights, Digit(8, 1, LANE)]
-    idle = Digit(warps // strides[WARP], strides[WARP], WARP)
     return Layout([row, [*vectors, Digit(width, 1, REG)]], [idle])
+
+
+def _in_boxes(shape: tuple[int, int], warps: int) -> Layout:
+    """A warp takes a chunk, and each lane turns 4 x 4 bytes of it, so both sides move words."""
+    rows, count = shape
+    side = CHUNK_SCALES
+    (across, down), idle = _dealt((count // side, rows // CHUNK_ROWS), warps, side * side)
+    row = [*down, Digit(CHUNK_ROWS // side, 1, LANE), Digit(side, side, REG)]
+    return Layout([row, [*across, Digit(side, 1, REG)]], [idle])
+
+
+def _dealt(extents: Sequence[int], warps: int, held: int) -> tuple[list[list[Digit]], Digit]:
+    """The digits that share out each extent among the warps, and that of the warps left over.
+
+    What the warps cannot take goes to the registers that follow the first `held`.
+    """
+    dealt, busy = [], 1
+    for extent in extents:
+        across = gcd(extent, warps // busy)
+        dealt.append([Digit(extent // across, held, REG), Digit(across, busy, WARP)])
+        held, busy = held * extent // across, busy * across
+    return dealt, Digit(warps // busy, busy, WARP)
