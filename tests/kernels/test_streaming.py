@@ -59,7 +59,8 @@ def check_centred(kernel, rows, columns, **how):
     [
         ("sm_100a", 7168, 1, "UTMALDG"),
         ("sm_90a", 2560, 3, "UTMALDG"),
-        ("sm_90a", 7000, 1, "LDGSTS"),
+        ("sm_90a", 7000, 1, "UTMALDG"),
+        ("sm_90a", 8 * 877, 1, "LDGSTS"),
         ("sm_80", 7168, 1, "LDGSTS"),
     ],
     indirect=["target"],

@@ -39,6 +39,7 @@ from tilegen.ir.macros import WarpCopy, WarpMma
 from tilegen.ir.nodes import Block, Break, Buffer, For, If, Intrinsic, Let, Parallel, Region, Stmt
 from tilegen.ir.walk import contains, find, walk
 from tilegen.layout.core import Layout
+from tilegen.passes.analysis.arithmetic import has_float_pairs
 from tilegen.passes.analysis.occupancy import Roles, in_two_blocks, plan_roles
 from tilegen.passes.analysis.sites import sites
 from tilegen.passes.analysis.statements import (
@@ -104,7 +105,8 @@ def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
     out = (Builder if has_roles else _WithoutRoles)(
         draft.target, draft.facts, roles.threads, functions
     )
-    out.pair_type = _pair_type(program)
+    if has_float_pairs(program):
+        out.pair_type = ".ftz.f32x2" if program.options.fast_math else ".f32x2"
     scalars = {var: out.declare(var) for var in (*draft.symbols, *draft.host_values)}
     code = _KernelCode(out, draft, body, arena)
     code.run(body, roles)
@@ -118,15 +120,6 @@ def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
     return DeviceCode(
         program, arena, out.finish(), tensors, out.tensor_maps, scalars, roles, cooperative
     )
-
-
-def _pair_type(program: TileProgram) -> str | None:
-    """NVRTC's flags do not reach inline PTX, so it must not override one that the author gave."""
-    options = program.options
-    is_authors = any("fmad" in flag or "ftz" in flag for flag in options.nvrtc_flags)
-    if is_authors or options.float_pairs is False or not program.target.has_tcgen05:
-        return None
-    return ".ftz.f32x2" if options.fast_math else ".f32x2"
 
 
 def _run_of(loop: For, program: TileProgram) -> int:

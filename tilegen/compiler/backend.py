@@ -28,9 +28,10 @@ from tilegen.toolkit import nvrtc
 
 #: Choices that cost registers, the least useful first. A kernel that is short of only a few may do
 #: without them.
-_MINOR, _MAJOR = ("two_blocks", "float_pairs", "stream_k", "persistent"), ("split_masks", "overlap")
+_MINOR = ("two_blocks", "float_pairs", "stream_k", "persistent")
+_MAJOR = ("split_masks", "overlap")
 #: These cost little time, so they go first; but each may only move the spill elsewhere.
-_HARMLESS = ("held_rows", "roomy_producer", "lean_producer", "held_addresses")
+_HARMLESS = ("held_rows", "roomy_producer", "lean_producer", "held_addresses", "polynomials")
 _FEW_SPILLED_BYTES = 512
 
 

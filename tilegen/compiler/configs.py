@@ -28,6 +28,7 @@ class PassConfigKey(StrEnum):
     SPLIT_K = "tilegen.split_k"
     STREAM_K = "tilegen.stream_k"
     PROMOTE = "tilegen.promote"
+    POLYNOMIALS = "tilegen.polynomials"
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
@@ -122,6 +123,7 @@ _SCHEDULE = {
     PassConfigKey.SPLIT_MASKS: _ON_OR_OFF,
     PassConfigKey.STREAM_K: _ON_OR_OFF,
     PassConfigKey.PROMOTE: _ON_OR_OFF,
+    PassConfigKey.POLYNOMIALS: _ON_OR_OFF,
     PassConfigKey.SPLIT_K: (range(1, 2**31), "a count of 1 or more"),
 }
 _FAST_MATH_FLAGS = ("--use_fast_math", "-use_fast_math")

@@ -32,7 +32,7 @@ from tilegen.ir.expr import (
     signed_terms,
 )
 from tilegen.ir.facts import Facts
-from tilegen.ir.intrinsics import FLOAT_FUNCTIONS, FUNCTIONS
+from tilegen.ir.intrinsics import FLOAT_FUNCTIONS, FUNCTIONS, SHARED_EXP2
 
 NARROW_FLOATS = frozenset(
     name for name in DTYPES if storage_dtype(name) != name and "float" in name
@@ -298,7 +298,8 @@ class Scalars:
         if name in ("isnan", "isinf"):
             return _extern(name, "bool", *wide)
         if name in FLOAT_FUNCTIONS or "float" in dtype:
-            return self._wrap(self._float_function({"abs": "fabs"}.get(name, name), *wide), dtype)
+            name = {"abs": "fabs", SHARED_EXP2: "exp2"}.get(name, name)
+            return self._wrap(self._float_function(name, *wide), dtype)
         return self._wrap(_extern("tg_abs", dtype_of(wide[0]), *wide), dtype)
 
     def _split(self, position: Expr) -> Expr:

@@ -109,11 +109,16 @@ class Facts:
         self._known.add(var)
         return True
 
-    def count(self, var: Var, stop: Size, start: int = 0) -> None:
-        """`start <= var < stop`."""
+    def count(self, var: Var, stop: Size, start: int = 0, *, strictly: bool = False) -> None:
+        """`start <= var < stop`.
+
+        Only `strictly` lets that prove an index under a run-time size. A loop's counter is not
+        so, since loads that run ahead of a loop with no trips rely on their guards.
+        """
         if not self._is_news(var):
             return
         end, twin = self._named(self._ask(as_expr(stop))), self._model(var).expr
+        end = end._replace(expr=self._simplified(end.expr)) if strictly else end
         high, most = self._range(end.expr)[1], _limits(dtype_of(var))[1]
         with _UNLESS_UNDEFINED:
             if high > start:

@@ -103,12 +103,14 @@ INTRINSICS = {
     "bulk": Signature(signals=True, opaque=True),
 }
 
+#: The compiler's name for an `exp2` that some iterations of a loop may work out by a polynomial.
+SHARED_EXP2 = "shared_exp2"
 #: Functions of floats, with the meaning of their C namesakes. All arguments have one dtype.
 FLOAT_FUNCTIONS = frozenset(
     {"exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "erf"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"}
     | {"floor", "ceil", "trunc", "round", "nearbyint", "copysign", "fmod", "fma"}
-    | {"asinh", "acosh", "atanh", "expm1", "hypot"}
+    | {"asinh", "acosh", "atanh", "expm1", "hypot", SHARED_EXP2}
 )
 #: Other pure functions: `abs` of any number, `isnan`, `isinf`, `popcount`, `clz`, `reinterpret`
 #: to a dtype of the same width, `dp4a(a, b, c)` of two words of four signed bytes, and

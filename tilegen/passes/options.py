@@ -28,7 +28,7 @@ class Options:
     nvrtc_flags: tuple[str, ...] = ()
 
     # The schedule. None leaves the choice to the compiler. None of these changes a result, except
-    # that splitting or promoting a sum changes its rounding.
+    # that splitting or promoting a sum, or a polynomial, changes its rounding.
 
     #: Launch one block for each multiprocessor, and loop over the grid's tiles.
     persistent: bool | None = None
@@ -66,6 +66,8 @@ class Options:
     stream_k: bool | None = None
     #: On Ada and Hopper, add FP8 products to a float32 sum at least every 128 of K.
     promote: bool | None = None
+    #: On Blackwell under fast math, work a quarter of a loop's exponentials out by a polynomial.
+    polynomials: bool | None = None
 
 
 def wanted(choice: bool | None, pays: bool) -> bool:

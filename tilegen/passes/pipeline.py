@@ -79,6 +79,7 @@ from tilegen.passes.schedule.k_steps import prefetch_operands
 from tilegen.passes.schedule.loads import plan_loads
 from tilegen.passes.schedule.masks import split_at_masks
 from tilegen.passes.schedule.mma_waits import place_mma_waits
+from tilegen.passes.schedule.polynomials import share_exponentials
 from tilegen.passes.schedule.rings import merge_rings
 from tilegen.passes.schedule.scheduling import schedule_loops
 from tilegen.passes.schedule.software_pipelining import pipeline_loads
@@ -136,6 +137,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         stream_tiles,
     ),
     "schedule": (
+        share_exponentials,
         fold_clears,
         plan_loads,
         schedule_loops,

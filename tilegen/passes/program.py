@@ -127,7 +127,7 @@ class TileProgram:
         draft.written.update(buffer for buffer in writes(*kernel.body) if buffer.scope == "global")
         draft.facts.count(kernel.thread, draft.block.count)
         for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
-            draft.facts.count(var, extent)
+            draft.facts.count(var, extent, strictly=True)
         return draft.finish(kernel.body)
 
     @property

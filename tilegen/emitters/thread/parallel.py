@@ -10,12 +10,13 @@ from operator import add
 from typing import Any
 
 import numpy as np
-from tvm import tirx
+from tvm import ir, tirx
 
 from tilegen.emitters.asm import Address, Out
 from tilegen.emitters.builder import Builder
 from tilegen.emitters.storage import (
     VECTOR_BITS,
+    Fragment,
     GlobalTensor,
     Memory,
     Registers,
@@ -26,12 +27,13 @@ from tilegen.emitters.storage import (
 )
 from tilegen.emitters.thread.bank_swaps import Swap, find_swap
 from tilegen.emitters.thread.comparisons import Comparisons
+from tilegen.emitters.thread.float_pairs import POLYNOMIAL_PERIOD, is_shared_exp2
 from tilegen.emitters.thread.packed import PackedCode
 from tilegen.emitters.thread.two_wide import PackedLoop
 from tilegen.emitters.thread.vectorize import Group, Iteration, Table
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import CP_ASYNC_BITS, WARP_THREADS
-from tilegen.ir.effects import accesses, own_accesses, writes
+from tilegen.ir.effects import Access, accesses, own_accesses, writes
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
     TRUE,
@@ -42,15 +44,29 @@ from tilegen.ir.expr import (
     conjunction,
     const,
     constant,
+    divisors_in,
     dtype_of,
     loads_in,
+    nodes_in,
+    same,
     separate,
     substitute,
     terms,
     variable,
     variables_in,
 )
-from tilegen.ir.nodes import Block, Continue, For, If, Intrinsic, Let, Parallel, Stmt, buffer_of
+from tilegen.ir.nodes import (
+    Block,
+    Continue,
+    For,
+    If,
+    Intrinsic,
+    Let,
+    Parallel,
+    Stmt,
+    Store,
+    buffer_of,
+)
 from tilegen.ir.walk import bound_by, contains, find, rewrite, walk
 from tilegen.layout.core import LANE, OFFSET, REG, WARP, Layout
 
@@ -63,6 +79,8 @@ _FEWEST_MASKED = 16
 #: The accesses that are unrolled of a long copy: by cp.async, or else waited for together.
 _ISSUED, _AWAITED = 4, 16
 _MOST_NARROW = 2**31 - 1
+#: A loop with no more padding than this runs on that too, if no harm comes of it.
+_MOST_PADDING = 9 / 8
 
 
 def emit_parallel(
@@ -124,10 +142,34 @@ def emit_parallel(
         padded = zip(first, loop.extents, layout.padded_shape, strict=True)
         exists = conjunction(index < extent for index, extent, span in padded if span > extent)
         group = Group(out, iterations, emit, (counter, groups), placement, asynchronous, short)
-        if constant(exists) == 1:
+        if constant(exists) == 1 or _may_run_on_padding(loop, out):
             group.block(body)
         else:
             group.block_where(exists, body)
+
+
+def _may_run_on_padding(loop: Parallel, out: Builder) -> bool:
+    """Whether a loop only does arithmetic in its own registers, of which few are padding.
+
+    With no branch around it, ptxas can interleave it with the loops before and after.
+    """
+    assert loop.layout
+    if prod(loop.layout.padded_shape) > _MOST_PADDING * prod(loop.extents):
+        return False
+    values = [stmt.value for stmt in loop.body if isinstance(stmt, Let | Store)]
+    if len(values) < len(loop.body) or divisors_in(values):
+        return False
+
+    def is_own(access: Access) -> bool:
+        held = out.storage.get(access.region.buffer)
+        if not isinstance(held, Fragment) or not set(access.region.starts) <= set(loop.vars):
+            return False
+        is_whole = same(list(access.region.starts), list(loop.vars)) and held.layout == loop.layout
+        return is_whole or not (access.writes or set(access.region.starts) & padded)
+
+    sizes = zip(loop.vars, loop.extents, loop.layout.padded_shape, strict=True)
+    padded = {var for var, extent, span in sizes if span > extent}
+    return all(map(is_own, accesses(loop)))
 
 
 def _batch(loop: Parallel, groups: int, size: int, out: Builder) -> int:
@@ -236,6 +278,9 @@ class _Placement:
             return 1
         dim, digit = lowest[0]
         limit = VECTOR_BITS // min(packed_bits(access.region.buffer.dtype) for access in every)
+        values = [stmt.value for stmt in loop.body if isinstance(stmt, Let | Store)]
+        if self._out.pair_type and any(map(is_shared_exp2, nodes_in(values, ir.Call))):
+            limit = max(limit, POLYNOMIAL_PERIOD)
         size = power_dividing(limit, digit.extent)
         if layout.padded_shape != layout.shape:
             whole = layout.dims[dim][-1] == digit or layout.padded_shape[dim] == layout.shape[dim]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import reduce
 from itertools import starmap
 from typing import Any
@@ -14,6 +15,7 @@ from tvm import tirx
 from tilegen.emitters.builder import FULL_WARP, Builder
 from tilegen.emitters.scalars import NARROW_FLOATS, reinterpret
 from tilegen.emitters.storage import Fragment
+from tilegen.emitters.thread.float_pairs import in_pairs
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.expr import Expr, as_expr, call, cast, const, dtype_of
@@ -107,10 +109,21 @@ def fold(
     def add(a: Expr, b: Expr) -> Expr:
         return out.let(combine(kind, a, b, propagate_nan=propagate_nan), kind)
 
+    def add_both(a: Sequence[Expr], b: Sequence[Expr]) -> Sequence[Expr]:
+        return in_pairs(out, list(map(tirx.Add, a, b)))
+
+    neighbours = any((d.axis, d.stride, d.extent % 2) == (REG, 1, 0) for d in layout.dims[dim])
+    by_twos = neighbours and out.pair_type and (kind, dtype) == ("sum", "float32")
+
     def part(reached: int, values: list[Expr]) -> Expr:
         """Padding is masked once for all the elements that the same threads hold."""
         chains = -(-_CHAINS // len(terms)) if len(values) >= _LONG_CHAIN else 1
-        total = reduce(add, (reduce(add, values[first::chains]) for first in range(chains)))
+        if by_twos and len(values) % 2 == 0:
+            twos: list[Sequence[Expr]] = [values[n : n + 2] for n in range(0, len(values), 2)]
+            sums = (reduce(add_both, twos[first::chains]) for first in range(chains))
+            total = add(*reduce(add_both, sums))
+        else:
+            total = reduce(add, (reduce(add, values[first::chains]) for first in range(chains)))
         if reached == len(starts):
             return total
         nothing = neutral(kind, dtype, propagate_nan=propagate_nan)

@@ -148,13 +148,13 @@ class Group:
                     self.emit(self._alone((stmt,), iteration))
 
     def block_where(self, exists: Expr, block: Block) -> None:
-        """Emit a block for iterations that may be padding. Its vector loads from tensors come
-        before the branch, so that they are in flight together with those of the other groups."""
-        guarded, written = replace(self, guard=exists), writes(*block)
+        """Emit a block for iterations that may be padding. Its vector loads come before the
+        branch, so that they are in flight together with those of the other groups."""
+        guarded, written = replace(self, guard=exists, converged=False), writes(*block)
 
         def ahead(load: Expr, whole: Expr) -> Expr:
             tensor, indices = self.out.storage.get(buffer_of(load)), list(load.indices)
-            if not isinstance(tensor, GlobalTensor) or tensor.buffer.root in written:
+            if not isinstance(tensor, GlobalTensor | SharedTile) or tensor.buffer.root in written:
                 return load
             if is_lazy(whole, load) or variables_in(load) & inner or not self._can_compute(indices):
                 return load

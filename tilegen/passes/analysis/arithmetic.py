@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tvm import ir, tirx
 
 from tilegen.emitters.mma.registry import is_built_in
+from tilegen.emitters.thread.float_pairs import POLYNOMIAL_PERIOD, POLYNOMIAL_STEPS, is_shared_exp2
 from tilegen.emitters.thread.two_wide import PackedLoop
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import SCHEDULERS, Machine
@@ -38,6 +39,7 @@ _MOST_NODES = 128
 #: About how many instructions surround the MUFU of an exact division or function, and divide an
 #: integer by a constant and by a variable.
 _EXACT, _BY_CONSTANT, _BY_VARIABLE = 8, 3, 16
+_ROUNDING_FLAGS = "fmad", "ftz", "prec-div"
 
 
 class Context(NamedTuple):
@@ -87,6 +89,11 @@ def count_instructions(expr: Expr, sampler: Sampler, at: Context, *, fast: bool)
             found[pipe] += share
         elif kind is ir.Call and called(node)[0] not in FLOAT_FUNCTIONS:
             found[INTEGER] += share * (called(node)[0] != "reinterpret")
+        elif is_shared_exp2(node):
+            part = 2 / POLYNOMIAL_PERIOD
+            found[MUFU] += share * (1 - part)
+            for name, steps in zip((FMA, INTEGER), POLYNOMIAL_STEPS, strict=True):
+                found[name] += share * part * steps
         elif is_float and kind not in _LOGIC:
             found[MUFU] += share
             found[pipe] += 0 if fast else share * _EXACT
@@ -112,6 +119,13 @@ def _integer_steps(node: Expr) -> int:
         return 1
     divisor = constant(node.b)
     return _BY_VARIABLE if divisor is None else _BY_CONSTANT if divisor & (divisor - 1) else 1
+
+
+def has_float_pairs(program: TileProgram) -> bool:
+    """NVRTC's flags do not reach inline PTX, so it must not override one that the author gave."""
+    options = program.options
+    is_authors = any(word in flag for flag in options.nvrtc_flags for word in _ROUNDING_FLAGS)
+    return not is_authors and options.float_pairs is not False and program.target.has_tcgen05
 
 
 def pipe_cycles(instructions: Instructions, warps: float, machine: Machine) -> float:

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from math import prod
+from math import gcd, prod
 
 from tvm import tirx
 
 from tilegen.emitters.copy.protocol import TmaPlan
-from tilegen.emitters.storage import VECTOR_BITS, global_run, power_dividing
+from tilegen.emitters.storage import VECTOR_BITS, global_run
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES
 from tilegen.ir.effects import element, touched
@@ -109,12 +109,16 @@ def _held_registers(program: TileProgram) -> int:
     return most
 
 
+def _per_vector(tensor: Buffer) -> int:
+    return VECTOR_BITS // packed_bits(tensor.dtype)
+
+
 def _can_load_early(program: TileProgram, box: Region) -> bool:
     """Whether the box is constant, moves with the grid, and comes in pieces of 16 bytes."""
     tensor, facts = box.buffer, program.facts
     if tensor.scope != "global" or tensor.root in program.written or tensor.descriptor:
         return False
-    width = VECTOR_BITS // packed_bits(tensor.dtype)
+    width = _per_vector(tensor)
     if packed_bits(tensor.dtype) < 8 or global_run(tensor, facts) != (len(box.extents) - 1, width):
         return False
     used = set().union(*map(variables_in, box.starts))
@@ -168,7 +172,8 @@ def _folded(draft: Draft, box: Region) -> Region:
     """The box, with a long row seen as a matrix, which TMA takes in one instruction."""
     tensor, (*rows, start), (*heights, length) = box.buffer, box.starts, box.extents
     size = constant(tensor.shape[-1]) or 1
-    width = power_dividing(_LONGEST_BOX, size, length, draft.facts.divisor(start))
+    common, step = gcd(size, length, draft.facts.divisor(start)), _per_vector(tensor)
+    width = next((n for n in range(_LONGEST_BOX, 0, -step) if common % n == 0), 1)
     is_long = length > _LONGEST_BOX and width * packed_bits(tensor.dtype) >= 8 * LINE_BYTES
     if not (is_long and draft.target.has_tma and tensor.strides is None):
         return box

@@ -20,6 +20,7 @@ from tilegen.ir.walk import blocks, expressions
 from tilegen.layout.core import REG
 from tilegen.passes.analysis.arithmetic import (
     Context,
+    Instructions,
     count_instructions,
     pipe_cycles,
     tensor_cycles,
@@ -113,15 +114,20 @@ def _cost(stmt: Stmt, threads: Threads, program: TileProgram) -> Cost:
     return Cost(busy=busy, latency=latencies.get(type(stmt), 0), issue=issue)
 
 
-def _parallel(loop: Parallel, threads: Threads, program: TileProgram) -> Cost:
+def _own_iterations(loop: Parallel) -> dict[object, int]:
+    """How many values a thread takes of each of the loop's variables."""
     assert loop.layout
-    machine, sampler = program.target.machine, Sampler()
+    pairs = zip(loop.vars, loop.layout.dims, strict=True)
+    return {var: prod(d.extent for d in digits if d.axis == REG) for var, digits in pairs}
+
+
+def loop_instructions(
+    loop: Parallel, program: TileProgram, sampler: Sampler, packed: PackedLoop | None = None
+) -> Instructions:
+    """For one iteration. The sampler learns what the loop's names vary with."""
     for var in loop.vars:
         sampler.bind(var, Sample(np.int64(0), frozenset({var})))
-    pairs = zip(loop.vars, loop.layout.dims, strict=True)
-    each = {var: prod(d.extent for d in digits if d.axis == REG) for var, digits in pairs}
-    packed = PackedLoop.of(loop, threads.warps, program.facts)
-    context, iterations = Context(each, _USUAL_VECTOR, None, packed), loop.layout.extent(REG)
+    context = Context(_own_iterations(loop), _USUAL_VECTOR, None, packed)
     counts: Counter[str] = Counter()
 
     def count(block: Iterable[Stmt], times: int) -> None:
@@ -138,7 +144,14 @@ def _parallel(loop: Parallel, threads: Threads, program: TileProgram) -> Cost:
                 count(inner, times * _trips(stmt))
 
     count([packed.store] if packed else loop.body, 1)
-    busy, latency = pipe_cycles(dict(counts), threads.warps, machine) * iterations, 0.0
+    return dict(counts)
+
+
+def _parallel(loop: Parallel, threads: Threads, program: TileProgram) -> Cost:
+    machine, sampler, each = program.target.machine, Sampler(), _own_iterations(loop)
+    packed, iterations = PackedLoop.of(loop, threads.warps, program.facts), prod(each.values())
+    counts = loop_instructions(loop, program, sampler, packed)
+    busy, latency = pipe_cycles(counts, threads.warps, machine) * iterations, 0.0
     for access in (a for a in accesses(loop) if a.buffer.scope in ("shared", "global")):
         used = frozenset().union(*map(sampler.sources, access.region.starts))
         elements = prod(count for var, count in each.items() if var in used)
@@ -151,5 +164,5 @@ def _parallel(loop: Parallel, threads: Threads, program: TileProgram) -> Cost:
         else:
             busy += size / machine.port_bytes
             latency = max(latency, machine.cycles(machine.l2_latency_ns) * (not access.writes))
-    issue = counts.total() * iterations * threads.warps / SCHEDULERS
+    issue = sum(counts.values()) * iterations * threads.warps / SCHEDULERS
     return Cost(busy=busy, latency=latency, issue=issue)

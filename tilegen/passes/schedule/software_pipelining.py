@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from tilegen.ir.effects import reads, touched, writes
 from tilegen.ir.expr import Expr, Var, cast, const, dtype_of, variable
-from tilegen.ir.nodes import Block, For, If, Let, Stmt
-from tilegen.ir.walk import blocks, map_blocks
+from tilegen.ir.nodes import Block, Break, Continue, For, If, Let, Parallel, Stmt
+from tilegen.ir.walk import blocks, contains, map_blocks
 from tilegen.passes.analysis.slicing import slice_for
-from tilegen.passes.nodes import Barrier, Ring, RingStep, Step
+from tilegen.passes.nodes import Barrier, Mma, Ring, RingStep, Step
 from tilegen.passes.plans import PlannedLoad
 from tilegen.passes.program import Draft, TileProgram
 from tilegen.passes.schedule.rings import Rings, into_ring
@@ -23,6 +24,7 @@ def pipeline_loads(program: TileProgram) -> TileProgram:
     Needs `schedule_loops`, which leaves these loads in place.
     Guarantees that each planned load now goes through a ring, and so empties `loads`. The one
     barrier in each trip shows both that this trip's slot is full, and that the last one's is free.
+    If the loop has a barrier anyway after it has read a slot of TMA's, that slot is refilled there.
 
                                     acquire ring(a)
                                     for first < 2 kind='unroll'
@@ -63,7 +65,8 @@ def _run_ahead(
     """`rest` is the loop's body without the loads."""
     fetches = {load.stmt: into_ring(load, ring) for ring in rings for load in rings[ring]}
     loads = slice_for(loop.body, fetches, private_arrays=False)
-    dtype, lead, span = dtype_of(loop.var), next(iter(rings)).depth - 1, loop.span
+    dtype, span, meeting = dtype_of(loop.var), loop.span, _meeting(rest, rings)
+    lead = next(iter(rings)).depth - (meeting is None)
     trips, first = variable("trips", dtype), variable("first", dtype)
 
     def steps(step: Step, chosen: Iterable[Ring] = rings) -> Block:
@@ -79,5 +82,21 @@ def _run_ahead(
     yield Let(trips, cast(loop.extent, dtype), span=span)
     yield from steps("acquire")
     yield For(first, const(lead), issue(first), "unroll", span=span)
-    head = *steps("wait"), Barrier(span=span), *issue(loop.var + lead)
-    yield replace(loop, extent=trips, body=(*head, *rest))
+    before, after = rest[: meeting or 0], rest[meeting or 0 :]
+    body = *steps("wait"), *before, Barrier(span=span), *issue(loop.var + lead), *after
+    yield replace(loop, extent=trips, body=body)
+
+
+def _meeting(body: Block, rings: Iterable[Ring]) -> int | None:
+    """Where the threads exchange values anyway, once they are done with this trip's slots.
+
+    Only TMA's slots can be refilled there, since cp.async needs a barrier to show them full.
+    """
+    if not all(ring.full for ring in rings) or contains(body, Mma, Break, Continue):
+        return None
+    tiles = {tile for ring in rings for tile in ring.tiles}
+    for n, stmt in enumerate(body):
+        shared = any(tile.scope == "shared" for tile in reads(stmt) & writes(*body[:n]))
+        if shared and isinstance(stmt, Parallel) and tiles.isdisjoint(touched(*body[n:])):
+            return n
+    return None
