@@ -302,9 +302,19 @@ class GlobalTensor(Memory):
         total = const(0, "int32" if self.is_narrow else "int64")
         for index, stride in zip(indices, self.strides, strict=True):
             # An index that passes the guard fits 32 bits if its size does.
-            term = cast(exact(index, self._out.facts), dtype_of(total))
-            total += term * as_expr(stride, dtype_of(total))
+            total += self._steps(exact(index, self._out.facts), as_expr(stride, dtype_of(total)))
         return total
+
+    def _steps(self, index: Expr, stride: Expr) -> Expr:
+        """`index * stride`. An index that can be any number is a table's, and new at each access.
+
+        NVRTC would widen its stride before the loop, and then multiply in five instructions.
+        """
+        short = [each.value for each in (index, stride) if type(each) is tirx.Cast]
+        is_wide = [dtype_of(each) for each in short] == ["int32"] * 2
+        if is_wide and self._out.facts.bounds(index)[0] == -(2**31):
+            return self._out.value("mul.wide.s32", "int64", *short)
+        return cast(index, dtype_of(stride)) * stride
 
     def guard(self, indices: Sequence[Expr]) -> Expr:
         tests = []
