@@ -85,3 +85,25 @@ def test_a_test_of_the_column_still_holds():
     index, out = np.random.permutation(M).astype("i4"), np.zeros((M, N), "f2")
     _, c = product(store, out, index, held=T.alloc_shared)
     assert_equal(out[index], np.tril(c))
+
+
+@on("sm_90a")
+def test_whole_tiles_leave_by_tma_though_the_last_is_stored_row_by_row():
+    @T.prim_func
+    def main(A: T.Tensor((M, K), "float16"), Out: T.Tensor((M, 1, K), "float16"), end: T.int32):
+        with T.Kernel(3) as x:
+            a, total = T.alloc_shared((64, K), "float16"), T.alloc_fragment((64, K), "float32")
+            T.copy(A[x * 64, 0], a)
+            T.gemm(a, a, total, transpose_B=True, clear_accum=True)
+            if x * 64 + 64 <= end:
+                T.copy(total, Out[x * 64 : x * 64 + 64, 0, :])
+            else:
+                for i, j in T.Parallel(64, K):
+                    if x * 64 + i < end:
+                        Out[x * 64 + i, 0, j] = total[i, j]
+
+    a, out = integers((M, K)), np.full((M, 1, K), 7, "float16")
+    code = sass(run(main, a, out, 100))
+    tiles = a[:128].astype("f4").reshape(2, 64, K)
+    assert_equal(out[:100, 0], (tiles @ tiles.swapaxes(1, 2)).reshape(128, K)[:100])
+    assert (out[100:] == 7).all() and "UTMASTG" in code

@@ -151,28 +151,38 @@ def _store_keys(p, t, tile, tensor, sequence, kv_head, number):
     rows, key = tile.shape[0], number * tile.shape[0]
     if not (p.page or p.packed_keys):
         T.copy(tile, tensor[sequence.index, kv_head, key, 0])
-        return
-    for i, j in T.Parallel(*tile.shape):
-        if key + i < (sequence.keys if p.page else sequence.room):
-            place = *key_place(p, t, sequence, kv_head, number, i, rows), j
-            if p.page:
-                T.atomic_add(tensor[place], tile[i, j])
-            else:
-                tensor[place] = tile[i, j]
+    elif p.packed_keys and key + rows <= sequence.room:
+        T.copy(tile, box(tensor, key_place(p, t, sequence, kv_head, number, 0, rows), tile))
+    else:
+        for i, j in T.Parallel(*tile.shape):
+            if key + i < (sequence.keys if p.page else sequence.room):
+                place = *key_place(p, t, sequence, kv_head, number, i, rows), j
+                if p.page:
+                    T.atomic_add(tensor[place], tile[i, j])
+                else:
+                    tensor[place] = tile[i, j]
 
 
 @T.macro
 @no_type_check
-def _prepare(p, t):
-    """D and the LSE in forms that TMA can load, and zeros to add dQ to."""
+def _prepare(p, t, block_N):
+    """D and the LSE in forms that TMA can load, zeros to add dQ to, and a packed batch's tables."""
     rows, (batch, _, queries, _) = _ROWS_PER_BLOCK, p.like_lse()
     length = T.min(T.ceildiv(queries, _GRAIN), MOST_TOKENS // _GRAIN) * _GRAIN
     copies = _GRAIN if p.packed else 1
     blocks, shape = T.ceildiv(length + copies - 1, rows), (batch * copies, p.heads, length)
     t.delta, t.shift = T.alloc_global(shape, "float32"), T.alloc_global(shape, "float32")
     t.dq_sums = T.alloc_global(t.q.shape, "float32")
-    with T.Kernel(blocks, p.heads, batch) as (x, head, b):
+    if p.packed:
+        t.sequences = sequences.parts_table(sequences.entries(p))
+    if p.packed_keys:
+        t.tiles = sequences.parts_table(T.dynamic("keys") // block_N + sequences.entries(p))
+    with T.Kernel(blocks, p.heads, batch, threads=PLANNING_THREADS) as (x, head, b):
         assume_aligned(t.out, t.dout)
+        if p.packed and x + head == 0:
+            sequences.unpack(p, t)
+            if p.packed_keys:
+                sequences.deal(p, t, lambda sequence: T.ceildiv(sequence.room, block_N), t.tiles)
         row, everything = x * rows, Sequence(b, 0, queries, 0, 0, 0)
         terms = T.alloc_fragment((rows, p.widths[1]), "float32")
         sums = T.alloc_fragment((rows,), "float32")
@@ -205,20 +215,6 @@ def _fill(result, sums=None):
         for i, j in T.Parallel(_ROWS_PER_BLOCK, dim):
             row = x * _ROWS_PER_BLOCK + i
             target[row, j] = 0 if source is None else source[row, j]
-
-
-@T.macro
-@no_type_check
-def _plan(p, t, block_N):
-    """The table of a packed batch's key tiles. Other keys need none."""
-    entries = sequences.entries(p)
-    t.sequences = sequences.parts_table(entries)
-    if p.packed_keys:
-        t.tiles = sequences.parts_table(T.dynamic("keys") // block_N + entries)
-    with T.Kernel(1, threads=PLANNING_THREADS):
-        sequences.unpack(p, t)
-        if p.packed_keys:
-            sequences.deal(p, t, lambda sequence: T.ceildiv(sequence.room, block_N), t.tiles)
 
 
 @T.macro
@@ -292,9 +288,7 @@ def gradients(problem, block_M, block_N, stages, threads):
     @T.macro
     def gradients(t):
         dq, dk, dv = (T.empty(tensor.shape, p.dtype) for tensor in (t.q, t.k, t.v))
-        if p.packed:
-            _plan(p, t, block_N)
-        _prepare(p, t)
+        _prepare(p, t, block_N)
         sums = [T.alloc_global(x.shape, "float32") for x in (dk, dv)] if p.page else []
         for each in sums:
             _fill(each)

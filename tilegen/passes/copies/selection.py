@@ -14,7 +14,7 @@ from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import access_counts, independent, writes
 from tilegen.ir.expr import as_expr, conjunction, const, constant, dtype_of
-from tilegen.ir.nodes import Block, Buffer, Copy, Intrinsic, Parallel, Region, Stmt
+from tilegen.ir.nodes import Block, Buffer, Copy, If, Intrinsic, Parallel, Region, Stmt
 from tilegen.ir.printer import show
 from tilegen.ir.walk import find, map_blocks, walk
 from tilegen.passes.analysis.sites import threads_inside
@@ -76,11 +76,24 @@ def _plain(tensor: Buffer) -> Buffer:
     return tensor if tensor.is_reshaped else tensor.root
 
 
+def _stores_in(block: Block) -> Counter[tuple[Buffer, bool]]:
+    return Counter((_plain(copy.dst.buffer), copy.add) for copy in find(block, Copy))
+
+
+def _rivals(block: Block, skipped: Block) -> Iterator[tuple[Stmt, Block]]:
+    """For each copy, what a block that runs it never runs: the other arms of its branches."""
+    for stmt in block:
+        if isinstance(stmt, If):
+            yield from _rivals(stmt.then, (*skipped, *stmt.otherwise))
+            yield from _rivals(stmt.otherwise, (*skipped, *stmt.then))
+        elif skipped:
+            yield from ((copy, skipped) for copy in find([stmt], Copy))
+
+
 class _Copies:
     def __init__(self, draft: Draft, body: Block) -> None:
-        self._draft = draft
-        self._uses = access_counts(*body)
-        self._stores = Counter((_plain(s.dst.buffer), s.add) for s in find(body, Copy))
+        self._draft, self._uses, self._stores = draft, access_counts(*body), _stores_in(body)
+        self._rivals = dict(_rivals(body, ()))
         self._signals = any(map(_may_signal_other_blocks, walk(body)))
         self._teams = {draft.block, *(role.threads for role in split_roles(body)[0])}
         self._in_rings = {tile for ring in rings_in(body) for tile in ring.tiles}
@@ -184,7 +197,9 @@ class _Copies:
             return "only some warps run it"
         if copy.src.buffer.root in self._in_rings:
             return "its tile is about to be refilled"
-        if self._uses[tensor.root] != self._stores[_plain(tensor), copy.add]:
+        skipped = self._rivals.get(copy, ())
+        uses, stores = self._uses - access_counts(*skipped), self._stores - _stores_in(skipped)
+        if uses[tensor.root] != stores[_plain(tensor), copy.add]:
             return f"the kernel has other kinds of access to {tensor.name}"
         if any(facts.bounds(start)[0] < 0 for start in copy.dst.starts):
             return "it may start before the tensor does"
