@@ -18,6 +18,7 @@ import numpy as np
 
 import tilegen
 import tilegen.language as T
+from tilegen.runtime import default_target
 
 #: The running maximum starts finite, so that a masked row never gives inf - inf.
 LOWEST = -1e30
@@ -29,7 +30,9 @@ def attention(
     batch, heads, kv_heads, queries, keys, dim, causal=False,
     block_M=128, block_N=None, stages=2, threads=256, dtype="float16",
 ):  # fmt: skip
-    block_N = block_N or (64 if dim <= 128 else 32)
+    target = default_target()
+    widest = 128 if target.has_wgmma or target.has_tcgen05 else 64
+    block_N = block_N or (widest if dim <= 128 else widest // 2)
     scale = math.log2(math.e) / math.sqrt(dim)  # The hardware's exponential has base 2.
 
     @T.prim_func

@@ -15,6 +15,7 @@ import numpy as np
 
 import tilegen
 import tilegen.language as T
+from tilegen.runtime import default_target
 
 LOWEST = -1e30
 ROWS = T.GemmWarpPolicy.FullRow
@@ -23,8 +24,12 @@ ROWS = T.GemmWarpPolicy.FullRow
 @tilegen.jit(out_idx=[-1], pass_configs={"tl.enable_fast_math": True})
 def attention_varlen(
     heads, kv_heads, dim, causal=False,
-    block_M=64, block_N=64, stages=2, threads=128, dtype="float16",
+    block_M=None, block_N=None, stages=2, threads=None, dtype="float16",
 ):  # fmt: skip
+    target = default_target()
+    side = 128 if (target.has_wgmma or target.has_tcgen05) and dim <= 128 else 64
+    block_M, block_N = block_M or side, block_N or side
+    threads = threads or (256 if block_M >= 128 else 128)
     q_rows, kv_rows, edges = T.dynamic("q_rows"), T.dynamic("kv_rows"), T.dynamic("edges")
     scale = math.log2(math.e) / math.sqrt(dim)
 

@@ -15,16 +15,20 @@ from tilegen.hardware.atoms import F32
 from tilegen.ir.expr import Expr, call, called, dtype_of, variables_in
 from tilegen.ir.intrinsics import SHARED_EXP2
 from tilegen.ir.nodes import Let, Parallel, Stmt, Store
-from tilegen.ir.walk import rewrite
+from tilegen.ir.walk import contains, rewrite
 from tilegen.layout.core import REG
 from tilegen.passes.analysis.arithmetic import has_float_pairs, pipe_cycles
 from tilegen.passes.analysis.sampling import Sampler
+from tilegen.passes.nodes import Mma
 from tilegen.passes.options import wanted
 from tilegen.passes.program import Draft, TileProgram
 from tilegen.passes.schedule.costs import loop_instructions
 
 #: A B300's MUFU has twice the lanes for exponentials, by NVIDIA's description of the chip.
 _SLOW_MUFU = (100,)
+#: With fewer iterations in a thread, a loop of MMAs waits for its handovers between roles, and the
+#: polynomial's issue slots would only slow those.
+_LONG_RUN = 64
 
 
 def share_exponentials(program: TileProgram) -> TileProgram:
@@ -40,7 +44,7 @@ def share_exponentials(program: TileProgram) -> TileProgram:
         return program
     if not wanted(options.polynomials, program.target.capability in _SLOW_MUFU):
         return program
-    draft = Draft.of(program)
+    draft, fewest = Draft.of(program), _LONG_RUN * contains(program.body, Mma)
 
     def cycles(loop: Parallel) -> float:
         return pipe_cycles(loop_instructions(loop, program, Sampler()), 1, machine)
@@ -48,7 +52,9 @@ def share_exponentials(program: TileProgram) -> TileProgram:
     def change(loop: Stmt) -> list[Stmt]:
         if not isinstance(loop, Parallel) or (shared := _shared(loop)) is loop:
             return [loop]
-        if not wanted(options.polynomials, cycles(shared) < cycles(loop)):
+        assert loop.layout
+        pays = cycles(shared) < cycles(loop) and loop.layout.extent(REG) >= fewest
+        if not wanted(options.polynomials, pays):
             return [loop]
         draft.applied.add("polynomials")
         draft.note("schedule", "a quarter of the exponentials are polynomials", loop.span)
