@@ -80,7 +80,7 @@ def gemm(M=256, N=256, K=512, **tile):
 
 
 def attention(dim=64, **rest):
-    return _attention.get_tir(1, 1, 1, 1024, 1024, dim, **rest)
+    return _attention.get_tir(1, 1, 1, 1024, 1024, dim, **{"block_N": 64, **rest})
 
 
 @kernel(threads=64)

@@ -50,7 +50,7 @@ def test_the_gemm_example_is_unchanged():
 def test_attention_feeds_its_weights_from_tensor_memory(target):
     causal = target == "sm_100a"
     q, k, v = uniform((1, 136, 1, 64)), uniform((1, 150, 1, 64)), uniform((1, 150, 1, 64))
-    kernel = attention.attention(1, 1, 1, 136, 150, 64, causal)
+    kernel = attention.attention(1, 1, 1, 136, 150, 64, causal, block_N=64)
     expected = attention.reference(q, k, v, causal)
     for actual, wanted in zip(call(kernel, q, k, v), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=2 * unit_roundoff("float16"))

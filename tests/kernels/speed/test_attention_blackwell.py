@@ -34,6 +34,7 @@ def test_its_roles():
     assert issuer.count(r"UTCHMMA tmem") == issuer.count(r"UTCHMMA gdesc") == 2 * 8
     assert not issuer.find("LDTM|UTMALDG|MUFU")
     for softmax in (loops := code.loops_with("MUFU.EX2")):
-        assert softmax.count("MUFU.EX2") == 128 + 1 and softmax.find("STTM")
+        # A quarter of the 128 exponentials are polynomials.
+        assert softmax.count("MUFU.EX2") == 96 + 1 and softmax.find("STTM")
         assert not softmax.find(r"SHFL|BAR\b")
     assert len(loops) == 2

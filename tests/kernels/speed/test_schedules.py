@@ -74,7 +74,8 @@ def test_plain_attention_has_the_roles_of_fa4():
     assert not code.role("UTCHMMA").find("LDTM|UTMALDG|MUFU")
     # A thread owns a row of 128 scores, and the two warpgroups never meet.
     softmax = code.loops_with("MUFU.EX2")[0]
-    assert softmax.count("MUFU.EX2") >= 128 and not softmax.find(r"SHFL|BAR\b")
+    # A quarter of the 128 exponentials are polynomials, as they are in FlashAttention-4.
+    assert softmax.count("MUFU.EX2") >= 96 and not softmax.find(r"SHFL|BAR\b")
     assert signs.exponentials_under_mma(found) > 0.5
 
 

@@ -283,7 +283,10 @@ FAST = {
     "attention with a statement moved": (lambda: attention("moved"), [HOPPER]),
     "attention that narrows at once": (lambda: attention("narrowed at once"), [HOPPER]),
     "causal": (lambda: textbook.attention.get_tir(4, 16, 4, 4096, 4096, 64, True), TARGETS[:2]),
-    "dim 256": (lambda: textbook.attention.get_tir(4, 8, 8, 4096, 4096, 256), TARGETS[:2]),
+    "dim 256": (
+        lambda: textbook.attention.get_tir(4, 8, 8, 4096, 4096, 256, block_N=32),
+        TARGETS[:2],
+    ),
     "attention by hand": (lambda: by_hand.get_tir(4, 16, 4096, 128), [BLACKWELL]),
     "RMS norm": (lambda: rms_norm.get_tir(4096), TARGETS),
     "softmax": (lambda: softmax.get_tir(8192, 8192), TARGETS),

@@ -15,6 +15,7 @@ from tilegen.passes.schedule.k_steps import prefetch_operands
 from tilegen.passes.schedule.loads import plan_loads
 from tilegen.passes.schedule.masks import split_at_masks
 from tilegen.passes.schedule.mma_waits import place_mma_waits
+from tilegen.passes.schedule.polynomials import share_exponentials
 from tilegen.passes.schedule.rings import merge_rings
 from tilegen.passes.schedule.scheduling import schedule_loops
 from tilegen.passes.schedule.software_pipelining import pipeline_loads
@@ -143,3 +144,17 @@ def test_schedule_loops_passes_the_turn_to_the_other_group():
     taking, passing = find(loop.body, Turn)
     turn = loop.body[loop.body.index(taking) : loop.body.index(passing)]
     assert taking.takes and not passing.takes and outline(turn).count("Mma") == 2
+
+
+@pytest.mark.parametrize(
+    ("target", "fast_math", "shares"),
+    [("sm_100a", True, True), ("sm_100a", False, False), ("sm_90a", True, False)],
+)
+def test_share_exponentials_needs_fast_math_and_a_slow_mufu(target, fast_math, shares):
+    @kernel(dtype="float16")
+    def powers(X, Y):
+        for i, j in T.Parallel(64, 64):
+            Y[i, j] = T.exp2(T.cast(X[i, j], "float32"))
+
+    _, after = around(share_exponentials, powers, target, fast_math=fast_math)
+    assert ("polynomials" in after.applied) == shares
