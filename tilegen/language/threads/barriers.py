@@ -19,8 +19,9 @@ from tilegen.language.threads.inline_ptx import (
     scope_targets,
     since,
 )
+from tilegen.language.tracing.habits import is_excused
 from tilegen.language.tracing.indices import integer, static
-from tilegen.language.tracing.tracer import cooperative, current_kernel, refuse
+from tilegen.language.tracing.tracer import cooperative, current_kernel, here, refuse
 
 #: PTX ISA, "bar".
 _NAMED_BARRIERS = 16
@@ -33,10 +34,22 @@ _PROXY_FENCES = {
 }
 
 
+def _in_hardware(number: int) -> int:
+    """TileLang takes any number. One past the last barrier is a name for one that is free."""
+    given, every = current_kernel("a barrier").barriers, range(_NAMED_BARRIERS)
+    if number not in given:
+        free = [each for each in every if each not in given.values()]
+        is_name = number > every[-1] and any(free) and is_excused(here(), f"{number} is a barrier")
+        if not is_name and number not in free:
+            problem = "another barrier has the number" if number in every else "there is no barrier"
+            refuse(f"{problem} {number}", f"Use only numbers from 0 to {every[-1]}.")
+        given[number] = free[-1] if is_name else number
+    return given[number]
+
+
 def _named_barrier(barrier_id: Any, count: Any) -> list[Any]:
     number = integer(barrier_id, "a barrier's number")
-    if isinstance(number, int) and not 0 <= number < _NAMED_BARRIERS:
-        refuse(f"there is no barrier {number}", f"Use one from 0 to {_NAMED_BARRIERS - 1}.")
+    number = _in_hardware(number) if isinstance(number, int) else number
     if count is None:
         return [number]
     threads, most = integer(count, "a barrier's count"), prod(current_kernel("a barrier").threads)

@@ -161,6 +161,8 @@ class KernelState:
     random: Any = None
     #: Reducers that have partial results, with the line of an update.
     unfinished: dict[Any, Span | None] = field(default_factory=dict)
+    #: The hardware's barrier for each number that the author has named one by.
+    barriers: dict[int, int] = field(default_factory=dict)
     panel: tuple[int, Literal["row", "column"]] | None = None
     rebalance_registers: bool = True
 

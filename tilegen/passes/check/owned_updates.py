@@ -1,4 +1,5 @@
-"""Keeps the parallel loops whose iterations meet only within a thread, by the author's layouts."""
+"""Keeps the parallel loops whose iterations meet only within a thread, by layouts that the author
+gave or can count on: those of the tensor cores' results."""
 
 from __future__ import annotations
 
@@ -16,9 +17,9 @@ from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.effects import accesses, reads, writes
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import Expr, Var, cast, const, dtype_of, same, separate, variable, variables_in
-from tilegen.ir.nodes import Buffer, For, Parallel, Stmt
-from tilegen.ir.walk import free_variables, map_operands, rewrite, substitute_in
-from tilegen.layout.core import LANE, WARP, Layout
+from tilegen.ir.nodes import Block, Buffer, Copy, For, Gemm, Parallel, Stmt
+from tilegen.ir.walk import find, free_variables, map_operands, rewrite, substitute_in
+from tilegen.layout.core import LANE, REG, WARP, Layout
 from tilegen.passes.check.races import has_race
 from tilegen.passes.program import Draft, TileProgram
 
@@ -37,7 +38,7 @@ def serialise_owned_updates(program: TileProgram) -> TileProgram:
           part[j] = part[j] + x[i, j]     =>       for i < 8
                                                      part[j] = part[j] + x[i, j]
     """
-    draft, layouts = Draft.of(program), dict(program.kernel.layouts)
+    draft, layouts = Draft.of(program), dict(_implied(program.body)) | dict(program.kernel.layouts)
 
     def change(stmt: Stmt) -> list[Stmt]:
         if not isinstance(stmt, Parallel) or prod(stmt.extents) > _MOST_ITERATIONS:
@@ -55,6 +56,24 @@ def serialise_owned_updates(program: TileProgram) -> TileProgram:
             return [stmt]
 
     return draft.finish(rewrite(program.body, change))
+
+
+def _implied(body: Block) -> Iterator[tuple[Buffer, Layout]]:
+    """The lanes of an accumulator, and of a fragment that meets tensor memory.
+
+    The warps are left out. They decide no result, since the loop is made sequential.
+    """
+    for gemm in find(body, Gemm):
+        if (tile := gemm.c.buffer).scope == "fragment" and len(shape := tile.whole().extents) == 2:
+            (down, across), lanes = (-(-size // 8) for size in shape), (4, 1, LANE)
+            rows = [(down, 2 * across, REG), (8, 4, LANE)]
+            yield tile, Layout([rows, [(across, 2, REG), lanes, (2, 1, REG)]], shape=shape)
+    for copy in find(body, Copy):
+        tiles = {region.buffer.scope: region.buffer for region in (copy.src, copy.dst)}
+        if tiles.keys() == {"fragment", "tmem"} and len(tiles["fragment"].shape) == 2:
+            height, width = shape = tiles["fragment"].whole().extents
+            rows = [(-(-height // WARP_THREADS), width, REG), (WARP_THREADS, 1, LANE)]
+            yield tiles["fragment"], Layout([rows, [(width, 1, REG)]], shape=shape)
 
 
 def _tables(loop: Parallel, indices: Sequence[Expr]) -> list[Table]:
