@@ -20,7 +20,18 @@ from tilegen.errors import Span
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import DTYPES, WORD_INTEGERS
 from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Target, Threads
-from tilegen.ir.expr import Expr, Var, as_expr, cast, const, constant, dtype_of, variable
+from tilegen.ir.expr import (
+    Expr,
+    Var,
+    as_expr,
+    cast,
+    const,
+    constant,
+    dtype_of,
+    loads_in,
+    variable,
+    variables_in,
+)
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Buffer, Filter, Size, buffer_of
 from tilegen.ir.printer import show
@@ -90,6 +101,7 @@ class Builder:
         self.publishing_barriers: set[Buffer] = set()
         #: How an instruction on two float32 ends, such as `.ftz.f32x2`, if such may be used.
         self.pair_type: str | None = None
+        self._unrolled: set[Var] = set()
         self.thread = self.axis("threadIdx.x", threads)
         self.lane = self.let(self.thread % WARP_THREADS, "lane")
         self._block_warp = variable("warp")
@@ -240,6 +252,7 @@ class Builder:
         stop = self.scalars.lower(cast(self.let(trips, "trips"), dtype))
         if rolled and outside is None:
             self._outside, self._hoisted = (self._blocks[-1], self._names.maps[0]), {}
+        self._unrolled.update([var] if unroll else [])
         kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
         notes = {"disable_unroll": True} if rolled else {}
         with self._block(
@@ -248,6 +261,11 @@ class Builder:
             counter = self.declare(var)
             yield var
         self._outside = outside
+
+    def is_folded(self, value: Size) -> bool:
+        """Whether NVRTC will see a constant, once it has unrolled the loops around it."""
+        value = as_expr(value)
+        return not loads_in(value) and variables_in(value) <= self._unrolled
 
     @contextmanager
     def in_batches(self, count: Size, size: int, dtype: str) -> Iterator[Var]:

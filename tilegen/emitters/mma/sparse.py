@@ -245,7 +245,7 @@ class SparseFma:
             return dense
         metadata = gemm.extras["metadata"]
         place = InShared(metadata.dtype, metadata.k_major)
-        return replace(dense, k=gemm.k, extras={"metadata": place}, detail=(dense.detail, gemm))
+        return replace(dense, k=gemm.k, extras={"metadata": place}, detail=(dense.detail[0], gemm))
 
     def emit(self, plan: MmaPlan, operands: Operands, out: Builder) -> None:
         (wide, gemm), layout = plan.detail, plan.c.layout

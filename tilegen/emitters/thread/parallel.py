@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import reduce
 from itertools import product
 from math import gcd, prod
-from operator import add
+from operator import add, sub, xor
 from typing import Any
 
 import numpy as np
@@ -460,7 +461,8 @@ class _Placement:
         """The address of a thread's own part plus a part that is the same in all threads.
 
         Where no carry passes between the two, the swizzle XORs a few bits of the second into the
-        first and the rest is an immediate, so a loop needs few address registers.
+        first and the rest is an immediate, so a loop needs few address registers. A corner that is
+        known only at run time is a third such part, which is worked out once.
         """
         out, table = self._out, self.offsets(tile, indices)
         assert table is not None
@@ -468,8 +470,7 @@ class _Placement:
         common = self._moving(indices, reg=self.counter * self.group_size + position)
         origin = self._moving(indices)
         fixed = [substitute(part, values) for part in self._parts(indices, 1)]
-        own = [a - b for a, b in zip(own, origin, strict=True)]
-        common = [a + b for a, b in zip(common, fixed, strict=True)]
+        own, step = (list(map(sub, each, origin)) for each in (own, common))
 
         swizzle, sources = tile.layout.swizzle, source(self._lanes)
         mask = ((1 << swizzle.bits) - 1) << swizzle.base if swizzle else 0
@@ -487,10 +488,18 @@ class _Placement:
         second = table[:, :1, :1, groups]
         wanted, first = flipped(wanted, self._lanes), flipped(first, self._lanes)
         if tile.bits >= 8 and (wanted == (first ^ (second & mask)) + (second & ~mask)).all():
-            size = tile.bits // 8
+            size, parts = tile.bits // 8, [list(map(add, common, fixed))]
+            if any(map(variables_in, fixed)):
+                corners, at = table[:, :1, :1, :1], self._moving(indices, reg=groups)
+                steps = tile.layout.locate(*map(np.subtract, at, at_origin)).get(OFFSET, 0)
+                if (
+                    second == ((corners ^ steps) & mask) + (corners & ~mask) + (steps & ~mask)
+                ).all():
+                    parts = [list(map(add, origin, fixed)), step]
             mine = out.invariant(flipped(tile.offset(own)) * size)
-            rest = out.let(tile.offset(common) * size, "offset")
-            return tile.base + (mine ^ (rest & mask * size)) + (rest & ~(mask * size))
+            offsets = [out.let(tile.offset(part) * size, "offset") for part in parts]
+            mine = reduce(xor, (each & mask * size for each in offsets), mine)
+            return reduce(add, (each & ~(mask * size) for each in offsets), tile.base + mine)
         where = source(out.lane)
         where["reg"] = where["reg"] + self.counter * self.group_size + position
         moving = self._moving(indices, warp=out.warp, **where)

@@ -68,7 +68,7 @@ class ThreadCode:
         if loop.kind == "vectorized" and plain and _vectorized_loop(loop, self.out, self.block):
             return
         unroll = None
-        if loop.kind != "serial" and constant(loop.extent) is not None:
+        if loop.kind != "serial" and self.out.is_folded(loop.extent):
             unroll = True
         elif contains(loop.body, Gemm) or any(b.scope == "fragment" for b in touched(loop)):
             unroll = False  # Its body is large already.

@@ -148,6 +148,7 @@ class _Synchronizer:
     def block(self, block: Block, threads: Threads, pending: Pending) -> tuple[Block, Pending]:
         result: list[Stmt] = []
         for position, stmt in enumerate(block):
+            self._hazards.reach(stmt)
             if isinstance(stmt, Barrier):
                 stmt, pending = self._meet(stmt, threads, pending)
             elif isinstance(stmt, Turn):

@@ -6,8 +6,9 @@ orders them: not one thread owning each element, an earlier barrier, or the auth
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import reduce
 from itertools import chain
@@ -28,9 +29,9 @@ from tilegen.ir.effects import (
 )
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import constant, loads_in, same, separate, variables_in
-from tilegen.ir.nodes import Block, Buffer, Intrinsic, Parallel, Region, Stmt
+from tilegen.ir.nodes import Block, Buffer, If, Intrinsic, Parallel, Region, Stmt
 from tilegen.ir.printer import show
-from tilegen.ir.walk import blocks, walk
+from tilegen.ir.walk import blocks, contains, walk
 from tilegen.passes.analysis.boxes import Box, are_apart, box_of
 from tilegen.passes.analysis.sites import sites, threads_inside
 from tilegen.passes.analysis.statements import (
@@ -50,6 +51,7 @@ from tilegen.passes.nodes import (
     Producer,
     RingStep,
     RoleBarrier,
+    ThreadGroup,
     Transfer,
 )
 from tilegen.passes.plans import Arena
@@ -139,8 +141,15 @@ class Hazards:
         self._by_hand = {s.threads for s in by_hand if not isinstance(s.stmt, RoleBarrier)} - {
             program.block
         }
-        proxied = (a.buffer for stmt in walk(body) if is_asynchronous(stmt) for a in operands(stmt))
-        self._proxied = {buffer for buffer in proxied if buffer.scope == "shared"}
+        # A statement may stand in several places.
+        numbered = [(stmt, position) for position, stmt in enumerate(walk(body))]
+        self._positions = dict(reversed(numbered))
+        #: For each tile that the asynchronous proxy uses, the last position at which it still may.
+        self._proxied: dict[Buffer, float] = {}
+        for stmt, end in _last_chances(body, dict(numbered)):
+            for tile in (a.buffer for a in operands(stmt) if a.buffer.scope == "shared"):
+                self._proxied[tile] = max(self._proxied.get(tile, 0), end)
+        self._position = 0
         self._of_warps = tiles_of_warps(body)
         copies = (s for s in walk(body) if is_intrinsic(s, "cp_async"))
         #: The tiles that the author's cp.async fills, unless the author also signals by hand.
@@ -261,11 +270,28 @@ class Hazards:
             any(role.covers(touch.threads) for role in self._by_hand) for touch in (old, new)
         )
 
+    def reach(self, stmt: Stmt) -> None:
+        """Note that the statements before this one are over, unless a loop repeats them."""
+        self._position = self._positions.get(stmt, self._position)
+
     def needs_fence(self, touch: Touch) -> bool:
-        """Whether it is an ordinary write, not yet fenced, to memory that the other proxy uses."""
+        """Whether it is an ordinary write, not yet fenced, that the other proxy may yet meet."""
         plain = touch.writes and touch.kind in ("plain", "atomic") and not touch.seen_by
         plain = plain and touch.buffer not in self._of_warps
-        return plain and bool(self.near(touch.buffer, self._proxied))
+        ends = (self._proxied[tile] for tile in self.near(touch.buffer, self._proxied))
+        return plain and any(end >= self._position for end in ends)
+
+
+def _last_chances(block: Block, positions: Mapping[Stmt, int]) -> Iterator[tuple[Stmt, float]]:
+    """Each asynchronous statement, and the last position that can come before it in time."""
+    for stmt in block:
+        if isinstance(stmt, If):
+            yield from _last_chances((*stmt.then, *stmt.otherwise), positions)
+            continue
+        inside = list(walk([stmt]))
+        # Other threads go at their own pace.
+        end = math.inf if contains([stmt], ThreadGroup, Producer) else positions[inside[-1]]
+        yield from ((each, end) for each in inside if is_asynchronous(each))
 
 
 def _commute(old: Touch, new: Touch) -> bool:
