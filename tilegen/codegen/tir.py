@@ -13,6 +13,7 @@ from tvm import tirx
 
 from tilegen.codegen.mma import MmaCode
 from tilegen.codegen.rings import RingCode, Slots
+from tilegen.codegen.unrolling import unrolling
 from tilegen.emitters.asm import Address
 from tilegen.emitters.barriers import end_basic_block, fence_proxy, sync_cluster
 from tilegen.emitters.builder import FULL_WARP, Builder, TensorMapRecipe
@@ -32,11 +33,11 @@ from tilegen.emitters.thread.statements import ThreadCode
 from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import WARP_THREADS, WARPGROUP_THREADS, Threads
-from tilegen.ir.effects import accesses, reads, touched, writes
-from tilegen.ir.expr import Expr, Var, cast, const, constant, dtype_of, nodes_in, variable
+from tilegen.ir.effects import accesses, writes
+from tilegen.ir.expr import Expr, Var, cast, const, dtype_of, variable
 from tilegen.ir.inline import InlinePtx, is_dependent
 from tilegen.ir.macros import WarpCopy, WarpMma
-from tilegen.ir.nodes import Block, Break, Buffer, For, If, Intrinsic, Let, Parallel, Region, Stmt
+from tilegen.ir.nodes import Block, Break, Buffer, For, If, Intrinsic, Parallel, Region, Stmt
 from tilegen.ir.walk import contains, find, walk
 from tilegen.layout.core import Layout
 from tilegen.passes.analysis.arithmetic import has_float_pairs
@@ -51,7 +52,6 @@ from tilegen.passes.analysis.statements import (
     signals,
     split_roles,
 )
-from tilegen.passes.analysis.streaming import only_streams
 from tilegen.passes.nodes import (
     AsyncLoop,
     Barrier,
@@ -70,14 +70,9 @@ from tilegen.passes.nodes import (
 )
 from tilegen.passes.plans import Arena
 from tilegen.passes.program import Draft, TileProgram
-from tilegen.passes.schedule.graph import size_of
 from tilegen.schedule import ASSIST
 
 _MOST_BLOCKS = 2**31 - 1
-#: With more registers than this in its fragments, an unrolled loop would spill.
-_LONGEST_RUN, _LIGHT_REGISTERS = 4, 160
-#: A thread whose fragments are this small loads 16 bytes or fewer of each tensor in a trip.
-_FEW_REGISTERS = 12
 
 
 @dataclass(frozen=True)
@@ -120,27 +115,6 @@ def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
     return DeviceCode(
         program, arena, out.finish(), tensors, out.tensor_maps, scalars, roles, cooperative
     )
-
-
-def _run_of(loop: For, program: TileProgram) -> int:
-    """How often to unroll a light loop, so that it need not test which trips take a new slot."""
-    branches = (s for s in loop.body if isinstance(s, If) and contains(s.then, RingStep))
-    tests = (node for each in branches for node in nodes_in(each.condition, tirx.FloorMod))
-    trips = max((constant(test.b) or 1 for test in tests), default=1)
-    if not 1 < trips <= _LONGEST_RUN or contains(loop.body, Mma, Fold, BulkCopy, Break, For):
-        return 1
-    held = sum(size_of(program, each) for each in touched(loop) if each.scope == "fragment")
-    return trips if held <= _LIGHT_REGISTERS and program.facts.divides(trips, loop.extent) else 1
-
-
-def _trips_in_flight(loop: For, program: TileProgram) -> int:
-    """How often to unroll a loop whose trips each load too little to keep DRAM busy."""
-    if not all(type(stmt) in (Parallel, Let) for stmt in loop.body) or not only_streams(program):
-        return 1
-    held = sum(size_of(program, each) for each in touched(loop) if each.scope == "fragment")
-    if not 0 < held <= _FEW_REGISTERS or all(each.scope != "global" for each in reads(loop)):
-        return 1
-    return max(n for n in range(1, _LONGEST_RUN + 1) if program.facts.divides(n, loop.extent))
 
 
 def _load_of(stmt: Stmt) -> object:
@@ -449,7 +423,7 @@ class _KernelCode(ThreadCode):
                 with out.loop(stmt.extent, stmt.var, unroll=False):
                     self._tile(stmt.body)
                     self.block(() if stmt.until is None else (If(stmt.until, (Break(),)),))
-            case For(kind="serial") if (trips := self._unrolling(stmt)) > 1:
+            case For(kind="serial") if (trips := unrolling(stmt, self._draft)) > 1:
                 with out.in_batches(stmt.extent, trips, dtype_of(stmt.var)) as trip:
                     out.bind(stmt.var, trip)
                     self.block(stmt.body)
@@ -506,9 +480,6 @@ class _KernelCode(ThreadCode):
                 self._intrinsic(stmt)
             case _:
                 super().statement(stmt)
-
-    def _unrolling(self, loop: For) -> int:
-        return max(_run_of(loop, self._draft), _trips_in_flight(loop, self._draft))
 
     def _intrinsic(self, stmt: Intrinsic) -> None:
         if stmt.name == "sync_grid":

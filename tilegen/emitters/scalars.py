@@ -1,8 +1,8 @@
 """Rewrites scalar expressions into the subset that TVM prints as CUDA with the same meaning.
 
-Narrow floats become their bits, with arithmetic in float32 rounded after each operation (which
-is exact rounding: float32 has more than twice their precision). Narrow integers wrap after each
-operation, where C would promote. Division of integers rounds down.
+Narrow floats become their bits. Arithmetic that has no instruction for them is done in float32 and
+rounded after each operation (which is exact rounding: float32 has more than twice their precision).
+Narrow integers wrap after each operation, where C would promote. Division of integers rounds down.
 """
 
 from __future__ import annotations
@@ -40,6 +40,9 @@ NARROW_FLOATS = frozenset(
 _NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16", "bool", *NIBBLE_INTEGERS})
 _PLAIN = frozenset({tirx.Add, tirx.Sub, tirx.Mul, tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor})
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.And, tirx.Or)
+#: These have instructions for 16-bit floats, from a compute capability on.
+_HALF_OPERATORS = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul"}
+_HALF_FROM = {F16: 53, BF16: 90}
 #: Bits of exponent and of mantissa, and the largest finite code.
 _MINIFLOATS = {E4M3: (4, 3, 0x7E), E5M2: (5, 2, 0x7B)}
 _MINIFLOATS |= {E2M3: (2, 3, 31), E3M2: (3, 2, 31), E2M1: (2, 1, 7)}
@@ -150,6 +153,9 @@ class Scalars:
             return kind(self.lower(expr.a), self.lower(expr.b))
         if dtype in SIGNED and is_ceildiv(expr) and not self._out.facts.fits(expr.a, dtype):
             return self._ceiling(expr.a.a, expr.b)
+        if kind in _HALF_OPERATORS and self._out.target.capability >= _HALF_FROM.get(dtype, np.inf):
+            opcode = f"{_HALF_OPERATORS[kind]}.rn.{DTYPES[dtype].ptx}"
+            return self._out.value(opcode, "uint16", self.lower(expr.a), self.lower(expr.b))
         a, b = self._promoted(expr.a), self._promoted(expr.b)
         if kind in _COMPARISONS:
             return kind(a, b)

@@ -60,6 +60,8 @@ class Options:
     held_addresses: bool | None = None
     #: The same, for the rows that a load role copies in every trip.
     held_rows: bool | None = None
+    #: Unroll a thread's short loop over a tensor, so that several loads are in flight. Likewise.
+    unrolled_loads: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.
     split_k: int | None = None
     #: Share the trips of the last waves' tiles out evenly among persistent blocks.

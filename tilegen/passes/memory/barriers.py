@@ -8,13 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import takewhile
 from typing import TypeGuard
 
 from tilegen.hardware.targets import Threads
-from tilegen.ir.effects import reads
-from tilegen.ir.expr import constant, separate
-from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import (
     Block,
     Break,
@@ -24,10 +22,8 @@ from tilegen.ir.nodes import (
     Gemm,
     If,
     Intrinsic,
-    Let,
     Parallel,
     Stmt,
-    Store,
     While,
 )
 from tilegen.ir.walk import blocks, contains, map_blocks, rewrite, walk
@@ -42,6 +38,7 @@ from tilegen.passes.memory.hazards import (
     is_asynchronous,
     merged,
 )
+from tilegen.passes.memory.own_elements import needs_no_barrier
 from tilegen.passes.nodes import (
     Barrier,
     Concurrent,
@@ -99,22 +96,6 @@ def _is_waited_for(stmt: Stmt) -> bool:
     return isinstance(stmt, Copy | Gemm) and stmt.asynchronous
 
 
-def _stores_a_vector(loop: For, facts: Facts) -> bool:
-    """Whether no two trips can meet: trip v stores at v past a multiple of the extent."""
-    inside, count = list(walk(loop.body)), constant(loop.extent)
-    stores = [s for s in inside if isinstance(s, Store) and s.buffer.scope != "local"]
-    written = {store.buffer.root for store in stores}
-    if not count or not all(isinstance(stmt, Let | Store | If) for stmt in inside):
-        return False
-
-    def is_aligned(store: Store) -> bool:
-        parts = separate(store.indices[-1], [loop.var]) if store.indices else None
-        return bool(parts and parts[0].same_as(loop.var) and facts.divides(count, parts[1]))
-
-    is_apart = len(written) == len(stores) and written.isdisjoint(reads(loop))
-    return is_apart and all(map(is_aligned, stores))
-
-
 def _passes_on(stmt: Stmt) -> TypeGuard[RingStep]:
     """Whether all the threads' warps arrive, to leave a slot to another role that is no loader."""
     gives = is_step(stmt, "commit") or is_step(stmt, "release")
@@ -144,6 +125,7 @@ class _Synchronizer:
         self._escaping: list[Pending] = []
         #: For each loop that has its barriers, what may be pending at its head.
         self._settled: dict[Stmt, Pending] = {}
+        self._needs_no_barrier = cache(partial(needs_no_barrier, program=program))
 
     def block(self, block: Block, threads: Threads, pending: Pending) -> tuple[Block, Pending]:
         result: list[Stmt] = []
@@ -188,10 +170,10 @@ class _Synchronizer:
         return barrier, merged({}, (new for touch in flattened(pending) for new in after(touch)))
 
     def _is_whole(self, stmt: Stmt) -> bool:
-        """Whether no barrier can stand inside it, or none should: a vector is one access."""
-        if isinstance(stmt, For) and stmt.kind == "vectorized":
-            return diverges(stmt, self._taint) or _stores_a_vector(stmt, self._program.facts)
-        return isinstance(stmt, Parallel) or not blocks(stmt) or diverges(stmt, self._taint)
+        """Whether no barrier can stand inside it, or none need."""
+        if isinstance(stmt, Parallel) or not blocks(stmt) or diverges(stmt, self._taint):
+            return True
+        return isinstance(stmt, For) and self._needs_no_barrier(stmt)
 
     def _in_the_way(self, stmt: Stmt, threads: Threads, pending: Pending) -> list[Touch]:
         """What a barrier of `threads`, just before the statement, should settle."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
+import tvm_ffi
 from tvm import tirx
 
 from tilegen.ir.effects import accesses, own_accesses
@@ -25,6 +26,7 @@ from tilegen.ir.expr import (
     map_loads,
     nodes_in,
     same,
+    separate,
     size_of,
     substitute,
     terms,
@@ -34,7 +36,7 @@ from tilegen.ir.expr import (
 )
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Block, Break, Copy, For, If, Let, Parallel, Stmt, While, buffer_of
-from tilegen.ir.walk import expressions, map_blocks, map_operands
+from tilegen.ir.walk import expressions, map_blocks, map_operands, rewrite
 from tilegen.passes.program import Draft, TileProgram
 
 #: Inlining larger definitions could grow a chain of them exponentially.
@@ -99,7 +101,28 @@ class _Simplifier:
         if isinstance(stmt, If) and (known := self._facts.value(stmt.condition)) is not None:
             yield from self.block(stmt.then if known else stmt.otherwise)
         elif not isinstance(stmt, For) or self._facts.bounds(stmt.extent)[1] > 0:
-            yield _shorten(_unroll_if_needed(map_blocks(stmt, self.block)))
+            yield self._along_rows(_shorten(_unroll_if_needed(map_blocks(stmt, self.block))))
+
+    def _along_rows(self, loop: Stmt) -> Stmt:
+        """A vector stays in one row of a flat index: `(4 * n + v) % 64` is `4 * n % 64 + v`."""
+        if not isinstance(loop, For) or loop.kind != "vectorized":
+            return loop
+        var, width = loop.var, constant(loop.extent)
+
+        def split(node: Expr) -> Expr:
+            parts = separate(node.a, [var]) if dtype_of(node) in SIGNED else None
+            if not (width and parts and (constant(node.b) or 0) > 0):
+                return node
+            is_step = same(parts[0], cast(var, dtype_of(node)))
+            if not (is_step and all(self._facts.divides(width, x) for x in (parts[1], node.b))):
+                return node
+            whole = type(node)(parts[1], node.b)
+            return whole + parts[0] if isinstance(node, tirx.FloorMod) else whole
+
+        def change(expr: Expr) -> Expr:
+            return tvm_ffi.structural_map(expr, ((tirx.FloorDiv, tirx.FloorMod), split))
+
+        return replace(loop, body=rewrite(loop.body, lambda stmt: [map_operands(stmt, change)]))
 
     def _may_overflow(self, value: Expr) -> bool:
         """Whether a 32-bit value scales something loaded far beyond its range."""
