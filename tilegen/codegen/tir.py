@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from math import prod
 from typing import Any
 
@@ -46,6 +46,7 @@ from tilegen.passes.analysis.sites import sites
 from tilegen.passes.analysis.statements import (
     NAMED_BARRIERS,
     free_barrier_numbers,
+    is_intrinsic,
     is_opaque,
     mbarriers_in,
     rings_in,
@@ -115,6 +116,12 @@ def write_tir(program: TileProgram, functions: dict[str, str]) -> DeviceCode:
     return DeviceCode(
         program, arena, out.finish(), tensors, out.tensor_maps, scalars, roles, cooperative
     )
+
+
+def _is_a_roles_loop(loop: For) -> bool:
+    """Whether the author's own waits stand between its tile operations."""
+    waits = any(is_intrinsic(stmt, "mbarrier_wait") for stmt in loop.body)
+    return waits and contains(loop.body, Parallel)
 
 
 def _load_of(stmt: Stmt) -> object:
@@ -399,9 +406,22 @@ class _KernelCode(ThreadCode):
             self.block(body)
             return
         for _, part in groupby(body, lambda stmt: isinstance(stmt, For) and stmt):
-            self.out.start_afresh()
-            self.out.bind(self._draft.kernel.thread, self.out.thread)
-            self.block(tuple(part))
+            self._afresh(tuple(part))
+
+    def _phases(self, body: Block) -> None:
+        """Likewise for a loop that is scheduled by hand: each wait starts a phase of its own."""
+        self._draft.applied.add("held_addresses")
+        if self._draft.options.held_addresses is not False:
+            self.block(body)
+            return
+        starts = [n for n, stmt in enumerate(body) if n and is_intrinsic(stmt, "mbarrier_wait")]
+        for start, end in pairwise([0, *starts, len(body)]):
+            self._afresh(body[start:end])
+
+    def _afresh(self, block: Block) -> None:
+        self.out.start_afresh()
+        self.out.bind(self._draft.kernel.thread, self.out.thread)
+        self.block(block)
 
     def statement(self, stmt: Stmt) -> None:
         out, storage = self.out, self.out.storage
@@ -418,11 +438,17 @@ class _KernelCode(ThreadCode):
                         stmt, out, self.block, asynchronous=True, frugal=stmt.ring.is_copied
                     )
             case Parallel():
-                emit_parallel(stmt, out, self.block, asynchronous=isinstance(stmt, AsyncLoop))
+                # A single warp of the author's has few registers, and many accesses to a tile.
+                is_short = self._draft.options.held_addresses is False and out.team.warps == 1
+                asynchronous = isinstance(stmt, AsyncLoop)
+                emit_parallel(stmt, out, self.block, asynchronous=asynchronous, rolled=is_short)
             case TileLoop() if stmt.until is not None or contains(stmt.body, RingStep):
                 with out.loop(stmt.extent, stmt.var, unroll=False):
                     self._tile(stmt.body)
                     self.block(() if stmt.until is None else (If(stmt.until, (Break(),)),))
+            case For(kind="serial") if _is_a_roles_loop(stmt):
+                with out.loop(stmt.extent, stmt.var, unroll=False):
+                    self._phases(stmt.body)
             case For(kind="serial") if (trips := unrolling(stmt, self._draft)) > 1:
                 with out.in_batches(stmt.extent, trips, dtype_of(stmt.var)) as trip:
                     out.bind(stmt.var, trip)

@@ -71,13 +71,13 @@ def compile_program(
         fast = general if is_fast else options
         return _compile(function, target, fast, outputs, again, general)[0]
 
-    if spilled > _FEW_SPILLED_BYTES:
+    if is_far := spilled > _FEW_SPILLED_BYTES:
         wider = widened(function, [variant.program.source for variant in short if variant.is_fast])
         text = f"schedule: {function.span}: a block has twice the threads, since yours would spill"
         if wider and options.warp_roles:
             build = partial(compile_program, wider, target, options, outputs)
             return retry(text, build, most_spilled=spilled - 1) or first
-    elif first.warnings:
+    if first.warnings:
         made = {c for v in short for c in v.program.applied if getattr(options, c) is None}
         helped: tuple[str, ...] = ()
         for choice in (each for each in _HARMLESS if spilled and each in made):
@@ -86,7 +86,7 @@ def compile_program(
                 first, helped = program, choices
                 if not program.warnings:
                     return program
-        for choices in _retreats(made, has_spilled=bool(spilled)):
+        for choices in () if is_far else _retreats(made, has_spilled=bool(spilled)):
             if program := retry(note(SLOW, choices), partial(without, choices)):
                 return program
     return first

@@ -77,8 +77,8 @@ _MOST_CORNERS, _MOST_REGISTERS = 64, 1024
 _LARGEST_GROUP = 64
 #: With fewer elements in a thread, a bound for a mask costs as much as it saves.
 _FEWEST_MASKED = 16
-#: The accesses that are unrolled of a long copy: by cp.async, or else waited for together.
-_ISSUED, _AWAITED = 4, 16
+#: The unrolled accesses of a long copy: by cp.async, waited for together, or after a spill.
+_ISSUED, _AWAITED, _ROLLED = 4, 16, 2
 _MOST_NARROW = 2**31 - 1
 #: A loop with no more padding than this runs on that too, if no harm comes of it.
 _MOST_PADDING = 9 / 8
@@ -91,12 +91,13 @@ def emit_parallel(
     *,
     asynchronous: bool = False,
     frugal: bool = False,
+    rolled: bool = False,
 ) -> None:
     """Emit a loop over this thread's iterations, a vector's worth (a `Group`) on each trip.
 
     The layouts must already agree: each fragment element that an iteration uses is in the registers
     of the thread that runs it. `asynchronous` allows cp.async. `frugal` is for a role that has
-    few registers.
+    few registers, and `rolled` for one that has run out of them.
     """
     packed = PackedLoop.of(loop, out.team.warps, out.facts)
     if packed and _emit_packed(packed, out, emit):
@@ -121,6 +122,7 @@ def emit_parallel(
     # A fragment of one register, such as a thread's entry of a page table, needs no unrolling.
     held = (out.storage[a.buffer].count for a in accesses(loop) if a.buffer.scope == "fragment")
     batch = _batch(loop, groups, size, out) if frugal and max(held, default=1) == 1 else groups
+    batch = gcd(batch, _ROLLED) if rolled and "fragment" not in scopes else batch
     # Unrolled whole, a long copy would keep the address of each row for the next tile.
     trips = out.in_batches(groups, batch, dtype) if batch < groups else None
     with trips or out.loop(groups, variable("i", dtype), unroll=unroll) as counter:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from tilegen.errors import CompileError
 from tilegen.ir.effects import reads, writes
-from tilegen.ir.nodes import Intrinsic, Stmt
-from tilegen.ir.walk import find, rewrite
+from tilegen.ir.nodes import Block, Intrinsic, Stmt
+from tilegen.ir.walk import find, map_blocks
 from tilegen.passes.analysis.statements import is_intrinsic
 from tilegen.passes.nodes import Mma
 from tilegen.passes.program import TileProgram
@@ -49,11 +50,13 @@ def fence_authors_copies(program: TileProgram) -> TileProgram:
     readers = {m for m in find(body, Mma) if m.plan.completion != "none" and reads(m) & filled}
     by_barrier = any(stmt.name == "cp_async_arrive" for stmt in intrinsics)
 
-    def fenced(stmt: Stmt) -> Iterator[Stmt]:
-        if by_barrier and stmt in readers:
-            yield Intrinsic("fence_proxy_async", span=stmt.span)
-        yield stmt
-        if is_intrinsic(stmt, "cp_async_wait"):
-            yield Intrinsic("fence_proxy_async", span=stmt.span)
+    def fenced(block: Block) -> Iterator[Stmt]:
+        for earlier, stmt in pairwise([None, *block]):
+            assert stmt
+            if by_barrier and stmt in readers and earlier not in readers:
+                yield Intrinsic("fence_proxy_async", span=stmt.span)
+            yield map_blocks(stmt, fenced)
+            if is_intrinsic(stmt, "cp_async_wait"):
+                yield Intrinsic("fence_proxy_async", span=stmt.span)
 
-    return program.with_body(rewrite(body, fenced)) if readers else program
+    return program.with_body(tuple(fenced(body))) if readers else program
