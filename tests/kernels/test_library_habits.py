@@ -190,6 +190,33 @@ def test_a_loop_ends_with_its_fragment_only_in_a_file_for_tilelang(kernel_for, c
     assert "ends with its fragments" in caplog.text
 
 
+_HIGH_BARRIERS = """
+import {package}
+import tilegen.language as T
+
+
+@T.prim_func
+def kernel(X: T.Tensor((128,), "int32")):
+    with T.Kernel(1):
+        tx, tile = T.get_thread_binding(), T.alloc_shared(128, "int32")
+        tile[tx] = X[tx]
+        if tx < 64:
+            T.sync_threads(100, 64)
+            X[tx] = tile[tx ^ 32]
+        else:
+            T.sync_threads(116, 64)
+            X[tx] = -tile[tx ^ 32]
+"""
+
+
+def test_a_barrier_past_the_last_is_a_name_only_in_a_file_for_tilelang(kernel_for):
+    with pytest.raises(tilegen.CompileError, match="no barrier 100"):
+        kernel_for("tilegen", _HIGH_BARRIERS)
+    x, options = np.arange(128, dtype="int32"), {"tl.disable_thread_storage_sync": True}
+    run(kernel_for("tilelang", _HIGH_BARRIERS), y := x.copy(), pass_configs=options)
+    assert_equal(y, (x ^ 32) * np.where(x < 64, 1, -1))
+
+
 _GROUPS, _COUNTS = [0], [0]
 
 

@@ -1,5 +1,6 @@
 """Parallel iterations that update one element are kept if a layout gives them to one thread."""
 
+import numpy as np
 import pytest
 
 import tilegen
@@ -58,3 +59,32 @@ def test_other_loops_are_still_refused(place, given):
 def test_serialise_owned_updates_leaves_an_iteration_for_each_element():
     _, after = around(serialise_owned_updates, partial_sums(own_sum, "part"))
     assert [loop.extents for loop in find(after.body, Parallel)] == [(64,), (4, 16)]
+
+
+def sums_of_a_product(place):
+    @T.prim_func
+    def kernel(X: T.Tensor((64, 64), "float16"), Y: T.Tensor((128,), "float32")):
+        with T.Kernel(1):
+            x, total = T.alloc_shared(X.shape, X.dtype), T.alloc_fragment(X.shape, "float32")
+            part = T.alloc_fragment(128, "float32")
+            T.copy(X, x)
+            T.gemm(x, x, total, clear_accum=True)
+            T.clear(part)
+            for i, j in T.Parallel(64, 64):
+                part[place(i, j)] += total[i, j]
+            T.copy(part, Y)
+
+    return kernel
+
+
+@pytest.mark.numeric
+def test_a_loop_may_count_on_the_lanes_of_an_accumulator():
+    def thread(i, j):
+        return i // 16 * 32 + i % 8 * 4 + j % 8 // 2
+
+    x, expected = integers((64, 64)), np.zeros(128)
+    run(sums_of_a_product(thread), x, y := blank(128))
+    np.add.at(expected, thread(*np.indices(x.shape)), x.astype(float) @ x)
+    assert_equal(y, expected)
+    with pytest.raises(tilegen.CompileError, match="write the same element"):
+        tilegen.compile(sums_of_a_product(lambda i, j: i))
