@@ -318,3 +318,35 @@ def test_an_integer_maximum_over_rows_that_the_threads_do_not_divide():
                 B[i] = T.max(most[i], T.min_value("int32"))
 
     agrees(maxima)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_serial_loops_down_a_few_rows_keep_fragments_and_reducers_in_registers(swapped):
+    @T.prim_func
+    def gram(
+        X: T.Tensor((3, 512), "float32"),
+        Mixed: T.Tensor((512,), "float32"),
+        Gram: T.Tensor((3, 3), "float32"),
+    ):
+        with T.Kernel(1):
+            x, mixed = T.alloc_fragment((3, 256), "float32"), T.alloc_fragment(256, "float32")
+            sums = T.alloc_reducer((3, 3), "float32")
+            T.clear(sums)
+            for k in T.serial(2):
+                T.copy(X[0, k * 256], x)
+                T.clear(mixed)
+                for a in T.serial(3):
+                    for b in T.serial(3):
+                        for j in T.Parallel(256):
+                            sums[(b, a) if swapped else (a, b)] += x[a, j] * x[b, j] * (a + 1)
+                            mixed[j] += x[a, j] * b
+                T.copy(mixed, Mixed[k * 256])
+            T.finalize_reducer(sums)
+            T.copy(sums, Gram)
+
+    x = integers((3, 512), "float32")
+    kernel = run(gram, x, mixed := blank(512), sums := blank((3, 3)))
+    expected = x @ x.T * np.arange(1, 4)[:, None]
+    assert_equal(sums, expected.T if swapped else expected)
+    assert_equal(mixed, 3 * x.sum(0))
+    assert "ATOMS" not in sass(kernel) and kernel.resources.shared_bytes < 1024

@@ -6,7 +6,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.kernels.harness import assert_equal, integers, on
+from tests.kernels.harness import assert_equal, integers, on, sass
 from tilegen.toolkit import nvrtc
 
 
@@ -86,6 +86,23 @@ def scatter(Table: T.Tensor((2, 3), T.ptr), n: T.int32):
         X, Y = (T.make_tensor(Table[side, bx], (n,), "float32") for side in range(2))
         for i in T.Parallel(n):
             Y[i] = 2 * X[i]
+
+
+@pytest.mark.parametrize("starts", [(0, 0), (1, 0), (0, 3)])
+def test_tensors_from_a_table_move_in_vectors_if_they_are_aligned(starts, monkeypatch):
+    @T.prim_func
+    def double(Table: T.Tensor((2,), T.ptr)):
+        with T.Kernel(1, threads=32):
+            X, Y = (T.make_tensor(Table[side], (256,), "float16") for side in range(2))
+            for i in T.Parallel(256):
+                Y[i] = 2 * X[i]
+
+    monkeypatch.setenv("TILEGEN_BACKEND", "sim")
+    whole = np.arange(1024, dtype="float16").reshape(2, 512)
+    x, y = (row[start : start + 256] for row, start in zip(whole, starts, strict=True))
+    (kernel := tilegen.compile(double))(np.array([x.ctypes.data, y.ctypes.data]))
+    assert_equal(y, 2 * x)
+    assert "STG.E.128" in sass(kernel)
 
 
 @pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.torch)])

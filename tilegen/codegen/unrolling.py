@@ -9,7 +9,6 @@ from tilegen.ir.expr import constant, nodes_in
 from tilegen.ir.nodes import Break, For, If, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import contains, walk
 from tilegen.passes.analysis.statements import is_intrinsic
-from tilegen.passes.analysis.streaming import only_streams
 from tilegen.passes.nodes import BulkCopy, Fold, Mma, RingStep
 from tilegen.passes.program import Draft, TileProgram
 from tilegen.passes.schedule.graph import size_of
@@ -43,11 +42,11 @@ def _run_of(loop: For, program: TileProgram) -> int:
 
 
 def _trips_in_flight(loop: For, program: TileProgram) -> int:
-    """How often to unroll a loop whose trips each load too little to keep DRAM busy."""
-    if not all(type(stmt) in (Parallel, Let) for stmt in loop.body) or not only_streams(program):
+    """How often to unroll a loop whose trips each load too little to hide the latency."""
+    if not all(type(stmt) in (Parallel, Let) for stmt in loop.body):
         return 1
     held = sum(size_of(program, each) for each in touched(loop) if each.scope == "fragment")
-    if not 0 < held <= _FEW_REGISTERS or all(each.scope != "global" for each in reads(loop)):
+    if not 0 < held <= _FEW_REGISTERS or all(each.scope == "fragment" for each in reads(loop)):
         return 1
     return max(n for n in range(1, _LONGEST_RUN + 1) if program.facts.divides(n, loop.extent))
 

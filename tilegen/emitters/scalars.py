@@ -249,8 +249,10 @@ class Scalars:
     def _round(self, wide: Expr, dtype: str) -> Expr:
         """To nearest even. Types of 8 bits or fewer saturate, as the hardware's conversions do."""
         value = self._out.value
-        if dtype in (F16, BF16):
-            return value(f"cvt.rn.{DTYPES[dtype].ptx}.f32", "uint16", wide)
+        if dtype == BF16:  # For one value alone, ptxas takes the slow pipe of the exponentials.
+            return cast(value("cvt.rn.bf16x2.f32", "uint32", const(0, F32), wide), "uint16")
+        if dtype == F16:
+            return value("cvt.rn.f16.f32", "uint16", wide)
         if opcode := self._pair_opcode(dtype):
             return cast(value(opcode, "uint16", const(0, F32), wide), "uint8")
         if dtype == E8M0:

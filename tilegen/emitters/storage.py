@@ -266,12 +266,15 @@ def exact(index: Expr, facts: Facts) -> Expr:
     return widened(index)
 
 
-def global_run(buffer: Buffer, facts: Facts) -> tuple[int, int]:
-    """The dimension along which a tensor is contiguous, and the widest vector its rows allow."""
+def global_run(buffer: Buffer, facts: Facts, *, trusted: bool = False) -> tuple[int, int]:
+    """The dimension along which a tensor is contiguous, and the widest vector its rows allow.
+
+    The host cannot check an address that the kernel computes. `trusted` takes it to be aligned.
+    """
     strides = strides_of(buffer)
     dims = [dim for dim, size in enumerate(buffer.shape) if constant(size) != 1]
     inner = next((dim for dim in reversed(dims) if facts.value(strides[dim]) == 1), None)
-    if inner is None or buffer.packed or buffer.root.address is not None:
+    if inner is None or buffer.packed or (buffer.root.address is not None and not trusted):
         return len(strides) - 1, 1
     steps = [facts.divisor(strides[dim]) for dim in dims if dim != inner]
     return inner, power_dividing(VECTOR_BITS // packed_bits(buffer.dtype), *steps)
@@ -279,6 +282,8 @@ def global_run(buffer: Buffer, facts: Facts) -> tuple[int, int]:
 
 class GlobalTensor(Memory):
     space = "global"
+    #: Whether the code that is being emitted has found a computed address to be aligned.
+    is_trusted = False
 
     def __init__(self, out: Builder, buffer: Buffer, base: Expr, *, written: bool) -> None:
         super().__init__(out, buffer, base)
@@ -327,7 +332,7 @@ class GlobalTensor(Memory):
         return conjunction(tests)
 
     def run(self, indices: Sequence[Expr]) -> tuple[int, int]:
-        dim, longest = global_run(self.buffer, self._out.facts)
+        dim, longest = global_run(self.buffer, self._out.facts, trusted=self.is_trusted)
         return dim, power_dividing(longest, self._out.facts.divisor(indices[dim]))
 
     def _store_nibble(self, address: Expr, offset: Expr, code: Expr, guard: Expr) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from math import gcd, prod
 from operator import add, sub, xor
@@ -47,6 +47,7 @@ from tilegen.ir.expr import (
     constant,
     divisors_in,
     dtype_of,
+    equal,
     loads_in,
     nodes_in,
     same,
@@ -99,6 +100,36 @@ def emit_parallel(
     of the thread that runs it. `asynchronous` allows cp.async. `frugal` is for a role that has
     few registers, and `rolled` for one that has run out of them.
     """
+    version = partial(_emit_version, loop, out, emit, asynchronous, frugal, rolled)
+    if not (tensors := _at_computed_addresses(loop, out)):
+        version()
+        return
+    with out.when(conjunction(equal(each.base % (VECTOR_BITS // 8), 0) for each in tensors)):
+        for tensor in tensors:
+            tensor.is_trusted = True
+        version()
+        for tensor in tensors:
+            tensor.is_trusted = False
+    with out.otherwise():
+        version()
+
+
+def _at_computed_addresses(loop: Parallel, out: Builder) -> list[GlobalTensor]:
+    """The loop's tensors that would move in vectors, if their addresses proved to be aligned."""
+    inner = {var for stmt in walk([loop]) for var in bound_by(stmt)}
+    buffers = dict.fromkeys(a.region.buffer for a in accesses(loop) if a.buffer.address is not None)
+    tensors = (out.storage[b] for b in buffers if global_run(b, out.facts, trusted=True)[1] > 1)
+    return [t for t in tensors if not (variables_in(t.base) & inner or loads_in(t.base))]
+
+
+def _emit_version(
+    loop: Parallel,
+    out: Builder,
+    emit: Callable[[Block], None],
+    asynchronous: bool,
+    frugal: bool,
+    rolled: bool,
+) -> None:
     packed = PackedLoop.of(loop, out.team.warps, out.facts)
     if packed and _emit_packed(packed, out, emit):
         return

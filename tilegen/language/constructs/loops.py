@@ -28,7 +28,7 @@ from tilegen.schedule import Schedule
 #: A parallel loop whose run-time extent cannot exceed this is one masked pass.
 _LARGEST_MASKED_EXTENT = 4096
 #: The longest serial loop that is unrolled because its index picks registers.
-_MOST_UNROLLED = 16
+MOST_UNROLLED = 16
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def counted(
     frame.counter = (var, extent) if isinstance(extent, int) else None
     yield Value(var, frame)
     loop = ir.For(var, count, tracer.close(frame), span=frame.span, **fields)
-    is_short = isinstance(extent, int) and extent <= _MOST_UNROLLED
+    is_short = isinstance(extent, int) and extent <= MOST_UNROLLED
     if is_short and var in tracer.register_indices and not (finish or fields):
         loop = replace(loop, kind="unroll")
     tracer.emit(finish(loop) if finish else loop)

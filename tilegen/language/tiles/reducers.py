@@ -2,7 +2,8 @@
 
 Each iteration updates its own element of a fragment of partial results, so threads never conflict,
 and `T.finalize_reducer` reduces that fragment. This needs the index to be made of the loop's own
-variables. Any other index updates a shared array with atomics instead.
+variables, after any counters of serial loops around it. Any other index updates a shared array with
+atomics instead.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
+from math import prod
 from typing import Any
 
 from tvm import tirx
@@ -19,7 +22,7 @@ from tilegen.ir import nodes as ir
 from tilegen.language.constructs.allocation import allocate
 from tilegen.language.constructs.buffers import Buffer, Element, as_box
 from tilegen.language.constructs.kernel import get_thread_binding
-from tilegen.language.constructs.loops import parallel
+from tilegen.language.constructs.loops import MOST_UNROLLED, parallel
 from tilegen.language.tiles import atomics
 from tilegen.language.tiles.copies import copy, fill
 from tilegen.language.tiles.reductions import COMBINERS, reduce, reduce_kind
@@ -36,6 +39,8 @@ from tilegen.language.tracing.tracer import (
 )
 from tilegen.language.tracing.values import Value, derived, expression, select
 
+#: A thread keeps at most this many partial results for the steps of serial loops.
+_MOST_PARTIALS = 64
 _NODES: dict[Any, ir.ReduceKind] = {
     tirx.Add: "sum",
     tirx.Max: "max",
@@ -67,6 +72,14 @@ def _axis_of(index: Index, size: Index, axes: Sequence[tuple[Value, int]]) -> in
     """Which axis of the parallel loops `index` is, if that covers `size` exactly; else -1."""
     found = (ex.same(var.expr, expression(index)) and extent == size for var, extent in axes)
     return next((axis for axis, matches in enumerate(found) if matches), -1)
+
+
+def _is_a_step(index: Index) -> bool:
+    """Whether it is a constant, or the counter of a short loop outside the parallel ones."""
+    outer = takewhile(lambda frame: not frame.axes, on_device("a reducer").frames)
+    short = (frame.counter for frame in outer if frame.counter and not frame.is_pipelined)
+    counters = [var for var, trips in short if trips <= MOST_UNROLLED]
+    return isinstance(index, int) or any(ex.same(expression(index), var) for var in counters)
 
 
 class Reducer(Buffer):
@@ -129,15 +142,19 @@ class Reducer(Buffer):
             super().store(indices, combine(self.load(indices), value))
             return
         axes = [(Value(var, frame), extent) for frame in loops for var, extent in frame.axes]
-        kept = [_axis_of(i, n, axes) for i, n in zip(indices, self.shape, strict=True) if n != 1]
-        if -1 in kept or kept != sorted(set(kept)):
+        sides = [(i, n) for i, n in zip(indices, self.shape, strict=True) if n != 1]
+        steps = list(takewhile(lambda side: _is_a_step(side[0]), sides))
+        kept = [_axis_of(i, n, axes) for i, n in sides[len(steps) :]]
+        shape = [int(size) for _, size in (*steps, *axes)]
+        room = _MOST_PARTIALS * prod(current_kernel("a reducer").threads)
+        if -1 in kept or kept != sorted(set(kept)) or (steps and prod(shape) > room):
             shared = self._partial(list(map(int, self.shape)), "shared", [])
             operation = "add" if self.kind == "sum" else self.kind
             atomics.update(operation, Element(shared, indices), value)
             return
-        reduced = [dim for dim in range(len(axes)) if dim not in kept]
-        partial = self._partial([extent for _, extent in axes], "local.fragment", reduced)
-        place = [var for var, _ in axes]
+        reduced = [len(steps) + dim for dim in range(len(axes)) if dim not in kept]
+        partial = self._partial(shape, "local.fragment", reduced)
+        place = [index for index, _ in (*steps, *axes)]
         partial.store(place, combine(partial.load(place), value))
 
     def finalize(self) -> None:

@@ -42,7 +42,7 @@ def _streams(loop: Parallel, facts: Facts) -> Iterator[_Stream]:
         bits = packed_bits(buffer.dtype)
         dim, run = len(buffer.shape) - 1, 1 if access.atomic else VECTOR_BITS // bits
         if buffer.scope == "global":
-            dim, run = global_run(buffer, facts)
+            dim, run = global_run(buffer, facts, trusted=True)
         # An iteration may move a vector by itself, as cp.async does.
         run = max(run // access.region.extents[dim], 1)
         bits = min(bits * access.region.extents[dim], VECTOR_BITS)

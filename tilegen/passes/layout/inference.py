@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from math import prod
 
@@ -19,11 +19,11 @@ from tilegen.errors import CompileError
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import Threads
 from tilegen.ir.effects import Access, accesses, touched
-from tilegen.ir.expr import Var, constant
+from tilegen.ir.expr import Var, constant, loads_in, variables_in
 from tilegen.ir.nodes import Block, Buffer, For, Parallel, Reduce, Stmt
-from tilegen.ir.walk import walk
+from tilegen.ir.walk import find, walk
 from tilegen.layout.algebra import covers_threads
-from tilegen.layout.core import LANE, WARP, Layout
+from tilegen.layout.core import LANE, REG, WARP, Layout
 from tilegen.passes.analysis.coalescing import Link, coalesced, in_turns, spread
 from tilegen.passes.analysis.sites import Site, rewrite_sites, sites
 from tilegen.passes.layout.propagation import is_local, pull, push
@@ -32,6 +32,9 @@ from tilegen.passes.mma.matrices import mma_operands, placements_of
 from tilegen.passes.nodes import Mma, ThreadGroup, Transfer
 from tilegen.passes.plans import Home
 from tilegen.passes.program import Draft, TileProgram
+
+#: A thread holds at most this many rows of a fragment for a serial loop's sake.
+_MOST_STEPS = 16
 
 
 def infer_layouts(program: TileProgram) -> TileProgram:
@@ -68,6 +71,17 @@ def unrolled_loops(body: Block) -> dict[Var, int]:
 
 def _in_fragments(stmt: Stmt) -> list[Access]:
     return [access for access in accesses(stmt) if access.buffer.scope == "fragment"]
+
+
+def _stepped_dims(access: Access, unrolled: Collection[Var]) -> set[int]:
+    """The short dimensions that unrolled counters index, which only registers can serve."""
+    sides = enumerate(zip(access.region.starts, access.region.buffer.whole().extents, strict=True))
+    return {
+        dim
+        for dim, (index, size) in sides
+        if 1 < size <= _MOST_STEPS and not loads_in(index)
+        if all(var in unrolled for var in variables_in(index))
+    }
 
 
 def _whole_fragments(loop: Parallel) -> dict[Buffer, list[int]]:
@@ -107,6 +121,11 @@ class _Inference:
         self.decided: dict[Stmt, Home] = {}
         self._users: dict[Buffer, list[int]] = defaultdict(list)
         self._queue: list[int] = []
+        #: The dimensions of each fragment whose index is the same in a loop's every iteration.
+        self._stepped: dict[Buffer, set[int]] = defaultdict(set)
+        for loop in find(body, Parallel):
+            for access in _in_fragments(loop):
+                self._stepped[access.region.buffer] |= _stepped_dims(access, self._unrolled)
         for number, site in enumerate(self._sites):
             if isinstance(site.stmt, Parallel | Reduce):
                 for buffer in touched(site.stmt):
@@ -204,8 +223,27 @@ class _Inference:
             assert isinstance(stmt, Parallel)
             facts, by_hand = self._draft.facts, not self._draft.options.barriers
             layout = in_turns(stmt, threads.warps, facts) if by_hand else None
-            layout = layout or coalesced(stmt, threads.warps, facts, self._linked(stmt))
+            linked = list(self._linked(stmt))
+            layout = layout or self._with_steps_in_registers(stmt, linked, threads)
+            layout = layout or coalesced(stmt, threads.warps, facts, linked)
             self._decide(stmt, Home(layout, threads), gaps=True)
+
+    def _with_steps_in_registers(
+        self, loop: Parallel, linked: list[Link], threads: Threads
+    ) -> Layout | None:
+        """If a serial loop walks down a fragment's few rows, each thread holds whole columns."""
+        stepped = {
+            dims[order[dim]]
+            for each, dims in [(loop, range(len(loop.vars))), *linked]
+            for buffer, order in _whole_fragments(each).items()
+            for dim in self._stepped[buffer]
+        }
+        counts = [extent if dim in stepped else 1 for dim, extent in enumerate(loop.extents)]
+        rest = tuple(extent // count for extent, count in zip(loop.extents, counts, strict=True))
+        if not 1 < prod(counts) <= _MOST_STEPS or prod(rest) < threads.count:
+            return None
+        one_step = coalesced(replace(loop, extents=rest), threads.warps, self._draft.facts)
+        return one_step.tile(REG, counts)
 
     def _linked(self, first: Parallel) -> Iterator[Link]:
         """The loops that fragments join to this one, element for element."""
@@ -233,6 +271,7 @@ class _Inference:
             buffer, indices = access.buffer, access.region.starts
             if buffer in self.homes or access.atomic:
                 continue
-            layout = push(loop, home.layout, indices, buffer.whole().extents, gaps=gaps)
+            has_gaps = gaps or bool(_stepped_dims(access, self._unrolled))
+            layout = push(loop, home.layout, indices, buffer.whole().extents, gaps=has_gaps)
             if layout and is_local(loop, home.layout, access, layout, self._unrolled):
                 self._settle(buffer, Home(layout, home.threads), "from this loop", loop)

@@ -47,8 +47,8 @@ def needs_no_barrier(loop: For, program: TileProgram) -> bool:
 
 
 def _is_plain(stmt: object) -> bool:
-    """A call that is given only private arrays tells nobody of the others."""
-    if isinstance(stmt, Intrinsic) and is_intrinsic(stmt, "extern"):
+    """A call that is given only private arrays is no access to any other."""
+    if isinstance(stmt, Intrinsic) and is_intrinsic(stmt, "extern", "assume"):
         return all(access.buffer.scope == "local" for access in own_accesses(stmt))
     return isinstance(stmt, For | If | Let | Store)
 
@@ -97,7 +97,8 @@ def _stores_a_vector(loop: For, facts: Facts) -> bool:
     inside, count = list(walk(loop.body)), constant(loop.extent)
     stores = [s for s in inside if isinstance(s, Store) and s.buffer.scope != "local"]
     written = {store.buffer.root for store in stores}
-    if not count or not all(isinstance(stmt, Let | Store | If) for stmt in inside):
+    is_plain = all(isinstance(s, Let | Store | If) or is_intrinsic(s, "assume") for s in inside)
+    if not count or not is_plain:
         return False
 
     def is_aligned(store: Store) -> bool:
