@@ -48,7 +48,7 @@ class Fma:
         shapes = product((1, 2, 4, 8, 16, 32), *runs)
         grids = ((WarpGrid.choose(gemm, r * m, 32 // r * n), r, m, n) for r, m, n in shapes)
         grid, rows, m_run, n_run = min(
-            ((grid, *shape) for grid, *shape in grids if grid),
+            ((grid, r, m, n) for grid, r, m, n in grids if grid),
             key=lambda found: (found[0].work, _held(found[0], found[1]), -found[2] - found[3]),
         )
         down, across = (rows, 32 // rows, "lane"), (32 // rows, 1, "lane")

@@ -186,10 +186,10 @@ class Hazards:
                 known = exact and not access.region.buffer.is_reshaped
                 box = box_of(access.region, self._program.facts) if known else ()
                 owner = self._owner(access.region) if exact and not is_loop else ""
-                is_own = type(stmt) is Parallel and access.buffer.scope == "global"
-                # Every replica of an iteration reads, but only one stores.
-                if is_own and not (access.reads and stmt.layout and stmt.layout.replicas):
-                    owner = self._storer(stmt, access.region, threads)
+                if type(stmt) is Parallel and access.buffer.scope == "global":
+                    # Every replica of an iteration reads, but only one stores.
+                    is_shared = access.reads and stmt.layout and stmt.layout.replicas
+                    owner = "" if is_shared else self._storer(stmt, access.region, threads)
                 if isinstance(stmt, Transfer):
                     owner = transfer_owner(self._program, stmt, threads)
                 owner = "a warp" if access.buffer in self._of_warps else owner
