@@ -110,3 +110,20 @@ def test_a_float32_product_reads_its_operands_in_vectors(transposes):
     code = sass(run(main, a, b, c := blank((64, 64))))
     assert_equal(c, a.T.astype(float) @ b.T if transposes[0] else a.astype(float) @ b)
     assert code.count("FFMA") >= 8 * code.count("LDS.128") > 0 and not re.search(r"LDS R\d", code)
+
+
+@pytest.mark.parametrize("ends", [(32, 64), (5, 43), (0, 7)])
+def test_a_slice_whose_ends_come_from_a_tensor_moves_in_vectors(ends):
+    @T.prim_func
+    def main(X: Tile, Ends: T.Tensor((2,), "int32"), Y: Tile):
+        with T.Kernel(1):
+            tile, rows, columns = T.alloc_shared(X.shape, X.dtype), Ends[0], Ends[1]
+            T.fill(tile, 9)
+            T.copy(X[:rows, :columns], tile[:rows, :columns])
+            T.copy(tile, Y)
+
+    x, expected, part = integers((32, 64)), np.full((32, 64), 9), np.s_[: ends[0], : ends[1]]
+    code = sass(run(main, x, np.int32(ends), y := blank(x.shape, "float16")))
+    expected[part] = x[part]
+    assert_equal(y, expected)
+    assert "LDG.E.128" in code

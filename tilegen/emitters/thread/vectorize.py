@@ -24,7 +24,7 @@ from tilegen.emitters.thread.bank_swaps import Swap
 from tilegen.emitters.thread.float_pairs import in_pairs
 from tilegen.emitters.thread.interleaving import Interleaver, Neighbours
 from tilegen.hardware.targets import CP_ASYNC_BITS
-from tilegen.ir.effects import element, writes
+from tilegen.ir.effects import element, touched, writes
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
     SIGNED,
@@ -35,6 +35,7 @@ from tilegen.ir.expr import (
     as_expr,
     cast,
     conjunction,
+    conjuncts,
     const,
     divisors_in,
     dtype_of,
@@ -60,10 +61,12 @@ from tilegen.ir.nodes import (
     Store,
     buffer_of,
 )
-from tilegen.ir.walk import contains, map_operands, rewrite
+from tilegen.ir.walk import contains, map_operands, rewrite, walk
 from tilegen.layout.core import REG
 
 Table = np.ndarray[Any, Any]
+#: A shorter vector is not worth a second version of its statements.
+_SHORTEST_VECTOR = 4
 
 
 @dataclass(frozen=True)
@@ -235,6 +238,13 @@ class Group:
                 with self.out.otherwise():
                     inner.block(stmt.otherwise)
             return True
+        if isinstance(stmt, If) and self._is_an_edge(stmt):
+            with self.out.when(self._resolve(stmt.condition, self.iterations[-1])):
+                inner.block(stmt.then)
+            with self.out.otherwise():
+                for iteration in self.iterations:
+                    self.emit(self._alone((stmt,), iteration))
+            return True
         if isinstance(stmt, For) and not self._varies(stmt.extent):
             if stmt.kind == "vectorized" or contains(stmt.body, Break, Continue):
                 return False
@@ -243,6 +253,21 @@ class Group:
                 inner.block(stmt.body)
             return True
         return False
+
+    def _is_an_edge(self, branch: If) -> bool:
+        """Whether it keeps accesses to a tensor before an end that may lie within a vector.
+
+        The condition then holds for all the iterations if it does for the last.
+        """
+        plain = all(isinstance(stmt, Let | Store | If) for stmt in walk(branch.then))
+        if not plain or all(buffer.scope != "global" for buffer in touched(*branch.then)):
+            return False
+        for test in (each for each in conjuncts(branch.condition) if not self._agree(each)):
+            is_less = isinstance(test, tirx.LT) and dtype_of(test.a) in SIGNED
+            steps = self._steps(test.a - test.b) if is_less and not loads_in(test) else None
+            if not steps or max(steps) != steps[-1]:
+                return False
+        return len(self.iterations) >= _SHORTEST_VECTOR
 
     def _agree(self, condition: Expr) -> bool:
         """Whether a condition is the same in all iterations, as `j < n` is between multiples."""

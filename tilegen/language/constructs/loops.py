@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -231,9 +231,15 @@ def _fixed_parallel(
 
 @contextmanager
 def parallel(
-    extents: Sequence[Index], names: Sequence[str] = (), layout: Layout | None = None
+    extents: Sequence[Index],
+    names: Sequence[str] = (),
+    layout: Layout | None = None,
+    likely: Mapping[int, int] | None = None,
 ) -> Iterator[list[Value]]:
-    """Independent iterations. Run-time extents are covered in masked passes of a fixed size."""
+    """Independent iterations. Run-time extents are covered in masked passes of a fixed size.
+
+    `likely` has, for some dimensions, a size that makes one pass enough.
+    """
     tracer, names = on_device("T.Parallel"), _names(names, len(extents))
     extents = [simplified(extent) for extent in extents]
     with ExitStack() as stack:
@@ -246,6 +252,7 @@ def parallel(
                 if size > _LARGEST_MASKED_EXTENT:
                     inner = prod(e if isinstance(e, int) else 1 << 30 for e in extents[dim + 1 :])
                     size = ceildiv(prod(current_kernel("T.Parallel").threads), max(inner, 1))
+                    size = (likely or {}).get(dim, size)
                     passes = counted(f"{name}_pass", ceildiv(extent, size))
                     base = stack.enter_context(passes) * size
                 extent = size
@@ -260,14 +267,20 @@ def parallel(
 
 
 @contextmanager
-def laid_out(extents: Sequence[Index], names: Sequence[str], given: Any) -> Iterator[list[Value]]:
+def laid_out(
+    extents: Sequence[Index],
+    names: Sequence[str],
+    given: Any,
+    likely: Mapping[int, int] | None = None,
+) -> Iterator[list[Value]]:
     """A parallel loop with the author's layout, which may have more dimensions of extent 1."""
     sizes = getattr(given, "shape", ())
     kept = [dim for dim, size in enumerate(sizes) if not isinstance(size, int) or size != 1]
     padded = len(kept) == len(extents) < len(sizes)
     shape = [extents[kept.index(d)] if d in kept else 1 for d in range(len(sizes))] * padded
     layout = None if given is None else thread_layout(given, shape or extents, "the loop")
-    with parallel(extents, names, layout.select(kept) if layout and padded else layout) as indices:
+    fitted = layout.select(kept) if layout and padded else layout
+    with parallel(extents, names, fitted, likely) as indices:
         yield indices
     body = on_device("a loop").frames[-1].body
     if given is not None and layout is None and isinstance(body[-1], ir.Parallel):

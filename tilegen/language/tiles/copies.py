@@ -78,7 +78,9 @@ def each_element(
             yield offsets
     elif extents:
         cooperative(what)
-        with laid_out(extents, (), loop_layout) as offsets:
+        tiles = [b for b in boxes if b.buffer.scope() != "global" and len(b.dims) == len(extents)]
+        likely = {n: int(b.buffer.shape[dim]) for b in tiles for n, dim in enumerate(b.dims)}
+        with laid_out(extents, (), loop_layout, likely) as offsets:
             yield offsets
     else:
         yield []
