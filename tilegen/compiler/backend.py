@@ -86,7 +86,8 @@ def compile_program(
                 first, helped = program, choices
                 if not program.warnings:
                     return program
-        for choices in () if is_far else _retreats(made, has_spilled=bool(spilled)):
+        for more in () if is_far else _retreats(made, has_spilled=bool(spilled)):
+            choices = (*helped, *more)
             if program := retry(note(SLOW, choices), partial(without, choices)):
                 return program
     return first

@@ -120,6 +120,7 @@ def fold(
         chains = -(-_CHAINS // len(terms)) if len(values) >= _LONG_CHAIN else 1
         if by_twos and len(values) % 2 == 0:
             twos: list[Sequence[Expr]] = [values[n : n + 2] for n in range(0, len(values), 2)]
+            chains = -(-chains // 2)
             sums = (reduce(add_both, twos[first::chains]) for first in range(chains))
             total = add(*reduce(add_both, sums))
         else:

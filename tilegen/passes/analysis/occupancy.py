@@ -270,7 +270,8 @@ def plan_roles(program: TileProgram, body: Block) -> Roles:
 def in_two_blocks(program: TileProgram, roles: Roles, arena: Arena) -> Roles:
     """Told nothing, ptxas may take a few registers more than a second block leaves.
 
-    One block's `mma.sync` then has nothing to run under its barriers and its element-wise work.
+    One block's `mma.sync` then has nothing to run under its barriers and its element-wise work,
+    and a streaming block nothing under its reductions.
     """
     two, mmas = replace(roles, register_blocks=2), find(program.body, Mma)
     is_plain = roles == Roles(program.block.count) and program.workers is None
@@ -278,6 +279,10 @@ def in_two_blocks(program: TileProgram, roles: Roles, arena: Arena) -> Roles:
     has_room = arena.shared_bytes <= shared_share(program, 2)
     tiles = prod(program.facts.bounds(extent)[1] for extent in program.kernel.grid)
     needed = _product_registers(program, program.body) + _BUSY_CONSUMER
+    if is_streamed(program) and roles == Roles(program.block.count):
+        held = (b for b in touched(*program.body) if b.scope == "fragment")
+        bits = max((program.layouts[b].extent(REG) * packed_bits(b.dtype) for b in held), default=0)
+        is_plain, needed = bits > 32 * two.entry_registers // 4, bits // 32 + _BUSY_CONSUMER
     fits = needed <= two.entry_registers < roles.entry_registers
     pays = is_plain and has_room and fits and tiles > program.target.multiprocessors
     return two if pays and program.options.two_blocks is not False else roles
