@@ -398,7 +398,9 @@ def _untuned_space(problem: Problem, target: Target) -> Any:
     has_bias = problem.score_mod and problem.score_mod.reads_by("query", "key")
     converts = problem.cache_dtype and not problem.widened
     is_short = is_wide or (target.has_tcgen05 and (has_bias or converts))
-    block_M = 256 if target.has_tcgen05 and not is_wide else 128
+    # Those, and pages that TMA cannot load, are dear for each key, which a tall tile shares out.
+    is_dear = has_bias or converts or (problem.page and problem.page % 16)
+    block_M = 256 if target.has_tcgen05 and is_dear and not is_wide else 128
     return Space(block_M=block_M, block_N=64 if is_short else 128, stages=2, threads=256)
 
 
