@@ -147,11 +147,12 @@ def _key_tile(p, t, sequence, kv_head, number, trips_of, block_M, block_N, stage
 
 @T.macro
 @no_type_check
-def _store_keys(p, t, tile, tensor, sequence, kv_head, number):
+def _store_keys(p, t, tile, tensor, sequence, kv_head, number, by_boxes):
+    """With `by_boxes`, a tile that lies within a packed sequence is one copy, which TMA can do."""
     rows, key = tile.shape[0], number * tile.shape[0]
     if not (p.page or p.packed_keys):
         T.copy(tile, tensor[sequence.index, kv_head, key, 0])
-    elif p.packed_keys and key + rows <= sequence.room:
+    elif by_boxes and key + rows <= sequence.room:
         T.copy(tile, box(tensor, key_place(p, t, sequence, kv_head, number, 0, rows), tile))
     else:
         for i, j in T.Parallel(*tile.shape):
@@ -249,7 +250,7 @@ def _list_query_tiles(p, t, tiles, batch, block_M, block_N):
 
 @T.macro
 @no_type_check
-def _walk_keys(p, t, dk, dv, block_M, block_N, stages, threads):
+def _walk_keys(p, t, dk, dv, block_M, block_N, stages, threads, by_boxes):
     tiles, batch = T.ceildiv(sequences.capacity(p, t), block_N), T.dynamic("batch")
     if p.packed_keys:
         tiles, batch = t.tiles.shape[0], 1
@@ -271,13 +272,13 @@ def _walk_keys(p, t, dk, dv, block_M, block_N, stages, threads):
         dk_tile, dv_tile = _key_tile(
             p, t, sequence, kv_head, number, trips_of, block_M, block_N, stages
         )
-        _store_keys(p, t, dk_tile, dk, sequence, kv_head, number)
-        _store_keys(p, t, dv_tile, dv, sequence, kv_head, number)
+        _store_keys(p, t, dk_tile, dk, sequence, kv_head, number, by_boxes)
+        _store_keys(p, t, dv_tile, dv, sequence, kv_head, number, by_boxes)
 
 
 @tilegen.jit(pass_configs=FAST_MATH)
 @no_type_check
-def gradients(problem, block_M, block_N, stages, threads):
+def gradients(problem, block_M, block_N, stages, threads, by_boxes=False):
     p = problem
 
     @p.kernel(
@@ -292,7 +293,7 @@ def gradients(problem, block_M, block_N, stages, threads):
         sums = [T.alloc_global(x.shape, "float32") for x in (dk, dv)] if p.page else []
         for each in sums:
             _fill(each)
-        _walk_keys(p, t, *sums or (dk, dv), block_M, block_N, stages, threads)
+        _walk_keys(p, t, *sums or (dk, dv), block_M, block_N, stages, threads, by_boxes)
         for result, each in zip((dq, dk, dv), (t.dq_sums, *sums), strict=False):
             _fill(result, each)
         return dq, dk, dv
@@ -333,4 +334,6 @@ def _usual_tile(problem: Problem, target: Target) -> dict[str, int]:
         block_M, block_N, stages = 64, 128, 2
     else:
         block_M, block_N, stages = 32, 128, 3 if target.shared_bytes > _SMALL_SHARED else 2
-    return {"block_M": block_M, "block_N": block_N, "stages": stages, "threads": 256}
+    tile = {"block_M": block_M, "block_N": block_N, "stages": stages, "threads": 256}
+    # On Blackwell, a second way out of tensor memory costs more than TMA saves.
+    return tile | {"by_boxes": True} if problem.packed_keys and target.has_wgmma else tile
