@@ -79,15 +79,13 @@ class Fma:
         layout, dtype, (wide, a_share, b_share) = plan.c.layout, plan.c.dtype, plan.detail
         depth, sums = a_share.shape[1], layout.extent("reg")
         steps = gcd(plan.k // depth, 1 << max(_TRIP // (depth * sums), 1).bit_length() - 1)
-        with out.loop(plan.k // depth // steps, unroll=False) as trip:
-            for step in range(steps):
-                first = (trip * steps + step) * depth
-                a, b = operands.a.fetch(a_share, first), operands.b.fetch(b_share, first)
-                with out.loop(depth, unroll=True) as k, out.loop(sums, unroll=True) as register:
-                    row, column = layout.element(reg=register)
-                    term = cast(a.get(row, k), wide) * cast(b.get(column, k), wide)
-                    total = cast(operands.c.get(row, column), wide) + term
-                    operands.c.set(row, column, cast(total, dtype))
+        with out.in_batches(plan.k // depth, steps, "int32") as step:
+            a, b = operands.a.fetch(a_share, step * depth), operands.b.fetch(b_share, step * depth)
+            with out.loop(depth, unroll=True) as k, out.loop(sums, unroll=True) as register:
+                row, column = layout.element(reg=register)
+                term = cast(a.get(row, k), wide) * cast(b.get(column, k), wide)
+                total = cast(operands.c.get(row, column), wide) + term
+                operands.c.set(row, column, cast(total, dtype))
 
 
 def _held(grid: WarpGrid, rows: int) -> int:

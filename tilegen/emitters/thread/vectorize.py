@@ -240,7 +240,9 @@ class Group:
             return True
         if isinstance(stmt, If) and self._is_an_edge(stmt):
             with self.out.when(self._resolve(stmt.condition, self.iterations[-1])):
-                inner.block(stmt.then)
+                # What this arm names must not outlive it.
+                own = [replace(at, values=dict(at.values)) for at in self.iterations]
+                replace(inner, iterations=own).block(stmt.then)
             with self.out.otherwise():
                 for iteration in self.iterations:
                     self.emit(self._alone((stmt,), iteration))
