@@ -20,6 +20,8 @@ from tests.kernels.harness import (
 pytestmark = pytest.mark.numeric
 M = T.dynamic("M")
 PERSISTENT = {"tilegen.persistent": True}
+REDUCTIONS = [(T.reduce_max, False), (T.reduce_min, False), (T.reduce_absmax, False)]
+REDUCTIONS += [(T.reduce_max, True)]
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +68,7 @@ def check_centred(kernel, rows, columns, **how):
     indirect=["target"],
 )
 def test_a_wide_row_is_loaded_while_the_one_before_is_reduced(target, columns, rows, load):
-    kernel = tilegen.compile(centred(columns, rows, 256))
+    kernel = tilegen.compile(centred(columns, rows, 512))
     (launch,) = check_centred(kernel, 16 * rows + 1, columns, schedules=EVERY_SCHEDULE[::2])
     assert load in sass(kernel) and "LDG.E" not in sass(kernel) and not kernel.schedules
     assert launch.grid[0] < 17 or on_gpu()
@@ -182,7 +184,7 @@ def test_the_shares_of_many_warps_are_joined_by_shuffles(rows, threads):
     x[-1, 3999] = -77
     execute(kernel := tilegen.compile(both), x, y)
     assert_equal(y, [x.sum(1, float), x.min(1)])
-    assert "LDS.128" not in sass(kernel)
+    assert sass(kernel).count(" LDS") == 2
 
 
 @on("sm_90a")
@@ -203,3 +205,55 @@ def test_stores_of_successive_trips_meet_only_where_their_boxes_overlap(step, ba
         expected[:, k * step : k * step + 512] = x[:, k * 512 : (k + 1) * 512]
     assert_equal(y, expected)
     assert ("BAR.SYNC" in sass(kernel)) == barriers
+
+
+@on("sm_80", "sm_100a")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_extremes_of_16_bit_rows_are_taken_in_pairs(dtype):
+    Rows = T.Tensor((3, 1000), dtype)
+
+    @T.prim_func
+    def extremes(X: Rows, Y: T.Tensor((3, 4, 1000), "float32")):
+        with T.Kernel(1, threads=64):
+            x, found = T.alloc_fragment((3, 1000), "float32"), T.alloc_fragment((3,), "float32")
+            for n, (reduce, propagates) in enumerate(REDUCTIONS):
+                T.copy(X, x)
+                reduce(x, found, nan_propagate=propagates)
+                for i, j in T.Parallel(3, 1000):
+                    Y[i, n, j] = x[i, j] - found[i]
+
+    x, y = integers((3, 1000), dtype, low=-90, high=-10), blank((3, 4, 1000))
+    x[0, 999], x[1, 500], x[2, 1] = -5, np.nan, 200
+    execute(kernel := tilegen.compile(extremes), x, y)
+    x = x.astype(np.float32)
+    found = np.nanmax(x, 1), np.nanmin(x, 1), np.nanmax(abs(x), 1), x.max(1)
+    assert_equal(y, x[:, None] - np.stack(found, 1)[..., None])
+    assert "HMNMX2" in sass(kernel)
+
+
+def summed_squares(rows, columns):
+    @T.prim_func
+    def squares(X: T.Tensor((M, 5 * columns), "float16"), Y: T.Tensor((M,), "float32")):
+        with T.Kernel(T.ceildiv(M, rows), threads=128) as bx:
+            tile = T.alloc_shared((rows, columns), "float16")
+            parts = T.alloc_fragment((rows, columns), "float32")
+            total = T.alloc_fragment((rows,), "float32")
+            T.clear(parts)
+            for k in T.Pipelined(5, num_stages=3):
+                T.copy(X[bx * rows, k * columns], tile)
+                for i, j in T.Parallel(rows, columns):
+                    parts[i, j] += tile[i, j] * tile[i, j]
+            T.reduce_sum(parts, total)
+            T.copy(total, Y[bx * rows])
+
+    return squares
+
+
+@on("sm_90a")
+@pytest.mark.parametrize(("rows", "boxes"), [(1, 0), (8, 2)])
+def test_a_pipelined_loop_with_no_product_leaves_room_for_many_blocks(rows, boxes):
+    x, y = integers((19, 2560)), blank(19)
+    execute(kernel := tilegen.compile(summed_squares(rows, 512)), x, y)
+    assert_equal(y, (x.astype(float) ** 2).sum(1))
+    assert kernel.resources.registers <= 64 and kernel.bind(x, y)[0].grid[0] == -(-19 // rows)
+    assert sass(kernel).count("UTMALDG") in (boxes, 5 * boxes)

@@ -17,6 +17,8 @@ MAX_THREAD_REGISTERS = 255
 TMEM_COLUMNS = 512
 #: The least that cp.async can move (PTX ISA 9.7.9.25.3.1).
 CP_ASYNC_BITS = 32
+#: The longest side of a TMA box, in elements (cuTensorMapEncodeTiled).
+LONGEST_BOX = 256
 #: Shared memory that the driver keeps for itself in each resident block.
 RESERVED_SHARED_BYTES = 1024
 

@@ -38,6 +38,7 @@ from tilegen.passes.layout.decomposition import decompose_tile_operations
 from tilegen.passes.layout.expansions import halve_expansions
 from tilegen.passes.layout.inference import infer_layouts
 from tilegen.passes.layout.joined_loads import join_loads
+from tilegen.passes.layout.late_widening import widen_after_extremes
 from tilegen.passes.layout.live_ranges import split_live_ranges
 from tilegen.passes.layout.placement import place_fragments
 from tilegen.passes.layout.row_sums import defer_row_sums
@@ -47,6 +48,7 @@ from tilegen.passes.layout.tensor_memory import lay_out_tensor_memory
 from tilegen.passes.memory.allocation import allocate
 from tilegen.passes.memory.barriers import insert_barriers
 from tilegen.passes.memory.cp_async_waits import merge_cp_async_waits
+from tilegen.passes.memory.prefetch import prefetch_trips
 from tilegen.passes.memory.register_budgets import check_register_budgets
 from tilegen.passes.memory.role_registers import share_registers
 from tilegen.passes.memory.tmem_fences import place_tmem_fences
@@ -133,6 +135,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         stage_side_loads,
         halve_expansions,
         defer_row_sums,
+        widen_after_extremes,
         # From grid: it needs the layouts, and the scheduler must see its loop.
         stream_tiles,
     ),
@@ -175,6 +178,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         # From check: an author whose tiles do not fit should hear of that first.
         check_accumulators,
         insert_barriers,
+        prefetch_trips,
         complete_wgmma_waits,
         check_register_budgets,
         share_registers,

@@ -95,6 +95,19 @@ def test_a_copy_runs_at_the_bandwidth_of_dram_and_wasted_sectors_count():
     )
 
 
+def test_what_a_block_reads_again_still_came_from_dram_once():
+    """A window slides over each block's rows, so most of a trip's loads repeat the last trip's."""
+    slide = kernel(
+        "float sum = 0;\n#pragma unroll 1\n"
+        "for (int k = 0; k < n; k++) sum += from[blockIdx.x * 1152L + k * 32 + threadIdx.x];"
+        "if (sum) *to = sum;",
+        "float* to, const float* from, int n",
+    )
+    source = np.zeros(1152 << 15, np.float32)
+    found = slide(OUT, source, 5, threads=1024, blocks=1 << 15)
+    assert found.dram_bytes == pytest.approx(source.nbytes, rel=0.05)
+
+
 def test_blocks_go_in_waves_of_as_many_as_fit():
     chain = chains(1, "fma.rn.f32 %0, %0, %0, %0")
 

@@ -25,7 +25,7 @@ from tilegen.emitters.declined import Declined
 from tilegen.emitters.storage import SharedTile, exact, memory_of, strides_of
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import packed_bits
-from tilegen.hardware.targets import Target
+from tilegen.hardware.targets import LONGEST_BOX, Target
 from tilegen.ir.expr import Expr, as_expr, cast, conjunction, constant, widened
 from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Buffer, Region, Size
@@ -48,8 +48,8 @@ __all__ = [
     "strides_of",
 ]
 
-#: The limits of cuTensorMapEncodeTiled.
-_LONGEST_BOX, _GRAIN_BITS = 256, 128
+#: Rows and strides are multiples of this, by the rules of cuTensorMapEncodeTiled.
+_GRAIN_BITS = 128
 #: Where an unswizzled box may start in shared memory (PTX ISA 9.7.9.25.5.2).
 SHARED_ALIGNMENT_BYTES = 128
 #: Where a tensor of a padded type must start (PTX ISA 9.7.9.25.5.1).
@@ -156,7 +156,7 @@ def _largest_box(
         extent, stride, _ = layout.dims[dim][-1]
         if stride != size:
             break
-        limit = min(extent, _LONGEST_BOX * (1 if place else per_byte))
+        limit = min(extent, LONGEST_BOX * (1 if place else per_byte))
         whole = len(layout.dims[dim]) == 1
         box[dim] = max(
             n

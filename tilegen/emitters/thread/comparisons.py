@@ -11,7 +11,7 @@ A distance that is converted to a float, as in a bias by position, is split in t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import tvm_ffi
@@ -40,7 +40,9 @@ from tilegen.ir.expr import (
 from tilegen.ir.nodes import Block, Let, Parallel, Stmt, Store, buffer_of
 from tilegen.ir.walk import bound_by, rewrite, walk
 
-_COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+#: What each becomes, once its terms are all on one side.
+_COMPARISONS = dict.fromkeys((tirx.LT, tirx.LE, tirx.GT, tirx.GE), tirx.GE)
+_COMPARISONS |= {tirx.EQ: tirx.EQ, tirx.NE: tirx.NE}
 #: No sum of steps reaches this, so a bound that is clamped to it decides the same.
 _FAR = 2**30
 #: Spelling out larger names could make an exponentially long condition.
@@ -131,15 +133,16 @@ class Comparisons:
             return type(node)(self._condition(node.a), self._condition(node.b))
         if isinstance(node, tirx.Not):
             return tirx.Not(self._condition(node.a))
-        if not isinstance(node, _COMPARISONS) or dtype_of(node.a) not in SIGNED:
+        if type(node) not in _COMPARISONS or dtype_of(node.a) not in SIGNED:
             return node
         a, b = (substitute(side, self._meanings) for side in (node.a, node.b))
         high, low = (a, b) if isinstance(node, tirx.GT | tirx.GE) else (b, a)
         strict = isinstance(node, tirx.LT | tirx.GT)
         slack = [*signed_terms(high, 1), *signed_terms(low, -1), (-strict, const(1))]
-        return node if (simple := self._not_negative(slack)) is None else simple
+        simple = self._against_zero(slack, _COMPARISONS[type(node)])
+        return node if simple is None else simple
 
-    def _not_negative(self, slack: Terms) -> Expr | None:
+    def _against_zero(self, slack: Terms, test: Callable[[Expr, Expr], Expr]) -> Expr | None:
         if not (parts := self._linear(slack)):
             return None
         factors, fixed = parts
@@ -147,7 +150,7 @@ class Comparisons:
         if not 0 < reach < _FAR or all(constant(term) is not None for _, term in fixed):
             return None
         bound = self._negated([*fixed, *((f, self._own[var]) for var, f in factors.items() if f)])
-        return None if bound is None else tirx.GE(self._steps(factors), bound)
+        return None if bound is None else test(self._steps(factors), bound)
 
     def _negated(self, parts: Terms) -> Expr | None:
         """Minus the sum. The author only compares its terms, so any may be INT_MAX."""

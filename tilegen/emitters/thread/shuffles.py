@@ -14,13 +14,14 @@ from tvm import tirx
 
 from tilegen.emitters.builder import FULL_WARP, Builder
 from tilegen.emitters.scalars import NARROW_FLOATS, reinterpret
-from tilegen.emitters.storage import Fragment
+from tilegen.emitters.storage import Fragment, from_bits
 from tilegen.emitters.thread.float_pairs import in_pairs
+from tilegen.hardware.atoms import BF16, F16, F32
 from tilegen.hardware.dtypes import DTYPES
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir.expr import Expr, as_expr, call, cast, const, dtype_of
 from tilegen.ir.nodes import Size
-from tilegen.layout.core import LANE, REG, WARP, Layout
+from tilegen.layout.core import LANE, REG, WARP, Digit, Layout
 
 _OPERATORS = {
     "sum": tirx.Add,
@@ -77,6 +78,26 @@ def shuffle(out: Builder, mode: str, value: Expr, lane: Expr, width: Size = WARP
     return out.let(reinterpret(moved, dtype))
 
 
+def _has_neighbours(digits: Sequence[Digit]) -> bool:
+    """Whether these digits tell each even register from the next."""
+    return any((d.axis, d.stride, d.extent % 2) == (REG, 1, 0) for d in digits)
+
+
+def compares_pairs(kind: str, dtype: str, layout: Layout, dim: int) -> bool:
+    """Whether a reduction takes two elements with each instruction, as they are stored."""
+    is_whole = _has_neighbours(layout.dims[dim][-1:]) and layout.shape[dim] % 2 == 0
+    return kind in ("max", "min") and dtype in (F16, BF16) and is_whole
+
+
+def _extreme_of_pairs(out: Builder, opcode: str, words: list[Expr]) -> Expr:
+    """In a tree, since a chain would wait for each comparison."""
+    if len(words) == 1:
+        return words[0]
+    halves = words[: len(words) // 2], words[len(words) // 2 :]
+    a, b = (_extreme_of_pairs(out, opcode, half) for half in halves)
+    return out.let(out.value(opcode, "uint32", a, b), "pair")
+
+
 def fold(
     out: Builder,
     src: Fragment,
@@ -98,13 +119,21 @@ def fold(
     threads = np.indices((out.team.warps, WARP_THREADS))
     starts = np.unique(layout.element(warp=threads[0], lane=threads[1])[dim])
     #: By the result's register, and by how many of those starts reach the element.
-    terms: dict[int, dict[int, list[Expr]]] = defaultdict(lambda: defaultdict(list))
+    terms: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for register in range(src.count):
         indices = layout.element(reg=register)
         reached = int((starts + indices.pop(dim) < layout.shape[dim]).sum())
-        term = cast(src.get(register), dtype)
-        term = call("abs", dtype, term) if absolute else term
-        terms[kept.locate(*indices).get(REG, 0)][reached].append(term)
+        terms[kept.locate(*indices).get(REG, 0)][reached].append(register)
+    is_packed = compares_pairs(kind, src.dtype, layout, dim) and dtype == F32
+
+    def values_in(registers: list[int]) -> list[Expr]:
+        if not is_packed:
+            values = [cast(src.get(register), dtype) for register in registers]
+            return [call("abs", dtype, value) for value in values] if absolute else values
+        pair, words = f"{DTYPES[src.dtype].ptx}x2", [src.word(n) for n in registers[::2]]
+        words = [out.value(f"abs.{pair}", "uint32", word) for word in words] if absolute else words
+        word = _extreme_of_pairs(out, f"{kind}{'.NaN' * propagate_nan}.{pair}", words)
+        return [cast(from_bits(word >> const(n, "uint32"), src.dtype), dtype) for n in (0, 16)]
 
     def add(a: Expr, b: Expr) -> Expr:
         return out.let(combine(kind, a, b, propagate_nan=propagate_nan), kind)
@@ -112,11 +141,11 @@ def fold(
     def add_both(a: Sequence[Expr], b: Sequence[Expr]) -> Sequence[Expr]:
         return in_pairs(out, list(map(tirx.Add, a, b)))
 
-    neighbours = any((d.axis, d.stride, d.extent % 2) == (REG, 1, 0) for d in layout.dims[dim])
-    by_twos = neighbours and out.pair_type and (kind, dtype) == ("sum", "float32")
+    by_twos = _has_neighbours(layout.dims[dim]) and out.pair_type and (kind, dtype) == ("sum", F32)
 
-    def part(reached: int, values: list[Expr]) -> Expr:
+    def part(reached: int, registers: list[int]) -> Expr:
         """Padding is masked once for all the elements that the same threads hold."""
+        values = values_in(registers)
         chains = -(-_CHAINS // len(terms)) if len(values) >= _LONG_CHAIN else 1
         if by_twos and len(values) % 2 == 0:
             twos: list[Sequence[Expr]] = [values[n : n + 2] for n in range(0, len(values), 2)]

@@ -14,6 +14,7 @@ from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 
 from tilegen.emitters.builder import Builder
@@ -362,6 +363,7 @@ class Group:
 
     def values(self, expr: Expr) -> list[Expr]:
         """`expr` in each iteration, after loading what it reads from memory."""
+        expr = self._with_common_tests(expr)
         loaded: list[dict[int, Expr]] = [{} for _ in self.iterations]
         done: list[tuple[Expr, list[Expr] | None]] = []
         for load in loads_in(expr):
@@ -371,6 +373,18 @@ class Group:
                 table[load.__chandle__()] = value
         each = zip(self.iterations, loaded, strict=True)
         return in_pairs(self.out, [self._resolve(expr, *pair) for pair in each])
+
+    def _with_common_tests(self, expr: Expr) -> Expr:
+        """A choice that all the iterations make alike is made by the first, as at a row's end."""
+
+        def choice(node: Expr) -> Expr:
+            test = node.condition
+            if "float" not in dtype_of(node) or loads_in(test) or not self._agree(test):
+                return node
+            test = substitute(test, self.iterations[0].values)
+            return tirx.Select(test, node.true_value, node.false_value)
+
+        return tvm_ffi.structural_map(expr, (tirx.Select, choice))
 
     def _load(self, load: Expr, whole: Expr) -> list[Expr] | None:
         memory, indices = self.out.storage.get(buffer_of(load)), list(load.indices)

@@ -23,8 +23,8 @@ from tilegen.hardware.targets import (
 from tilegen.ir.effects import accesses, touched
 from tilegen.ir.expr import constant
 from tilegen.ir.macros import WarpMma
-from tilegen.ir.nodes import Block, For, Gemm, Stmt
-from tilegen.ir.walk import find, walk
+from tilegen.ir.nodes import Block, For, Gemm, Intrinsic, Stmt
+from tilegen.ir.walk import contains, find, walk
 from tilegen.layout.core import REG
 from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
 from tilegen.passes.analysis.statements import is_intrinsic, is_wgmma, signals, split_roles
@@ -47,6 +47,8 @@ _BUSY_CONSUMER = 40
 _ASSIST = 80
 #: Accumulators in a thread that leave room for three blocks or more.
 _FEW_SUMS = 32
+#: With no more registers than this in its fragments, a thread leaves room for a second block.
+_FEW_HELD = 64
 #: Registers that a thread needs beside its fragments.
 SPARE_REGISTERS = 24
 
@@ -105,6 +107,8 @@ def _with_producer(program: TileProgram, producer: int, *, issuer: bool = False)
         program.target.has_wgmma or program.target.has_tcgen05
     ):
         return plain  # mma.sync holds its operands too, and wants every register.
+    if multiplies_nothing(program):
+        return replace(plain, register_blocks=2) if consumers <= 2 * WARPGROUP_THREADS else plain
     if consumers == WARPGROUP_THREADS and _multiplies_little(program):
         return replace(plain, register_blocks=2)  # With no registers to move, more blocks fit.
     if (blocks := _expanding_blocks(program, plain)) * consumers > 2 * WARPGROUP_THREADS:
@@ -122,6 +126,15 @@ def _with_producer(program: TileProgram, producer: int, *, issuer: bool = False)
 def _extra_registers(program: TileProgram) -> int:
     """What costs each of two consumer warpgroups one step."""
     return 2 * _STEP * (program.options.lean_producer is False)
+
+
+def multiplies_nothing(program: TileProgram) -> bool:
+    """Whether it has no product, and so little in its fragments that two blocks fit."""
+    body = program.source.body
+    if contains(body, Gemm, WarpMma, Intrinsic):
+        return False
+    held = (b for b in touched(*body) if b.scope == "fragment")
+    return sum(b.size * packed_bits(b.dtype) for b in held) <= 32 * _FEW_HELD * program.block.count
 
 
 def _multiplies_little(program: TileProgram) -> bool:

@@ -17,7 +17,7 @@ from tilegen.ir.evaluate import evaluate
 from tilegen.ir.expr import cast, const, constant, variable
 from tilegen.ir.nodes import Block, Intrinsic, Stmt, While
 from tilegen.ir.walk import contains, rewrite, substitute_in, walk
-from tilegen.passes.analysis.occupancy import plan_roles
+from tilegen.passes.analysis.occupancy import multiplies_nothing, plan_roles
 from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
 from tilegen.passes.analysis.sampling import TYPICAL_SIZE
 from tilegen.passes.analysis.statements import is_intrinsic, is_opaque, loaded_bytes
@@ -90,6 +90,8 @@ def _planned(program: TileProgram) -> TileProgram:
     axes = _Axes(draft)
     plan, body = _in_clusters(draft, axes, plan)
     pays = (axes.has_waves or bool(_stream_of(program))) and not axes.uneven
+    # Many light blocks hide each other's beginnings. Of persistent ones, two would be launched.
+    pays = pays and not multiplies_nothing(program)
     plan = replace(plan, persistent=wanted(options.persistent, pays))
     if panel or (panel is None and not kernel.panel):
         plan = _longest_first(draft, axes, plan) or _in_panels(draft, axes, plan)

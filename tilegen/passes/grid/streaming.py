@@ -16,6 +16,7 @@ from tilegen.emitters.copy.protocol import TmaPlan
 from tilegen.emitters.storage import VECTOR_BITS, global_run
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES
+from tilegen.hardware.targets import LONGEST_BOX
 from tilegen.ir.effects import element, touched
 from tilegen.ir.expr import (
     Expr,
@@ -44,8 +45,8 @@ from tilegen.passes.program import Draft, TileProgram
 _STAGES = 2
 #: With more blocks than this on a multiprocessor, some are always loading.
 _FEW_BLOCKS = 5
-#: The longest side of a TMA box, and the most boxes that a thread issues beside its other work.
-_LONGEST_BOX, _MOST_BOXES = 256, 4
+#: The most boxes that a thread issues beside its other work.
+_MOST_BOXES = 4
 #: What the barriers and the partial results of reductions may take.
 _SMALL_BYTES = 2048
 
@@ -157,7 +158,7 @@ def _through_shared_memory(draft: Draft, inputs: list[_Input]) -> Block:
         tile = Buffer(f"{tensor.name}_staged", box.shape, tensor.dtype, "shared", first.span)
         if box is each.box:
             uses = [(element(tile, window.place), loop) for loop, _, window in each.reads]
-            view, draft.layouts[draft.keep(tile)] = tile, boxed_layout(draft, tile, uses)
+            view, draft.layouts[draft.keep(tile)] = tile, boxed_layout(draft, tile, uses, tma=False)
         else:
             view = draft.keep(replace(tile, shape=each.box.shape, base=draft.keep(tile)))
             draft.layouts[tile] = Layout.dense(box.shape)
@@ -173,8 +174,8 @@ def _folded(draft: Draft, box: Region) -> Region:
     tensor, (*rows, start), (*heights, length) = box.buffer, box.starts, box.extents
     size = constant(tensor.shape[-1]) or 1
     common, step = gcd(size, length, draft.facts.divisor(start)), _per_vector(tensor)
-    width = next((n for n in range(_LONGEST_BOX, 0, -step) if common % n == 0), 1)
-    is_long = length > _LONGEST_BOX and width * packed_bits(tensor.dtype) >= 8 * LINE_BYTES
+    width = next((n for n in range(LONGEST_BOX, 0, -step) if common % n == 0), 1)
+    is_long = length > LONGEST_BOX and width * packed_bits(tensor.dtype) >= 8 * LINE_BYTES
     if not (is_long and draft.target.has_tma and tensor.strides is None):
         return box
     shape = *tensor.shape[:-1], size // width, width

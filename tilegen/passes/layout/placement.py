@@ -201,10 +201,11 @@ class _Placer:
         lanes = [digit for digit in digits if digit.axis == LANE]
         where = Layout([*kept.dims, across], [*layout.replicas, *lanes], shape=shape)
         yield fold(shares, where)
-        if stmt.clear and warps >= _MANY_WARPS and (halves := split(lanes, warps)):
-            # Each lane reads one warp's share, rather than all of them.
+        # Each lane reads one warp's share, not all; or a vector of them, which saves two shuffles.
+        own = 4 if stmt.kind == "sum" and kept.extent(REG) == 1 and warps % 4 == 0 else 1
+        if stmt.clear and warps >= _MANY_WARPS and (halves := split(lanes, warps // own)):
             idle = [*layout.replicas, *halves[0], *across]
-            by_lanes = Layout([*kept.dims, halves[1]], idle, shape=shape)
+            by_lanes = Layout([*kept.dims, [*halves[1], (own, 1, REG)]], idle, shape=shape)
             source = self._placements.in_registers(shares, by_lanes, threads)
             result = self._placements.in_registers(dst, kept, threads)
             flags = False, stmt.propagate_nan

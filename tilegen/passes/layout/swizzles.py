@@ -15,7 +15,7 @@ from tilegen.emitters.storage import VECTOR_BITS
 from tilegen.hardware.descriptors import SwizzleMode
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import BANK_BYTES, LINE_BYTES
-from tilegen.hardware.targets import WARP_THREADS
+from tilegen.hardware.targets import LONGEST_BOX, WARP_THREADS
 from tilegen.ir.effects import accesses, own_accesses, touched
 from tilegen.ir.evaluate import evaluate
 from tilegen.ir.macros import WarpCopy
@@ -81,7 +81,8 @@ def lay_out_shared(program: TileProgram) -> TileProgram:
         elif tile in fetched:
             layout = list(_boxed(shape, bits, runs[tile]))[-1]
         else:
-            options = list(_boxed(shape, bits, runs[tile]))
+            options = list(_in_columns(shape) if tile in by_tma else ())
+            options += _boxed(shape, bits, runs[tile])
             options += () if tile in copied else _scrambled(shape, bits)
             options += _skewed(shape, bits) if tile not in by_tma else ()
             layout = _least_conflicts(options, patterns[tile], bits)
@@ -106,11 +107,15 @@ def _runs_of_patches(draft: Draft) -> dict[Buffer, int]:
 
 
 def boxed_layout(
-    draft: Draft, tile: Buffer, uses: Sequence[tuple[Region, Parallel | None]]
+    draft: Draft, tile: Buffer, uses: Sequence[tuple[Region, Parallel | None]], *, tma: bool = True
 ) -> Layout:
-    """Of the layouts that TMA can fill, the one in which these accesses conflict the least."""
-    bits, patterns = packed_bits(tile.dtype), [_pattern(draft, *use) for use in uses]
-    return _least_conflicts(list(_boxed(tile.whole().extents, bits)), patterns, bits)
+    """Of the layouts that TMA can fill, the one in which these accesses conflict the least.
+
+    Without `tma`, one that only cp.async can fill will do, if it has fewer conflicts.
+    """
+    shape, bits = tile.whole().extents, packed_bits(tile.dtype)
+    options = [*_boxed(shape, bits), *(() if tma else _skewed(shape, bits))]
+    return _least_conflicts(options, [_pattern(draft, *use) for use in uses], bits)
 
 
 def _needs_plain_addresses(stmt: object, atomic: bool) -> bool:
@@ -125,6 +130,13 @@ def _boxed(shape: tuple[int, ...], bits: int, run: int = 0) -> Iterator[Layout]:
     mode = SwizzleMode.widest(width * bits // 8) if width * bits % 8 == 0 else None
     if len(shape) > 1 and shape[-2] >= 8 and mode not in (None, SwizzleMode.NONE):
         yield swizzled_tile(shape, bits, mode)
+
+
+def _in_columns(shape: tuple[int, ...]) -> Iterator[Layout]:
+    """Rows that are too long for a TMA box would each take boxes of their own."""
+    if len(shape) == 2 and shape[0] > 1 and shape[1] > LONGEST_BOX and shape[1] % LONGEST_BOX == 0:
+        box, row, column = Layout.dense((shape[1] // LONGEST_BOX, shape[0], LONGEST_BOX)).dims
+        yield Layout([row, box + column])
 
 
 def _scrambled(shape: tuple[int, ...], bits: int) -> Iterator[Layout]:

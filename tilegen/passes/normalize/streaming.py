@@ -38,6 +38,8 @@ from tilegen.passes.program import Draft, TileProgram
 
 #: Of each thread, for all such tiles. A larger tile may well be shared in order to save registers.
 _MOST_REGISTERS = 32
+#: The barriers of a ring cost more than a trip does, if that loads no more than this for a thread.
+_SMALL_TRIP_BITS = 256
 
 
 def inline_single_trips(program: TileProgram) -> TileProgram:
@@ -118,7 +120,7 @@ def keep_tiles_in_registers(program: TileProgram) -> TileProgram:
     tile only element for element. That saves its passes through shared memory, and its barriers.
 
     Needs `predicate_divergent_code`.
-    Guarantees that a tile stays shared if it has the author's layout, or is in a pipelined loop.
+    Guarantees that a tile stays shared if it has the author's layout, or is worth its ring.
 
         copy X[row, 0 :+ 512] -> x           (x is shared)
         parallel j: s[j] += x[j]       =>    the same, and x is a fragment
@@ -127,6 +129,11 @@ def keep_tiles_in_registers(program: TileProgram) -> TileProgram:
         return program
     draft, room = Draft.of(program), _MOST_REGISTERS * 32 * program.block.count
     staying = {*_shared_for_a_reason(program.body), *program.layouts}
+    for loop in (loop for loop in find(program.body, For) if loop.stages > 1):
+        tiles = [tile for tile in touched(loop) if tile.scope == "shared"]
+        bits = sum(tile.size * packed_bits(tile.dtype) for tile in tiles)
+        if loop.schedule or loop.order or bits > _SMALL_TRIP_BITS * program.block.count:
+            staying.update(tiles)
     fragments: dict[Buffer, Buffer] = {}
     for tile in touched(*program.body):
         if tile.scope != "shared" or tile in staying or packed_bits(tile.dtype) < 8:
@@ -145,7 +152,7 @@ def _shared_for_a_reason(block: Block) -> Iterator[Buffer]:
             yield from (a.buffer for a in accesses(stmt) if not _is_own_element(a, stmt))
         elif isinstance(stmt, Copy | Reduce):
             yield from (a.buffer for a in accesses(stmt) if not _is_whole(a))
-        elif isinstance(stmt, If) or (isinstance(stmt, For) and stmt.stages < 2):
+        elif isinstance(stmt, If | For):
             yield from (access.buffer for access in own_accesses(stmt))
             for inner in blocks(stmt):
                 yield from _shared_for_a_reason(inner)

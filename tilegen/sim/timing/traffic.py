@@ -51,6 +51,8 @@ class Traffic:
     missing_runs: float = 0
     #: A sample of the places that the wave's blocks ask for, each once for each block and run.
     places: list[Array] = field(default_factory=list)
+    #: For loads and stores, the same, each mixed with its block's number.
+    requests: list[Array] = field(default_factory=list)
     region: Region | None = None
     writes: bool = False
     #: Of each lane.
@@ -63,7 +65,9 @@ class Traffic:
     def first_bytes(self) -> float:
         """The new bytes that no other block of the wave has asked for."""
         places = np.concatenate([*self.places, np.zeros(0, np.int64)])
-        return self.new_bytes * len(np.unique(places)) / max(len(places), 1)
+        # `new_bytes` already leaves out what one block asks for again.
+        asked = np.unique(np.concatenate(self.requests)) if self.requests else places
+        return self.new_bytes * len(np.unique(places)) / max(len(asked), 1)
 
 
 class Product(NamedTuple):
@@ -253,7 +257,9 @@ class Meter:
                 traffic.missing_runs += np.count_nonzero(self.running[cluster]) * bool(
                     new or not cached
                 )
-                traffic.places.append(_sample(everywhere, mask, self.grid.cluster_size))
+                places, blocks = _sample(everywhere, mask, self.grid.cluster_size)
+                traffic.places.append(places)
+                traffic.requests.append(places + blocks * _MIXERS[1])
         traffic.wavefronts += float(wavefronts)
 
     def _new_sectors(self, key: tuple[int, bool], sectors: Array, active: Array) -> int:
@@ -301,8 +307,9 @@ def _wavefronts(addresses: Array, active: Array, width: int) -> int:
 
 
 def _sample(addresses: Array, mask: Array, cluster_size: int) -> Any:
-    """The sector of each warp's first lane, with none twice for one block."""
+    """The sector of each warp's first lane, with none twice for one block; and their blocks."""
     first_lane = np.bitwise_count((mask & -mask) - np.uint32(1)) % 32
     sectors = np.take_along_axis(addresses, first_lane[..., None], 2)[..., 0] // SECTOR_BYTES
     by_block = np.sort(np.where(mask != 0, sectors, -1).reshape(len(mask) * cluster_size, -1))
-    return by_block[_firsts(by_block)]
+    firsts = _firsts(by_block)
+    return by_block[firsts], np.nonzero(firsts)[0]
