@@ -59,7 +59,9 @@ def _own_loads_in_flight(loop: For, program: TileProgram) -> int:
     loads = [each for each in reads(loop) if each.scope == "global"]
     if not loads or not program.written.isdisjoint(loads):
         return 1
-    return max(n for n in range(1, _MOST_IN_FLIGHT + 1) if trips % n == 0)
+    # In smaller batches, it would stay a loop that NVRTC might have unrolled whole.
+    batches = range(min(_MOST_IN_FLIGHT // 2, trips), _MOST_IN_FLIGHT + 1)
+    return max((n for n in batches if trips % n == 0), default=1)
 
 
 def _is_light(stmt: Stmt) -> bool:

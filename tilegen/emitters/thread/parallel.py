@@ -522,7 +522,7 @@ class _Placement:
         wanted, first = flipped(wanted, self._lanes), flipped(first, self._lanes)
         if tile.bits >= 8 and (wanted == (first ^ (second & mask)) + (second & ~mask)).all():
             size, parts = tile.bits // 8, [list(map(add, common, fixed))]
-            if any(map(variables_in, fixed)):
+            if mask and any(map(variables_in, fixed)):
                 corners, at = table[:, :1, :1, :1], self._moving(indices, reg=groups)
                 steps = tile.layout.locate(*map(np.subtract, at, at_origin)).get(OFFSET, 0)
                 if (
