@@ -5,7 +5,17 @@ import pytest
 
 import tilegen
 import tilegen.language as T
-from tests.kernels.harness import assert_equal, blank, execute, integers, on, refused, run, sass
+from tests.kernels.harness import (
+    agrees,
+    assert_equal,
+    blank,
+    execute,
+    integers,
+    on,
+    refused,
+    run,
+    sass,
+)
 from tilegen.tune.work import count_work
 
 
@@ -115,3 +125,64 @@ def test_a_filter_that_cannot_slide_is_refused(window, word):
         def main(Image: T.Tensor((1, 6, 6, 8), "float16")):
             with T.Kernel(1):
                 T.im2col(Image, T.alloc_shared((8, 8), "float16"), 0, 0, *window)  # refused
+
+
+def by_hand(element, channels):
+    """Each tile of patches times an identity, with `element(Image, row, column)` as its formula."""
+
+    @T.prim_func
+    def main(
+        Image: T.Tensor((2, 9, 11, channels), "float16"),
+        Unit: T.Tensor((64, 64), "float16"),
+        Out: T.Tensor((64, 64 * -(-9 * channels // 64)), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            patches, unit = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.copy(Unit, unit)
+            for step in T.Pipelined(T.ceildiv(9 * channels, 64), num_stages=2):
+                for i, j in T.Parallel(64, 64):
+                    patches[i, j] = element(Image, i, step * 64 + j)
+                T.gemm(patches, unit, total, clear_accum=True)
+                T.copy(total, Out[0, step * 64])
+
+    return main
+
+
+def strided(Image, row, column, flip=1):
+    tap = column // Image.shape[3]
+    y, x = row % 30 // 6 * 2 + tap // 3 - 1, row % 6 * 2 + (tap % 3 - 1) * flip
+    return Image[row // 30, y, x, column - tap * Image.shape[3]]
+
+
+def masked(Image, row, column, limit=9):
+    is_inside = (row < 60) & (column < limit * Image.shape[3]) & (row % 6 * 2 + 1 > -1)
+    return T.if_then_else(is_inside, strided(Image, row, column), 0)
+
+
+def flipped(Image, row, column):
+    return strided(Image, row, column, -1)
+
+
+def a_tap_short(Image, row, column):
+    return masked(Image, row, column, 8)
+
+
+@on("sm_90a")
+@pytest.mark.parametrize(
+    ("element", "channels", "is_patches"),
+    [
+        (strided, 64, True),
+        (masked, 48, True),
+        (strided, 48, False),
+        (flipped, 64, False),
+        (a_tap_short, 64, False),
+    ],
+)
+def test_indices_that_spell_out_the_patch_matrix_go_by_tma_and_others_in_vectors(
+    element, channels, is_patches
+):
+    code = sass(
+        agrees(by_hand(element, channels), integers((2, 9, 11, channels)), np.eye(64, dtype="f2"))
+    )
+    assert ("IM2COL" in code) == is_patches and "LDG.E.U16" not in code

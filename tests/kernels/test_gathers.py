@@ -194,8 +194,9 @@ def test_a_tile_that_keeps_some_of_its_old_rows_is_not_given_versions():
 
 
 @on("sm_100a")
-def test_a_pair_shares_the_mmas_of_rows_that_come_by_cp_async():
-    """Out = X[Rows] @ W.T, where `count` of the rows are wanted."""
+@pytest.mark.parametrize("gathers_first", [True, False])
+def test_a_pair_shares_the_mmas_of_rows_that_come_by_cp_async(gathers_first):
+    """Out = X[Rows] @ W.T, where `count` of the rows are wanted; or else its transpose."""
     tokens, shape = 128, (256, 256)
 
     @T.prim_func
@@ -216,8 +217,8 @@ def test_a_pair_shares_the_mmas_of_rows_that_come_by_cp_async():
                     value = X[row // 4, row % 4, k * 64 + j]
                     x[i, j] = T.if_then_else(by * tokens + i < count, value, 0)
                 T.copy(W[bx * 128, k * 64], w)
-                T.gemm(x, w, total, transpose_B=True)
-            T.copy(total, Out[by * tokens, bx * 128])
+                T.gemm(*((x, w) if gathers_first else (w, x)), total, transpose_B=True)
+            T.copy(total, Out[by * tokens, bx * 128] if gathers_first else Out[bx * 128, by * 128])
 
     x, w, rows = (
         integers((100, 3, 600)),
@@ -229,7 +230,7 @@ def test_a_pair_shares_the_mmas_of_rows_that_come_by_cp_async():
     expected = np.where(wanted[:, None], exact(x)[rows // 4 % 100, rows % 4 % 3], 0) @ exact(w).T
     arguments = x, w, rows, len(rows) - 3, (out := blank(shape))
     kernel = run(main, *arguments, schedules=EVERY_SCHEDULE, pass_configs={"tilegen.cluster": 2})
-    assert_equal(out, expected)
+    assert_equal(out if gathers_first else out.T, expected)
     code = sass(kernel)
     assert "LDGSTS" in code and "MMA.2CTA" in code
 
@@ -250,3 +251,29 @@ def test_the_variant_for_sizes_that_tma_cannot_count_does_not_spill(target):
 def test_the_variant_for_unaligned_rows_does_not_spill_at_short_steps():
     function = matmul.get_tir(*T.dynamic("m, n, k"), block_K=32)
     assert not tilegen.compile(function, target="sm_90a").resources.spill_bytes
+
+
+@T.macro
+def scaled_by_their_page(A, B, Table, a, b, bx, first, length, page):
+    for Cache, tile in ((A, a), (B, b)):
+        for i, j in T.Parallel(ROWS, WIDTH):
+            number = Table[bx, (first + i) // page]
+            value = (
+                T.float32(Cache[number, i % page, j]) * (T.abs(number) + 1) / (T.abs(number) + 1)
+            )
+            tile[i, j] = T.if_then_else(first + i < length, value, 0)
+
+
+@pytest.mark.parametrize(
+    ("target", "load"),
+    [
+        ("sm_90a", pages_in_one_loop),
+        ("sm_89", elements_under_a_branch),
+        ("sm_100a", scaled_by_their_page),
+    ],
+    indirect=["target"],
+)
+def test_pages_of_fp8_arrive_as_bytes_and_are_converted_afterwards(target, load):
+    code = listing.read(sass(check(load, 32, "float8_e4m3fn")))
+    loops = code.loops_with("LDGSTS|UTMALDG")
+    assert loops and not any(loop.count(r"STS\b") for loop in loops)

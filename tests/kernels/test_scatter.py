@@ -1,6 +1,7 @@
 """Rows of a product that go where an index says."""
 
 import numpy as np
+import pytest
 
 import tilegen.language as T
 from tests.kernels.harness import assert_equal, integers, on, run, sass
@@ -107,3 +108,43 @@ def test_whole_tiles_leave_by_tma_though_the_last_is_stored_row_by_row():
     tiles = a[:128].astype("f4").reshape(2, 64, K)
     assert_equal(out[:100, 0], (tiles @ tiles.swapaxes(1, 2)).reshape(128, K)[:100])
     assert (out[100:] == 7).all() and "UTMASTG" in code
+
+
+@on("sm_90a", "sm_100a")
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_row_is_weighted_through_its_index_and_stored_or_added(adds):
+    """As the experts of a mixture do. Rows that are added may meet."""
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((128, K), "float16"),
+        B: T.Tensor((K, 128), "float16"),
+        Index: T.Tensor((128,), "int32"),
+        Weight: T.Tensor((M,), "float32"),
+        Out: T.Tensor((M, 120), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((128, 32), "float16"), T.alloc_shared((32, 128), "float16")
+            total = T.alloc_fragment((128, 128), "float32")
+            T.clear(total)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.gemm(a, b, total)
+            for i, j in T.Parallel(128, 128):
+                token = Index[i]
+                if token % 7 != 0:
+                    if adds:
+                        T.atomic_add(Out[token // 2, j], total[i, j] * Weight[token])
+                    else:
+                        Out[token, j] = total[i, j] * Weight[token]
+
+    a, b, weight = integers((128, K)), integers((K, 128)), integers(M, "float32")
+    index, out = np.random.permutation(M + 10).astype("i4")[:128] - 5, np.ones((M, 120), "f4")
+    code, expected = sass(run(main, a, b, index, weight, out)), np.ones((M, 120))
+    for token, row in zip(index, (a.astype("f4") @ b)[:, :120], strict=True):
+        if 0 <= token < M and token % 7:
+            place = token // 2 if adds else token
+            expected[place] = expected[place] * adds + row * weight[token]
+    assert_equal(out, expected)
+    assert code.count(" LDG.") <= 16

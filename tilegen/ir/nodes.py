@@ -14,14 +14,14 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, Literal, TypeAlias
 
 from tvm import tirx
 
 from tilegen.errors import Span
-from tilegen.ir.expr import Expr, Var, as_expr, conjunction, const, constant
+from tilegen.ir.expr import Expr, Var, as_expr, conjunction, const, constant, widened
 from tilegen.layout import Layout
 from tilegen.schedule import Schedule
 
@@ -51,6 +51,13 @@ class Filter:
     def outputs(self, pixels: Any) -> Any:
         """In how many places it fits along a side of the image."""
         return (pixels + (2 * self.pad - self.reach)) // self.stride + 1
+
+    def patches(self, image: Buffer) -> Buffer:
+        """The patch matrix, as a view of the image."""
+        count, *sides, channels = (n if isinstance(n, int) else widened(n) for n in image.shape)
+        shape = count * prod(map(self.outputs, sides)), self.size * self.size * channels
+        view = replace(image, name=f"{image.name}_patches", strides=None, base=image.root)
+        return replace(view, shape=shape, patches=(image, self))
 
     def corner(self, shape: Sequence[Any], row: Any) -> tuple[Any, Any, Any]:
         """The (n, y, x) of the first tap, for a row of the patch matrix."""

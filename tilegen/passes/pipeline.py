@@ -42,6 +42,7 @@ from tilegen.passes.layout.late_widening import widen_after_extremes
 from tilegen.passes.layout.live_ranges import split_live_ranges
 from tilegen.passes.layout.placement import place_fragments
 from tilegen.passes.layout.row_sums import defer_row_sums
+from tilegen.passes.layout.row_tables import read_row_tables_once
 from tilegen.passes.layout.side_loads import stage_side_loads
 from tilegen.passes.layout.swizzles import lay_out_shared
 from tilegen.passes.layout.tensor_memory import lay_out_tensor_memory
@@ -55,6 +56,7 @@ from tilegen.passes.memory.tmem_fences import place_tmem_fences
 from tilegen.passes.memory.wgmma_waits import complete_wgmma_waits, expose_wgmma_reads
 from tilegen.passes.mma.explicit import check_cta_groups, fence_authors_copies
 from tilegen.passes.mma.forwarding import forward_operands
+from tilegen.passes.mma.gathered_codes import separate_gathered_codes
 from tilegen.passes.mma.padding import pad_operands
 from tilegen.passes.mma.quantised import feed_quantised_operands
 from tilegen.passes.mma.scales import stage_scales
@@ -114,6 +116,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         fuse_exponents,
     ),
     "mma": (
+        separate_gathered_codes,
         feed_quantised_operands,
         forward_operands,
         choose_emitters,
@@ -133,6 +136,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         insert_conversions,
         lay_out_shared,
         stage_side_loads,
+        read_row_tables_once,
         halve_expansions,
         defer_row_sums,
         widen_after_extremes,

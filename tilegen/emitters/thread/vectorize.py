@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from math import gcd
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,6 +39,7 @@ from tilegen.ir.expr import (
     conjunction,
     conjuncts,
     const,
+    constant,
     divisors_in,
     dtype_of,
     is_lazy,
@@ -45,6 +47,7 @@ from tilegen.ir.expr import (
     map_loads,
     same,
     substitute,
+    terms,
     variable,
     variables_in,
 )
@@ -298,7 +301,26 @@ class Group:
         values = [substitute(index, iteration.values) for iteration in self.iterations]
         steps = [self.out.facts.value(value - values[0]) for value in values]
         known = [step for step in steps if step is not None and abs(step) < 2**31]
-        return known if len(known) == len(steps) else None
+        return known if len(known) == len(steps) else self._steps_by_terms(index)
+
+    def _steps_by_terms(self, index: Expr) -> list[int] | None:
+        """The same through divisions that no carry crosses: `(8 * n + v) % 96` grows as `v`."""
+        total = np.zeros(len(self.iterations), np.int64)
+        for factor, term in terms(index):
+            if not self._varies(term):
+                continue
+            divides = isinstance(term, tirx.FloorDiv | tirx.FloorMod)
+            size = (constant(term.b) or 0) if divides else 0
+            if size <= 0 and same(term, index):
+                return None
+            if (steps := self._steps(term.a if size > 0 else term)) is None:
+                return None
+            if size > 0 and any(steps):
+                first = substitute(term.a, self.iterations[0].values)
+                if min(steps) < 0 or max(steps) >= gcd(self.out.facts.divisor(first), size):
+                    return None
+            total += factor * np.array(steps) * (size <= 0 or isinstance(term, tirx.FloorMod))
+        return total.tolist() if abs(total).max() < 2**31 else None
 
     def _register(self, fragment: Fragment, indices: Sequence[Expr], at: Iteration) -> Size:
         """Which register holds an element, as a short formula in the counter if there is one.

@@ -10,7 +10,6 @@ from typing import Any
 
 from tilegen.hardware.targets import WARP_THREADS
 from tilegen.ir import nodes as ir
-from tilegen.ir.expr import widened
 from tilegen.language.constructs.allocation import allocate
 from tilegen.language.constructs.annotations import annotated
 from tilegen.language.constructs.buffers import Box, Buffer, Element, as_box, one_barrier
@@ -322,12 +321,9 @@ def im2col(
 
 
 def _patch_matrix(image: ir.Buffer, window: ir.Filter) -> ir.Buffer:
-    count, *sides, channels = (n if isinstance(n, int) else widened(n) for n in image.shape)
-    if any(isinstance(side, int) and window.outputs(side) < 1 for side in sides):
+    if any(isinstance(side, int) and window.outputs(side) < 1 for side in image.shape[1:3]):
         refuse(
             f"the filter spans {window.reach} pixels, more than the padded sides of {image.name}",
             "Use a smaller kernel or dilation, or more padding.",
         )
-    shape = count * prod(map(window.outputs, sides)), window.size * window.size * channels
-    name, patches = f"{image.name}_patches", (image, window)
-    return replace(image, name=name, shape=shape, strides=None, base=image.root, patches=patches)
+    return window.patches(image)

@@ -57,7 +57,7 @@ class Outlet:
     def through(self, tile: Buffer, loop: Parallel, first: int) -> Block:
         """The slice of the loop that starts at column `first`, by way of a shared tile."""
         *names, last = loop.body
-        write = _write(last)
+        write = write_of(last)
         assert write
         place = loop.vars[1 - self.dim], loop.vars[self.dim]
         store = Store(tile, place, write[1], span=last.span)
@@ -66,12 +66,12 @@ class Outlet:
         return replace(loop, body=(*names, store)), copy
 
 
-def _write(stmt: Stmt) -> tuple[Region, Expr] | None:
+def write_of(stmt: Stmt) -> tuple[Region, Expr] | None:
     """The place and the value of a store, or of an atomic addition that orders nothing."""
     if isinstance(stmt, Store):
         return element(stmt.buffer, stmt.indices), stmt.value
     if isinstance(stmt, If) and len(stmt.then) == 1 and not stmt.otherwise:
-        if isinstance(stmt.then[0], Store) or not (inner := _write(stmt.then[0])):
+        if isinstance(stmt.then[0], Store) or not (inner := write_of(stmt.then[0])):
             return None
         place, value = inner
         skipped = const(-0.0, place.buffer.dtype)
@@ -89,7 +89,7 @@ def outlet_of(loop: Parallel, program: TileProgram) -> Outlet | None:
     if not loop.body or not all(isinstance(name, Let) for name in loop.body[:-1]):
         return None
     last = loop.body[-1]
-    if not (write := _write(last)) or not (found := _box_of(write[0], loop)):
+    if not (write := write_of(last)) or not (found := _box_of(write[0], loop)):
         return None
     # An atomic addition of float32 flushes a denormal, even if what it adds is zero.
     if isinstance(last, If) and write[0].buffer.dtype == "float32":

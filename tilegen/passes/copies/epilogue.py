@@ -144,7 +144,7 @@ class _Stager:
         leading = leading if outlet.dim else ()
         chain, new = Chain(self._draft, threads, leading, loop, outlet.dim), list[Stmt]()
         scatter = outlet if isinstance(outlet, Scatter) else None
-        possible = not outlet.adds or outlet.box.buffer in self._added_to
+        possible = scatter or not outlet.adds or outlet.box.buffer in self._added_to
         table_bytes = scatter.rows.size * packed_bits(scatter.rows.dtype) // 8 if scatter else 0
         self._held += table_bytes
         if possible and self._is_scattered(loop, outlet.box, outlet.dim):

@@ -36,9 +36,9 @@ from tilegen.ir.expr import (
     widened,
 )
 from tilegen.ir.nodes import Block, Buffer, Copy, If, Let, Parallel, Region, Stmt, Store, buffer_of
-from tilegen.layout.core import Layout
+from tilegen.layout.core import LANE, Layout
 from tilegen.passes.analysis.coalescing import coalesced
-from tilegen.passes.copies.boxes import Outlet, columns_of
+from tilegen.passes.copies.boxes import Outlet, columns_of, write_of
 from tilegen.passes.program import Draft
 
 
@@ -52,21 +52,23 @@ class Scatter(Outlet):
 
     def through(self, tile: Buffer, loop: Parallel, first: int) -> Block:
         names, _, last = _unwrapped(loop.body)
-        assert isinstance(last, Store)
-        store = replace(last, buffer=tile, indices=(loop.vars[1 - self.dim], loop.vars[self.dim]))
+        write = write_of(last)
+        assert write
+        place = loop.vars[1 - self.dim], loop.vars[self.dim]
+        store = Store(tile, place, write[1], span=last.span)
         box = columns_of(self.box, first, loop.extents[self.dim])
-        copy = Copy(tile.whole(), box, rows=self.rows.whole(), span=loop.span)
+        copy = Copy(tile.whole(), box, add=self.adds, rows=self.rows.whole(), span=loop.span)
         return replace(loop, body=(*_needed(names, [store.value]), store)), copy
 
 
 def scatter_of(loop: Parallel, draft: Draft, threads: Threads) -> Scatter | None:
-    """None unless the loop only names values, tests its row, and makes one store to a tensor."""
+    """None unless the loop only names values, tests its row, and makes one write to a tensor."""
     if len(loop.vars) != 2 or min(loop.extents) == 1 or not loop.body:
         return None
     names, tests, last = _unwrapped(loop.body)
-    if not isinstance(last, Store) or not last.indices:
+    if isinstance(last, If) or not (write := write_of(last)) or not write[0].starts:
         return None
-    tensor, (*outer, inner) = last.buffer, last.indices
+    tensor, (*outer, inner), adds = write[0].buffer, write[0].starts, not isinstance(last, Store)
     if tensor.scope != "global" or not outer or (len(outer) > 1 and tensor.strides):
         return None
     moving, start = separate(inner, loop.vars) or (inner, inner)
@@ -77,7 +79,10 @@ def scatter_of(loop: Parallel, draft: Draft, threads: Threads) -> Scatter | None
     tests = [test for test in tests if not same(test, edge)]
     if loop.vars[dim] in _sources(names, [*outer, *tests]):
         return None
-    everything = [*(name.value for name in names), *tests, *outer, last.value]
+    assert loop.layout
+    if adds and any(digit.axis == LANE for digit in loop.layout.dims[dim]):
+        return None  # A warp's additions fill sectors as they are.
+    everything = [*(name.value for name in names), *tests, *outer, write[1]]
     if not all(_is_harmless(draft, expr) for expr in everything):
         return None
     matrix, row = _as_matrix(draft, tensor, outer, tests)
@@ -86,11 +91,10 @@ def scatter_of(loop: Parallel, draft: Draft, threads: Threads) -> Scatter | None
     draft.layouts[rows] = Layout.dense((height,))
     body = (*_needed(names, [row]), Store(rows, (loop.vars[1 - dim],), row, span=span))
     fill = Parallel((loop.vars[1 - dim],), (height,), body, span=span)
-    assert loop.layout
     held = any(buffer.scope == "fragment" for buffer in reads(fill))
     layout = loop.layout.select([1 - dim]) if held else coalesced(fill, threads.warps, draft.facts)
     box = Region(matrix, (as_expr(0), start), (height, loop.extents[dim]))
-    return Scatter(box, dim, False, rows, replace(fill, layout=layout))
+    return Scatter(box, dim, adds, rows, replace(fill, layout=layout))
 
 
 def _unwrapped(body: Block) -> tuple[list[Let], list[Expr], Stmt]:

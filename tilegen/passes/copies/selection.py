@@ -207,4 +207,6 @@ class _Copies:
             return "other blocks may be told that it is done"
         if copy.add and tensor.dtype not in _BULK_ADDS:
             return f"TMA cannot add {tensor.dtype}"
+        if copy.add and copy.rows:
+            return "TMA cannot add to rows that an index picks"
         return ""

@@ -17,7 +17,7 @@ from tilegen.emitters.mma.protocol import InShared, MmaPlan
 from tilegen.emitters.mma.registry import is_built_in
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.effects import accesses, own_accesses, touched, writes
-from tilegen.ir.expr import Var, cast, const, dtype_of
+from tilegen.ir.expr import Expr, Var, cast, const, dtype_of, same, variable
 from tilegen.ir.nodes import (
     Block,
     Break,
@@ -31,15 +31,17 @@ from tilegen.ir.nodes import (
     Store,
     While,
 )
-from tilegen.ir.walk import contains, find, rewrite, walk
+from tilegen.ir.walk import contains, find, rewrite, substitute_in, walk
 from tilegen.layout.core import OFFSET
 from tilegen.layout.shared import padded_tile, swizzle_mode, swizzled_tile
+from tilegen.passes.analysis.coalescing import coalesced
 from tilegen.passes.analysis.statements import is_intrinsic, ring_loads, rings_in, split_roles
 from tilegen.passes.analysis.taint import Taint
 from tilegen.passes.analysis.tma import plan_of_part
 from tilegen.passes.mma.plans import replanned
 from tilegen.passes.nodes import AsyncLoop, BulkCopy, Mma, Producer, Ring, RingStep, mbarriers
 from tilegen.passes.program import Draft
+from tilegen.passes.schedule.fetches import renamed
 from tilegen.passes.schedule.rings import swap_ring
 from tilegen.schedule import LOAD, MMA
 
@@ -89,14 +91,15 @@ def is_handshake(stmt: Stmt) -> bool:
 def pair_up(draft: Draft, body: Block, loads: Sequence[Stmt], rank: Var, axis: int) -> Block | str:
     """The body for a cluster of two along an axis, or why the loads or MMAs cannot be shared."""
     is_even = draft.facts.divides(PAIR, draft.kernel.grid[axis])
-    (roles, consumer), common = split_roles(body), find(loads, BulkCopy)
+    roles, consumer = split_roles(body)
     for block in (consumer, *(role.body for role in roles if role.threads)):
         skipped = block[first_with_effects(draft, block) :]
         if not is_even and any(map(is_handshake, walk(skipped))):
             # The odd block out of an odd count skips those statements.
             return f"{skipped[0].span} touches an output or prints before the last tile is consumed"
     if draft.target.has_tcgen05:
-        return _share_mmas(draft, body, common, rank)
+        return _share_mmas(draft, body, loads, rank)
+    common = find(loads, BulkCopy)
     halves = {copy: half for copy in common if (half := _multicast(draft, copy, rank))}
     if not draft.target.has_wgmma:
         return ""  # Multicast is slow on these cards.
@@ -135,7 +138,7 @@ def _multicast(draft: Draft, copy: BulkCopy, rank: Var) -> BulkCopy | None:
     return min(options, key=lambda half: half.plan.instructions, default=None)
 
 
-def _share_mmas(draft: Draft, body: Block, common: list[BulkCopy], rank: Var) -> Block | str:
+def _share_mmas(draft: Draft, body: Block, common: Sequence[Stmt], rank: Var) -> Block | str:
     """The first block's issuer multiplies for both. Each block holds half of every B."""
     issuer = next((role for role in split_roles(body)[0] if role.name == MMA), None)
     mmas = find(body, Mma)
@@ -157,7 +160,8 @@ def _share_mmas(draft: Draft, body: Block, common: list[BulkCopy], rank: Var) ->
         tile, plan = mma.b.buffer, replanned(draft, mma, pair=True)
         if not plan or not mma.b.is_whole or len(mma.b.extents) != 2:
             return f"no instruction for a pair takes the tiles of {mma.span}"
-        copies = [copy for copy in find(body, BulkCopy) if copy.dst.buffer is tile]
+        fills = (s for s in walk(body) if isinstance(s, BulkCopy | AsyncLoop))
+        copies = [each for each in fills if tile in writes(each)]
         alike = [
             m for m in mmas if (m.b.buffer, m.dims[1], m.plan.b) == (tile, mma.dims[1], mma.plan.b)
         ]
@@ -165,8 +169,7 @@ def _share_mmas(draft: Draft, body: Block, common: list[BulkCopy], rank: Var) ->
         halves = [
             _halve_b(draft, mma, copy, plan, rank, tiles) for copy in copies if copy in common
         ]
-        fills = len(copies) + sum(tile in writes(loop) for loop in find(body, AsyncLoop))
-        if uses != len(alike) or not copies or len(list(filter(None, halves))) != fills:
+        if uses != len(alike) or not copies or len(list(filter(None, halves))) != len(copies):
             return f"no two neighbouring blocks can each load half of one {tile.name}"
         stmts |= {copy: half for copy, half in zip(copies, halves, strict=True) if half}
         stmts[mma] = replace(mma, b=tiles[tile].whole(), plan=plan, pair=True)
@@ -251,28 +254,55 @@ def _relayed(draft: Draft, alone: Ring, ring: Ring) -> Ring:
 
 
 def _halve_b(
-    draft: Draft, mma: Mma, copy: BulkCopy, plan: MmaPlan, rank: Var, halves: dict[Buffer, Buffer]
-) -> BulkCopy | None:
+    draft: Draft,
+    mma: Mma,
+    load: BulkCopy | AsyncLoop,
+    plan: MmaPlan,
+    rank: Var,
+    halves: dict[Buffer, Buffer],
+) -> Stmt | None:
     """`halves` keeps the tile that takes the place of each B."""
-    old, place = copy.dst.buffer, plan.b
-    if (
-        not isinstance(place, InShared)
-        or not copy.dst.is_whole
-        or place.k_major != (mma.dims[1][1] > mma.dims[1][0])
-        or plan.a != mma.plan.a
-    ):
+    old, place, dim = mma.b.buffer, plan.b, mma.dims[1][0]
+    is_alike = isinstance(place, InShared) and place.k_major == (mma.dims[1][1] > dim)
+    if not (isinstance(place, InShared) and is_alike and plan.a == mma.plan.a):
         return None
-    src, bits = _half(copy.src, mma.dims[1][0], rank), packed_bits(old.dtype)
-    row_bits = src.shape[-1] * (8 if old.packed else bits)
+    shape, bits = _half(old.whole(), dim, rank).shape, packed_bits(old.dtype)
+    row_bits = shape[-1] * (8 if old.packed else bits)
     modes = [mode for mode in place.swizzles if row_bits % (8 * mode.width_bytes) == 0]
     if not modes:
         return None
     if old not in halves:
-        halves[old] = draft.like(old, shape=src.shape, packed=old.packed)
+        halves[old] = draft.like(old, shape=shape, packed=old.packed)
         before = swizzle_mode(draft.layouts[old], bits)
         mode = before if before in modes else modes[0]
         lay_out = padded_tile if old.packed else swizzled_tile
-        draft.layouts[halves[old]] = lay_out(src.shape, bits, mode)
+        draft.layouts[halves[old]] = lay_out(shape, bits, mode)
     tile = halves[old]
-    tma = plan_of_part(draft, copy, src, tile.whole())
-    return replace(copy, src=src, dst=tile.whole(), plan=tma) if isinstance(tma, TmaPlan) else None
+    if isinstance(load, AsyncLoop):
+        return _half_of_a_loop(draft, load, tile, dim, rank)
+    if not load.dst.is_whole:
+        return None
+    src = _half(load.src, dim, rank)
+    tma = plan_of_part(draft, load, src, tile.whole())
+    return replace(load, src=src, dst=tile.whole(), plan=tma) if isinstance(tma, TmaPlan) else None
+
+
+def _half_of_a_loop(
+    draft: Draft, loop: AsyncLoop, tile: Buffer, dim: int, rank: Var
+) -> AsyncLoop | None:
+    """One that gathers this block's half of B into `tile`, if it gathers B element by element."""
+    *names, store = loop.body
+    is_plain = isinstance(store, Store) and same(list(store.indices), list(loop.vars))
+    if not (isinstance(store, Store) and is_plain and draft.loader) or tile.packed:
+        return None
+    if loop.extents != store.buffer.shape or not all(isinstance(name, Let) for name in names):
+        return None
+    steps = tuple(variable(var.name, dtype_of(var)) for var in loop.vars)
+    moved: dict[Var, Expr] = dict(zip(loop.vars, steps, strict=True))
+    moved[loop.vars[dim]] += cast(rank * tile.shape[dim], dtype_of(steps[dim]))
+    *names, store = renamed(substitute_in(loop.body, moved))
+    assert isinstance(store, Store)
+    body = *names, replace(store, buffer=tile, indices=steps)
+    half = replace(loop, vars=steps, extents=tile.whole().extents, body=body)
+    draft.facts.learn([half])
+    return replace(half, layout=coalesced(half, draft.loader.warps, draft.facts))

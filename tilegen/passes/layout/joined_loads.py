@@ -18,6 +18,7 @@ from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.ir.effects import own_accesses, replaces, touched, writes
 from tilegen.ir.expr import (
     DIVISIONS,
+    SIGNED,
     Expr,
     Load,
     Var,
@@ -36,7 +37,9 @@ from tilegen.ir.expr import (
     substitute,
     variable,
     variables_in,
+    widened,
 )
+from tilegen.ir.facts import Facts
 from tilegen.ir.nodes import Block, Buffer, Copy, For, If, Let, Parallel, Stmt, Store, buffer_of
 from tilegen.ir.walk import blocks, find, map_blocks, rewrite, walk
 from tilegen.passes.analysis.contents import (
@@ -48,6 +51,7 @@ from tilegen.passes.analysis.contents import (
     whole,
 )
 from tilegen.passes.analysis.statements import has_signals, jumps_out
+from tilegen.passes.layout.patches import patches_in
 from tilegen.passes.nodes import ThreadGroup
 from tilegen.passes.program import Draft, TileProgram
 
@@ -95,7 +99,7 @@ class _Joiner:
         """`known` has the formula of each tile of indices."""
         result, runs = list(block), dict[Buffer, _Run]()
         #: By a tile and the start of its run: the most statements that make a load, and that load.
-        loads: dict[tuple[Buffer, int], tuple[list[int], Parallel]] = {}
+        loads: dict[tuple[Buffer, int], tuple[list[int], Stmt]] = {}
         for position, stmt in enumerate(block):
             found, indices = [], set[Buffer]()
             with suppress(NoFormula):
@@ -135,7 +139,7 @@ class _Joiner:
     def _is_known(self, piece: Piece) -> bool:
         return piece.value is not None and reads_only_constants(self._draft, piece.value)
 
-    def _load(self, tile: Buffer, run: _Run, last: Stmt, is_indirect: bool) -> Parallel | None:
+    def _load(self, tile: Buffer, run: _Run, last: Stmt, is_indirect: bool) -> Stmt | None:
         """Arithmetic that follows a load is left behind it, where it holds up no later load."""
         values = [value for _, value in run.pieces]
         if tile.scope != "shared" or not any(map(loads_in, values)):
@@ -151,6 +155,11 @@ class _Joiner:
         pieces = [Piece(box, substitute(value, fresh)) for box, value in run.pieces]
         span = next(s.span for s in walk([last]) if not blocks(s) and tile in writes(s))
         span = last.span if isinstance(last, Parallel) else span
+        for step, extent in zip(steps, tile.whole().extents, strict=True):
+            self._draft.facts.count(step, extent)
+        value = _masked(pieces[0].value, self._draft.facts)
+        if len(pieces) == 1 and (patches := patches_in(self._draft, value, steps, tile)):
+            return Copy(patches, tile.whole(), span=span)
         with suppress(NoFormula):
             body = self._boxes(Store(tile, steps, values[0], span=span), pieces, whole(tile))
             load = Parallel(steps, tile.whole().extents, body, span=span)
@@ -182,7 +191,7 @@ class _Joiner:
 
     def _stored(self, store: Store, value: Expr) -> Block:
         """A table is read whatever the mask says, which is harmless if nothing divides by zero."""
-        value = _masked(self._with_safe_divisors(value))
+        value = _masked(self._with_safe_divisors(value), self._draft.facts)
         is_unsafe = any(self._draft.facts.bounds(d)[0] <= 0 for d in divisors_in(value))
         if is_unsafe and nodes_in(value, tirx.Select):
             raise NoFormula
@@ -247,7 +256,7 @@ def _is_move(value: Expr) -> bool:
     return isinstance(value, Load | tirx.IntImm | tirx.FloatImm)
 
 
-def _masked(value: Expr) -> Expr:
+def _masked(value: Expr, facts: Facts) -> Expr:
     """With one select between the value and zero, and no test that a tensor's edge implies."""
     tests, zero = list[Expr](), None
     while isinstance(value, tirx.Select) and any(map(is_zero, _sides(value))):
@@ -257,7 +266,7 @@ def _masked(value: Expr) -> Expr:
             tests, (zero, value) = [*tests, *_denied(value.condition)], _sides(value)
     if isinstance(value, Load):
         sides = list(zip(value.indices, map(as_expr, buffer_of(value).shape), strict=True))
-        tests = [test for test in tests if not any(_is_edge(test, *side) for side in sides)]
+        tests = [test for test in tests if not any(_is_edge(test, *side, facts) for side in sides)]
     return tirx.Select(conjunction(tests), value, zero) if tests else value
 
 
@@ -276,10 +285,18 @@ def _denied(test: Expr) -> Iterator[Expr]:
         yield tirx.Not(test)
 
 
-def _is_edge(test: Expr, index: Expr, size: Expr) -> bool:
-    if not isinstance(test, tirx.LT | tirx.GE) or not same(test.a, index):
+def _is_edge(test: Expr, index: Expr, size: Expr, facts: Facts) -> bool:
+    """Whether it says that the index is not negative, or that it is below the size."""
+    if type(test) not in _OPPOSITES:
         return False
-    return same(test.b, size) if isinstance(test, tirx.LT) else constant(test.b) == 0
+    if isinstance(test, tirx.LT | tirx.GE) and same(test.a, index):
+        return same(test.b, size) if isinstance(test, tirx.LT) else constant(test.b) == 0
+    if dtype_of(test.a) not in SIGNED or dtype_of(index) not in SIGNED:
+        return False
+    low, high = (test.a, test.b) if isinstance(test, tirx.LT | tirx.LE) else (test.b, test.a)
+    slack = widened(high) - widened(low) - int(isinstance(test, tirx.LT | tirx.GT))
+    edges = widened(index), widened(size) - 1 - widened(index)
+    return any(facts.value(slack - edge) == 0 for edge in edges)
 
 
 def _without_stores(stmt: Stmt, tiles: set[Buffer]) -> Stmt:

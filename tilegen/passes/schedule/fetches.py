@@ -116,7 +116,7 @@ def _boxes(draft: Draft, loop: Parallel) -> Iterator[Parallel]:
         draft.facts.count(step, stop - start)
         steps = *loop.vars[:dim], step, *loop.vars[dim + 1 :]
         extents = *loop.extents[:dim], stop - start, *loop.extents[dim + 1 :]
-        body = _renamed(substitute_in(body, {parts[0]: step + start}))
+        body = renamed(substitute_in(body, {parts[0]: step + start}))
         yield from _boxes(draft, replace(loop, vars=steps, extents=extents, body=body))
 
 
@@ -124,7 +124,7 @@ def _is_signed(test: Expr) -> bool:
     return dtype_of(test.a) in SIGNED
 
 
-def _renamed(block: Block) -> Block:
+def renamed(block: Block) -> Block:
     """With new variables for its names, of which nothing is known."""
     new = {s.var: variable(s.var.name, dtype_of(s.var)) for s in block if isinstance(s, Let)}
     block = substitute_in(block, new)
@@ -225,7 +225,7 @@ def _in_bulk(draft: Draft, parts: _Parts) -> tuple[Block, Expr, Block] | str:
     names, wholes, copies = list[Stmt](), list[Expr](), list[BulkCopy]()
     for number in range(parts.count):
         values = {parts.number: const(number, dtype_of(parts.number))}
-        *own, branch = _renamed(substitute_in(one, values))
+        *own, branch = renamed(substitute_in(one, values))
         assert isinstance(branch, If)
         (copy,) = find(branch.then, Copy)
         if not isinstance(plan := tma_plan(draft, copy.src, copy.dst), TmaPlan):
@@ -268,7 +268,7 @@ def _by_threads(draft: Draft, loop: Parallel, parts: _Parts | None, warps: int) 
         if parts.wanted is not TRUE:
             value = tirx.Select(parts.wanted, value, find(loop.body, Store)[0].value.false_value)
         indices = indices_in(parts.dst, place)
-        body = _renamed((*parts.names, Store(parts.dst.buffer, indices, value, span=loop.span)))
+        body = renamed((*parts.names, Store(parts.dst.buffer, indices, value, span=loop.span)))
         counters, (rows, *extents) = (parts.number, *parts.part.vars), parts.part.extents
         loop = replace(loop, vars=counters, extents=(parts.count, 1, *extents), body=body)
         first = coalesced(loop, warps, draft.facts)
