@@ -11,6 +11,7 @@ with the node constructors and never simplified.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
@@ -257,3 +258,11 @@ def is_lazy(whole: Expr, load: Expr) -> bool:
 
     tvm_ffi.structural_walk(whole, ((tirx.Select, tirx.And, tirx.Or), collect))
     return any(load.same_as(other) for other in lazy)
+
+
+def is_zero(expr: Expr) -> bool:
+    """Whether `expr` is a literal whose bits are all zero."""
+    while isinstance(expr, tirx.Cast):
+        expr = expr.value
+    literal = isinstance(expr, tirx.IntImm | tirx.FloatImm)
+    return literal and expr.value == 0 and math.copysign(1, expr.value) > 0

@@ -1,5 +1,8 @@
 """Convolutions of NHWC images as implicit GEMMs, and the dense GEMMs of their sizes."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 import tilegen.language as T
@@ -12,7 +15,18 @@ def gemm_sizes(images, side, channels, filters, taps=3, stride=1, dilation=1, pa
     return {"M": images * outputs**2, "N": filters, "K": taps**2 * channels}
 
 
-def convolution(block_M, block_N, block_K, stages, threads, **sizes):
+@T.macro
+def _by_indices(Image, patches, row_tile, column_tile, taps, stride, dilation, pad):
+    _, side, _, channels = Image.shape
+    outputs = (side + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
+    for i, j in T.Parallel(*patches.shape):
+        pixel, column = row_tile * patches.shape[0] + i, column_tile * patches.shape[1] + j
+        y = pixel // outputs % outputs * stride + column // channels // taps * dilation - pad
+        x = pixel % outputs * stride + column // channels % taps * dilation - pad
+        patches[i, j] = Image[pixel // outputs**2, y, x, column % channels]
+
+
+def convolution(block_M, block_N, block_K, stages, threads, load=T.im2col, **sizes):
     M, N, K = gemm_sizes(**sizes).values()
     shape = sizes["images"], sizes["side"], sizes["side"], sizes["channels"]
     window = [sizes[name] for name in ("taps", "stride", "dilation", "pad")]
@@ -30,7 +44,7 @@ def convolution(block_M, block_N, block_K, stages, threads, **sizes):
 
             T.clear(total)
             for k in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages):
-                T.im2col(Image, patches, by, k, *window)
+                load(Image, patches, by, k, *window)
                 T.copy(Weights[k * block_K, bx * block_N], weights)
                 T.gemm(patches, weights, total)
             T.copy(total, Out[by * block_M, bx * block_N])
@@ -79,8 +93,10 @@ def _pair(name, block_N=256, **sizes):
     ]
 
 
+_PLAIN = _pair("conv-3x3", images=128, side=28, channels=256, filters=512)
 CASES = [
-    *_pair("conv-3x3", images=128, side=28, channels=256, filters=512),
+    *_PLAIN,
+    replace(_PLAIN[0], name="conv-3x3-by-indices", program=partial(convolution, load=_by_indices)),
     *_pair("conv-strided", images=128, side=56, channels=256, filters=256, stride=2),
     *_pair("conv-dilated", 128, images=32, side=65, channels=96, filters=128, dilation=2, pad=2),
 ]

@@ -33,11 +33,17 @@ def _by_elements(Cache, Table, tile, b, head, key, length):
         tile[i, j] = value if length is None else T.if_then_else(key + i < length, value, 0)
 
 
-def paged_attention(batch, heads, tokens, dim, page, spelling, block_M, block_N, stages, threads):
-    """Every query sees the first `Lengths[b]` keys, of which there are at most `tokens`."""
+def paged_attention(
+    batch, heads, tokens, dim, page, spelling, block_M, block_N, stages, threads, **decoding
+):
+    """Every query sees the first `Lengths[b]` keys, of which there are at most `tokens`.
+
+    `decoding` may give a number of `queries`, and the type in which the cache is `stored`.
+    """
     pages, scale = -(-tokens // page), math.log2(math.e) * dim**-0.5
-    Heads = T.Tensor((batch, tokens, heads, dim), DTYPE)
-    Cache = T.Tensor((batch * pages, page, heads, dim), DTYPE)
+    queries = decoding.get("queries", tokens)
+    Heads = T.Tensor((batch, queries, heads, dim), DTYPE)
+    Cache = T.Tensor((batch * pages, page, heads, dim), decoding.get("stored", DTYPE))
     load = {"pages": _by_pages, "elements": _by_elements}[spelling]
 
     @T.prim_func
@@ -49,7 +55,7 @@ def paged_attention(batch, heads, tokens, dim, page, spelling, block_M, block_N,
         Lengths: T.Tensor((batch,), "int32"),
         Out: Heads,
     ):
-        with T.Kernel(T.ceildiv(tokens, block_M), heads, batch, threads=threads) as (bx, head, b):
+        with T.Kernel(T.ceildiv(queries, block_M), heads, batch, threads=threads) as (bx, head, b):
             q = T.alloc_shared((block_M, dim), DTYPE)
             k = T.alloc_shared((block_N, dim), DTYPE)
             v = T.alloc_shared((block_N, dim), DTYPE)
@@ -98,23 +104,23 @@ def _shuffled_pages(batch, tokens, page, **sizes):
     return {"Table": table, "Lengths": np.full(batch, tokens, np.int32)}
 
 
-def paged_problem(rng, batch, heads, tokens, dim, page, spelling):
+def paged_problem(rng, batch, heads, tokens, dim, page, spelling, queries=None, stored=DTYPE):
     """The second sequence is empty. All that follows a sequence's end is NaN."""
     table = _shuffled_pages(batch, tokens, page)["Table"]
     lengths = np.array([tokens - 3, 0][:batch], np.int32)
-    q = normal(rng, batch, tokens, heads, dim)
-    dense = normal(rng, 2, batch, table.shape[1] * page, heads, dim)
+    q = normal(rng, batch, queries or tokens, heads, dim)
+    dense = normal(rng, 2, batch, table.shape[1] * page, heads, dim, dtype=stored)
     seen = np.arange(dense.shape[2]) < lengths[:, None]
     weights = seen[:, None, None] * np.exp(by_head(q) @ by_head(dense[0]).mT * dim**-0.5)
     out = by_head(weights / np.maximum(weights.sum(3, keepdims=True), 1e-30) @ by_head(dense[1]))
     dense[:, ~seen] = np.nan
-    caches = np.empty((2, table.size, page, heads, dim), DTYPE)
+    caches = np.empty((2, table.size, page, heads, dim), dense.dtype)
     caches[:, table.ravel()] = dense.reshape(caches.shape)
     return Problem([q, *caches, table, lengths], [out])
 
 
-def _attention_flops(batch, heads, tokens, dim, **others):
-    return 4 * batch * heads * tokens**2 * dim
+def _attention_flops(batch, heads, tokens, dim, queries=None, **others):
+    return 4 * batch * heads * (queries or tokens) * tokens * dim
 
 
 def gathered_gemm(M, N, K, spelling, block_M, block_N, block_K, stages, threads):
@@ -177,6 +183,23 @@ def _paged(page: int, spelling: str, like: bool = True) -> Case:
     )
 
 
+def _decoding(name: str, stored: str) -> Case:
+    """The 16 queries are the heads that share one head of the cache."""
+    sizes = {"batch": 111, "heads": 8, "tokens": 4096, "dim": 128, "page": 16, "queries": 16}
+    goal = Goal(dram=0.85, only_multiplies=True)
+    return Case(
+        name,
+        paged_attention,
+        paged_problem,
+        _attention_flops,
+        {**sizes, "spelling": "elements", "stored": stored},
+        {"batch": 2, "heads": 1, "tokens": 424},
+        both({"block_M": 16, "block_N": 64, "stages": 2, "threads": 128}),
+        {HOPPER: goal, BLACKWELL: goal if stored == DTYPE else Goal(only_multiplies=True)},
+        given=_shuffled_pages,
+    )
+
+
 def _gemms() -> list[Case]:
     dense = cases.CASES["gemm"]
     gathered = [
@@ -213,5 +236,7 @@ CASES = [
     *(_paged(page, spelling) for page in (16, 256) for spelling in ("pages", "elements")),
     _paged(4, "pages", like=False),
     _paged(1, "elements", like=False),
+    _decoding("paged-decoding", DTYPE),
+    _decoding("paged-decoding-fp8", "float8_e4m3fn"),
     *_gemms(),
 ]

@@ -5,6 +5,7 @@ through a shared tile, whole or in chunks. The number of rows is known only at r
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -112,8 +113,8 @@ def layer_norm_problem(rng, rows, N):
     return Problem(inputs, [x, y * weight + bias])
 
 
-def softmax(rows, N, block_M, threads):
-    Rows = T.Tensor((M, N), DTYPE)
+def softmax(rows, N, block_M, threads, dtype=DTYPE):
+    Rows = T.Tensor((M, N), dtype)
 
     @T.prim_func
     def softmax_rows(X: Rows, Y: Rows):
@@ -165,8 +166,8 @@ def online_softmax(rows, N, block_M, block_N, threads, stages=0):
     return softmax_rows
 
 
-def softmax_problem(rng, rows, N):
-    x = normal(rng, rows, N)
+def softmax_problem(rng, rows, N, dtype=DTYPE):
+    x = normal(rng, rows, N, dtype=dtype)
     weights = np.exp(x.astype(float))
     return Problem([x], [weights / weights.sum(1, keepdims=True)])
 
@@ -275,6 +276,38 @@ def rotary_problem(rng, rows, heads, dim):
     return Problem([x, np.cos(angles), np.sin(angles)], [y.view(float)])
 
 
+def pooling(rows, N, segments, block_N, threads):
+    """The sum of each segment's rows. A block has few threads, and loads one row in a trip."""
+
+    @T.prim_func
+    def pool(
+        X: T.Tensor((M, N), DTYPE),
+        Starts: T.Tensor((segments + 1,), "int32"),
+        Y: T.Tensor((segments, N), "float32"),
+    ):
+        with T.Kernel(N // block_N, segments, threads=threads) as (bx, segment):
+            total = T.alloc_fragment((block_N,), "float32")
+            T.clear(total)
+            for row in T.serial(Starts[segment], Starts[segment + 1]):
+                for j in T.Parallel(block_N):
+                    total[j] += X[row, bx * block_N + j]
+            T.copy(total, Y[segment, bx * block_N])
+
+    return pool
+
+
+def _segments(rows, segments, **sizes):
+    """The first is empty, and the others differ by up to an eighth."""
+    ends = np.cumsum([0, 0, *(8 + n % 2 for n in range(segments - 1))])
+    return {"M": rows, "Starts": (ends * rows // ends[-1]).astype(np.int32)}
+
+
+def pooling_problem(rng, rows, N, segments):
+    x, starts = normal(rng, rows, N), _segments(rows, segments)["Starts"]
+    parts = np.split(x.astype(float), starts[1:-1])
+    return Problem([x, starts], [np.stack([part.sum(0) for part in parts])])
+
+
 def decoding_problem(rng, batch, kv_heads, group, capacity, dim):
     q, (k, v) = (
         normal(rng, batch, kv_heads, group, dim),
@@ -322,6 +355,13 @@ def _softmaxes():
         _case("softmax", *whole, {"N": 4096}, block_M=1),
         _case("softmax-rows", *whole, {"N": 1000}, block_M=4),
         _case("softmax-32000", *whole, {"N": 32000}, block_M=1, threads=512),
+        _case(
+            "softmax-32000-bfloat16",
+            *whole,
+            {"N": 32000, "dtype": "bfloat16"},
+            block_M=1,
+            threads=512,
+        ),
         _case("softmax-online", *online, {"N": 8192}, block_M=4, block_N=512),
         _case("softmax-online-row", *online, {"N": 8192}, block_M=1, block_N=2048, stages=2),
     ]
@@ -371,6 +411,11 @@ CASES = [
     *_transposes(),
     _case("swiglu-interleaved", swiglu, swiglu_problem, {"N": 2880}, block_N=1024),
     _case("rotary-interleaved", rotary, rotary_problem, {"heads": 32, "dim": 128}),
+    replace(
+        _case("pooling", pooling, pooling_problem, {"N": 4096, "segments": 128}, block_N=1024),
+        small={"rows": 43, "segments": 4},
+        given=_segments,
+    ),
     _decoding("decoding", 4, batch=32, kv_heads=8, group=4, capacity=8192, dim=128),
     _decoding("decoding-long", 27, batch=4, kv_heads=8, group=8, capacity=65536, dim=128),
     _decoding("decoding-64", 2, batch=128, kv_heads=8, group=8, capacity=4096, dim=64),

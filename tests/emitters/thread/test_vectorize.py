@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tilegen.emitters.thread.vectorize import _formula
+from tilegen.emitters.thread.iterations import _formula
 from tilegen.ir.evaluate import evaluate
 from tilegen.ir.expr import as_expr, variable
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import product
 from math import gcd, prod
@@ -29,9 +30,10 @@ from tilegen.emitters.storage import (
 from tilegen.emitters.thread.bank_swaps import Swap, find_swap
 from tilegen.emitters.thread.comparisons import Comparisons
 from tilegen.emitters.thread.float_pairs import POLYNOMIAL_PERIOD, is_shared_exp2
+from tilegen.emitters.thread.iterations import Iteration, Table
 from tilegen.emitters.thread.packed import PackedCode
 from tilegen.emitters.thread.two_wide import PackedLoop
-from tilegen.emitters.thread.vectorize import Group, Iteration, Table
+from tilegen.emitters.thread.vectorize import Group
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.targets import CP_ASYNC_BITS, WARP_THREADS
 from tilegen.ir.effects import Access, accesses, own_accesses, writes
@@ -175,7 +177,8 @@ def _emit_version(
             iterations.append(Iteration(mine, zeroth))
         padded = zip(first, loop.extents, layout.padded_shape, strict=True)
         exists = conjunction(index < extent for index, extent, span in padded if span > extent)
-        group = Group(out, iterations, emit, (counter, groups), placement, asynchronous, short)
+        group = Group(out, iterations, emit=emit, counter=(counter, groups), placement=placement)
+        group = replace(group, asynchronous=asynchronous, short_indices=short)
         if constant(exists) == 1 or _may_run_on_padding(loop, out):
             group.block(body)
         else:
@@ -241,7 +244,8 @@ def _emit_packed(packed: PackedLoop, out: Builder, emit: Callable[[Block], None]
         iterations.append(Iteration(mine, {v: const(step, dtype_of(v)) for v, _, step in places}))
     is_private = packed.store.buffer.scope == "fragment"
     first = TRUE if is_private else _is_first_replica(layout, out)
-    group = Group(out, iterations, emit, (variable("i"), 1), placement, converged=first is TRUE)
+    group = Group(out, iterations, emit=emit, counter=(variable("i"), 1), placement=placement)
+    group = replace(group, converged=first is TRUE)
     if not (code := PackedCode(packed, group)).is_safe():
         return False
     with nullcontext() if first is TRUE else out.when(first):

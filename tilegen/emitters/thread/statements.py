@@ -8,7 +8,8 @@ from tvm import tirx
 
 from tilegen.emitters.builder import Builder
 from tilegen.emitters.thread.intrinsics import emit_intrinsic
-from tilegen.emitters.thread.vectorize import Group, Iteration
+from tilegen.emitters.thread.iterations import Iteration
+from tilegen.emitters.thread.vectorize import Group
 from tilegen.ir.effects import accesses, touched
 from tilegen.ir.expr import Expr, Var, cast, constant, dtype_of, same, terms, variables_in
 from tilegen.ir.nodes import (
@@ -98,5 +99,5 @@ def _vectorized_loop(loop: For, out: Builder, emit: Callable[[Block], None]) -> 
     with out.loop(extent // width, unroll=True) as counter:
         first = cast(counter * width, dtype_of(loop.var))
         values = [{loop.var: first + step} for step in range(width)]
-        Group(out, [Iteration(dict(v), v) for v in values], emit).block(loop.body)
+        Group(out, [Iteration(dict(v), v) for v in values], emit=emit).block(loop.body)
     return True

@@ -15,12 +15,11 @@ from tilegen.emitters.mma.protocol import InRegisters
 from tilegen.emitters.mma.registry import is_fma
 from tilegen.emitters.storage import VECTOR_BITS, global_run, strides_of
 from tilegen.emitters.thread.two_wide import PackedLoop
-from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES, SECTOR_BYTES
 from tilegen.hardware.targets import CP_ASYNC_BITS, WARP_THREADS, Threads
 from tilegen.ir.effects import Access, own_accesses, touched, writes
-from tilegen.ir.expr import SIGNED, Expr, Load, constant, dtype_of, loads_in, variable
+from tilegen.ir.expr import SIGNED, Expr, Load, constant, dtype_of, is_zero, loads_in, variable
 from tilegen.ir.nodes import (
     Block,
     Buffer,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import prod
 from typing import TypeGuard
 
-from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.effects import reads, replaces, writes
+from tilegen.ir.expr import is_zero
 from tilegen.ir.facts import Facts
 from tilegen.ir.intrinsics import INTRINSICS
 from tilegen.ir.nodes import (

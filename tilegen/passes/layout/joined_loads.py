@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 import tvm_ffi
 from tvm import tirx
 
-from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.ir.effects import own_accesses, replaces, touched, writes
 from tilegen.ir.expr import (
     DIVISIONS,
@@ -30,6 +29,7 @@ from tilegen.ir.expr import (
     constant,
     divisors_in,
     dtype_of,
+    is_zero,
     loads_in,
     map_loads,
     nodes_in,

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import tirx
 
-from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.ir.evaluate import NotStaticError, evaluate
 from tilegen.ir.expr import (
     Expr,
@@ -22,6 +21,7 @@ from tilegen.ir.expr import (
     const,
     constant,
     divisors_in,
+    is_zero,
     separate,
     variables_in,
 )

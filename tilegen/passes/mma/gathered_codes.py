@@ -11,7 +11,6 @@ from dataclasses import replace
 from tvm import tirx
 
 from tilegen.emitters.thread.two_wide import BYTES, expands_codes, is_look_up, stores_in
-from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.effects import own_accesses, reads, touched, writes
 from tilegen.ir.expr import (
@@ -21,6 +20,7 @@ from tilegen.ir.expr import (
     const,
     divisors_in,
     dtype_of,
+    is_zero,
     loads_in,
     same,
     separate,

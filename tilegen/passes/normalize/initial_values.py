@@ -15,10 +15,9 @@ from functools import partial
 
 from tvm import tirx
 
-from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.hardware.atoms import F32
 from tilegen.ir.effects import accesses, own_accesses, reads, replaces, touched, writes
-from tilegen.ir.expr import Expr, cast, const, constant, dtype_of
+from tilegen.ir.expr import Expr, cast, const, constant, dtype_of, is_zero
 from tilegen.ir.nodes import (
     Block,
     Buffer,

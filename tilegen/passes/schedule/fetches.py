@@ -15,7 +15,6 @@ from tvm import tirx
 
 from tilegen.emitters.copy.protocol import BulkPlan, TmaPlan
 from tilegen.emitters.storage import VECTOR_BITS, global_run
-from tilegen.emitters.thread.vectorize import is_zero
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES
 from tilegen.hardware.targets import CP_ASYNC_BITS, WARP_THREADS, Threads
@@ -31,6 +30,7 @@ from tilegen.ir.expr import (
     const,
     constant,
     dtype_of,
+    is_zero,
     loads_in,
     separate,
     variable,
