@@ -131,10 +131,11 @@ def _extra_registers(program: TileProgram) -> int:
 def multiplies_nothing(program: TileProgram) -> bool:
     """Whether it has no product, and so little in its fragments that two blocks fit."""
     body = program.source.body
-    if contains(body, Gemm, WarpMma, Intrinsic):
+    if contains(body, Gemm, WarpMma, Intrinsic) or program.options.two_blocks is False:
         return False
-    held = (b for b in touched(*body) if b.scope == "fragment")
-    return sum(b.size * packed_bits(b.dtype) for b in held) <= 32 * _FEW_HELD * program.block.count
+    sharers = {"fragment": program.block.count, "local": 1}
+    held = (b for b in touched(*body) if b.scope in sharers)
+    return sum(b.size * packed_bits(b.dtype) / sharers[b.scope] for b in held) <= 32 * _FEW_HELD
 
 
 def _multiplies_little(program: TileProgram) -> bool:

@@ -90,8 +90,10 @@ def _planned(program: TileProgram) -> TileProgram:
     axes = _Axes(draft)
     plan, body = _in_clusters(draft, axes, plan)
     pays = (axes.has_waves or bool(_stream_of(program))) and not axes.uneven
-    # Many light blocks hide each other's beginnings. Of persistent ones, two would be launched.
-    pays = pays and not multiplies_nothing(program)
+    if multiplies_nothing(program):
+        # Many light blocks hide each other's beginnings. Of persistent ones, two would be launched.
+        pays = False
+        draft.applied.add("two_blocks")
     plan = replace(plan, persistent=wanted(options.persistent, pays))
     if panel or (panel is None and not kernel.panel):
         plan = _longest_first(draft, axes, plan) or _in_panels(draft, axes, plan)
