@@ -17,10 +17,11 @@ from tilegen.ir.evaluate import evaluate
 from tilegen.ir.expr import cast, const, constant, variable
 from tilegen.ir.nodes import Block, Intrinsic, Stmt, While
 from tilegen.ir.walk import contains, rewrite, substitute_in, walk
+from tilegen.passes.analysis.arithmetic import tensor_cycles
 from tilegen.passes.analysis.occupancy import multiplies_nothing, plan_roles
 from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
 from tilegen.passes.analysis.sampling import TYPICAL_SIZE
-from tilegen.passes.analysis.statements import is_intrinsic, is_opaque, loaded_bytes
+from tilegen.passes.analysis.statements import is_intrinsic, is_opaque, is_wgmma, loaded_bytes
 from tilegen.passes.grid.clusters import PAIR, loads_in_loops, pair_up, sharing
 from tilegen.passes.grid.lengths import are_lengths_known, is_dealt_well, lengths_at, trial_sizes
 from tilegen.passes.grid.tile_order import WIDEST_PANEL
@@ -118,12 +119,19 @@ class _Axes:
         self.uneven = [axis for axis, found in self.sharing.items() if not found.in_step]
 
 
+def _waits_for_l2(program: TileProgram, axes: _Axes) -> bool:
+    """Whether a trip's loads take longer than its wgmmas, and neighbours share much of them."""
+    machine, loaded = program.target.machine, _bytes(loads_in_loops(program.body))
+    cycles = sum(tensor_cycles(mma, machine) for mma in walk(program.body) if is_wgmma(mma))
+    rate = machine.l2_bytes_per_ns / machine.cycles(1) / machine.multiprocessors
+    return 0 < cycles < loaded / rate and 3 * max(axes.common_bytes.values(), default=0) >= loaded
+
+
 def _in_clusters(draft: Draft, axes: _Axes, plan: GridPlan) -> tuple[GridPlan, Block]:
     """Pair blocks up along the axis that shares the most bytes."""
     asked, common = draft.options.cluster, axes.common_bytes
-    pays = (
-        axes.has_waves and not axes.uneven and (draft.block.warps >= 8 or draft.target.has_tcgen05)
-    )
+    is_heavy = draft.block.warps >= 8 or draft.target.has_tcgen05 or _waits_for_l2(draft, axes)
+    pays = axes.has_waves and not axes.uneven and is_heavy
     if (asked or (PAIR if pays else 1)) != PAIR:
         return plan, draft.body
     draft.facts.count(plan.rank, PAIR)
