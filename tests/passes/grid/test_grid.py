@@ -116,6 +116,12 @@ def test_pairs_leave_no_worker_much_more_than_its_share(height, columns):
     assert max(work) <= np.mean(work) + 1 + height / 4
 
 
+@pytest.mark.parametrize(("size", "blocks"), [(4096, 2), (1024, 1)])
+def test_plan_grid_pairs_up_waves_of_small_tiles_that_would_wait_for_l2(size, blocks):
+    _, after = around(plan_grid, gemm(size, size, block_M=128, block_N=128, threads=128))
+    assert prod(after.grid.cluster) == blocks
+
+
 def test_plan_residency_spares_what_a_persistent_blocks_rings_leave():
     _, after = around(plan_residency, gemm(4096, 4096, block_N=256, threads=256))
     rings, mbarriers = 3 * (128 + 256) * 64 * 2, 6 * 8

@@ -15,13 +15,19 @@ from tvm import tirx
 from tilegen.ir.effects import reads
 from tilegen.ir.evaluate import evaluate
 from tilegen.ir.expr import cast, const, constant, variable
-from tilegen.ir.nodes import Block, Intrinsic, Stmt, While
-from tilegen.ir.walk import contains, rewrite, substitute_in, walk
+from tilegen.ir.nodes import Block, For, Intrinsic, Parallel, Stmt, While
+from tilegen.ir.walk import contains, find, rewrite, substitute_in, walk
 from tilegen.passes.analysis.arithmetic import tensor_cycles
 from tilegen.passes.analysis.occupancy import multiplies_nothing, plan_roles
 from tilegen.passes.analysis.packing import OutOfSharedMemory, pack_tiles
 from tilegen.passes.analysis.sampling import TYPICAL_SIZE
-from tilegen.passes.analysis.statements import is_intrinsic, is_opaque, is_wgmma, loaded_bytes
+from tilegen.passes.analysis.statements import (
+    is_intrinsic,
+    is_opaque,
+    is_wgmma,
+    loaded_bytes,
+    split_roles,
+)
 from tilegen.passes.grid.clusters import PAIR, loads_in_loops, pair_up, sharing
 from tilegen.passes.grid.lengths import are_lengths_known, is_dealt_well, lengths_at, trial_sizes
 from tilegen.passes.grid.tile_order import WIDEST_PANEL
@@ -120,7 +126,9 @@ class _Axes:
 
 
 def _waits_for_l2(program: TileProgram, axes: _Axes) -> bool:
-    """Whether a trip's loads take longer than its wgmmas, and neighbours share much of them."""
+    """Whether a trip only multiplies, its loads take longer, and neighbours share much of them."""
+    if any(contains(loop.body, Parallel) for loop in find(split_roles(program.body)[1], For)):
+        return False
     machine, loaded = program.target.machine, _bytes(loads_in_loops(program.body))
     cycles = sum(tensor_cycles(mma, machine) for mma in walk(program.body) if is_wgmma(mma))
     rate = machine.l2_bytes_per_ns / machine.cycles(1) / machine.multiprocessors
