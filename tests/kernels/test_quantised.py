@@ -2,12 +2,14 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import tilegen.language as T
 from benchmarks import sass as reader
 from benchmarks.movement.cases import CASES
 from benchmarks.movement.kernels.quantised import packed
 from tests.kernels.harness import (
+    agrees,
     assert_equal,
     blank,
     exact,
@@ -163,3 +165,33 @@ def test_a_step_of_128_cubed_takes_at_most_300_instructions():
     assert_fed_from_registers(kernel)
     assert len(reader.read(sass(kernel)).main_loop()) <= 300
     assert not kernel.resources.spill_bytes
+
+
+@on("sm_90a")
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_an_index_may_pick_an_expert_or_each_row_of_codes(by_rows):
+    @T.prim_func
+    def main(
+        Index: T.Tensor((64,), "int32"),
+        A: T.Tensor((16, 384), "float16"),
+        Codes: T.Tensor((3, 64, 48), "int32"),
+        Scales: T.Tensor((3, 64, 6), "float16"),
+        C: T.Tensor((16, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, w = T.alloc_shared((16, 128), "float16"), T.alloc_shared((64, 128), "float16")
+            total = T.alloc_fragment((16, 64), "float32")
+            T.clear(total)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[0, k * 128], a)
+                for n, j in T.Parallel(64, 128):
+                    expert = Index[n if by_rows else 5]
+                    code = (Codes[expert, n, (k * 128 + j) // 8] >> (j % 8 * 4)) & 15
+                    w[n, j] = T.float16(code - 8) * Scales[expert, n, (k * 128 + j) // 64]
+                T.gemm(a, w, total, transpose_B=True)
+            T.copy(total, C)
+
+    index, codes = integers(64, "int32", -1, 3), integers((3, 64, 48), "int32", -(2**31), 2**31 - 1)
+    index[5] = 2
+    code = sass(agrees(main, index, integers((16, 384)), codes))
+    assert "I2F.F16" not in code and "STS.128" not in code and "HGMMA.64x16x16" in code

@@ -190,15 +190,15 @@ def _issuer_registers(program: TileProgram) -> int:
     return _BUSY_PRODUCER if sum(tile.size for tile in copies) <= _FEW_SCALES else _LOADER
 
 
-def loader_for(program: TileProgram, *, holds_values: bool) -> Loader:
-    """A load role for cp.async; or one that `holds_values` in its registers on their way.
+def loader_for(program: TileProgram, *, is_busy: bool) -> Loader:
+    """A load role for cp.async; or a busy one, which holds values or works hard for addresses.
 
     An issuer shares the first kind's warpgroup, which leaves room for an assist role.
     """
     has_room = program.block.count + 2 * WARPGROUP_THREADS <= MAX_BLOCK_THREADS
-    warps = 2 if program.target.has_tcgen05 and not (holds_values and has_room) else 4
+    warps = 2 if program.target.has_tcgen05 and not (is_busy and has_room) else 4
     needed = _product_registers(program, program.body) + _BUSY_CONSUMER + SPARE_REGISTERS
-    most = _HOLDING_LOADER if holds_values else _NARROW_LOADER if warps == 2 else _LOADER
+    most = _HOLDING_LOADER if is_busy else _NARROW_LOADER if warps == 2 else _LOADER
     usual = replace(program.options, lean_producer=None)
     for registers in range(most, _BUSY_PRODUCER, -_STEP):
         trial = replace(program, loader=Loader(warps, registers), options=usual)

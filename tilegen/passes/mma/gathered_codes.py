@@ -10,10 +10,12 @@ from dataclasses import replace
 
 from tvm import tirx
 
+from tilegen.emitters.thread.codes import may_hold_codes
 from tilegen.emitters.thread.two_wide import BYTES, expands_codes, is_look_up, stores_in
 from tilegen.hardware.dtypes import packed_bits
-from tilegen.ir.effects import own_accesses, reads, touched, writes
+from tilegen.ir.effects import element, own_accesses, reads, touched, writes
 from tilegen.ir.expr import (
+    SIGNED,
     Expr,
     Load,
     cast,
@@ -23,16 +25,15 @@ from tilegen.ir.expr import (
     is_zero,
     loads_in,
     same,
-    separate,
     substitute,
     variable,
     variables_in,
 )
-from tilegen.ir.nodes import Block, Buffer, Copy, For, Gemm, Parallel, Stmt, Store, buffer_of
-from tilegen.ir.walk import contains, find, rewrite, walk
+from tilegen.ir.nodes import Block, Buffer, Copy, For, Gemm, Let, Parallel, Stmt, Store, buffer_of
+from tilegen.ir.walk import bound_by, contains, expressions, find, rewrite, walk
 from tilegen.passes.analysis.contents import reads_only_constants
 from tilegen.passes.analysis.statements import has_signals, jumps_out
-from tilegen.passes.analysis.windows import swap_loads
+from tilegen.passes.analysis.windows import swap_loads, window_of
 from tilegen.passes.mma.formulas import formulas_after
 from tilegen.passes.nodes import fill
 from tilegen.passes.program import Draft, TileProgram
@@ -47,33 +48,68 @@ def separate_gathered_codes(program: TileProgram) -> TileProgram:
                                                          parallel i, j: codes[i, j] = K[Table[i], j]
         parallel i, j: k[i, j] = f(K[Table[i], j])  =>   parallel i, j: k[i, j] = f(codes[i, j])
     """
-    has_bytes = any(packed_bits(b.dtype) == 8 and b.scope == "global" for b in reads(*program.body))
-    if not has_bytes or not contains(program.body, Gemm) or has_signals(*program.body):
+    is_narrow = any(may_hold_codes(buffer.dtype) for buffer in reads(*program.body))
+    if not is_narrow or not contains(program.body, Gemm) or has_signals(*program.body):
         return program
     draft = Draft.of(program)
 
     def change(loop: Stmt) -> list[Stmt]:
-        if not isinstance(loop, For) or loop.stages < 2 or loop.schedule or loop.order:
+        if not isinstance(loop, For) or loop.stages < 2 or loop.order:
             return [loop]
-        body = loop.body
+        if not any(map(_widens, walk(loop.body))):
+            return [loop]
+        names, body = _with_named_entries(draft, loop)
         for gemm in (stmt for stmt in loop.body if isinstance(stmt, Gemm)):
             for tile in (gemm.a.buffer, gemm.b.buffer):
                 body = _separated(draft, body, tile)
-        return [loop if body is loop.body else replace(loop, body=body)]
+        return [*names, loop if body == loop.body else replace(loop, body=body)]
 
     return draft.finish(rewrite(program.body, change))
 
 
+def _widens(stmt: Stmt) -> bool:
+    """Whether it is a copy that converts bytes, or a loop that expands codes."""
+    if isinstance(stmt, Copy):
+        return stmt.src.buffer.dtype in BYTES and stmt.src.buffer.dtype != stmt.dst.buffer.dtype
+    if not isinstance(stmt, Parallel):
+        return False
+    return any(expands_codes(store.value) for store in stores_in(stmt.body) or find([stmt], Store))
+
+
+def _with_named_entries(draft: Draft, loop: For) -> tuple[Block, Block]:
+    """An entry that picks a whole tile's codes, such as an expert's number, makes no gather.
+
+    It is read before the loop, or else before its statement. The results are those two blocks.
+    """
+    before, body = list[Stmt](), list[Stmt]()
+    changing = {var for stmt in walk([loop]) for var in bound_by(stmt)}
+    for stmt in loop.body:
+        if not (isinstance(stmt, Parallel) and _widens(stmt)):
+            body.append(stmt)
+            continue
+        own, swaps = {var for s in walk([stmt]) for var in bound_by(s)}, list[tuple[Expr, Expr]]()
+        for load in (x for s in walk(stmt.body) for e in expressions(s) for x in loads_in(e)):
+            is_entry = dtype_of(load) in SIGNED and own.isdisjoint(variables_in(load))
+            is_known = reads_only_constants(draft, load) and not divisors_in(load)
+            if is_entry and is_known and not any(same(load, old) for old, _ in swaps):
+                name = Let(variable(buffer_of(load).name, dtype_of(load)), load, span=stmt.span)
+                (before if changing.isdisjoint(variables_in(load)) else body).append(name)
+                swaps.append((load, name.var))
+        body.append(swap_loads(stmt, swaps) if swaps else stmt)
+    return tuple(before), tuple(body)
+
+
 def _separated(draft: Draft, body: Block, tile: Buffer) -> Block:
     writers = [n for n, stmt in enumerate(body) if tile in writes(stmt)]
-    if tile.scope != "shared" or packed_bits(tile.dtype) <= 8 or not writers or jumps_out(body):
+    if not (writers and draft.options.extra_tiles) or jumps_out(body):
         return body
     end = writers[-1] + 1
     if _is_written_elsewhere(draft, tile, body):
         return body
     if tile in formulas_after(body[:end], draft.facts):
         return body  # Its codes are a box, which `stage_side_loads` takes.
-    if moved := _moved_as_bytes(draft, body[:end], tile):
+    is_wide = tile.scope == "shared" and packed_bits(tile.dtype) > 8
+    if is_wide and (moved := _moved_as_bytes(draft, body[:end], tile)):
         return *moved, *body[end:]
     if len(writers) == 1 and (parts := _gathered_first(draft, body[end - 1])):
         return *body[: end - 1], *parts, *body[end:]
@@ -160,23 +196,36 @@ def _gathered_first(draft: Draft, loop: Stmt) -> Block | None:
     inner = [y for x in gathers for index in x.indices for y in loads_in(index)]
     loads, swaps = list[Stmt](), list[tuple[Expr, Expr]]()
     for load in (x for x in gathers if not any(same(x, y) for y in inner)):
-        used = {
-            v: n for v, n in zip(loop.vars, loop.extents, strict=True) if v in variables_in(load)
-        }
-        if not used or any(same(load, old) for old, _ in swaps):
+        if any(same(load, old) for old, _ in swaps) or variables_in(load).isdisjoint(loop.vars):
             continue
-        along = separate(load.indices[-1], loop.vars[-1:])
-        if loop.vars[-1] in used and not (along and same(along[0], loop.vars[-1])):
+        if not (staged := _staged(draft, load, loop)):
             return None
-        if any(draft.facts.bounds(each)[0] <= 0 for each in divisors_in(load)):
-            return None
-        tensor, steps = buffer_of(load), tuple(variable(v.name, dtype_of(v)) for v in used)
-        tile = Buffer(
-            f"{tensor.name}_staged", tuple(used.values()), tensor.dtype, "shared", loop.span
-        )
-        value = substitute(load, dict(zip(used, steps, strict=True)))
-        body = (Store(draft.keep(tile), steps, value, span=store.span),)
-        loads.append(Parallel(steps, tuple(used.values()), body, span=loop.span))
-        swaps.append((load, tile.load(list(used))))
+        loads.append(staged[0])
+        swaps.append((load, staged[1]))
     draft.facts.learn(loads)
     return (*loads, replace(loop, body=(swap_loads(store, swaps),))) if loads else None
+
+
+def _staged(draft: Draft, load: Expr, loop: Parallel) -> tuple[Parallel, Expr] | None:
+    """A loop that gathers a run of the tensor for each row, and the load of what it leaves."""
+    tensor, (*outer, inner), column = buffer_of(load), load.indices, loop.vars[-1]
+    if any(draft.facts.bounds(each)[0] <= 0 for each in divisors_in(load)):
+        return None
+    sides = zip(loop.vars[:-1], loop.extents, strict=False)
+    sizes = {var: extent for var, extent in sides if var in variables_in(load)}
+    place: list[Expr] = list(sizes)
+    if column in variables_in(load):
+        row = element(tensor, [*(const(0) for _ in outer), inner])
+        window = window_of(row, loop, draft.facts)
+        if not window or any(column in variables_in(index) for index in outer):
+            return None
+        if not variables_in(window.offsets[-1]) <= {column}:
+            return None
+        sizes[column], place = window.box.extents[-1], [*place, window.offsets[-1]]
+        inner = window.box.starts[-1] + cast(column, dtype_of(inner))
+    steps = tuple(variable(var.name, dtype_of(var)) for var in sizes)
+    shape, name = tuple(sizes.values()), f"{tensor.name}_staged"
+    tile = draft.keep(Buffer(name, shape, tensor.dtype, "shared", loop.span))
+    value = substitute(tensor.load([*outer, inner]), dict(zip(sizes, steps, strict=True)))
+    body = (Store(tile, steps, value, span=loop.span),)
+    return Parallel(steps, shape, body, span=loop.span), tile.load(place)

@@ -20,6 +20,7 @@ from tilegen.hardware.machine import LINE_BYTES
 from tilegen.hardware.targets import CP_ASYNC_BITS, WARP_THREADS, Threads
 from tilegen.ir.effects import element
 from tilegen.ir.expr import (
+    DIVISIONS,
     SIGNED,
     TRUE,
     Expr,
@@ -32,12 +33,13 @@ from tilegen.ir.expr import (
     dtype_of,
     is_zero,
     loads_in,
+    nodes_in,
     separate,
     variable,
     variables_in,
 )
 from tilegen.ir.nodes import Block, Copy, If, Let, Parallel, Region, Stmt, Store, buffer_of
-from tilegen.ir.walk import find, free_variables, substitute_in
+from tilegen.ir.walk import expressions, find, free_variables, substitute_in, walk
 from tilegen.layout.core import REG, Layout
 from tilegen.passes.analysis.coalescing import coalesced
 from tilegen.passes.analysis.tma import tma_plan, with_plug_ins
@@ -50,6 +52,7 @@ from tilegen.passes.program import Draft
 _MOST_PARTS = 16
 #: So few instructions are worth issuing, however small their boxes.
 _FEW_BOXES = 4
+_MANY_DIVISIONS = 5
 
 
 class Fetch(NamedTuple):
@@ -86,6 +89,14 @@ def needs_registers(draft: Draft, steps: Block) -> bool:
         elif global_run(buffer_of(value), draft.facts)[1] * _bits(store) < CP_ASYNC_BITS:
             return True
     return False
+
+
+def divides_much(steps: Block) -> bool:
+    """Whether each row's address takes several divisions, as a pixel's does."""
+    inside = (s for loop in find(steps, AsyncLoop) for s in walk(loop.body))
+    nodes = nodes_in([e for stmt in inside for e in expressions(stmt)], DIVISIONS)
+    sizes = [constant(node.b) for node in nodes if "float" not in dtype_of(node)]
+    return sum(size is None or size.bit_count() > 1 for size in sizes) >= _MANY_DIVISIONS
 
 
 def _bits(store: Store) -> int:

@@ -31,7 +31,7 @@ from tilegen.passes.analysis.taint import Taint, hidden_from_producers, is_consu
 from tilegen.passes.nodes import BulkCopy, Mma, ThreadGroup
 from tilegen.passes.plans import Loader, PlannedLoad
 from tilegen.passes.program import SLOW, Draft, Technique, TileProgram
-from tilegen.passes.schedule.fetches import Fetch, needs_registers, plan_fetch
+from tilegen.passes.schedule.fetches import Fetch, divides_much, needs_registers, plan_fetch
 
 _HIDDEN = "the block computes its address or its values"
 
@@ -73,8 +73,8 @@ def _with_loader(draft: Draft, loads: list[PlannedLoad]) -> tuple[Loader | None,
     copied = [load for load in loads if load.role == "producer" and not load.is_bulk]
     if not copied:
         return None, loads
-    holds_values = any(needs_registers(draft, load.steps) for load in copied)
-    loader = loader_for(draft, holds_values=holds_values)
+    is_busy = any(needs_registers(draft, x.steps) or divides_much(x.steps) for x in copied)
+    loader = loader_for(draft, is_busy=is_busy)
     steps = {c: plan_fetch(draft, c.stmt, loader.warps, tma=True).steps for c in copied}
     return loader, [replace(load, steps=steps.get(load, load.steps)) for load in loads]
 
