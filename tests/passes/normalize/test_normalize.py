@@ -1,8 +1,10 @@
 import math
+from math import prod
 
 import pytest
 
 import tilegen.language as T
+from benchmarks.movement.kernels.quantised import int4
 from tests.passes.harness import (
     around,
     assert_same_meaning,
@@ -162,3 +164,8 @@ def test_separate_scratch_views_keeps_a_view_that_reads_its_base(passes_data):
     tiles = {buffer.root for buffer in touched(*after.body) if buffer.scope == "shared"}
     assert len(tiles) == (1 if passes_data else 2)
     assert_same_meaning(function, after)
+
+
+def test_split_k_counts_two_places_for_a_warpgroup_that_expands_into_shared_memory():
+    _, after = around(split_k, int4(16, 8192, 28672, 128, 16, 64, 128, 128, 3))
+    assert prod(map(constant, after.kernel.grid)) == 2 * 8192 // 64

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import TypeGuard
 
+from tilegen.emitters.thread.two_wide import BYTES, expands_codes, stores_in
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.ir.effects import reads, replaces, writes
 from tilegen.ir.expr import is_zero
@@ -129,6 +130,15 @@ def is_load(stmt: Stmt) -> bool:
         return False
     scopes = [buffer.scope for buffer in writes(stmt)]
     return scopes == ["shared"] and any(buffer.scope == "global" for buffer in reads(stmt))
+
+
+def widens(stmt: Stmt) -> bool:
+    """Whether it is a copy that converts bytes, or a loop that expands codes."""
+    if isinstance(stmt, Copy):
+        return stmt.src.buffer.dtype in BYTES and stmt.src.buffer.dtype != stmt.dst.buffer.dtype
+    if not isinstance(stmt, Parallel):
+        return False
+    return any(expands_codes(store.value) for store in stores_in(stmt.body) or find([stmt], Store))
 
 
 def ring_loads(block: Block) -> list[BulkCopy | AsyncLoop]:

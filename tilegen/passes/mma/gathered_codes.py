@@ -32,7 +32,7 @@ from tilegen.ir.expr import (
 from tilegen.ir.nodes import Block, Buffer, Copy, For, Gemm, Let, Parallel, Stmt, Store, buffer_of
 from tilegen.ir.walk import bound_by, contains, expressions, find, rewrite, walk
 from tilegen.passes.analysis.contents import reads_only_constants
-from tilegen.passes.analysis.statements import has_signals, jumps_out
+from tilegen.passes.analysis.statements import has_signals, jumps_out, widens
 from tilegen.passes.analysis.windows import swap_loads, window_of
 from tilegen.passes.mma.formulas import formulas_after
 from tilegen.passes.nodes import fill
@@ -56,7 +56,7 @@ def separate_gathered_codes(program: TileProgram) -> TileProgram:
     def change(loop: Stmt) -> list[Stmt]:
         if not isinstance(loop, For) or loop.stages < 2 or loop.order:
             return [loop]
-        if not any(map(_widens, walk(loop.body))):
+        if not any(map(widens, walk(loop.body))):
             return [loop]
         names, body = _with_named_entries(draft, loop)
         for gemm in (stmt for stmt in loop.body if isinstance(stmt, Gemm)):
@@ -67,15 +67,6 @@ def separate_gathered_codes(program: TileProgram) -> TileProgram:
     return draft.finish(rewrite(program.body, change))
 
 
-def _widens(stmt: Stmt) -> bool:
-    """Whether it is a copy that converts bytes, or a loop that expands codes."""
-    if isinstance(stmt, Copy):
-        return stmt.src.buffer.dtype in BYTES and stmt.src.buffer.dtype != stmt.dst.buffer.dtype
-    if not isinstance(stmt, Parallel):
-        return False
-    return any(expands_codes(store.value) for store in stores_in(stmt.body) or find([stmt], Store))
-
-
 def _with_named_entries(draft: Draft, loop: For) -> tuple[Block, Block]:
     """An entry that picks a whole tile's codes, such as an expert's number, makes no gather.
 
@@ -84,7 +75,7 @@ def _with_named_entries(draft: Draft, loop: For) -> tuple[Block, Block]:
     before, body = list[Stmt](), list[Stmt]()
     changing = {var for stmt in walk([loop]) for var in bound_by(stmt)}
     for stmt in loop.body:
-        if not (isinstance(stmt, Parallel) and _widens(stmt)):
+        if not (isinstance(stmt, Parallel) and widens(stmt)):
             body.append(stmt)
             continue
         own, swaps = {var for s in walk([stmt]) for var in bound_by(s)}, list[tuple[Expr, Expr]]()

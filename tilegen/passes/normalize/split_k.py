@@ -33,6 +33,7 @@ from tilegen.passes.analysis.statements import (
     is_intrinsic,
     is_load,
     jumps_out,
+    widens,
     zeroed_by,
 )
 from tilegen.passes.analysis.waves import default_parts, joining_trips, streaming
@@ -148,7 +149,7 @@ def _bytes(*tiles: Buffer) -> int:
 
 def _together(program: TileProgram, loop: For) -> int:
     """One warpgroup that works on its operands or results leaves gaps for a second block."""
-    works = any(not is_load(stmt) for stmt in find(loop.body, Parallel))
+    works = any(not is_load(stmt) or widens(stmt) for stmt in find(loop.body, Parallel))
     return 2 if works and program.kernel.threads <= WARPGROUP_THREADS else 1
 
 
