@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tilegen.hardware.targets import TMEM_COLUMNS, WARPGROUP_THREADS
 from tilegen.ir.nodes import Buffer
-from tilegen.passes.analysis.occupancy import SPARE_REGISTERS
+from tilegen.passes.analysis.occupancy import SPARE_REGISTERS, shared_share
 from tilegen.passes.analysis.statements import FEWEST_TRIPS
 from tilegen.passes.options import wanted
 from tilegen.passes.schedule.bounds import Player, peak_registers
@@ -349,8 +349,16 @@ def _with_head_start(plan: Plan) -> Plan:
 # Tensor memory
 
 
-def _fits(plan: Plan) -> bool:
-    return sum(footprint(plan, "tmem").values()) <= TMEM_COLUMNS
+def _fits(plan: Plan, columns: int = TMEM_COLUMNS) -> bool:
+    return sum(footprint(plan, "tmem").values()) <= columns
+
+
+def _columns_of_a_block(plan: Plan) -> int:
+    """Half of them, if a second block of one warpgroup can then work during the first's waits."""
+    program, half = plan.graph.program, TMEM_COLUMNS // 2
+    is_light = sum(footprint(plan, "shared").values()) <= shared_share(program, 2)
+    is_one_group = program.block.count == WARPGROUP_THREADS
+    return half if is_one_group and is_light and _fits(plan, half) else TMEM_COLUMNS
 
 
 def _in_tensor_memory(plan: Plan) -> Iterator[Plan]:
@@ -363,9 +371,12 @@ def _in_tensor_memory(plan: Plan) -> Iterator[Plan]:
         groups = _groups(setup)
         results = [group for group in groups if setup.graph.users[group[0]][0].mmas]
         deeper = _deepened(setup, [*results, *(g for g in groups if g not in results)])
-        deeper = _deepened(deeper, [tuple(fresh_sums(plan.graph))])
-        # If nothing comes back but empty slots, more of them let the filler run further ahead.
-        yield _deepened(deeper, groups * 2) if len(deeper.handovers) == 1 else deeper
+        sums = [tuple(fresh_sums(plan.graph))]
+        if len(deeper.handovers) == 1:
+            # Nothing comes back but empty slots, so more of them let the filler run further ahead.
+            yield _deepened(deeper, sums + groups * 2, _columns_of_a_block(deeper))
+        else:
+            yield _deepened(deeper, sums)
 
 
 def _groups(plan: Plan) -> list[tuple[Buffer, ...]]:
@@ -377,11 +388,13 @@ def _groups(plan: Plan) -> list[tuple[Buffer, ...]]:
     return sorted(groups, key=lambda group: plan.graph.names[group[0]])
 
 
-def _deepened(plan: Plan, groups: Iterable[tuple[Buffer, ...]]) -> Plan:
+def _deepened(
+    plan: Plan, groups: Iterable[tuple[Buffer, ...]], columns: int = TMEM_COLUMNS
+) -> Plan:
     """Give one more version to each group in turn, while there is room."""
     for group in groups:
         deeper = replace(plan, depths=plan.depths | {t: plan.depths.get(t, 1) + 1 for t in group})
-        plan = deeper if _fits(deeper) else plan
+        plan = deeper if _fits(deeper, columns) else plan
     return plan
 
 
