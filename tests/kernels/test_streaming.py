@@ -92,10 +92,34 @@ def test_a_persistent_block_finds_its_tile_in_a_grid_of_three_axes():
 
 
 @on_both
-def test_a_tile_that_is_only_used_element_for_element_takes_no_shared_memory():
-    kernel = tilegen.compile(centred(200, 8, 128, shared=True))
-    check_centred(kernel, 19, 200)
-    assert kernel.resources.shared_bytes < 1024
+@pytest.mark.parametrize("columns", [200, 1024])
+def test_a_tile_that_is_only_used_element_for_element_takes_no_shared_memory(columns):
+    once = {"tilegen.persistent": False}
+    kernel = tilegen.compile(centred(columns, 8, 128, shared=True), pass_configs=once)
+    check_centred(kernel, 19, columns)
+    assert kernel.resources.shared_bytes < 1024 and not kernel.resources.spill_bytes
+
+
+@on_both
+@pytest.mark.parametrize("changes", [False, True])
+def test_weights_that_all_tiles_share_are_loaded_once_unless_a_tile_changes_them(changes):
+    Rows = T.Tensor((M, 1024), "float32")
+
+    @T.prim_func
+    def weigh(X: Rows, W: T.Tensor((1024,), "float32"), Y: Rows):
+        with T.Kernel(M, threads=256) as row:
+            w = T.alloc_shared((1024,), "float32")
+            T.copy(W, w)
+            if changes:
+                for j in T.Parallel(1024):
+                    w[j] += 1
+            for j in T.Parallel(1024):
+                Y[row, j] = X[row, j] * w[1023 - j]
+
+    x, w, y = integers((35, 1024), "float32"), integers((1024,), "float32"), blank((35, 1024))
+    execute(kernel := tilegen.compile(weigh, pass_configs=PERSISTENT), x, w, y)
+    assert_equal(y, x * (w[::-1] + changes))
+    assert (kernel.bind(x, w, y)[0].grid[0] == 35) == changes or on_gpu()
 
 
 @on("sm_100a")

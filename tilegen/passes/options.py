@@ -62,6 +62,8 @@ class Options:
     held_rows: bool | None = None
     #: Unroll a thread's short loop over a tensor, so that several loads are in flight. Likewise.
     unrolled_loads: bool | None = None
+    #: Keep a streaming kernel's shared tiles in registers even if they take many. Likewise.
+    held_tiles: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.
     split_k: int | None = None
     #: Share the trips of the last waves' tiles out evenly among persistent blocks.

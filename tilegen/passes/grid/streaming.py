@@ -17,7 +17,7 @@ from tilegen.emitters.storage import VECTOR_BITS, global_run
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES
 from tilegen.hardware.targets import LONGEST_BOX
-from tilegen.ir.effects import element, touched
+from tilegen.ir.effects import element, touched, writes
 from tilegen.ir.expr import (
     Expr,
     cast,
@@ -80,12 +80,24 @@ def stream_tiles(program: TileProgram) -> TileProgram:
         return program
     draft = Draft.of(program)
     body = _through_shared_memory(draft, _inputs(draft))
-    loads = [stmt for stmt in body if isinstance(stmt, Copy) and is_load(stmt)]
+    once = tuple(stmt for stmt in body if _is_for_all_tiles(draft, stmt))
+    loads = [stmt for stmt in body if isinstance(stmt, Copy) and is_load(stmt) and stmt not in once]
     if why := _why_not(draft, body, loads, 1 if options.persistent else -(-blocks // 2)):
         draft = Draft.of(program)
         draft.note("schedule", f"no block loads its next tile early: {why}", draft.kernel.span)
         return draft.finish(program.body)
-    return _over_tiles(draft, tuple(_by_few_boxes(draft, s) if s in loads else s for s in body))
+    each = (_by_few_boxes(draft, s) if s in loads else s for s in body if s not in once)
+    return _over_tiles(draft, once, tuple(each))
+
+
+def _is_for_all_tiles(program: TileProgram, stmt: Stmt) -> bool:
+    """Whether it loads a fixed box, such as a norm's weights, into a tile that then stays so."""
+    if not (isinstance(stmt, Copy) and is_load(stmt)) or stmt.src.buffer.scope != "global":
+        return False
+    tensor, starts = stmt.src.buffer.root, (*stmt.src.starts, *stmt.dst.starts)
+    is_fixed = tensor.address is None and None not in map(constant, starts)
+    others = writes(*(other for other in program.body if other is not stmt))
+    return is_fixed and others.isdisjoint({tensor, *writes(stmt)})
 
 
 def _why_not(program: TileProgram, body: Block, loads: list[Copy], blocks: int) -> str:
@@ -190,7 +202,7 @@ def _by_few_boxes(draft: Draft, load: Stmt) -> Stmt:
     return load if is_few else replace(load, allow_tma=False)
 
 
-def _over_tiles(draft: Draft, body: Block) -> TileProgram:
+def _over_tiles(draft: Draft, once: Block, body: Block) -> TileProgram:
     kernel, facts, span = draft.kernel, draft.facts, draft.kernel.span
     sizes = [tirx.max(cast(extent, "int32"), 0) for extent in kernel.grid]
     tiles = prod(sizes, start=const(1))
@@ -212,7 +224,7 @@ def _over_tiles(draft: Draft, body: Block) -> TileProgram:
     draft.note("schedule", "persistent: each resident block loops over the grid's tiles", span)
     blocks = block, variable("y"), variable("z")
     return draft.finish(
-        (TileLoop(wave, waves, (*names, *body), stages=_STAGES, span=span),),
+        (*once, TileLoop(wave, waves, (*names, *body), stages=_STAGES, span=span)),
         kernel=replace(kernel, grid=(tiles, const(1), const(1)), blocks=blocks),
         options=replace(draft.options, warp_roles=False, persistent=None),
         workers=workers,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -32,12 +33,15 @@ from tilegen.ir.walk import (
     swap_buffers,
     walk,
 )
+from tilegen.passes.analysis.lifetimes import lifetimes
+from tilegen.passes.analysis.occupancy import Roles
 from tilegen.passes.analysis.statements import jumps_out
 from tilegen.passes.analysis.streaming import only_streams
 from tilegen.passes.program import Draft, TileProgram
 
-#: Of each thread, for all such tiles. A larger tile may well be shared in order to save registers.
-_MOST_REGISTERS = 32
+#: What such tiles may take of a thread's registers at once: so many, or this share if nothing
+#: spills. ptxas often keeps 16-bit values widened, which doubles that.
+_FEW_REGISTERS, _REGISTER_SHARE = 32, 0.38
 #: The barriers of a ring cost more than a trip does, if that loads no more than this for a thread.
 _SMALL_TRIP_BITS = 256
 
@@ -127,22 +131,30 @@ def keep_tiles_in_registers(program: TileProgram) -> TileProgram:
     """
     if not contains(program.body, Reduce) or not only_streams(program):
         return program
-    draft, room = Draft.of(program), _MOST_REGISTERS * 32 * program.block.count
+    draft, threads = Draft.of(program), program.block.count
+    share = _REGISTER_SHARE * (program.options.held_tiles is not False)
+    room = max(_FEW_REGISTERS, share * Roles(threads).entry_registers)
     staying = {*_shared_for_a_reason(program.body), *program.layouts}
     for loop in (loop for loop in find(program.body, For) if loop.stages > 1):
         tiles = [tile for tile in touched(loop) if tile.scope == "shared"]
         bits = sum(tile.size * packed_bits(tile.dtype) for tile in tiles)
-        if loop.schedule or loop.order or bits > _SMALL_TRIP_BITS * program.block.count:
+        if loop.schedule or loop.order or bits > _SMALL_TRIP_BITS * threads:
             staying.update(tiles)
     fragments: dict[Buffer, Buffer] = {}
-    for tile in touched(*program.body):
+    #: The registers that they take, at each statement.
+    taken = Counter[int]()
+    for tile, life in lifetimes(program.body).items():
         if tile.scope != "shared" or tile in staying or packed_bits(tile.dtype) < 8:
             continue
-        if (bits := tile.size * packed_bits(tile.dtype)) <= room:
-            room -= bits
+        registers = -(-tile.size * packed_bits(tile.dtype) // (32 * threads))
+        more = taken + Counter(dict.fromkeys(range(life.first, life.last + 1), registers))
+        if max(more.values()) <= room:
+            taken = more
             fragments[tile] = draft.like(tile, scope="fragment")
             why = "since it is only used element for element"
             draft.note("layout", f"{tile.name} is kept in registers, {why}", tile.span)
+    if max(taken.values(), default=0) > _FEW_REGISTERS:
+        draft.applied.add("held_tiles")
     return draft.finish(swap_buffers(stmt, fragments) for stmt in program.body)
 
 
