@@ -293,7 +293,7 @@ def _by_threads(draft: Draft, loop: Parallel, parts: _Parts | None, warps: int) 
 def _for_one_thread(draft: Draft, parts: _Parts, warps: int) -> _Parts | None:
     """Smaller parts, which leave work for every thread. Short rows would meet in the banks."""
     bits, extents = packed_bits(parts.dst.buffer.dtype), parts.loop.extents
-    if parts.dim or extents[-1] * bits < 8 * LINE_BYTES:
+    if parts.dim or extents[-1] * bits % (8 * LINE_BYTES):
         return None
     most = prod(extents) * bits // VECTOR_BITS // (warps * WARP_THREADS)
     powers = takewhile(lambda n: n <= most and parts.rows % n == 0, (2 << n for n in count()))
