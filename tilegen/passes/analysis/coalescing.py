@@ -113,6 +113,8 @@ def _crossed(
     no bank twice. The four groups of eight lie side by side for `main`, and fill its sectors.
     Vectors are narrowed only to have work for `busy` warps: fewer warps have as much in flight.
     """
+    if shape[main.dim] % (4 * main.width) and main.width * main.bits == VECTOR_BITS:
+        main = main._replace(width=max(main.width // 2, 1))
     if shape[main.dim] % (4 * main.width) or shape[other.dim] % 8:
         return None
     depth = power_dividing(min(other.width, _LARGEST_BOX // main.width), shape[other.dim] // 8)
