@@ -277,3 +277,66 @@ def test_pages_of_fp8_arrive_as_bytes_and_are_converted_afterwards(target, load)
     code = listing.read(sass(check(load, 32, "float8_e4m3fn")))
     loops = code.loops_with("LDGSTS|UTMALDG")
     assert loops and not any(loop.count(r"STS\b") for loop in loops)
+
+
+@on("sm_100a")
+@pytest.mark.parametrize(("rows", "columns"), [(128, 256), (16, 128)], ids=["wide", "thin"])
+def test_tma_gathers_the_rows_that_it_has_time_for(rows, columns, monkeypatch):
+    """The wide product keeps its rows for a whole tile. The thin one has new ones in each trip."""
+    monkeypatch.setenv("TILEGEN_SIM_SMS", "2")
+    is_thin, (m, n, k) = rows == 16, (4 * rows, 256, 3 * 64)
+    count, stored = (k, (50, 3, n)) if is_thin else (m, (50, 3, k))
+
+    @T.macro
+    def gather(X, Rows, wanted, tile, row, column):
+        for i, j in T.Parallel(*tile.shape):
+            value = X[Rows[row + i] // 4, Rows[row + i] % 4, column + j]
+            tile[i, j] = T.if_then_else(row + i < wanted, value, 0)
+
+    @T.prim_func
+    def main(
+        X: T.Tensor(stored, "float16"),
+        W: T.Tensor((m, k) if is_thin else (k, n), "float16"),
+        Rows: T.Tensor((count,), "int64"),
+        wanted: T.int32,
+        Out: T.Tensor((m, n), "float32"),
+    ):
+        with T.Kernel(n // columns, m // rows, threads=128) as (bx, by):
+            a, b = T.alloc_shared((rows, 64), "float16"), T.alloc_shared((64, columns), "float16")
+            total = T.alloc_fragment((rows, columns), "float32")
+            T.clear(total)
+            for step in T.Pipelined(3, num_stages=2):
+                if is_thin:
+                    T.copy(W[by * rows, step * 64], a)
+                    gather(X, Rows, wanted, b, step * 64, bx * columns)
+                else:
+                    gather(X, Rows, wanted, a, by * rows, step * 64)
+                    T.copy(W[step * 64, bx * columns], b)
+                T.gemm(a, b, total)
+            T.copy(total, Out[by * rows, bx * columns])
+
+    x, w = integers(stored), integers((m, k) if is_thin else (k, n))
+    picks = np.random.randint(0, 200, count)
+    picks[:5] = -1, 200, 2**34, 9, 9
+    is_seen = (picks >= 0) & (picks < 200) & (picks % 4 < 3) & (np.arange(count) < count - 40)
+    picked = np.where(is_seen[:, None], exact(x)[picks // 4 % 50, picks % 4 % 3], 0)
+    arguments = x, w, picks, count - 40, (out := blank((m, n)))
+    options = {"tilegen.persistent": True, "tilegen.cluster": 1 if is_thin else 2}
+    kernel = run(main, *arguments, schedules=EVERY_SCHEDULE, pass_configs=options)
+    assert_equal(out, exact(w) @ picked if is_thin else picked @ exact(w))
+    assert "GATHER4" in sass(kernel) and "LDGSTS" in sass(kernel)
+    assert_only_multiplies(kernel)
+
+
+@on("sm_100a")
+def test_pages_that_the_author_keeps_from_tma_go_by_cp_async():
+    @T.macro
+    def without_tma(A, B, Table, a, b, bx, first, length, page):
+        for Cache, tile in ((A, a), (B, b)):
+            for part in T.serial(ROWS // page):
+                source = Cache[Table[bx, first // page + part], :, :]
+                T.copy(source, tile[part * page : (part + 1) * page, :], disable_tma=True)
+            for i, j in T.Parallel(ROWS, WIDTH):
+                tile[i, j] = T.if_then_else(first + i < length, tile[i, j], 0)
+
+    assert "UTMALDG" not in sass(check(without_tma, 32))

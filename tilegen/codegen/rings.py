@@ -161,6 +161,15 @@ class RingCode:
                 with blaming(copy.plan.by, "emit", copy.span):
                     emit_load(out, copy.plan, *sides, full, multicast=copy.multicast, pair=paired)
 
+    def gather(self, copy: BulkCopy) -> None:
+        """One lane of each warp loads an equal share of the rows, before that warp arrives."""
+        out, full = self._out, self._barrier(self._ring.full, self._places[0].filling)
+        assert self._ring.is_copied
+        out.storage[copy.src.buffer].rely_on_alignment(16)
+        with out.when(out.one_lane()), self.filling():
+            expect_bytes(out, full, copy.plan.size_bytes // out.team.warps)
+            emit_load(out, copy.plan, copy.src, copy.dst, full, rows=copy.rows)
+
     def acquire(self, step: RingStep) -> None:
         """On the first lap this passes at once, since a new barrier's previous phase is over.
 

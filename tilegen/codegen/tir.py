@@ -388,7 +388,9 @@ class _KernelCode(ThreadCode):
                 elif done:
                     branches.enter_context(out.otherwise())
                 out.mark(stmt.span)
-                if isinstance(stmt, BulkCopy) and stmt.ring:
+                if isinstance(stmt, BulkCopy) and stmt.ring and stmt.rows:
+                    self._rings[stmt.ring].gather(stmt)
+                elif isinstance(stmt, BulkCopy) and stmt.ring:
                     with out.elected():
                         self._rings[stmt.ring].load([stmt, *find(parts, BulkCopy)])
                 else:

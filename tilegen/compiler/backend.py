@@ -31,8 +31,8 @@ from tilegen.toolkit import nvrtc
 _MINOR = ("two_blocks", "float_pairs", "stream_k", "persistent")
 _MAJOR = ("split_masks", "overlap")
 #: These cost little time, so they go first; but each may only move the spill elsewhere.
-_HARMLESS: tuple[str, ...] = ("held_rows", "roomy_producer", "lean_producer", "held_addresses")
-_HARMLESS += ("polynomials", "unrolled_loads", "held_tiles")
+_HARMLESS: tuple[str, ...] = ("gather4", "held_rows", "roomy_producer", "lean_producer")
+_HARMLESS += ("held_addresses", "polynomials", "unrolled_loads", "held_tiles")
 _FEW_SPILLED_BYTES = 512
 
 

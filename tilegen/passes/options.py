@@ -64,6 +64,8 @@ class Options:
     unrolled_loads: bool | None = None
     #: Keep a streaming kernel's shared tiles in registers even if they take many. Likewise.
     held_tiles: bool | None = None
+    #: On Blackwell, let TMA load some of the rows that an index picks. Likewise.
+    gather4: bool | None = None
     #: Share each tile's accumulating loop among this many blocks.
     split_k: int | None = None
     #: Share the trips of the last waves' tiles out evenly among persistent blocks.

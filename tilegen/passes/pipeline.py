@@ -22,6 +22,7 @@ from tilegen.passes.check.races import check_races
 from tilegen.passes.check.target import check_target
 from tilegen.passes.copies.drains import drain_accumulators
 from tilegen.passes.copies.epilogue import stage_stores
+from tilegen.passes.copies.gathers import gather_by_tma
 from tilegen.passes.copies.selection import choose_copies
 from tilegen.passes.copies.store_role import add_store_role
 from tilegen.passes.copies.warp_stores import store_by_warps
@@ -159,6 +160,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         # From grid: clusters and persistence decide how much shared memory is left for staging.
         plan_grid,
         plan_residency,
+        gather_by_tma,
         stage_stores,
         choose_copies,
         add_store_role,

@@ -25,9 +25,10 @@ def emit_load(
     *,
     multicast: Expr | None = None,
     pair: bool = False,
+    rows: Region | None = None,
 ) -> None:
     """Issue the load from one thread. Its bytes count on `barrier`, which must expect them."""
-    plan.by.emit(plan, BulkOperands(tensor, tile, barrier, multicast, pair), out)
+    plan.by.emit(plan, BulkOperands(tensor, tile, barrier, multicast, pair, rows=rows), out)
 
 
 def emit_store(out: Builder, plan: BulkPlan, store: Copy) -> None:

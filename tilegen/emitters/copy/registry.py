@@ -16,7 +16,7 @@ _BUILT_IN = (
     ("tma", "TiledTma"),
     ("padded", "PaddedTma"),
     ("im2col", "Im2colTma"),
-    ("scatter4", "Scatter4"),
+    ("picked_rows", "PickedRows"),
     ("loops", "CpAsync"),
     ("loops", "ThroughRegisters"),
 )

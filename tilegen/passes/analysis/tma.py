@@ -11,10 +11,11 @@ from tilegen.emitters.declined import Declined
 from tilegen.emitters.mma.registry import blaming, copy_plug_ins, is_built_in
 from tilegen.errors import CompileError
 from tilegen.ir.expr import constant
-from tilegen.ir.nodes import Copy, Region
+from tilegen.ir.nodes import Buffer, Copy, Region
 from tilegen.ir.printer import show
+from tilegen.ir.walk import find
 from tilegen.layout.core import Layout
-from tilegen.passes.nodes import BulkCopy
+from tilegen.passes.nodes import BulkCopy, Mma
 from tilegen.passes.program import TileProgram
 
 
@@ -40,6 +41,24 @@ def tma_plan(program: TileProgram, tensor: Region, tile: Region, **more: Any) ->
     if not _may_rely_on(program, plan):
         return f"this variant cannot rely on {show(plan.condition)}"
     return plan
+
+
+def barred_from_tma(program: TileProgram) -> set[Buffer]:
+    """The tensors that the author copies without TMA. Such a copy may since have become a loop."""
+    copies = find(program.source.body, Copy)
+    return {copy.src.buffer.root for copy in copies if not copy.allow_tma}
+
+
+def loading_cycles(program: TileProgram, size_bytes: int) -> float:
+    """How long TMA may take over so many bytes, without holding the kernel up.
+
+    Products that are too thin for wgmma or tcgen05, as in decoding, go at the pace of DRAM.
+    """
+    target, machine, mmas = program.target, program.target.machine, find(program.body, Mma)
+    is_thin = mmas and all(mma.plan.completion == "none" for mma in mmas)
+    if is_thin and (target.has_wgmma or target.has_tcgen05):
+        return machine.cycles(size_bytes * machine.multiprocessors / machine.dram_bytes_per_ns)
+    return size_bytes / machine.port_bytes
 
 
 def _may_rely_on(program: TileProgram, plan: CopyPlan) -> bool:

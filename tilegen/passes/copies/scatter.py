@@ -85,7 +85,7 @@ def scatter_of(loop: Parallel, draft: Draft, threads: Threads) -> Scatter | None
     everything = [*(name.value for name in names), *tests, *outer, write[1]]
     if not all(_is_harmless(draft, expr) for expr in everything):
         return None
-    matrix, row = _as_matrix(draft, tensor, outer, tests)
+    matrix, row = as_matrix(draft, tensor, outer, tests)
     height, span = loop.extents[1 - dim], loop.span
     rows = draft.keep(Buffer(f"{tensor.name}_rows", (height,), dtype_of(row), "shared", span))
     draft.layouts[rows] = Layout.dense((height,))
@@ -135,10 +135,10 @@ def _is_harmless(draft: Draft, expr: Expr) -> bool:
     return positive and all(map(exists, loads_in(expr)))
 
 
-def _as_matrix(
+def as_matrix(
     draft: Draft, tensor: Buffer, indices: list[Expr], tests: list[Expr]
 ) -> tuple[Buffer, Expr]:
-    """The tensor with its outer dimensions as one, and the row that is written, or else its end."""
+    """The tensor with its outer dimensions as one, and the row that is meant, or else its end."""
     sizes = [widened(as_expr(size)) for size in tensor.shape[:-1]]
     row, inside = as_expr(0, "int64"), list(tests)
     for index, size in zip(map(widened, indices), sizes, strict=True):

@@ -18,7 +18,7 @@ from tilegen.emitters.storage import VECTOR_BITS, global_run
 from tilegen.hardware.dtypes import packed_bits
 from tilegen.hardware.machine import LINE_BYTES
 from tilegen.hardware.targets import CP_ASYNC_BITS, WARP_THREADS, Threads
-from tilegen.ir.effects import element
+from tilegen.ir.effects import element, reads
 from tilegen.ir.expr import (
     DIVISIONS,
     SIGNED,
@@ -42,7 +42,7 @@ from tilegen.ir.nodes import Block, Copy, If, Let, Parallel, Region, Stmt, Store
 from tilegen.ir.walk import expressions, find, free_variables, substitute_in, walk
 from tilegen.layout.core import REG, Layout
 from tilegen.passes.analysis.coalescing import coalesced
-from tilegen.passes.analysis.tma import tma_plan, with_plug_ins
+from tilegen.passes.analysis.tma import barred_from_tma, loading_cycles, tma_plan, with_plug_ins
 from tilegen.passes.analysis.windows import indices_in, load_from, window_of
 from tilegen.passes.layout.decomposition import copy_loop
 from tilegen.passes.nodes import AsyncLoop, BulkCopy, recast
@@ -74,6 +74,7 @@ def plan_fetch(draft: Draft, load: Stmt, warps: int, *, tma: bool) -> Fetch:
         loop = copy_loop(draft, load, Threads(0, warps * WARP_THREADS))
         return Fetch((recast(loop, AsyncLoop),), plan)
     assert isinstance(load, Parallel)
+    tma = tma and barred_from_tma(draft).isdisjoint(reads(load))
     fetches = [_of_loop(draft, box, warps, tma) for box in _boxes(draft, load)]
     obstacle = next((each.obstacle for each in fetches if each.obstacle), "")
     return Fetch(tuple(step for each in fetches for step in each.steps), obstacle)
@@ -82,7 +83,7 @@ def plan_fetch(draft: Draft, load: Stmt, warps: int, *, tma: bool) -> Fetch:
 def needs_registers(draft: Draft, steps: Block) -> bool:
     """Whether some values pass through registers, since cp.async cannot move them."""
     for store in (store for loop in find(steps, AsyncLoop) for store in find(loop.body, Store)):
-        value, _ = _unmasked(store.value)
+        value, _ = unmasked(store.value)
         if not isinstance(value, Load):
             if loads_in(value):
                 return True
@@ -103,7 +104,7 @@ def _bits(store: Store) -> int:
     return packed_bits(store.buffer.dtype)
 
 
-def _unmasked(value: Expr) -> tuple[Expr, Expr]:
+def unmasked(value: Expr) -> tuple[Expr, Expr]:
     is_masked = isinstance(value, tirx.Select) and is_zero(value.false_value)
     return (value.true_value, value.condition) if is_masked else (value, TRUE)
 
@@ -181,7 +182,7 @@ def _ways_to_part(draft: Draft, loop: Parallel) -> Iterator[_Parts]:
     is_table = (isinstance(name, Let) and isinstance(name.value, Load) for name in names)
     if not (isinstance(store, Store) and all(is_table)):
         return
-    if not isinstance(_unmasked(store.value)[0], Load):
+    if not isinstance(unmasked(store.value)[0], Load):
         return
     long = [dim for dim, extent in enumerate(loop.extents) if extent > 1]
     if not long:
@@ -201,7 +202,7 @@ def _parted(draft: Draft, loop: Parallel, dim: int, rows: int) -> _Parts | None:
     part = Parallel(steps, (*loop.extents[:dim], rows, *loop.extents[dim + 1 :]), ())
     *names, store = substitute_in(loop.body, {old: number * rows + row if total > 1 else row})
     assert isinstance(store, Store)
-    load, wanted = _unmasked(store.value)
+    load, wanted = unmasked(store.value)
     moving = [step for step, extent in zip(part.vars, part.extents, strict=True) if extent > 1]
 
     def box_of(access: Expr, place: list[Var]) -> Region | None:
@@ -246,7 +247,7 @@ def _in_bulk(draft: Draft, parts: _Parts) -> tuple[Block, Expr, Block] | str:
         copies.append(recast(copy, BulkCopy, plan=plan))
     # The port would otherwise wait for TMA to take the next instruction.
     boxes = sum(copy.plan.instructions for copy in copies)
-    cycles = sum(copy.plan.size_bytes for copy in copies) / machine.port_bytes
+    cycles = loading_cycles(draft, sum(copy.plan.size_bytes for copy in copies))
     if parts.count > 1 and boxes > max(cycles / machine.tma_issue_cycles, _FEW_BOXES):
         return too_small
     wholes = [test for test in wholes if not draft.facts.proves(test)]

@@ -21,7 +21,7 @@ from tilegen.ir.expr import (
     substitute,
     variables_in,
 )
-from tilegen.ir.nodes import Block, Buffer, For, If, Let, Stmt, Store
+from tilegen.ir.nodes import Block, Buffer, For, If, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import bound_by, free_variables, map_blocks, swap_buffers, walk
 from tilegen.layout.core import LANE, REG, Digit, Layout
 from tilegen.passes.analysis.contents import reads_only_constants
@@ -142,12 +142,12 @@ class _Loop:
                     stmt = replace(stmt, value=self._keep(stmt, value, (), None).load([0]))
             elif isinstance(stmt, If):
                 stmt = map_blocks(stmt, partial(self._block, names=names))
-            elif isinstance(stmt, AsyncLoop) and stmt.ring:
+            elif isinstance(stmt, Parallel) and (self._is_loader or _fills_a_ring(stmt)):
                 yield from self._load(stmt, dict(names))
                 continue
             yield stmt
 
-    def _load(self, load: AsyncLoop, names: dict[Var, Expr]) -> Iterator[Stmt]:
+    def _load(self, load: Parallel, names: dict[Var, Expr]) -> Iterator[Stmt]:
         """The loop, after the shuffles that it needs."""
         body, room = list(load.body), _MOST_REGISTERS[self._is_loader]
         dear: list[Stmt] = []
@@ -204,6 +204,10 @@ class _Loop:
         divides = all(self._draft.facts.bounds(each)[0] > 0 for each in divisors_in(value))
         is_plain = all(dtype_of(step) == "int32" for step in steps)
         return is_free and divides and is_plain and reads_only_constants(self._draft, value)
+
+
+def _fills_a_ring(loop: Parallel) -> bool:
+    return isinstance(loop, AsyncLoop) and loop.ring is not None
 
 
 def _words(layout: Layout | None, dtype: str) -> int:

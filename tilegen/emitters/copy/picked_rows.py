@@ -1,4 +1,4 @@
-"""Stores rows where an index says, four to an instruction, by TMA in its scatter4 mode."""
+"""Moves rows that an index picks, four to an instruction, by TMA's gather4 and scatter4."""
 
 from __future__ import annotations
 
@@ -18,20 +18,22 @@ from tilegen.emitters import tensor_maps as tma
 
 #: The rows of one instruction (PTX ISA 5.5.3.4).
 ROWS = 4
+#: The instructions whose indices a thread reads at once, so that it waits only for the first.
+_BATCH = 4
 
 
-class Scatter4(CopyEmitter):
+class PickedRows(CopyEmitter):
     """One thread of every warp issues it, and the warps share out the rows.
 
     No index may be negative, since a scatter faults on that.
     """
 
-    name = "scatter4"
+    name = "picked rows"
 
     def plan(self, copy: CopyRequest, target: Target) -> tma.TmaPlan | Declined:
         tensor, rows = copy.tensor, copy.rows
-        if not rows or copy.is_load:
-            return Declined("it is no store through an index", absent=True)
+        if not rows:
+            return Declined("it is no copy through an index", absent=True)
         if not target.has_tcgen05:
             return Declined(f"TMA cannot pick rows by an index on {target}")
         if rows.buffer.dtype != "int32" or tensor.extents[0] % ROWS:
@@ -50,7 +52,7 @@ class Scatter4(CopyEmitter):
         recipe = tma.TensorMapRecipe(tensor.buffer, (1, 0), (width, ROWS), cut.swizzle)
         plan = tma.planned(
             self,
-            "TMA scatter4",
+            "TMA gather4" if copy.is_load else "TMA scatter4",
             recipe,
             tuple(zip(corners, corners, strict=True)),
             condition,
@@ -59,13 +61,15 @@ class Scatter4(CopyEmitter):
         return replace(plan, recipe=replace(recipe, box=(width, 1)))
 
     def emit(self, plan: tma.TmaPlan, operands: BulkOperands, out: Builder) -> None:
-        tensor = operands.tensor
+        tensor, mode = operands.tensor, "scatter4" if operands.barrier is None else "gather4"
         groups, warps = tensor.extents[0] // ROWS, out.team.warps
         first = out.let(tma.coordinate(tensor.starts[1], tensor.extents[1], out.facts), "at")
-        with out.loop(-(-groups // warps), unroll=True) as turn:
-            group = out.let(turn * warps + out.warp, "group")
-            with out.when(group < groups if groups % warps else as_expr(True)):
-                picked = operands.picked_rows(out, group * ROWS, ROWS)
-                for column in (at for (row, at), _ in plan.boxes if row == 0):
-                    at = [first + column, *picked]
-                    tma.issue(out, plan, operands, at, (group * ROWS, column), ".tile::scatter4")
+        columns = [at for (row, at), _ in plan.boxes if row == 0]
+        own = [out.let(start + out.warp, "group") for start in range(0, groups, warps)]
+        for batch in (own[at : at + _BATCH] for at in range(0, len(own), _BATCH)):
+            tables = [operands.picked_rows(out, group % groups * ROWS, ROWS) for group in batch]
+            for group, picked in zip(batch, tables, strict=True):
+                with out.when(group < groups if groups % warps else as_expr(True)):
+                    for column in columns:
+                        at, corner = [first + column, *picked], (group * ROWS, column)
+                        tma.issue(out, plan, operands, at, corner, f".tile::{mode}")
