@@ -251,3 +251,16 @@ def test_an_atomic_costs_its_lines_with_or_without_a_guard():
     bare, guarded = (per_trip(adds(guard), 500, threads=256) for guard in ("", "@p"))
     # Each lane has a line of its own, and L1 takes a line in a cycle.
     assert min(bare, guarded) >= 0.95 * 8 * 256
+
+
+def test_the_loads_that_never_run_before_a_cp_async_do_not_share_its_bank_conflicts():
+    """All 32 lanes write to one bank, and ptxas adds three loads under a false predicate."""
+    copying = kernel("""
+        __shared__ float tile[1024];
+        unsigned place = __cvta_generic_to_shared(tile + threadIdx.x % 32 * 32);
+        #pragma unroll 1
+        for (int i = 0; i < n; ++i) {
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(place), "l"(out));
+            out[4096] = ((volatile float*)tile)[1];
+        }""")
+    assert per_trip(copying, 200, threads=512) == pytest.approx(16 * (32 + 3 + 2), rel=0.15)

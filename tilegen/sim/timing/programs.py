@@ -24,6 +24,8 @@ from tilegen.sim.timing.traffic import Product, Traffic
 
 #: The bytes of K in one asynchronous MMA.
 _DEPTH_BYTES = 32
+#: The operands of the loads that never run, which ptxas puts before a cp.async or a fence.
+_FILLER = "RZ, [RZ]"
 
 
 @dataclass(frozen=True)
@@ -177,11 +179,9 @@ class Pricer:
                 else machine.cycles(machine.l2_latency_ns)
             )
         elif action in ("shared", "load", "store", "copy"):
-            site = (
-                self._accesses.get(instruction.line)
-                if instruction.name not in ("LDL", "STL", "SHFL")
-                else None
-            )
+            # ptxas adds these by itself, so the access on their line of PTX is another's.
+            is_added = instruction.name in ("LDL", "STL", "SHFL") or instruction.operands == _FILLER
+            site = None if is_added else self._accesses.get(instruction.line)
             traffic = (
                 self.tracer.meter.traffic[site]
                 if site
