@@ -161,7 +161,7 @@ def _costs(program: TileProgram, loop: For, totals: tuple[Buffer, ...]) -> Strea
         multiplying += fmas / machine.tensor_fmas
     loads = [_bytes(a.buffer) for a in accesses(*filter(is_load, loop.body)) if a.writes]
     alone = max(multiplying, sum(loads) / machine.port_bytes)
-    pairs = program.kernel.threads > WARPGROUP_THREADS
+    pairs = program.kernel.threads > WARPGROUP_THREADS or not contains(loop.body, Parallel)
     if target.has_tcgen05:
         pairs = all(total.shape[0] >= WARPGROUP_THREADS for total in totals)
     from_l2 = sum(loads) - max(loads, default=0) / 2 * pairs
