@@ -62,6 +62,9 @@ class LoopRings:
     def _loads_by_ring(self) -> Iterator[list[Op]]:
         """Loads share a ring if their tiles are needed together, and come free together."""
         plan, groups, keys = self._plan, defaultdict(list), {}
+        # Warps that copy have no time for several rings, and a run of MMAs gains little by them.
+        is_copied = any(op.load and not op.load.is_bulk for op in plan.of(LOAD))
+        is_hurried = is_copied and all(op.load or op.kind == "mma" for op in plan.ops)
         for op in plan.of(LOAD):
             assert op.load
             users = self._by_role([self._fed_by(each) for each in plan.users(op.load.tile)[1:]])
@@ -70,10 +73,11 @@ class LoopRings:
             stages = {plan.stages[each] for ops in users.values() for each in ops}
             trips = op.period.trips if op.period else 1
             # A ring costs its readers more than a row of scales is worth.
-            is_small = size_of(self._draft, op.load.tile) <= SMALL_BYTES * trips and depth > 1
-            is_small &= (stages == {plan.stages[op]} or trips > 1) and not plan.graph.has_scalars
+            is_small = size_of(self._draft, op.load.tile) <= SMALL_BYTES * trips
+            may_join = (is_small or is_hurried) and depth > 1 and not plan.graph.has_scalars
+            may_join &= stages == {plan.stages[op]} or trips > 1
             alike = plan.stages[op], op.guards, depth
-            keys[op] = (ends, *alike), (frozenset(users), *alike) if is_small else None
+            keys[op] = (ends, *alike), (frozenset(users), *alike) if may_join else None
         large = {exact for exact, loose in keys.values() if not loose}
         for op, (exact, loose) in keys.items():
             groups[exact if exact in large else loose].append(op)

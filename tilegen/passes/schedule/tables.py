@@ -164,11 +164,13 @@ class _Loop:
             if not (load.layout and name in dear and name.var in wanted):
                 continue
             layout = load.layout.select(dims) if dims else None
-            if (count := _words(layout, dtype_of(value))) > room:
-                continue
-            room -= count
+            count = _words(layout, dtype_of(value))
             is_shared = count > _FEW_REGISTERS and self._loop.var in variables_in(value)
             kept = _over_lanes(layout) if layout and is_shared else layout
+            # What a shuffle brings is used at once, so it counts for half.
+            if (count := count if kept == layout else -(-count // 2)) > room:
+                continue
+            room -= count
             home = self._keep(name, value, steps, kept)
             if kept != layout:
                 yield (passed := Rearrange(home, self._home(name, layout), span=name.span))
