@@ -167,8 +167,9 @@ class _Loop:
             count = _words(layout, dtype_of(value))
             is_shared = count > _FEW_REGISTERS and self._loop.var in variables_in(value)
             kept = _over_lanes(layout) if layout and is_shared else layout
-            # What a shuffle brings is used at once, so it counts for half.
-            if (count := count if kept == layout else -(-count // 2)) > room:
+            if kept != layout and self._draft.options.held_rows is not False:
+                count = -(-count // 2)  # What a shuffle brings is used at once.
+            if count > room:
                 continue
             room -= count
             home = self._keep(name, value, steps, kept)
