@@ -4,7 +4,10 @@ import pytest
 
 import tilegen
 import tilegen.language as T
+from benchmarks import sass
+from benchmarks.movement.cases import CASES
 from tests.kernels.harness import assert_equal, blank, exact, integers, on, run
+from tilegen.toolkit import nvrtc
 
 Square = T.Tensor((128, 128), "float16")
 
@@ -47,3 +50,15 @@ def test_sums_that_fit_only_one_by_one_get_more_threads():
 def test_a_kernel_that_could_tell_keeps_its_threads(habit):
     with pytest.warns(tilegen.PerformanceWarning, match="spills"):
         assert tilegen.compile(three_sums(habit)).resources.threads == 128
+
+
+@pytest.mark.numeric
+@on("sm_90a")
+def test_one_warpgroup_gets_a_second_to_expand_weights_if_no_other_block_fits():
+    case = CASES["int4"]
+    for stages, threads in ((2, 256), (4, 384)):
+        kernel = case.compile("sm_90a", small=True, threads=128, stages=stages)
+        case.verify(kernel)
+        assert kernel.resources.threads == threads
+    loops = sass.read(nvrtc.disassemble(kernel.cubin)).loops_with(sass.MMA)
+    assert [loop.count(sass.MMA) for loop in loops] == [128 // 16]

@@ -71,12 +71,14 @@ def compile_program(
         fast = general if is_fast else options
         return _compile(function, target, fast, outputs, again, general)[0]
 
-    if is_far := spilled > _FEW_SPILLED_BYTES:
-        wider = widened(function, [variant.program.source for variant in short if variant.is_fast])
-        text = f"schedule: {function.span}: a block has twice the threads, since yours would spill"
-        if wider and options.warp_roles:
-            build = partial(compile_program, wider, target, options, outputs)
-            return retry(text, build, most_spilled=spilled - 1) or first
+    is_far = spilled > _FEW_SPILLED_BYTES
+    few = [v.program.source for v in short if v.is_fast and (is_far or _wants_threads(v))]
+    if (wider := widened(function, few)) and options.warp_roles:
+        why = "yours would spill" if is_far else "one warpgroup could not keep the MMAs fed"
+        text = f"schedule: {function.span}: a block has twice the threads, since {why}"
+        build = partial(compile_program, wider, target, options, outputs)
+        if (program := retry(text, build, most_spilled=spilled - 1)) or is_far:
+            return program or first
     if first.warnings:
         made = {c for v in short for c in v.program.applied if getattr(options, c) is None}
         helped: tuple[str, ...] = ()
@@ -91,6 +93,10 @@ def compile_program(
             if program := retry(note(SLOW, choices), partial(without, choices)):
                 return program
     return first
+
+
+def _wants_threads(variant: Variant) -> bool:
+    return variant.program.grid is not None and variant.program.grid.wants_threads
 
 
 def _retreats(made: set[str], *, has_spilled: bool) -> list[tuple[str, ...]]:
@@ -133,7 +139,7 @@ def _compile(
     log: Log,
     general: Options | None = None,
 ) -> tuple[Program, list[Variant]]:
-    """The program, and the variants that may be short of registers."""
+    """The program, and the variants that may be short of registers or of threads."""
     source, variants, compiler = _to_cuda(function, target, options, log, general)
     check_source(source, function.span)
     flags = [*options.nvrtc_flags, *(["--use_fast_math"] if options.fast_math else [])]
@@ -172,8 +178,10 @@ def _compile(
         tuple(each for v in every if v.is_fast for each in v.program.schedules),
         tuple(tuple(sorted(map(recipe.name, v.program.written))) for v in every),
     )
-    spilled = [variant for variant, usage in zip(every, usages, strict=True) if usage.spill_bytes]
-    return program, every if assembly.notes else spilled
+    pairs = zip(every, usages, strict=True)
+    return program, [
+        v for v, use in pairs if assembly.notes or use.spill_bytes or _wants_threads(v)
+    ]
 
 
 def _entry(name: str, variant: Variant) -> Entry:

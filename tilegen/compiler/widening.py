@@ -1,4 +1,4 @@
-"""Gives a block twice its threads, if its fragments are too many for them and it cannot tell."""
+"""Gives a block twice its threads, if they have too much to hold or to do, and it cannot tell."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from tilegen.ir.nodes import For, Function, Gemm, Intrinsic, Kernel, Parallel, S
 from tilegen.ir.walk import contains, find, free_variables, walk
 
 
-def widened(function: Function, spilling: list[Kernel]) -> Function | None:
+def widened(function: Function, launches: list[Kernel]) -> Function | None:
     """The function with twice the threads in those launches, if any can have them."""
     wider = {
         kernel: replace(kernel, threads=2 * kernel.threads)
-        for kernel in spilling
+        for kernel in launches
         if _is_crowded(kernel) and not _knows_its_threads(kernel)
     }
     kernels = tuple(wider.get(kernel, kernel) for kernel in function.kernels)

@@ -158,6 +158,8 @@ class GridPlan:
     tile_ping_pong: bool = False
     #: The shared memory that a tile's epilogue can take without costing a resident block.
     spare_bytes: int = 0
+    #: Whether a second warpgroup would pay, since the first has work between its MMAs.
+    wants_threads: bool = False
 
 
 @dataclass(frozen=True)
