@@ -172,6 +172,11 @@ def split_roles(body: Block) -> tuple[tuple[Producer, ...], Block]:
     return added, body[len(added) :]
 
 
+def only_multiplies(body: Block) -> bool:
+    """Whether the author's threads have no element-wise work in any loop."""
+    return not any(contains(loop.body, Parallel) for loop in find(split_roles(body)[1], For))
+
+
 def rings_in(body: Block) -> list[Ring]:
     return list(dict.fromkeys(step.ring for step in find(body, RingStep)))
 

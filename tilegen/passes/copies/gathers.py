@@ -31,7 +31,6 @@ from tilegen.ir.expr import (
 from tilegen.ir.nodes import Block, Buffer, For, Let, Parallel, Region, Stmt, Store, buffer_of
 from tilegen.ir.walk import (
     bound_by,
-    contains,
     find,
     free_variables,
     map_blocks,
@@ -41,7 +40,7 @@ from tilegen.ir.walk import (
 from tilegen.layout.core import Layout
 from tilegen.passes.analysis.arithmetic import tensor_cycles
 from tilegen.passes.analysis.coalescing import spread
-from tilegen.passes.analysis.statements import loaded_bytes, ring_loads, rings_in, split_roles
+from tilegen.passes.analysis.statements import loaded_bytes, only_multiplies, ring_loads, rings_in
 from tilegen.passes.analysis.tma import barred_from_tma, loading_cycles, tma_plan
 from tilegen.passes.copies.scatter import as_matrix
 from tilegen.passes.nodes import AsyncLoop, BulkCopy, Mma
@@ -84,9 +83,8 @@ def _idle_cycles(program: TileProgram, loop: For) -> float:
     """
     rings, loads = set(rings_in(loop.body)), ring_loads(loop.body)
     trip = loading_cycles(program, sum(map(loaded_bytes, loads)))
-    roles, consumer = split_roles(program.body)
-    if not any(contains(each.body, Parallel) for each in find(consumer, For)):
-        for each in (x for x in find(roles, For) if rings.intersection(rings_in(x.body))):
+    if only_multiplies(program.body):
+        for each in (x for x in find(program.body, For) if rings.intersection(rings_in(x.body))):
             mmas = (stmt for stmt in each.body if isinstance(stmt, Mma))
             trip = max(trip, sum(tensor_cycles(mma, program.target.machine) for mma in mmas))
     return _BUSY * trip - sum(load.plan.cost for load in find(loads, BulkCopy))

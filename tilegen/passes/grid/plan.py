@@ -15,7 +15,7 @@ from tvm import tirx
 from tilegen.ir.effects import reads
 from tilegen.ir.evaluate import evaluate
 from tilegen.ir.expr import cast, const, constant, variable
-from tilegen.ir.nodes import Block, For, Intrinsic, Parallel, Stmt, While
+from tilegen.ir.nodes import Block, Intrinsic, Stmt, While
 from tilegen.ir.walk import contains, find, rewrite, substitute_in, walk
 from tilegen.passes.analysis.arithmetic import tensor_cycles
 from tilegen.passes.analysis.occupancy import multiplies_nothing, plan_roles
@@ -26,12 +26,12 @@ from tilegen.passes.analysis.statements import (
     is_opaque,
     is_wgmma,
     loaded_bytes,
-    split_roles,
+    only_multiplies,
 )
 from tilegen.passes.grid.clusters import PAIR, loads_in_loops, pair_up, sharing
 from tilegen.passes.grid.lengths import are_lengths_known, is_dealt_well, lengths_at, trial_sizes
 from tilegen.passes.grid.tile_order import WIDEST_PANEL
-from tilegen.passes.nodes import AsyncLoop, BulkCopy
+from tilegen.passes.nodes import AsyncLoop, BulkCopy, Mma
 from tilegen.passes.options import wanted
 from tilegen.passes.plans import GridPlan, Stream
 from tilegen.passes.program import SLOW, Draft, TileProgram
@@ -127,7 +127,7 @@ class _Axes:
 
 def _waits_for_l2(program: TileProgram, axes: _Axes) -> bool:
     """Whether a trip only multiplies, its loads take longer, and neighbours share much of them."""
-    if any(contains(loop.body, Parallel) for loop in find(split_roles(program.body)[1], For)):
+    if not only_multiplies(program.body):
         return False
     machine, loaded = program.target.machine, _bytes(loads_in_loops(program.body))
     cycles = sum(tensor_cycles(mma, machine) for mma in walk(program.body) if is_wgmma(mma))
@@ -193,7 +193,8 @@ def _in_pairs(draft: Draft, axes: _Axes, plan: GridPlan) -> GridPlan:
 
 
 def _gains_by_a_queue(program: TileProgram) -> bool:
-    """Blocks that share a multiprocessor hide each other's beginnings and ends already.
+    """Blocks that share a multiprocessor hide each other's beginnings and ends already, unless they
+    only multiply: one block's ring is then too shallow to feed the tensor cores alone.
 
     On Blackwell, known lengths that pairs cannot balance are estimated to gain nothing either.
     """
@@ -202,7 +203,9 @@ def _gains_by_a_queue(program: TileProgram) -> bool:
     except OutOfSharedMemory:
         return False
     is_alone = plan_roles(program, program.body).resident_blocks(program, arena) == 1
-    return is_alone and not (program.target.has_tcgen05 and are_lengths_known(program))
+    is_asynchronous = any(mma.plan.completion != "none" for mma in find(program.body, Mma))
+    pays = is_alone or (is_asynchronous and only_multiplies(program.body))
+    return pays and not (program.target.has_tcgen05 and are_lengths_known(program))
 
 
 def _in_panels(draft: Draft, axes: _Axes, plan: GridPlan) -> GridPlan:
