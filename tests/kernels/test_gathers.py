@@ -6,6 +6,7 @@ import pytest
 import tilegen
 import tilegen.language as T
 from benchmarks import sass as listing
+from benchmarks.movement.cases import CASES
 from examples.gemm import matmul
 from tests.kernels.harness import (
     EVERY_SCHEDULE,
@@ -340,3 +341,42 @@ def test_pages_that_the_author_keeps_from_tma_go_by_cp_async():
                 tile[i, j] = T.if_then_else(first + i < length, tile[i, j], 0)
 
     assert "UTMALDG" not in sass(check(without_tma, 32))
+
+
+@on("sm_90a")
+def test_small_pages_of_rows_that_are_no_whole_lines_meet_in_no_bank():
+    case, sizes = CASES["paged-decoding"], {"dim": 96, "page": 2, "tokens": 136}
+    _, reports = case.simulate(case.compile("sm_90a", small=True, **sizes), **sizes)
+    assert not any(report.bank_conflicts for report in reports)
+
+
+@on("sm_90a", "sm_100a")
+def test_two_products_of_one_gathered_tile_wait_for_one_slot():
+    @T.prim_func
+    def main(
+        X: T.Tensor((90, 320), "float16"),
+        W: T.Tensor((2, 64, 320), "float16"),
+        Rows: T.Tensor((128,), "int32"),
+        Out: T.Tensor((128, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_shared((128, 64), "float16")
+            gate, up = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            first, second = (T.alloc_fragment((128, 64), "float32") for _ in range(2))
+            T.clear(first)
+            T.clear(second)
+            for k in T.Pipelined(5, num_stages=2):
+                for i, j in T.Parallel(128, 64):
+                    x[i, j] = X[Rows[i], k * 64 + j]
+                T.copy(W[0, :, k * 64 : k * 64 + 64], gate)
+                T.copy(W[1, :, k * 64 : k * 64 + 64], up)
+                T.gemm(x, gate, first, transpose_B=True)
+                T.gemm(x, up, second, transpose_B=True)
+            for i, j in T.Parallel(128, 64):
+                Out[i, j] = first[i, j] * second[i, j]
+
+    x, w, rows = integers((90, 320)), integers((2, 64, 320)), integers((128,), "int32", 0, 89)
+    kernel = run(main, x, w, rows, out := blank((128, 64)), schedules=EVERY_SCHEDULE)
+    assert_equal(out, (exact(x)[rows] @ exact(w).mT).prod(0))
+    (loop,) = listing.read(sass(kernel)).loops_with(listing.MMA)
+    assert loop.count(r"SYNCS\.PHASECHK") == 1

@@ -195,3 +195,11 @@ def test_an_index_may_pick_an_expert_or_each_row_of_codes(by_rows):
     index[5] = 2
     code = sass(agrees(main, index, integers((16, 384)), codes))
     assert "I2F.F16" not in code and "STS.128" not in code and "HGMMA.64x16x16" in code
+
+
+@on("sm_100a")
+def test_one_warpgroup_leaves_half_of_tensor_memory_to_a_second_block():
+    case = CASES["int4-16-rows"]
+    kernel = case.compile("sm_100a", small=True, block_K=128, threads=128)
+    case.verify(kernel)
+    assert kernel.resources.tmem_columns == 256

@@ -281,3 +281,16 @@ def test_a_pipelined_loop_with_no_product_leaves_room_for_many_blocks(rows, boxe
     assert_equal(y, (x.astype(float) ** 2).sum(1))
     assert kernel.resources.registers <= 64 and kernel.bind(x, y)[0].grid[0] == -(-19 // rows)
     assert sass(kernel).count("UTMALDG") in (boxes, 5 * boxes)
+
+
+@on("sm_90a")
+def test_rows_of_80_elements_are_transposed_in_vectors():
+    @T.prim_func
+    def transposed(X: T.Tensor((128, 80), "float16"), Y: T.Tensor((80, 128), "float32")):
+        with T.Kernel(2) as bx:
+            for i, j in T.Parallel(64, 80):
+                Y[j, bx * 64 + i] = X[bx * 64 + i, j]
+
+    execute(kernel := tilegen.compile(transposed), x := integers((128, 80)), y := blank((80, 128)))
+    assert_equal(y, x.T)
+    assert "LDG.E.64" in sass(kernel) and "STG.E.128" in sass(kernel)

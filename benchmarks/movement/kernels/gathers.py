@@ -183,9 +183,9 @@ def _paged(page: int, spelling: str, like: bool = True) -> Case:
     )
 
 
-def _decoding(name: str, stored: str) -> Case:
+def _decoding(name: str, stored: str, page: int = 16) -> Case:
     """The 16 queries are the heads that share one head of the cache."""
-    sizes = {"batch": 111, "heads": 8, "tokens": 4096, "dim": 128, "page": 16, "queries": 16}
+    sizes = {"batch": 111, "heads": 8, "tokens": 4096, "dim": 128, "page": page, "queries": 16}
     goal = Goal(dram=0.85, only_multiplies=True)
     return Case(
         name,
@@ -237,6 +237,7 @@ CASES = [
     _paged(4, "pages", like=False),
     _paged(1, "elements", like=False),
     _decoding("paged-decoding", DTYPE),
+    _decoding("paged-decoding-by-1", DTYPE, page=1),
     _decoding("paged-decoding-fp8", "float8_e4m3fn"),
     *_gemms(),
 ]

@@ -6,6 +6,7 @@ import pytest
 
 import tilegen
 import tilegen.language as T
+from benchmarks.movement.cases import CASES
 from tests.passes.harness import around, attention, gemm, outline
 from tilegen.hardware.targets import Threads, find_target
 from tilegen.ir.evaluate import evaluate
@@ -82,6 +83,11 @@ def test_plan_grid_queues_uneven_tiles_unless_pairs_balance_them(trips, longest,
     _, after = around(plan_grid, growing_sums(32, 50, trips))
     assert after.grid.persistent and after.grid.longest == longest
     assert (after.grid.paired, after.grid.queued) == (paired, not paired)
+
+
+def test_plan_grid_queues_groups_even_if_two_blocks_share_a_multiprocessor():
+    function = CASES["gemm-grouped"].function("sm_90a", block_N=128, threads=128, stages=3)
+    assert around(plan_grid, function)[1].grid.queued
 
 
 def tiles_by_worker(plan, extents, workers):

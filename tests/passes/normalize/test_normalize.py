@@ -117,6 +117,11 @@ def test_split_k_leaves_the_trips_open_only_where_a_thin_wave_costs(rows, depth,
     assert bool(after.shared_sum and after.shared_sum.stream) == streams
 
 
+def test_split_k_counts_on_multicast_for_a_warpgroup_that_only_multiplies():
+    _, after = around(split_k, gemm(1536, 3072, 8192, block_N=128, threads=128))
+    assert after.shared_sum.stream
+
+
 def test_fuse_exponents_scales_both_sides_of_the_difference_under_fast_math():
     @kernel(dtype="float16")
     def function(X, Y):

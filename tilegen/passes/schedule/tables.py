@@ -25,6 +25,7 @@ from tilegen.ir.nodes import Block, Buffer, For, If, Let, Parallel, Stmt, Store
 from tilegen.ir.walk import bound_by, free_variables, map_blocks, swap_buffers, walk
 from tilegen.layout.core import LANE, REG, Digit, Layout
 from tilegen.passes.analysis.contents import reads_only_constants
+from tilegen.passes.analysis.occupancy import plan_roles
 from tilegen.passes.analysis.statements import is_step, jumps_out
 from tilegen.passes.nodes import AsyncLoop, BulkCopy, Producer, Rearrange, TileLoop, fill
 from tilegen.passes.program import Draft, TileProgram
@@ -83,6 +84,8 @@ class _Loop:
         self._draft, self._loop, self._is_loader = draft, loop, is_loader
         self._inner = {var for stmt in walk(loop.body) for var in bound_by(stmt)} - {loop.var}
         self._entries: list[_Entry] = []
+        #: Whether it is a load role that gives no registers away.
+        self._has_full_share = is_loader and not plan_roles(draft, draft.body).registers
 
     def statements(self) -> Block:
         loop, body = self._loop, list(self._block(self._loop.body, {}))
@@ -167,7 +170,7 @@ class _Loop:
             count = _words(layout, dtype_of(value))
             is_shared = count > _FEW_REGISTERS and self._loop.var in variables_in(value)
             kept = _over_lanes(layout) if layout and is_shared else layout
-            if kept != layout and self._draft.options.held_rows is not False:
+            if kept != layout and self._has_full_share:
                 count = -(-count // 2)  # What a shuffle brings is used at once.
             if count > room:
                 continue
